@@ -1,0 +1,2 @@
+name: remax
+kl_coef: 0.05

@@ -1,0 +1,3 @@
+launcher: slurm
+device: cuda
+devices_per_node: 8

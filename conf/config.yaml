@@ -1,0 +1,26 @@
+# Every key and its default is in real_hpc/config.py.
+defaults:
+  - schema
+  - _self_
+  - algorithm: ppo
+  - cluster: local
+  - data: rows
+  - plan: search
+  - model@actor: null
+  - model@reference: null
+  - model@critic: null
+  - model@reward: null
+  - experiment: null
+
+# Hydra only composes. The launcher makes the run folder and the logs.
+hydra:
+  run:
+    dir: .
+  sweep:
+    dir: ${oc.env:REAL_HPC_SCRATCH,.}
+    subdir: .
+  output_subdir: null
+  job:
+    chdir: false
+  help:
+    app_name: real-hpc

@@ -1,0 +1,2 @@
+# Rows from data.path, or the embedded ones.
+synthetic: false

@@ -1,0 +1,12 @@
+# The shape that the model's makers publish. A run reads the checkpoint's own config.json.
+path: Qwen/Qwen2.5-0.5B
+config:
+  model_type: qwen2
+  num_hidden_layers: 24
+  hidden_size: 896
+  intermediate_size: 4864
+  num_attention_heads: 14
+  num_key_value_heads: 2
+  vocab_size: 151936
+  max_position_embeddings: 32768
+  tie_word_embeddings: true

@@ -1,0 +1,13 @@
+# The shape that the model's makers publish. A run reads the checkpoint's own config.json.
+path: Qwen/Qwen3-0.6B
+config:
+  model_type: qwen3
+  num_hidden_layers: 28
+  hidden_size: 1024
+  intermediate_size: 3072
+  num_attention_heads: 16
+  num_key_value_heads: 8
+  vocab_size: 151936
+  max_position_embeddings: 40960
+  tie_word_embeddings: true
+  head_dim: 128

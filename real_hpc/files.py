@@ -1,0 +1,118 @@
+"""Small file operations that must survive a crash at any moment."""
+
+import codecs
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError
+
+
+def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        if durable:
+            flush_to_disk(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=1) + "\n")
+
+
+def encoding_from_start(start: bytes) -> str | None:
+    """The Unicode encoding that a file's first bytes prove, if any."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if start.startswith(codecs.BOM_UTF8):
+        return "utf-8-sig"
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > max(1, len(start) // 32):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None
+
+
+def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. json would silently keep the last of two values."""
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice")
+    return result
+
+
+def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]:
+    """Read a JSON object. With `newest_format`, check its version number too."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(encoding_from_start(raw[:256]) or "utf-8")
+        value = json.loads(text, object_pairs_hook=without_repeated_keys)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object")
+    if newest_format is not None:
+        check_format(path, value.get("format"), newest_format)
+    return value
+
+
+def check_format(path: Path, found: Any, newest: int) -> None:
+    if type(found) is not int or found < 1:
+        raise UserError(f'{path} needs "format": {newest}')
+    if found > newest:
+        raise UserError(f"{path} has format {found}, and this release reads up to {newest}; upgrade real-hpc")
+
+
+def append_lines(path: Path, records: list[dict[str, Any]]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write("".join(json.dumps(record) + "\n" for record in records))
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Records of a JSON Lines log. A last line that is still being written is left out."""
+    if path.exists():
+        with path.open(encoding="utf-8") as file:
+            yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+
+def last_lines(path: Path, size_bytes: int = 65536) -> list[str]:
+    """The whole lines within the last `size_bytes` of a file."""
+    if not path.exists():
+        return []
+    with path.open("rb") as file:
+        start = file.seek(max(0, path.stat().st_size - size_bytes))
+        lines = file.read().decode(errors="replace").split("\n")
+    return lines[1 if start else 0 : -1]
+
+
+def drop_lines_after(path: Path, iteration: int) -> None:
+    """Cut a log, which is in iteration order, back to what a checkpoint covers."""
+    if not path.exists():
+        return
+    kept_bytes = 0
+    with path.open("rb") as file:
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["iteration"] > iteration:
+                break
+            kept_bytes += len(line)
+    os.truncate(path, kept_bytes)

@@ -1,0 +1,49 @@
+"""What an algorithm's interface functions are given. See docs/algorithms.md.
+
+Every tensor's first dimension is this replica's share of the batch's prompts, which may be none.
+Token ids are padded on the right with -1, and other values a token with 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from real_hpc.config import Config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Batch = dict[str, "Tensor"]
+Loss = Callable[["Tensor", Batch], Batch]
+"""From the model's output and some prompts' data to named sums, one of them "loss"."""
+
+
+class Model(Protocol):
+    def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
+        """Return token ids and their log-probabilities, both [prompts, responses, tokens]."""
+
+    def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
+        """Return log-probabilities or values [prompts, responses, tokens], or scores [prompts, responses]."""
+
+    def train(
+        self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
+    ) -> dict[str, float]:
+        """Update the model once a minibatch, and return the mean of each of the loss's sums.
+
+        `count` [prompts] is the number of terms that each prompt adds to the sums. A minibatch's
+        sums are divided by its count over all replicas.
+        """
+
+
+class Context(Protocol):
+    config: Config
+    iteration: int
+    state: dict[str, Any]
+    """JSON values that this call keeps between iterations. They are saved in checkpoints."""
+
+    def mean(self, values: Tensor) -> float:
+        """The mean over the whole batch, on all replicas."""
+
+    def log(self, **metrics: float) -> None:
+        """Add values to this iteration's line of metrics.jsonl."""

@@ -1,0 +1,19 @@
+"""Keeps child processes from outliving their parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when the thread that started it ends."""
+    pr_set_pdeathsig, parent = 1, os.getppid()
+    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def kill_group(leader: int, signal_number: int = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(leader, signal_number)

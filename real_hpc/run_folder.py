@@ -1,0 +1,106 @@
+"""Where everything lies in a run's folder. Stages talk through these files alone."""
+
+import dataclasses
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+from real_hpc.files import check_format, read_json, write_atomically, write_json
+
+FORMAT = 1
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yaml"
+        self.plan = self.path / "plan.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.timeline = self.path / "timeline.jsonl"
+        self.report = self.path / "report.html"
+        self.trace = self.path / "trace.json"
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
+        self.logs = self.path / "logs"
+        self.scripts = self.path / "sbatch"
+        # What the login node fetched and checked, for nodes without internet.
+        self.inputs = self.path / "inputs"
+        self.manifest = self.inputs / "run.json"
+        self.profile_tasks = self.inputs / "profile_tasks.json"
+        # What running jobs tell each other and `status`.
+        self.state = self.path / "state"
+        self.jobs = self.state / "jobs.json"
+        self.owner = self.state / "owner.json"
+        self.failure = self.state / "failure.json"
+        self.requeue = self.state / "requeue"
+        self.finished = self.state / "finished"
+        self.cancelled = self.state / "cancelled"
+
+    def rows(self, split: str) -> Path:
+        return self.inputs / f"{split}.arrow"
+
+    def tokenizer(self, model: str = "actor") -> Path:
+        return self.inputs / f"{model}_tokenizer"
+
+    def is_being_written(self, silence_seconds: float = 60.0) -> bool:
+        """Whether the rank 0 that owns the folder has shown a sign of life lately."""
+        try:
+            beat = self.state / read_json(self.owner)["attempt"] / "beats" / "0"
+            return time.time() - beat.stat().st_mtime < silence_seconds
+        except (UserError, OSError):
+            return False
+
+    def saved_checkpoints(self) -> list[Path]:
+        """From the oldest to the newest."""
+        return sorted(self.checkpoints.glob("iteration-" + "[0-9]" * 8))
+
+    def read_config(self) -> Config:
+        if not self.config.is_file():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
+        try:
+            stored: Any = OmegaConf.load(self.config)
+            check_format(self.config, stored.get("format"), FORMAT)
+            config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), stored))
+        except OmegaConfBaseException as error:
+            raise UserError(f"{self.config}: {str(error).splitlines()[0]}") from None
+        assert isinstance(config, Config)
+        return config
+
+    def write_config(self, config: Config) -> None:
+        write_atomically(self.config, OmegaConf.to_yaml(escape_interpolations(dataclasses.asdict(config))))
+
+    def read_manifest(self) -> dict[str, Any]:
+        return read_json(self.manifest, newest_format=FORMAT)
+
+    def write_manifest(self, manifest: dict[str, Any]) -> None:
+        write_json(self.manifest, {**manifest, "format": FORMAT})
+
+
+def escape_interpolations(value: Any) -> Any:
+    """Keep a `${` in resolved text from being resolved again."""
+    if isinstance(value, dict):
+        return {key: escape_interpolations(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [escape_interpolations(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def sweep_file(path: Path) -> Path:
+    return path / "sweep.json"
+
+
+def runs_in(path: Path) -> dict[str, RunFolder]:
+    """A sweep's points by their overrides, or the one run under an empty label."""
+    if sweep_file(path).exists():
+        points = read_json(sweep_file(path), newest_format=FORMAT)["points"]
+        return {point["label"]: RunFolder(path / point["folder"]) for point in points}
+    if not RunFolder(path).config.exists():
+        raise UserError(f"{path} holds neither a run nor a sweep")
+    return {"": RunFolder(path)}

@@ -1,0 +1,165 @@
+"""Which slice of which parameter a rank holds.
+
+Loading, reallocation, checkpoints, export and the memory estimate all derive from this file.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from real_hpc.shapes import ModelShape
+
+
+class Place(NamedTuple):
+    dp: int
+    tp: int
+    pp: int
+
+
+@dataclass(frozen=True, order=True)
+class Layout:
+    """A 3D layout on consecutive ranks. As in Megatron, tp varies fastest, then dp, then pp."""
+
+    first_rank: int
+    dp: int
+    tp: int
+    pp: int
+
+    @property
+    def size(self) -> int:
+        return self.dp * self.tp * self.pp
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.size)
+
+    def place(self, rank: int) -> Place:
+        offset = rank - self.first_rank
+        return Place(offset // self.tp % self.dp, offset % self.tp, offset // (self.tp * self.dp))
+
+    def rank(self, dp: int, tp: int, pp: int) -> int:
+        return self.first_rank + (pp * self.dp + dp) * self.tp + tp
+
+    def replica(self, dp: int) -> list[int]:
+        """The ranks that together hold one copy of the model."""
+        return [self.rank(dp, tp, pp) for pp in range(self.pp) for tp in range(self.tp)]
+
+    def rows(self, dp: int, batch_size: int) -> range:
+        """The rows of a batch that one replica works on."""
+        return range(-(-dp * batch_size // self.dp), -(-(dp + 1) * batch_size // self.dp))
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    split_dim: int | None = None
+    """The dimension that tensor parallelism splits; None if every tp rank holds it whole."""
+
+    @property
+    def dim(self) -> int:
+        """The dimension along which spans are counted."""
+        return self.split_dim or 0
+
+    def span(self, tp_rank: int, tp: int) -> range:
+        length = self.shape[self.dim]
+        if self.split_dim is None:
+            return range(length)
+        width = -(-length // tp)
+        return range(tp_rank * width, min(length, (tp_rank + 1) * width))
+
+    def shape_of(self, span: range) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], len(span), *self.shape[self.dim + 1 :])
+
+    def elements(self, span: range) -> int:
+        return math.prod(self.shape_of(span))
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def _norm(shape: ModelShape, name: str) -> list[Parameter]:
+    parts = ("weight", "bias") if shape.layer_norm else ("weight",)
+    return [Parameter(f"{name}.{part}", (shape.hidden,)) for part in parts]
+
+
+def _linear(name: str, outputs: int, inputs: int, split_dim: int, bias: bool) -> list[Parameter]:
+    weight = Parameter(f"{name}.weight", (outputs, inputs), split_dim)
+    return (
+        [weight, Parameter(f"{name}.bias", (outputs,), 0 if split_dim == 0 else None)] if bias else [weight]
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def layer_parameters(shape: ModelShape, layer: int) -> list[Parameter]:
+    at, hidden = f"layers.{layer}", shape.hidden
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    parameters = _norm(shape, f"{at}.attention_norm") + _norm(shape, f"{at}.mlp_norm")
+    for name, width in (("q", queries), ("k", keys), ("v", keys)):
+        parameters += _linear(f"{at}.{name}", width, hidden, 0, shape.qkv_bias)
+    if shape.qk_norm:
+        parameters += [Parameter(f"{at}.{name}.weight", (shape.head_dim,)) for name in ("q_norm", "k_norm")]
+    parameters += _linear(f"{at}.out", hidden, queries, 1, shape.out_bias)
+    for name in ("gate", "up") if shape.gated else ("up",):
+        parameters += _linear(f"{at}.{name}", shape.ffn, hidden, 0, shape.mlp_bias)
+    return parameters + _linear(f"{at}.down", hidden, shape.ffn, 1, shape.mlp_bias)
+
+
+def end_parameters(shape: ModelShape, *, first: bool, last: bool) -> list[Parameter]:
+    """What a stage holds beside its layers. Both ends hold a tied embedding."""
+    parameters = []
+    if first or (last and shape.tied):
+        parameters.append(Parameter("embedding", (shape.vocab, shape.hidden), 0))
+    if first and shape.rotary is None:
+        parameters.append(Parameter("positions", (shape.max_positions, shape.hidden)))
+    if last:
+        parameters += _norm(shape, "norm")
+        if shape.head != "lm":
+            parameters.append(Parameter("score", (1, shape.hidden)))
+        elif not shape.tied:
+            parameters.append(Parameter("lm_head", (shape.vocab, shape.hidden), 0))
+    return parameters
+
+
+def count_elements(parameters: list[Parameter], tp: int = 1) -> int:
+    """Elements on the first tp rank, which holds the most."""
+    return sum(parameter.elements(parameter.span(0, tp)) for parameter in parameters)
+
+
+@functools.cache
+def stage_layers(shape: ModelShape, pp: int) -> list[range]:
+    """Each stage's layers. The last stage gets fewer when that offsets its vocabulary head."""
+    if pp == 1:
+        return [range(shape.layers)]
+    # The head sees response tokens only, taken as half of all.
+    head_elements = shape.vocab * shape.hidden / 2 if shape.head == "lm" else 0
+    head_layers = head_elements / count_elements(layer_parameters(shape, 0))
+    last = min(
+        range(shape.layers // pp, 0, -1),
+        key=lambda count: max(count + head_layers, -(-(shape.layers - count) // (pp - 1))),
+    )
+    # Earlier stages keep more micro-batches alive in training, so later ones take the spare layers.
+    each, spare = divmod(shape.layers - last, pp - 1)
+    edges = [stage * each + max(0, stage - (pp - 1 - spare)) for stage in range(pp)] + [shape.layers]
+    return [range(start, stop) for start, stop in zip(edges, edges[1:])]
+
+
+def stage_parameters(shape: ModelShape, pp: int = 1, stage: int = 0) -> list[Parameter]:
+    """A stage's parameters; by default, the whole model's."""
+    parameters = end_parameters(shape, first=stage == 0, last=stage == pp - 1)
+    for layer in stage_layers(shape, pp)[stage]:
+        parameters += layer_parameters(shape, layer)
+    return parameters
+
+
+@functools.cache
+def stage_elements(shape: ModelShape, tp: int, pp: int) -> list[int]:
+    """How many elements a rank of each stage holds."""
+    layer = count_elements(layer_parameters(shape, 0), tp)
+    return [
+        len(layers) * layer
+        + count_elements(end_parameters(shape, first=stage == 0, last=stage == pp - 1), tp)
+        for stage, layers in enumerate(stage_layers(shape, pp))
+    ]
