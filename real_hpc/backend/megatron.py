@@ -1,0 +1,96 @@
+"""The only door to megatron-core: quiet imports, and the patches that let it run on CPU."""
+
+import logging
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+logging.getLogger("megatron").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", module=r"megatron\..*")
+with warnings.catch_warnings():
+    # Megatron warns about each optional NVIDIA package that is missing.
+    warnings.simplefilter("ignore")
+    from megatron.core import parallel_state
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.enums import ModelType
+    from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
+    from megatron.core.pipeline_parallel import schedules
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear, layers, mappings
+    from megatron.core.transformer import TransformerConfig
+
+__all__ = [
+    "ColumnParallelLinear",
+    "DistributedDataParallel",
+    "DistributedDataParallelConfig",
+    "DistributedOptimizer",
+    "ModelType",
+    "OptimizerConfig",
+    "P2PCommunicator",
+    "ProcessGroupCollection",
+    "RowParallelLinear",
+    "TransformerConfig",
+    "finalize_model_grads",
+    "mappings",
+    "schedules",
+]
+
+
+def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
+    """Add a linear layer's weight gradient to its float32 total, in one pass where dtypes allow."""
+    if inputs.dtype == total.dtype:
+        total.addmm_(output_gradient.T, inputs)
+    else:
+        total.add_(output_gradient.T @ inputs)
+
+
+# Megatron fuses this accumulation only through an Apex extension, which needs a compiler.
+if not layers._grad_accum_fusion_available:
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(
+        wgrad_gemm_accum_fp32=accumulate_weight_gradient
+    )
+
+
+def _on_cpu(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create_on_cpu(*args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return create(*args, **kwargs)
+
+    return create_on_cpu
+
+
+_tensor_type = torch.Tensor.type
+
+
+def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = _tensor_type(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@contextmanager
+def megatron_scope(device: torch.device) -> Iterator[None]:
+    """Wrap every call into Megatron, which takes CUDA for granted."""
+    with ExitStack() as stack:
+        # Sequence parallelism gathers into this buffer. It must not outlive the call.
+        parallel_state._set_global_memory_buffer()
+        stack.callback(parallel_state.destroy_global_memory_buffer)
+        if device.type == "cpu":
+            stack.enter_context(patch("torch.cuda.current_device", lambda: "cpu"))
+            stack.enter_context(patch("torch.cuda.synchronize", lambda *_: None))
+            stack.enter_context(patch("torch.zeros", _on_cpu(torch.zeros)))
+            stack.enter_context(patch("torch.tensor", _on_cpu(torch.tensor)))
+            stack.enter_context(patch.object(torch.Tensor, "type", _cuda_type_name))
+        yield

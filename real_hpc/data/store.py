@@ -1,0 +1,68 @@
+"""The tokenized rows, mapped from disk so that no rank holds them, and the order they are taken in."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+SCHEMA = pa.schema(
+    {
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.list_(pa.int32())),
+        "number": pa.int64(),
+        "row": pa.large_string(),
+    }
+)
+
+
+class Row(NamedTuple):
+    prompt_ids: list[int]
+    response_ids: list[list[int]]
+    number: int
+    """Its line or row in the user's file."""
+    prompt: Any
+    """As the model is given it: a text or messages."""
+    given: Any
+    """As it is in the data."""
+    cells: dict[str, Any]
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
+    # numpy promises RandomState's streams for good, so a resumed run sees the same order after an upgrade.
+    return np.random.RandomState([seed, epoch]).permutation(rows)
+
+
+class RowStore:
+    def __init__(self, path: Path, shuffle_seed: int | None) -> None:
+        reader = pa.ipc.open_file(pa.memory_map(str(path)))
+        self._batches = [reader.get_batch(index) for index in range(reader.num_record_batches)]
+        self._starts = np.cumsum([0] + [len(batch) for batch in self._batches])
+        self._seed = shuffle_seed
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def take(self, positions: range) -> list[Row]:
+        """The rows at some positions of the endless stream of epochs."""
+        rows = []
+        for position in positions:
+            epoch, index = divmod(position, len(self))
+            if self._seed is not None:
+                index = int(_epoch_order(len(self), self._seed, epoch)[index])
+            batch = int(np.searchsorted(self._starts, index, side="right")) - 1
+            values = self._batches[batch].slice(index - self._starts[batch], 1).to_pylist()[0]
+            rows.append(Row(**json.loads(values.pop("row")), **values))
+        return rows
+
+
+def padded(sequences: list[list[int]], width: int) -> Tensor:
+    tensor = torch.full((len(sequences), width), -1)
+    for row, ids in zip(tensor, sequences):
+        row[: len(ids)] = torch.tensor(ids, dtype=torch.long)
+    return tensor

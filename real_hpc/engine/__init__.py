@@ -1,0 +1,1 @@
+"""Generate, infer and train on one layout."""

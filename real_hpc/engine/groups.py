@@ -1,0 +1,75 @@
+"""The process groups of a layout."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.backend.megatron import ProcessGroupCollection
+from real_hpc.sharding import Layout, Place
+
+
+@dataclass(frozen=True)
+class Groups:
+    layout: Layout
+    place: Place
+    alone: dist.ProcessGroup
+    tp: dist.ProcessGroup
+    pp: dist.ProcessGroup
+    dp: dist.ProcessGroup
+    mesh: dist.ProcessGroup
+    ends: dist.ProcessGroup | None
+    """The first and the last stage, which both hold a tied embedding."""
+
+    def stage_rank(self, stage: int) -> int:
+        """The rank of this pipeline that runs a stage; stages wrap around."""
+        return self.layout.rank(self.place.dp, self.place.tp, stage % self.layout.pp)
+
+    def for_megatron(self) -> ProcessGroupCollection:
+        collection = ProcessGroupCollection()
+        collection.tp, collection.pp = self.tp, self.pp
+        collection.dp = collection.dp_cp = collection.expt_dp = self.dp
+        collection.cp = collection.ep = self.alone
+        collection.embd, collection.pos_embd = self.ends, None
+        return collection
+
+
+def exchange(operations: list[dist.P2POp]) -> None:
+    """Run sends and receives as one batch, so that NCCL cannot deadlock on their order."""
+    for request in dist.batch_isend_irecv(operations) if operations else ():
+        request.wait()
+
+
+class GroupFactory:
+    """Creates each set of ranks once. Every rank must ask for the same layouts in the same order."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None = None) -> None:
+        self._device, self._timeout = device, timeout
+        self._groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+
+    def own_group(self, rank_sets: list[list[int]]) -> dist.ProcessGroup | None:
+        own = None
+        for ranks in map(tuple, rank_sets):
+            if ranks not in self._groups:
+                self._groups[ranks] = dist.new_group(list(ranks), timeout=self._timeout)
+            if dist.get_rank() in ranks:
+                own = self._groups[ranks]
+        return own
+
+    def groups(self, layout: Layout) -> Groups | None:
+        """This rank's groups, or None if it is outside the layout."""
+        dps, tps, pps = range(layout.dp), range(layout.tp), range(layout.pp)
+        pipelines = [[layout.rank(d, t, p) for p in pps] for d in dps for t in tps]
+        alone = self.own_group([[rank] for rank in layout.ranks])
+        tp = self.own_group([[layout.rank(d, t, p) for t in tps] for p in pps for d in dps])
+        pp = self.own_group(pipelines)
+        dp = self.own_group([[layout.rank(d, t, p) for d in dps] for p in pps for t in tps])
+        mesh = self.own_group([list(layout.ranks)])
+        ends = self.own_group([[ranks[0], ranks[-1]] for ranks in pipelines if len(ranks) > 1])
+        if alone is None or tp is None or pp is None or dp is None or mesh is None:
+            return None
+        if layout.pp > 1:
+            # NCCL needs all of a group in its first operation, and pipeline traffic is between pairs.
+            dist.all_reduce(torch.zeros(1, device=self._device), group=pp)
+        return Groups(layout, layout.place(dist.get_rank()), alone, tp, pp, dp, mesh, ends)

@@ -1,0 +1,185 @@
+"""AdamW with float32 master weights, sharded over data-parallel ranks by Megatron."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.backend.megatron import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    DistributedOptimizer,
+    OptimizerConfig,
+    finalize_model_grads,
+    megatron_scope,
+)
+from real_hpc.config import OptimizerConfig as Settings
+from real_hpc.engine.pipeline import Pipeline
+from real_hpc.models.stage import Reader, Slice
+from real_hpc.sharding import overlap
+
+STATE_KINDS = ("weight", "exp_avg", "exp_avg_sq")
+
+
+def lr_ratio(settings: Settings, update: int, total_updates: int) -> float:
+    """The share of the peak rate at an update, counted from 0."""
+    if update < settings.warmup_updates:
+        return (update + 1) / settings.warmup_updates
+    progress = min(1.0, (update - settings.warmup_updates) / max(1, total_updates - settings.warmup_updates))
+    left = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.final_lr_ratio + (1 - settings.final_lr_ratio) * left[settings.decay]
+
+
+class StatePiece(NamedTuple):
+    """The part of a slice that this rank updates."""
+
+    slice: Slice
+    elements: range
+    """Counted in the flattened slice."""
+    tensors: dict[str, Tensor]
+    counted: bool
+    """Whether this is the one copy that is saved and that counts in the gradient norm."""
+
+
+class _DataParallel(DistributedDataParallel):
+    """With one replica there is nothing to exchange, but gloo would still copy every buffer."""
+
+    def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
+        if self.dp_group.size() > 1:
+            super().finish_grad_sync(force_all_reduce)
+
+    def start_param_sync(self) -> None:
+        if self.dp_group.size() > 1:
+            super().start_param_sync()
+
+
+class ShardedAdam:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self._stage, self._groups, self._settings = pipeline.stage, pipeline.groups, settings
+        self.shape, self.steps = pipeline.stage.shape, 0
+        self._mark_parameters()
+        with megatron_scope(self._stage.device):
+            self.module = self._wrap(pipeline)
+            self._build_optimizer()
+        self.pieces = list(self._find_pieces())
+
+    def _mark_parameters(self) -> None:
+        for part in self._stage.slices.values():
+            # Each tp rank sees only its own tokens or heads, so whole parameters sum their gradients.
+            part.owner.sequence_parallel = part.parameter.split_dim is None
+        if self._stage.shape.tied and self._groups.ends is not None:
+            # A bucket of its own shards it alike on both stages, so the shards can be summed.
+            self._stage.tables["embedding"].shared_embedding = True
+
+    def _wrap(self, pipeline: Pipeline) -> Any:
+        config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=self._groups.layout.dp > 1,
+        )
+        module = _DataParallel(pipeline.config, config, pipeline, pg_collection=self._groups.for_megatron())
+        pipeline.config.no_sync_func = module.no_sync
+        # Without a token count, Megatron leaves the gradients unscaled.
+        pipeline.config.finalize_model_grads_func = lambda model, _, **options: finalize_model_grads(
+            model, None, **options
+        )
+        return module
+
+    def _build_optimizer(self) -> None:
+        # Built by hand: get_megatron_optimizer gathers over all ranks, and would hang on a sub-mesh.
+        settings, parameters = self._settings, list(self._stage.parameters())
+        self._adam = torch.optim.AdamW(
+            [
+                {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},
+                {"params": [p for p in parameters if p.dim() == 1], "weight_decay": 0.0},
+            ],
+            betas=(settings.beta1, settings.beta2),
+            eps=settings.eps,
+            fused=True,
+        )
+        dtype = self._stage.dtype
+        self._megatron = DistributedOptimizer(
+            self._adam,
+            OptimizerConfig(bf16=dtype == torch.bfloat16, params_dtype=dtype, use_distributed_optimizer=True),
+            grad_scaler=None,
+            init_state_fn=None,
+            model_chunks=[self.module],
+            per_model_buffers={0: self.module.buffers},
+            data_parallel_group=self._groups.dp,
+            data_parallel_group_gloo=None,
+            data_parallel_group_idx=0,
+            distributed_optimizer_instance_id=0,
+        )
+        self._masters = [master for group in self._adam.param_groups for master in group["params"]]
+        for master in self._masters:
+            moments = {kind: torch.zeros_like(master) for kind in STATE_KINDS[1:]}
+            self._adam.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+
+    def _find_pieces(self) -> Iterator[StatePiece]:
+        for part in self._stage.slices.values():
+            if part.owner not in self._megatron.model_param_gbuf_map:
+                continue
+            shard = self._megatron._get_model_param_range_map(part.owner)["param"]
+            whole = range(part.offset, part.offset + part.parameter.elements(part.span))
+            if not (common := overlap(whole, range(shard.start, shard.end))):
+                continue
+            state = self._megatron._get_main_param_and_optimizer_states(part.owner)
+            state["weight"] = state["param"]
+            tensors = {
+                kind: state[kind].data.narrow(0, common.start - shard.start, len(common))
+                for kind in STATE_KINDS
+            }
+            copy_over_tp = part.parameter.split_dim is None and self._groups.place.tp > 0
+            copy_over_pp = part.parameter.name == "embedding" and not self._stage.first
+            elements = range(common.start - part.offset, common.stop - part.offset)
+            yield StatePiece(part, elements, tensors, not (copy_over_tp or copy_over_pp))
+
+    def load(self, kind: str, read: Reader) -> None:
+        for piece in self.pieces:
+            stored = read(piece.slice.parameter, piece.slice.span).flatten()
+            piece.tensors[kind].copy_(stored[piece.elements.start : piece.elements.stop])
+
+    def set_steps(self, steps: int) -> None:
+        self.steps = steps
+        for master in self._masters:
+            self._adam.state[master]["step"].fill_(steps)
+
+    def state_tensors(self) -> list[Tensor]:
+        """What only training needs. In float32 the master weights are the model's own, and stay."""
+        moments = [self._adam.state[master][kind] for master in self._masters for kind in STATE_KINDS[1:]]
+        return moments if self._stage.dtype == torch.float32 else moments + self._masters
+
+    def gradient_buffers(self) -> list[Tensor]:
+        return [buffer.grad_data for buffer in self.module.buffers]
+
+    def zero_gradients(self) -> None:
+        self.module.zero_grad_buffer()
+
+    def gradient_norm(self) -> float:
+        """Megatron's own waits for the device once a tensor, unless Apex is installed."""
+        squares = [torch.zeros((), device=self._stage.device)]
+        for part, elements, _, counted in self.pieces:
+            if counted:
+                gradient = part.owner.main_grad.view(-1).narrow(
+                    0, part.offset + elements.start, len(elements)
+                )
+                squares.append(torch.dot(gradient, gradient))
+        total = torch.stack(squares).sum(dtype=torch.float64)
+        dist.all_reduce(total, group=self._groups.mesh)
+        return math.sqrt(total.item())
+
+    def step(self, lr: float, gradient_norm: float) -> None:
+        for group in self._adam.param_groups:
+            group["lr"] = lr
+        # The fused kernel divides by grad_scale as it reads, so clipping costs no pass of its own.
+        limit = self._settings.max_grad_norm
+        excess = (gradient_norm + 1e-6) / limit if limit else 0.0
+        scale = torch.full((), excess, device=self._stage.device) if excess > 1 else None
+        self._adam.grad_scale = scale  # type: ignore[attr-defined]
+        with megatron_scope(self._stage.device):
+            self._megatron.prepare_grads()
+            self._megatron.step_with_ready_grads()
+        self.steps += 1

@@ -1,0 +1,105 @@
+"""Runs packed micro-batches through Megatron's 1F1B schedule, with or without a backward pass."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from real_hpc.backend.attention import packed_attention
+from real_hpc.backend.megatron import ModelType, P2PCommunicator, megatron_scope, schedules
+from real_hpc.data.packing import Packed, balance, pack
+from real_hpc.engine.groups import Groups
+from real_hpc.models.stage import Stage
+
+Finish = Callable[[Tensor, Tensor], Tensor | None]
+"""Called on the last stage with a micro-batch's output and its rows. Returns the loss, in training."""
+
+
+class Pipeline(nn.Module):
+    """A stage in the form that Megatron's schedules and gradient reduction expect."""
+
+    model_type = ModelType.encoder_or_decoder
+
+    def __init__(self, stage: Stage, groups: Groups, temperature: float) -> None:
+        super().__init__()
+        self.stage, self.groups, self.temperature = stage, groups, temperature
+        self.config = stage.config
+        self.pre_process, self.post_process = stage.first, stage.last
+        self.share_embeddings_and_output_weights = stage.shape.tied
+        self._received: Tensor | None = None
+
+    def shared_embedding_or_output_weight(self) -> Tensor:
+        return self.stage.tables["embedding"]
+
+    def set_input_tensor(self, received: list[Tensor | None]) -> None:
+        self._received = received[0]
+
+    def forward(self, packed: Packed, recompute: bool) -> Tensor:
+        stage, received, self._received = self.stage, self._received, None
+        kernel = packed_attention(packed.segments, stage.device, stage.dtype)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return kernel(q, k, v, stage.shape.window(layer))
+
+        # Megatron sends three dimensions between stages.
+        x = stage.embed(packed.tokens, packed.positions) if received is None else received.squeeze(1)
+        x = stage(x, packed.positions, attend, recompute)
+        if not stage.last:
+            return x.unsqueeze(1)
+        return packed.unpack(stage.read_out(x, packed.reads, packed.targets, self.temperature))
+
+    def run(
+        self,
+        prompt: Tensor,
+        response: Tensor,
+        micro_batches: int,
+        finish: Finish,
+        *,
+        with_gradients: nn.Module | None = None,
+        recompute: bool = False,
+    ) -> None:
+        """Run host tensors of token ids. `with_gradients` is this module inside Megatron's DDP."""
+        stage, groups = self.stage, self.groups
+        bins = balance(((prompt >= 0).sum(1) + (response >= 0).sum((1, 2))).tolist(), micro_batches)
+        multiple = 1 if with_gradients is None else groups.layout.tp
+
+        def forward_step(remaining: Iterator[list[int]], module: nn.Module) -> tuple[Tensor, Any]:
+            rows = torch.tensor(next(remaining), dtype=torch.long)
+            packed = pack(prompt[rows], response[rows], stage.shape, multiple, stage.device)
+            # Megatron would divide the loss by a token count. Ours is already divided.
+            return module(packed, recompute), lambda output: (finish(output, rows.to(stage.device)), 0, None)
+
+        pipelined = groups.layout.pp > 1
+        schedule = (
+            schedules.forward_backward_pipelining_without_interleaving
+            if pipelined
+            else schedules.forward_backward_no_pipelining
+        )
+        with megatron_scope(stage.device), torch.set_grad_enabled(with_gradients is not None):
+            schedule(
+                forward_step_func=forward_step,
+                data_iterator=iter(bins),
+                model=with_gradients or self,
+                num_microbatches=len(bins),
+                seq_length=1,  # unused: shapes travel with the tensors
+                micro_batch_size=1,
+                forward_only=with_gradients is None,
+                p2p_communicator=P2PCommunicator(groups.pp, self.config) if pipelined else None,
+                pg_collection=groups.for_megatron(),
+            )
+
+    def infer(self, prompt: Tensor, response: Tensor, micro_batches: int) -> Tensor:
+        """The head's output for every response, on every rank of the replica."""
+        scored = self.stage.shape.head == "score"
+        result = torch.zeros(response.shape[:2] if scored else response.shape, device=self.stage.device)
+
+        def keep(output: Tensor, rows: Tensor) -> None:
+            result.index_copy_(0, rows, output)
+
+        if result.numel():
+            self.run(prompt.cpu(), response.cpu(), micro_batches, keep)
+            if self.groups.layout.pp > 1:
+                dist.broadcast(result, self.groups.stage_rank(-1), self.groups.pp)
+        return result

@@ -1,0 +1,78 @@
+"""One minibatch of training: gradients over micro-batches, then an update."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.pipeline import Pipeline
+from real_hpc.interface import Batch, Loss
+
+
+@dataclass
+class Minibatch:
+    """This replica's share, which may be empty."""
+
+    prompt: Tensor
+    response: Tensor
+    data: Batch
+    count: Tensor
+
+    def select(self, rows: Tensor) -> "Minibatch":
+        data = {key: value[rows] for key, value in self.data.items()}
+        return Minibatch(self.prompt[rows], self.response[rows], data, self.count[rows])
+
+
+def measure_loss(
+    pipeline: Pipeline,
+    batch: Minibatch,
+    loss: Loss,
+    micro_batches: int,
+    optimizer: ShardedAdam | None = None,
+    recompute: bool = False,
+) -> dict[str, float]:
+    """The loss's sums over all replicas, divided by their count. With an optimizer, fill its gradients."""
+    groups, device = pipeline.groups, pipeline.stage.device
+    count = batch.count.sum(dtype=torch.float64)
+    dist.all_reduce(count, group=groups.dp)
+    scale = 1 / max(count.item(), 1e-30)
+
+    # Only the last stage calls the loss on real rows. A call on none tells all ranks its keys.
+    none = batch.select(torch.zeros(0, dtype=torch.long, device=device))
+    scored = pipeline.stage.shape.head == "score"
+    keys = list(loss(torch.zeros(none.response.shape[: 2 if scored else 3], device=device), none.data))
+    if "loss" not in keys:
+        raise ValueError(f'a loss function must return a dict with the key "loss", not only {keys}')
+    totals = torch.zeros(len(keys), dtype=torch.float64, device=device)
+
+    def finish(output: Tensor, rows: Tensor) -> Tensor:
+        sums = loss(output, {key: value[rows] for key, value in batch.data.items()})
+        totals.add_(torch.stack([sums[key].detach().sum(dtype=torch.float64) for key in keys]))
+        return sums["loss"].sum() * scale
+
+    module = optimizer.module if optimizer else None
+    prompt, response = batch.prompt.cpu(), batch.response.cpu()
+    pipeline.run(prompt, response, micro_batches, finish, with_gradients=module, recompute=recompute)
+    dist.all_reduce(totals, group=groups.mesh)
+    return dict(zip(keys, (totals * scale / groups.layout.tp).tolist()))
+
+
+def update(
+    pipeline: Pipeline,
+    optimizer: ShardedAdam,
+    batch: Minibatch,
+    loss: Loss,
+    lr: float,
+    micro_batches: int,
+    recompute: bool,
+) -> dict[str, float]:
+    """Make one update, or skip it if a gradient is not finite."""
+    optimizer.zero_gradients()
+    metrics = measure_loss(pipeline, batch, loss, micro_batches, optimizer, recompute)
+    norm = optimizer.gradient_norm()
+    if math.isfinite(norm):
+        optimizer.step(lr, norm)
+    return metrics | {"grad_norm": norm, "lr": lr, "skipped_updates": float(not math.isfinite(norm))}

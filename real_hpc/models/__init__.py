@@ -1,0 +1,1 @@
+"""One transformer, and its mapping to Hugging Face checkpoints."""

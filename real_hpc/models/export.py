@@ -1,0 +1,60 @@
+"""Writes a model in the Hugging Face format, a bounded file at a time."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from real_hpc.files import write_json
+from real_hpc.models.families import architecture
+from real_hpc.models.stage import Reader
+from real_hpc.models.weights import save_tensors, stored_as
+from real_hpc.shapes import ModelShape
+from real_hpc.sharding import Parameter, count_elements, stage_parameters
+
+FILE_BYTES = 2**31
+
+
+class Export:
+    def __init__(self, shape: ModelShape, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
+        self._shape, self._dtype = shape, dtype
+        tensors: dict[str, list[Parameter]] = {}
+        for parameter in stage_parameters(shape):
+            tensors.setdefault(stored_as(shape, parameter).name, []).append(parameter)
+        files: list[dict[str, list[Parameter]]] = [{}]
+        filled = 0
+        for name, parts in tensors.items():
+            size = count_elements(parts) * dtype.itemsize
+            if files[-1] and filled + size > file_bytes:
+                files.append({})
+                filled = 0
+            files[-1][name] = parts
+            filled += size
+        pattern = "model.safetensors" if len(files) == 1 else "model-{:05}-of-{:05}.safetensors"
+        self.files = {pattern.format(number, len(files)): file for number, file in enumerate(files, 1)}
+
+    def write_weights(self, folder: Path, file_name: str, read: Reader) -> None:
+        tensors = {}
+        for name, parts in self.files[file_name].items():
+            whole = torch.cat([read(part, part.span(0, 1)).to(self._dtype) for part in parts])
+            tensors[name] = whole.T.contiguous() if stored_as(self._shape, parts[0]).transposed else whole
+        save_tensors(folder / file_name, tensors)
+
+    def write_description(self, folder: Path, config: dict[str, Any], tokenizer: Path | None) -> None:
+        config = {key: value for key, value in config.items() if key not in ("torch_dtype", "_name_or_path")}
+        config |= {
+            "architectures": [architecture(self._shape)],
+            "dtype": str(self._dtype).removeprefix("torch."),
+        }
+        if self._shape.head != "lm":
+            config.pop("num_labels", None)
+            config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        write_json(folder / "config.json", config)
+        if len(self.files) > 1:
+            total = count_elements(stage_parameters(self._shape)) * self._dtype.itemsize
+            weight_map = {name: file for file, tensors in self.files.items() for name in tensors}
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            write_json(folder / "model.safetensors.index.json", index)
+        if tokenizer is not None:
+            shutil.copytree(tokenizer, folder, dirs_exist_ok=True)

@@ -1,0 +1,53 @@
+"""Rotary position embeddings, with the linear, Llama 3 and YaRN scalings."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from real_hpc.shapes import Rotary
+
+Angles = tuple[Tensor, Tensor]
+"""Cosines and signed sines, [tokens, 1, head_dim]."""
+
+
+class RotaryTable:
+    def __init__(self, rotary: Rotary, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
+        frequencies, self._amplitude = _frequencies(rotary, head_dim)
+        self._frequencies, self._dtype = frequencies.to(device), dtype
+
+    def angles(self, positions: Tensor) -> Angles:
+        phase = positions[:, None, None] * self._frequencies
+        cos, sin = ((part * self._amplitude).to(self._dtype) for part in (phase.cos(), phase.sin()))
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def rotate(x: Tensor, angles: Angles) -> Tensor:
+    cos, signed_sin = angles
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)
+
+
+def _frequencies(rotary: Rotary, head_dim: int) -> tuple[Tensor, float]:
+    plain = 1.0 / rotary.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+    if rotary.kind == "default":
+        return plain, 1.0
+    settings = dict(rotary.settings)
+    factor = settings["factor"]
+    if rotary.kind == "linear":
+        return plain / factor, 1.0
+
+    # Both blend each frequency with its slowed form, by how often it turns in the original context.
+    context = settings["original_max_position_embeddings"]
+    if rotary.kind == "llama3":
+        few, many = settings["low_freq_factor"], settings["high_freq_factor"]
+        kept = ((context * plain / (2 * math.pi) - few) / (many - few)).clamp(0, 1)
+        return torch.lerp(plain / factor, plain, kept), 1.0
+
+    def index_that_turns(times: float) -> float:
+        return head_dim / 2 * math.log(context / (2 * math.pi * times), rotary.theta)
+
+    first = max(math.floor(index_that_turns(settings.get("beta_fast", 32))), 0)
+    last = min(math.ceil(index_that_turns(settings.get("beta_slow", 1))), head_dim - 1)
+    slowed = ((torch.arange(head_dim // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
+    amplitude = settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    return torch.lerp(plain, plain / factor, slowed), amplitude

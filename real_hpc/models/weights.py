@@ -1,0 +1,162 @@
+"""Reads slices of Hugging Face safetensors checkpoints, and names our parameters as they do."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from real_hpc.errors import UserError
+from real_hpc.files import flush_to_disk, read_json
+from real_hpc.shapes import ModelShape
+from real_hpc.sharding import Parameter, stage_parameters
+
+_LLAMA_NAMES = {
+    "embedding": "model.embed_tokens",
+    "norm": "model.norm",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "out": "self_attn.o_proj",
+    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v")},
+    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+_GPT2_NAMES = {
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "norm": "transformer.ln_f",
+    "attention_norm": "ln_1",
+    "mlp_norm": "ln_2",
+    "out": "attn.c_proj",
+    "up": "mlp.c_fc",
+    "down": "mlp.c_proj",
+    **dict.fromkeys(("q", "k", "v"), "attn.c_attn"),
+}
+# Buffers that old checkpoints carry, and the heads of other tasks.
+_UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(lm_head|score)\.weight$")
+
+
+class StoredAs(NamedTuple):
+    name: str
+    transposed: bool = False
+    part: int = 0
+    parts: int = 1
+    """GPT-2 stores q, k and v as three equal parts of one tensor."""
+
+
+def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
+    gpt2 = shape.family == "gpt2"
+    names, words = _GPT2_NAMES if gpt2 else _LLAMA_NAMES, parameter.name.split(".")
+    if words[0] != "layers":
+        return StoredAs(f"{names.get(words[0], words[0])}.{words[1] if words[1:] else 'weight'}")
+    _, layer, module, kind = words
+    name = f"{'transformer.h' if gpt2 else 'model.layers'}.{layer}.{names[module]}.{kind}"
+    transposed = gpt2 and len(parameter.shape) == 2
+    if gpt2 and module in ("q", "k", "v"):
+        return StoredAs(name, transposed, "qkv".index(module), 3)
+    return StoredAs(name, transposed)
+
+
+def _bare(name: str) -> str:
+    """A checkpoint of the body alone has no prefix."""
+    return name.removeprefix("model.").removeprefix("transformer.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    if single.exists():
+        return [single]
+    if index.exists():
+        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise UserError(f"{folder} has no model.safetensors; save the model with save_pretrained to get one")
+
+
+class StoredWeights:
+    """A Reader that touches only the slices asked for."""
+
+    def __init__(self, folder: Path, shape: ModelShape) -> None:
+        self._folder, self._shape = folder, shape
+        self._tensors = {}
+        for path in weight_files(folder):
+            try:
+                file = safe_open(path, "pt")
+            except (OSError, SafetensorError) as error:
+                raise UserError(f"cannot read {path}: {error}; fetch the checkpoint again") from None
+            self._tensors |= {_bare(name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+
+    @property
+    def score_outputs(self) -> int:
+        return self._tensors["score.weight"].get_shape()[0] if "score.weight" in self._tensors else 0
+
+    @property
+    def has_own_lm_head(self) -> bool:
+        """Transformers unties a head that is stored and differs, whatever the config says."""
+        head = self._tensors.get("lm_head.weight")
+        embedding = self._tensors.get("wte.weight", self._tensors.get("embed_tokens.weight"))
+        return head is not None and embedding is not None and not torch.equal(head[:256], embedding[:256])
+
+    def _find(self, parameter: Parameter) -> StoredAs:
+        stored = stored_as(self._shape, parameter)
+        name = _bare(stored.name)
+        if parameter.name == "embedding" and self._shape.tied and name not in self._tensors:
+            name = "lm_head.weight"
+        return stored._replace(name=name)
+
+    def __call__(self, parameter: Parameter, span: range) -> Tensor:
+        stored = self._find(parameter)
+        if parameter.name == "score" and stored.name not in self._tensors:
+            return torch.zeros(parameter.shape)
+        start = stored.part * parameter.shape[0]
+        index = [slice(None)] * len(parameter.shape)
+        index[parameter.dim] = slice(start + span.start, start + span.stop)
+        tensor = self._tensors[stored.name]
+        return tensor[tuple(reversed(index))].T if stored.transposed else tensor[tuple(index)]
+
+    def check(self) -> None:
+        """Refuse a checkpoint with a missing, misshapen or unknown tensor."""
+        known = set()
+        for parameter in stage_parameters(self._shape):
+            stored = self._find(parameter)
+            known.add(stored.name)
+            if stored.name not in self._tensors:
+                if parameter.name == "score":
+                    continue
+                raise UserError(f"{self._folder} has no tensor {stored.name}")
+            expected = [parameter.shape[0] * stored.parts, *parameter.shape[1:]][
+                :: -1 if stored.transposed else 1
+            ]
+            tensor = self._tensors[stored.name]
+            if tensor.get_shape() != expected or tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                found = f"{tensor.get_dtype()} {tensor.get_shape()}"
+                raise UserError(
+                    f"{self._folder}: {stored.name} is {found}, but config.json implies floats {expected}"
+                )
+        if unknown := sorted(name for name in self._tensors.keys() - known if not _UNUSED.search(name)):
+            raise UserError(
+                f"{self._folder} has tensors that a {self._shape.family} model lacks: {unknown[:3]}"
+            )
+
+
+class RandomWeights:
+    """A Reader whose values depend on the seed and the parameter's name, never on the layout."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __call__(self, parameter: Parameter, span: range) -> Tensor:
+        if len(parameter.shape) == 1:
+            return torch.full((len(span),), float(parameter.name.endswith("weight")))
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{parameter.name}".encode()))
+        whole = torch.randn(parameter.shape, generator=generator)
+        return whole.narrow(parameter.dim, span.start, len(span)) * 0.02
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Write a safetensors file that is on disk when this returns, and as readable as its folder."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    flush_to_disk(path)

@@ -1,0 +1,1 @@
+"""Moves parameters and data between layouts, and to host memory."""

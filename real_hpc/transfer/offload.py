@@ -1,0 +1,60 @@
+"""Frees device memory while tensors are idle. Views into them stay valid and come back with them."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from real_hpc.backend.device import SideStream, host_buffer
+
+
+class Releasable:
+    """Memory whose contents need not survive: gradients, or a replica that is filled anew."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        storages = {tensor.untyped_storage()._cdata: tensor.untyped_storage() for tensor in tensors}
+        self._storages = [(storage, storage.nbytes()) for storage in storages.values()]
+        self.present = True
+
+    def release(self) -> None:
+        for storage, _ in self._storages:
+            storage.resize_(0)
+        self.present = False
+
+    def restore(self) -> None:
+        if not self.present:
+            for storage, size_bytes in self._storages:
+                storage.resize_(size_bytes)
+        self.present = True
+
+
+class Offloadable(Releasable):
+    """Memory that waits on the host. What never changes is copied there once."""
+
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device, *, changes: bool) -> None:
+        super().__init__(tensors)
+        self._device, self._changes, self._saved = device, changes, False
+        self._stream = SideStream(device)
+        self._host = [host_buffer(size_bytes, device) for _, size_bytes in self._storages]
+
+    def _bytes(self) -> list[Tensor]:
+        return [
+            torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+            for storage, _ in self._storages
+        ]
+
+    def release(self) -> None:
+        if self.present and (self._changes or not self._saved):
+            tensors = self._bytes()
+            with self._stream.reading(tensors):
+                for host, tensor in zip(self._host, tensors):
+                    host.copy_(tensor, non_blocking=True)
+            self._saved = True
+        super().release()
+
+    def restore(self) -> None:
+        if not self.present:
+            super().restore()
+            self._stream.join()
+            for host, tensor in zip(self._host, self._bytes()):
+                tensor.copy_(host, non_blocking=True)

@@ -1,0 +1,38 @@
+"""Who sends what to whom. Parameters and data share this routing."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Piece(NamedTuple):
+    """A span of a named tensor."""
+
+    name: str
+    span: range
+
+
+class Need(NamedTuple):
+    receiver: int
+    holders: Sequence[int]
+    """Ranks that each hold all the pieces."""
+    pieces: list[Piece]
+    size: int
+
+
+Routes = dict[tuple[int, int], list[Piece]]
+"""Pieces by (sender, receiver). A rank that holds a piece is its own sender."""
+
+
+def route(needs: Iterable[Need], node_size: int) -> Routes:
+    """Take each need from the receiver itself, else from its node, else from anywhere; least loaded first."""
+    routes: Routes = {}
+    load: Counter[int] = Counter()
+    for receiver, holders, pieces, size in needs:
+        sender = receiver
+        if receiver not in holders:
+            near = [rank for rank in holders if rank // node_size == receiver // node_size]
+            sender = min(near or holders, key=load.__getitem__)
+            load[sender] += size
+        routes.setdefault((sender, receiver), []).extend(pieces)
+    return routes
