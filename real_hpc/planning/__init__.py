@@ -1,0 +1,1 @@
+"""Meshes, plans, their cost and memory, and the search. Imports no torch."""

@@ -1,0 +1,59 @@
+"""A profile: seconds against size for each operation. Measured and analytic ones have the same form.
+
+Curves of a model, for one rank at a given tp and without communication:
+
+    layer_forward, layer_backward          packed tokens, without the attention itself
+    attention_forward, attention_backward  the length of one causal sequence
+    layer_decode                           rows, with an empty cache
+    attention_decode                       cached tokens over all rows
+    embed_forward, embed_backward          tokens
+    head_forward, head_backward            rows read
+    head_decode                            rows: embedding, logits, sampling and the step's own overhead
+    classify                               tokens, for a classifier reward
+
+Curves of the devices:
+
+    optimizer                              elements updated
+    zero, copy, host_copy                  bytes
+    all_reduce/N, reduce_scatter/N, all_gather/N    bytes of the whole tensor, on N ranks of a node
+    send, send_between_nodes               bytes
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Numbers = Any
+"""A number or a numpy array. Cost and memory functions price many strategies in one call."""
+
+
+@dataclass(frozen=True)
+class Curve:
+    sizes: list[float]
+    seconds: list[float]
+    power: int = 1
+    """Time grows with this power of the size, between the points and past the last."""
+
+    def __call__(self, size: Numbers) -> Numbers:
+        work, known = (
+            np.asarray(size, dtype=float) ** self.power,
+            np.asarray(self.sizes, dtype=float) ** self.power,
+        )
+        return np.interp(work, known, self.seconds) * np.maximum(1.0, work / known[-1])
+
+
+Curves = dict[str, Curve]
+
+
+@dataclass(frozen=True)
+class Profile:
+    basis: str
+    """`measured` or `analytic`."""
+    device_name: str
+    device_memory_bytes: int
+    accelerator: bool
+    """Whether the device has its own memory, and communicates while it computes."""
+    device: Curves
+    models: dict[tuple[str, int], Curves]
+    """By model name and tp."""

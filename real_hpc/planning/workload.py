@@ -1,0 +1,70 @@
+"""What the planner knows of a run: the graph, the models' shapes, the lengths and the cluster's size."""
+
+from dataclasses import dataclass
+
+from real_hpc.graph import DataflowGraph
+from real_hpc.shapes import ExternalModel, ModelShape
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """In tokens. Time follows the means, and memory the longest."""
+
+    mean_prompt: float
+    mean_response: float
+    max_prompt: int
+    max_response: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    graph: DataflowGraph
+    shapes: dict[str, ModelShape | ExternalModel]
+    batch_size: int
+    lengths: Lengths
+    dtype_bytes: int
+    nodes: int
+    node_size: int
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.node_size
+
+    def shape_of(self, call: str) -> ModelShape | ExternalModel:
+        return self.shapes[self.graph.calls[call].model]
+
+    def tensor_degrees(self, model: str) -> list[int]:
+        """The tp values that the model takes and that stay inside a node."""
+        return [tp for tp in divisors(self.node_size) if self.shapes[model].why_not(tp, 1) is None]
+
+    def mesh_sizes(self) -> list[int]:
+        """A mesh is an aligned part of one node, or consecutive whole nodes."""
+        return divisors(self.node_size)[:-1] + [nodes * self.node_size for nodes in range(1, self.nodes + 1)]
+
+    def model_splits(self, model: str) -> list[tuple[int, int]]:
+        shape = self.shapes[model]
+        stages = min(shape.layers, self.world_size) if isinstance(shape, ModelShape) else 1
+        return [(tp, pp) for tp in self.tensor_degrees(model) for pp in range(1, stages + 1)]
+
+    def replica_counts(self, tp: int, pp: int) -> list[int]:
+        """The dp values with which a split fills some mesh."""
+        return [size // (tp * pp) for size in self.mesh_sizes() if size % (tp * pp) == 0]
+
+    def is_mesh(self, first_rank: int, size: int) -> bool:
+        whole_or_part = size > 0 and (size % self.node_size == 0 or self.node_size % size == 0)
+        return whole_or_part and first_rank % min(size, self.node_size) == 0
+
+    def key_bytes(self, producer: str) -> int:
+        """An upper estimate of one output of a call, over the whole batch."""
+        return 8 * self.batch_size * self.graph.calls[producer].responses * self.lengths.max_response
+
+    @property
+    def tokens_per_iteration(self) -> float:
+        calls = self.graph.calls.values()
+        generated = sum(call.responses for call in calls if call.kind == "generate")
+        responses = generated or max(call.responses for call in calls)
+        return self.batch_size * responses * (self.lengths.mean_prompt + self.lengths.mean_response)
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,1 @@
+"""Times the engine's own layers and collectives."""

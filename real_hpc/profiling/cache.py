@@ -1,0 +1,138 @@
+"""What an experiment needs measured, and the cache of measurements that experiments share.
+
+A unit is keyed by all that its times depend on: one rank's layer shape, the dtype, the hardware
+and the software. A model's depth, the batch and the context length are not among them.
+"""
+
+import dataclasses
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json, write_json
+from real_hpc.planning.profile import Curve, Curves, Profile
+from real_hpc.shapes import ModelShape
+
+FORMAT = 1
+ENGINE_VERSION = 1
+"""Raise this when a change to the engine changes its speed."""
+
+Unit = dict[str, Any]
+"""`kind`, its own settings, and `context`, which all units of a cluster share."""
+
+_UNTIMED = {
+    "family": "",
+    "layers": 1,
+    "tied": False,
+    "norm_eps": 1e-5,
+    "windows": (),
+    "score_skips_token": None,
+}
+
+
+def _shape_units(shape: ModelShape, tp: int) -> list[Unit]:
+    share = dataclasses.asdict(shape) | _UNTIMED | {"rotary": shape.rotary is not None, "max_positions": 0}
+    share |= {name: -(-share[name] // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
+    layer = share | {"vocab": 1, "head": "value"}
+    ends = share | {"ffn": 1, "heads": 1, "kv_heads": 1, "head": "lm" if shape.head == "lm" else "value"}
+    return [
+        {"kind": "layers", "shape": layer},
+        {"kind": "attention", "shape": layer},
+        {"kind": "ends", "shape": ends},
+    ]
+
+
+def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
+    """By (model, tp), and under None those of the devices."""
+    workload, config = experiment.workload, experiment.config
+    units: dict[tuple[str, int] | None, list[Unit]] = {None: [{"kind": "device"}]}
+    if workload.node_size > 1:
+        units[None].append({"kind": "collectives", "ranks": workload.node_size})
+    if workload.nodes > 1:
+        units[None].append({"kind": "network", "ranks": workload.node_size})
+    for name, shape in workload.shapes.items():
+        for tp in workload.tensor_degrees(name):
+            if isinstance(shape, ModelShape):
+                units[name, tp] = _shape_units(shape, tp)
+            else:
+                folder = experiment.inputs.models[name].folder
+                units[name, tp] = (
+                    [{"kind": "classifier", "folder": folder, **dataclasses.asdict(shape)}] if folder else []
+                )
+    software = f"torch {version('torch')}, megatron-core {version('megatron-core')}, engine {ENGINE_VERSION}"
+    context = {
+        "device": config.cluster.device,
+        "dtype": config.dtype,
+        "hardware": experiment.inputs.hardware,
+        "software": software,
+    }
+    return {key: [unit | {"context": context} for unit in group] for key, group in units.items()}
+
+
+def unit_path(cache_dir: str, unit: Unit) -> Path:
+    digest = hashlib.sha256(json.dumps([FORMAT, unit], sort_keys=True).encode()).hexdigest()[:20]
+    return Path(cache_dir) / f"{unit['kind']}-{digest}.json"
+
+
+def store_unit(
+    cache_dir: str, unit: Unit, curves: Curves, device_name: str, device_memory_bytes: int
+) -> None:
+    measured = {"device_name": device_name, "device_memory_bytes": device_memory_bytes}
+    stored = {name: dataclasses.asdict(curve) for name, curve in curves.items()}
+    write_json(unit_path(cache_dir, unit), {"format": FORMAT, "unit": unit, **measured, "curves": stored})
+
+
+def _read_unit(path: Path) -> dict[str, Any]:
+    stored = read_json(path, newest_format=FORMAT)
+    try:
+        return stored | {"curves": {name: Curve(**curve) for name, curve in stored["curves"].items()}}
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is not a profile") from None
+
+
+def is_cached(cache_dir: str, unit: Unit) -> bool:
+    path = unit_path(cache_dir, unit)
+    try:
+        return path.exists() and bool(_read_unit(path))
+    except UserError as error:
+        warn(f"{error}; it will be measured again")
+        return False
+
+
+def missing_units(experiment: Experiment) -> list[Unit]:
+    cache_dir = experiment.config.profile.cache_dir
+    units = {unit_path(cache_dir, unit): unit for group in _units(experiment).values() for unit in group}
+    return [unit for unit in units.values() if not is_cached(cache_dir, unit)]
+
+
+def load_profile(experiment: Experiment) -> Profile:
+    cache_dir = experiment.config.profile.cache_dir
+    stored = {
+        key: [_read_unit(unit_path(cache_dir, unit)) for unit in group]
+        for key, group in _units(experiment).items()
+    }
+    curves = {
+        key: {name: curve for unit in group for name, curve in unit["curves"].items()}
+        for key, group in stored.items()
+    }
+    device, models = stored[None][0], {key: value for key, value in curves.items() if key is not None}
+    on_cuda = experiment.config.cluster.device == "cuda"
+    return Profile(
+        "measured", device["device_name"], device["device_memory_bytes"], on_cuda, curves[None], models
+    )
+
+
+def cached_profile(experiment: Experiment) -> Profile | None:
+    return None if missing_units(experiment) else load_profile(experiment)
+
+
+def group_into_tasks(units: list[Unit]) -> list[list[Unit]]:
+    """Independent array tasks: one for the devices, and one for each model width."""
+    tasks: dict[Any, list[Unit]] = {}
+    for unit in units:
+        tasks.setdefault(unit["shape"]["hidden"] if "shape" in unit else None, []).append(unit)
+    return list(tasks.values())

@@ -1,0 +1,60 @@
+"""Times collectives inside a node and sends between nodes. All groups work at once, as in a real call."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.engine.groups import GroupFactory, exchange
+from real_hpc.planning.profile import Curve, Curves
+from real_hpc.planning.workload import divisors
+from real_hpc.profiling.timing import Timer
+
+SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
+
+
+def _round_trips(device: torch.device, distance: int) -> Curve:
+    """Between ranks `distance` apart; a rank without a partner waits."""
+    rank = dist.get_rank()
+    leads = rank // distance % 2 == 0
+    peer = rank + distance if leads else rank - distance
+
+    def setup(size_bytes: int) -> Callable[[], None]:
+        tensor = torch.zeros(size_bytes // 4, device=device)
+
+        def there_and_back() -> None:
+            if peer < dist.get_world_size():
+                for operation in (dist.isend, dist.irecv) if leads else (dist.irecv, dist.isend):
+                    exchange([dist.P2POp(operation, tensor, peer)])
+
+        return there_and_back
+
+    return Timer(device, together=True).curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
+
+
+def measure_network(device: torch.device, node_size: int) -> Curves:
+    return {"send_between_nodes": _round_trips(device, node_size)}
+
+
+def measure_collectives(device: torch.device, node_size: int, factory: GroupFactory) -> Curves:
+    def setup(name: str, group: dist.ProcessGroup, size_bytes: int) -> Callable[[], object]:
+        part = torch.zeros(size_bytes // 4 // group.size(), device=device)
+        whole = part.repeat(group.size())
+        return {
+            "all_reduce": lambda: dist.all_reduce(whole, group=group),
+            "reduce_scatter": lambda: dist.reduce_scatter_single(part, whole, group=group),
+            "all_gather": lambda: dist.all_gather_single(whole, part, group=group),
+        }[name]
+
+    curves, timer = {"send": _round_trips(device, 1)}, Timer(device, together=True)
+    for size in divisors(node_size)[1:]:
+        group = factory.own_group(
+            [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]
+        )
+        assert group is not None
+        for name in ("all_reduce", "reduce_scatter", "all_gather"):
+            curves[f"{name}/{size}"] = timer.curve(
+                functools.partial(setup, name, group), SMALLEST_BYTES, LARGEST_BYTES
+            )
+    return curves

@@ -1,0 +1,193 @@
+"""Times the engine's own modules on one device, at one rank's share of a model. No full model is built."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.capture import StepRunner
+from real_hpc.backend.device import host_buffer
+from real_hpc.backend.megatron import megatron_scope
+from real_hpc.engine.decoder import Decoder
+from real_hpc.engine.kv_cache import KVCache
+from real_hpc.engine.sampling import Sampling, sequence_keys
+from real_hpc.models.stage import Stage
+from real_hpc.planning.profile import Curves
+from real_hpc.profiling.cache import Unit
+from real_hpc.profiling.timing import Timer, difference
+from real_hpc.rewards.classifier import Classifier
+from real_hpc.shapes import ModelShape, Rotary
+from real_hpc.sharding import count_elements, layer_parameters
+
+MOST_TOKENS, MOST_ROWS = 2**13, 2**9
+# One layer's weights would stay in a CPU's cache between repeats, which a real model's do not.
+UNCACHED_BYTES = 2**26
+Operation = Callable[[], object]
+
+
+class ComputeProfiler:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
+        self._group, self._device, self._dtype = group, device, dtype
+        self._timer = Timer(device)
+
+    def measure(self, unit: Unit) -> Curves:
+        if unit["kind"] == "device":
+            return self._device_curves()
+        if unit["kind"] == "classifier":
+            return self._classifier(unit)
+        settings = unit["shape"] | {"windows": (), "max_positions": MOST_TOKENS}
+        shape = ModelShape(**settings | {"rotary": Rotary(1e4) if settings["rotary"] else None})
+        with megatron_scope(self._device):
+            return {"layers": self._layers, "attention": self._attention, "ends": self._ends}[unit["kind"]](
+                shape
+            )
+
+    def _stage(self, shape: ModelShape, layers: int) -> Stage:
+        stage = Stage(dataclasses.replace(shape, layers=layers), self._group, 1, 0, self._device, self._dtype)
+        parameter: Any
+        for parameter in stage.parameters():
+            parameter.data.normal_(std=0.02)
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        return stage
+
+    def _random(self, *size: int) -> Tensor:
+        return torch.randn(size, device=self._device, dtype=self._dtype, requires_grad=True)
+
+    def _ids(self, count: int, below: int) -> Tensor:
+        return torch.arange(count, device=self._device) % below
+
+    def _passes(
+        self, name: str, setup: Callable[[int], Callable[[], Tensor]], smallest: int = 8, **options: Any
+    ) -> Curves:
+        def with_backward(size: int) -> Operation:
+            forward = setup(size)
+
+            def run() -> None:
+                output = forward()
+                output.backward(output.detach())
+
+            return run
+
+        with torch.no_grad():
+            forward = self._timer.curve(setup, smallest, MOST_TOKENS, **options)
+        total = self._timer.curve(with_backward, smallest, MOST_TOKENS, **options)
+        return {f"{name}_forward": forward, f"{name}_backward": difference(total, forward)}
+
+    def _layers(self, shape: ModelShape) -> Curves:
+        depth = min(
+            4, -(-UNCACHED_BYTES // (count_elements(layer_parameters(shape, 0)) * self._dtype.itemsize))
+        )
+        stage = self._stage(shape, depth)
+
+        def packed(tokens: int) -> Callable[[], Tensor]:
+            x, positions = self._random(tokens, shape.hidden), self._ids(tokens, MOST_TOKENS)
+            return lambda: stage(x, positions, lambda layer, q, k, v: q + (k + v)[:, :1])
+
+        def decode(rows: int) -> Operation:
+            x, zeros, cache = self._random(rows, shape.hidden), self._ids(rows, 1), KVCache(stage, rows, 16)
+            attend, runner = cache.decode(zeros, zeros[:1], 16), StepRunner(self._device, self._group)
+            return lambda: runner.run(lambda: (stage(x, zeros, attend),), (rows, 16))
+
+        curves = self._passes("layer", packed, share=lambda _: 1 / depth)
+        with torch.no_grad():
+            return curves | {
+                "layer_decode": self._timer.curve(decode, 1, MOST_ROWS, share=lambda _: 1 / depth)
+            }
+
+    def _attention(self, shape: ModelShape) -> Curves:
+        def sequences(length: int) -> int:
+            return max(1, 512 // length)
+
+        def qkv(tokens: int) -> list[Tensor]:
+            return [
+                self._random(tokens, heads, shape.head_dim)
+                for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+            ]
+
+        def packed(length: int) -> Callable[[], Tensor]:
+            segments = [Segment(range(n * length, (n + 1) * length)) for n in range(sequences(length))]
+            q, k, v = qkv(len(segments) * length)
+            return functools.partial(packed_attention(segments, self._device, self._dtype), q, k, v, None)
+
+        stage, depth = self._stage(dataclasses.replace(shape, hidden=shape.heads, ffn=1), 4), 4
+
+        def decode(cached: int) -> Operation:
+            span = min(max(16, cached // 16), 1024)
+            zeros, inputs = self._ids(cached // span, 1), qkv(cached // span)
+            attend = KVCache(stage, len(zeros), span).decode(zeros, zeros[:1] + span - 1, span)
+            runner = StepRunner(self._device, self._group)
+            return lambda: runner.run(
+                lambda: tuple(attend(layer, *inputs) for layer in range(depth)), (cached, span)
+            )
+
+        curves = self._passes("attention", packed, 16, share=lambda length: 1 / sequences(length), power=2)
+        most = 8 * UNCACHED_BYTES // (depth * 2 * shape.kv_heads * shape.head_dim * self._dtype.itemsize)
+        with torch.no_grad():
+            cached = self._timer.curve(decode, 16, min(most, 2**17), share=lambda _: 1 / depth)
+        # A layer's own decode time already holds the attention's fixed cost.
+        seconds = [value - 0.9 * cached.seconds[0] for value in cached.seconds]
+        return curves | {"attention_decode": dataclasses.replace(cached, seconds=seconds)}
+
+    def _ends(self, shape: ModelShape) -> Curves:
+        stage = self._stage(dataclasses.replace(shape, tied=shape.head == "lm"), 0)
+
+        def embed(tokens: int) -> Callable[[], Tensor]:
+            return functools.partial(
+                stage.embed, self._ids(tokens, shape.vocab), self._ids(tokens, MOST_TOKENS)
+            )
+
+        def head(rows: int) -> Callable[[], Tensor]:
+            x, targets = self._random(rows, shape.hidden), self._ids(rows, shape.vocab)
+            return functools.partial(stage.read_out, x, self._ids(rows, rows), targets, 1.0)
+
+        def decode(rows: int) -> Operation:
+            prompt = torch.zeros(rows, 1, dtype=torch.long)
+            decoder = Decoder(stage, prompt, sequence_keys("", range(rows), 1), Sampling(max_new_tokens=256))
+            decoder.advance()
+            return decoder.advance
+
+        curves = self._passes("embed", embed, 64) | self._passes("head", head)
+        with torch.no_grad():
+            return curves | (
+                {"head_decode": self._timer.curve(decode, 1, MOST_ROWS)} if shape.head == "lm" else {}
+            )
+
+    def _classifier(self, unit: Unit) -> Curves:
+        classifier = Classifier(unit["folder"], None, self._device, self._dtype)
+        # Models that read their score at an end token need one in every sequence.
+        end = getattr(classifier.model.config, "eos_token_id", None)
+        sequence = [5] * (min(32, unit["max_tokens"]) - 1) + [end if isinstance(end, int) else 5]
+        curve = self._timer.curve(
+            lambda tokens: lambda: classifier.score([sequence] * (tokens // len(sequence))), 32, MOST_TOKENS
+        )
+        return {"classify": curve}
+
+    def _device_curves(self) -> Curves:
+        def buffer(size_bytes: int) -> Tensor:
+            return torch.ones(size_bytes // 4, device=self._device)
+
+        def optimizer(elements: int) -> Operation:
+            master = buffer(4 * elements)
+            gradient = master.grad = buffer(4 * elements)
+            adam, weights = torch.optim.AdamW([master], fused=True), master.to(self._dtype)
+            return lambda: (torch.dot(gradient, gradient), adam.step(), weights.copy_(master))
+
+        def to_host(size_bytes: int) -> Operation:
+            return functools.partial(
+                host_buffer(size_bytes, self._device).copy_, buffer(size_bytes).view(torch.uint8)
+            )
+
+        timer, sizes = self._timer, (2**20, 2**27)
+        return {
+            "optimizer": timer.curve(optimizer, 2**16, 2**25),
+            "zero": timer.curve(lambda size_bytes: buffer(size_bytes).zero_, *sizes),
+            "copy": timer.curve(
+                lambda size_bytes: functools.partial(buffer(size_bytes).copy_, buffer(size_bytes)), *sizes
+            ),
+            "host_copy": timer.curve(to_host, *sizes),
+        }

@@ -1,0 +1,40 @@
+"""One rank's part of a profiling task."""
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.planning.profile import Curves
+from real_hpc.profiling.cache import Unit, store_unit
+from real_hpc.profiling.collectives import measure_collectives, measure_network
+from real_hpc.profiling.compute import ComputeProfiler
+
+SHARED_KINDS = ("collectives", "network")
+
+
+def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size: int) -> None:
+    """All ranks time communication together, and then share out the other units."""
+    rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
+
+    def store(unit: Unit, curves: Curves) -> None:
+        store_unit(
+            cache_dir, unit, curves, device_name(device.type), device_memory_bytes(device.type, node_size)
+        )
+        print(f"measured {unit['kind']}", flush=True)
+
+    for unit in units:
+        if unit["kind"] in SHARED_KINDS:
+            network = unit["kind"] == "network"
+            curves = (
+                measure_network(device, node_size)
+                if network
+                else measure_collectives(device, node_size, factory)
+            )
+            if rank == 0:
+                store(unit, curves)
+    alone = factory.own_group([[each] for each in range(world)])
+    assert alone is not None
+    solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
+    for unit in solo[rank::world]:
+        store(unit, ComputeProfiler(alone, device, DTYPES[unit["context"]["dtype"]]).measure(unit))
