@@ -1,0 +1,138 @@
+"""Calls and maths that several algorithms share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from real_hpc.config import AlgorithmConfig, Config
+from real_hpc.errors import UserError
+from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.interface import Batch, Context, Model
+
+
+def generate_call(responses: int) -> ModelFunctionCallDef:
+    def generate(model: Model, batch: Batch, context: Context) -> Batch:
+        response, logprobs = model.generate(batch["prompt"])
+        return {"response": response, "old_logprobs": logprobs}
+
+    outputs = ["response", "old_logprobs"]
+    return ModelFunctionCallDef(
+        "actor_generate", "actor", "generate", generate, ["prompt"], outputs, responses
+    )
+
+
+def infer_call(name: str, model_name: str, reads: str, writes: str, responses: int) -> ModelFunctionCallDef:
+    """A call that stores a model's output for the responses under the key `reads`."""
+
+    def infer(model: Model, batch: Batch, context: Context) -> Batch:
+        return {writes: model.infer(batch["prompt"], batch[reads])}
+
+    return ModelFunctionCallDef(name, model_name, "infer", infer, ["prompt", reads], [writes], responses)
+
+
+def rollout_calls(responses: int, *, reference: bool) -> list[ModelFunctionCallDef]:
+    calls = [generate_call(responses), infer_call("reward_infer", "reward", "response", "reward", responses)]
+    if reference:
+        calls.append(infer_call("reference_infer", "reference", "response", "reference_logprobs", responses))
+    return calls
+
+
+def train_call(
+    model_name: str, interface: Callable[..., None], config: Config, inputs: list[str], responses: int
+) -> ModelFunctionCallDef:
+    name, minibatches = f"{model_name}_train", config.algorithm.minibatches
+    return ModelFunctionCallDef(name, model_name, "train", interface, inputs, [], responses, minibatches)
+
+
+def keys_of(calls: list[ModelFunctionCallDef]) -> list[str]:
+    """The prompt and all that the calls produce."""
+    return ["prompt", *(key for call in calls for key in call.outputs)]
+
+
+def group_size_of(config: Config) -> int:
+    """For algorithms whose baseline is the rest of the group."""
+    settings = config.algorithm
+    if settings.group_size < 2:
+        raise UserError(
+            f"{settings.name} compares a prompt's responses, so algorithm.group_size must be at least 2"
+        )
+    return settings.group_size
+
+
+def clipped_reward(reward: Tensor, settings: AlgorithmConfig) -> Tensor:
+    return (
+        reward if settings.reward_clip is None else reward.clamp(-settings.reward_clip, settings.reward_clip)
+    )
+
+
+def centred(reward: Tensor) -> Tensor:
+    """Rewards less their group's mean. Taking one member off first makes equal rewards give exactly 0."""
+    shifted = reward - reward[:, :1]
+    return shifted - shifted.mean(1, keepdim=True)
+
+
+def penalised_reward(batch: Batch, context: Context) -> Tensor:
+    """The clipped score [prompts, responses], less the KL penalty of the whole response."""
+    settings = context.config.algorithm
+    reward = clipped_reward(batch["reward"], settings)
+    return (
+        reward - settings.kl_coef * log_ratio_to_reference(batch, context).sum(2)
+        if settings.kl_coef
+        else reward
+    )
+
+
+def log_ratio_to_reference(batch: Batch, context: Context) -> Tensor:
+    """The sampled estimate of the KL divergence a token. Logs its mean sum over a response."""
+    log_ratio = batch["old_logprobs"] - batch["reference_logprobs"]
+    context.log(kl=context.mean(log_ratio.sum(2)))
+    return log_ratio
+
+
+def train_policy(
+    model: Model, batch: Batch, context: Context, advantages: Tensor, kl_in_loss: float = 0.0
+) -> None:
+    """The clipped policy-gradient update. `advantages` are for each token, or [prompts, responses, 1]."""
+    settings = context.config.algorithm
+    mask = batch["response"] >= 0
+    weights = mask.float()
+    if settings.loss_mean == "sequence":
+        weights = weights / weights.sum(2, keepdim=True)
+    low, high = 1 - settings.clip, 1 + (settings.clip if settings.clip_high is None else settings.clip_high)
+
+    def loss(logprobs: Tensor, data: Batch) -> Batch:
+        ratio = (logprobs - data["old_logprobs"]).exp()
+        plain, clipped = -data["advantages"] * ratio, -data["advantages"] * ratio.clamp(low, high)
+        terms = {
+            "loss": torch.where(clipped > plain, clipped, plain),
+            "ratio": ratio,
+            "clipped": clipped > plain,
+        }
+        if kl_in_loss:
+            gap = data["reference_logprobs"] - logprobs
+            terms["loss"] = terms["loss"] + kl_in_loss * (gap.exp() - gap - 1)
+        return {name: (term * data["weights"]).sum() for name, term in terms.items()}
+
+    count = (mask.any(2) if settings.loss_mean == "sequence" else mask.sum(2)).sum(1)
+    data = batch | {"advantages": advantages, "weights": weights}
+    context.log(**model.train(batch["prompt"], batch["response"], loss, data, count))
+
+
+def train_on_pairs(
+    model: Model, batch: Batch, context: Context, rewards: Callable[[Tensor, Batch], Tensor]
+) -> None:
+    """The Bradley-Terry update. `rewards` turns the model's output into [prompts, (chosen, rejected)]."""
+
+    def loss(output: Tensor, data: Batch) -> Batch:
+        chosen, rejected = rewards(output, data).unbind(1)
+        margin = chosen - rejected
+        correct = (margin.sign() + 1) / 2  # a tie counts half
+        return {
+            "loss": -torch.nn.functional.logsigmoid(margin).sum(),
+            "accuracy": correct.sum(),
+            "margin": margin.sum(),
+        }
+
+    count = torch.ones(len(batch["pair"]), device=batch["pair"].device)
+    context.log(**model.train(batch["prompt"], batch["pair"], loss, batch, count))

@@ -1,0 +1,33 @@
+"""GRPO (Shao et al., 2024): the group's mean reward is the baseline, and the KL penalty is in the loss."""
+
+from real_hpc.algorithms.common import (
+    centred,
+    clipped_reward,
+    group_size_of,
+    keys_of,
+    log_ratio_to_reference,
+    rollout_calls,
+    train_call,
+    train_policy,
+)
+from real_hpc.config import Config
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def actor_train(model: Model, batch: Batch, context: Context) -> None:
+    settings = context.config.algorithm
+    advantages = centred(clipped_reward(batch["reward"], settings))
+    if settings.divide_by_deviation:
+        variance = advantages.square().sum(1, keepdim=True) / (settings.group_size - 1)
+        advantages = advantages / (variance.sqrt() + 1e-4)
+    if settings.kl_coef:
+        log_ratio_to_reference(batch, context)
+    train_policy(model, batch, context, advantages[..., None], kl_in_loss=settings.kl_coef)
+
+
+@auto
+def grpo(config: Config) -> list[ModelFunctionCallDef]:
+    responses = group_size_of(config)
+    calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
+    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses)]

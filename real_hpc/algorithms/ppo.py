@@ -1,0 +1,86 @@
+"""PPO (Schulman et al., 2017) as six calls on four models."""
+
+import torch
+from torch import Tensor
+
+from real_hpc.algorithms.common import (
+    clipped_reward,
+    infer_call,
+    keys_of,
+    log_ratio_to_reference,
+    rollout_calls,
+    train_call,
+    train_policy,
+)
+from real_hpc.config import Config
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """GAE along the last dimension. Rewards and values are 0 past a response's end."""
+    following = torch.nn.functional.pad(values[..., 1:], (0, 1))
+    advantages = rewards + gamma * following - values
+    # The discounted sum by doubling: a dozen steps for thousands of tokens.
+    reach, discount = 1, gamma * gae_lambda
+    while reach < advantages.shape[-1]:
+        advantages[..., :-reach] += discount * advantages[..., reach:]
+        reach, discount = 2 * reach, discount**2
+    return advantages
+
+
+def advantages_of(batch: Batch, context: Context) -> Tensor:
+    """Both train calls work these out, each with its own copy of the KL controller, so neither waits."""
+    settings = context.config.algorithm
+    kl_coef = context.state.get("kl_coef", settings.kl_coef)
+    log_ratio = log_ratio_to_reference(batch, context)
+    last = (batch["response"] >= 0).sum(2, keepdim=True) - 1
+    rewards = (-kl_coef * log_ratio).scatter_add(
+        2, last, clipped_reward(batch["reward"], settings)[..., None]
+    )
+    context.log(kl_coef=kl_coef)
+    if settings.kl_target is not None:
+        # The proportional controller of Ziegler et al., 2019.
+        error = min(max(context.mean(log_ratio.sum(2)) / settings.kl_target - 1, -0.2), 0.2)
+        responses = context.config.batch_size * settings.group_size
+        context.state["kl_coef"] = kl_coef * (1 + error * min(1.0, responses / settings.kl_horizon))
+    return generalised_advantages(rewards, batch["values"], settings.gamma, settings.gae_lambda)
+
+
+def actor_train(model: Model, batch: Batch, context: Context) -> None:
+    advantages = advantages_of(batch, context)
+    if context.config.algorithm.whiten_advantages:
+        mask = batch["response"] >= 0
+        advantages = advantages - context.mean(advantages[mask])
+        advantages = advantages / (context.mean(advantages[mask] ** 2) + 1e-8) ** 0.5
+    train_policy(model, batch, context, advantages)
+
+
+def critic_train(model: Model, batch: Batch, context: Context) -> None:
+    clip = context.config.algorithm.value_clip
+
+    def loss(values: Tensor, data: Batch) -> Batch:
+        clipped = values.clamp(data["values"] - clip, data["values"] + clip)
+        errors = torch.maximum((values - data["returns"]) ** 2, (clipped - data["returns"]) ** 2)
+        return {"loss": (errors * data["mask"]).sum() / 2}
+
+    mask = batch["response"] >= 0
+    data = {
+        "values": batch["values"],
+        "returns": advantages_of(batch, context) + batch["values"],
+        "mask": mask,
+    }
+    metrics = model.train(batch["prompt"], batch["response"], loss, data, mask.sum((1, 2)))
+    context.log(**{f"critic_{name}": value for name, value in metrics.items()})
+
+
+@auto
+def ppo(config: Config) -> list[ModelFunctionCallDef]:
+    responses = config.algorithm.group_size
+    calls = rollout_calls(responses, reference=True)
+    calls.append(infer_call("critic_infer", "critic", "response", "values", responses))
+    return [
+        *calls,
+        train_call("actor", actor_train, config, keys_of(calls), responses),
+        train_call("critic", critic_train, config, keys_of(calls), responses),
+    ]

@@ -1,0 +1,38 @@
+"""ReMax (Li et al., 2023): the greedy response's reward is the baseline."""
+
+from real_hpc.algorithms.common import (
+    clipped_reward,
+    infer_call,
+    keys_of,
+    penalised_reward,
+    rollout_calls,
+    train_call,
+    train_policy,
+)
+from real_hpc.config import Config
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def generate_greedy(model: Model, batch: Batch, context: Context) -> Batch:
+    return {"greedy_response": model.generate(batch["prompt"], greedy=True)[0]}
+
+
+def actor_train(model: Model, batch: Batch, context: Context) -> None:
+    context.log(greedy_reward=context.mean(batch["greedy_reward"]))
+    baseline = clipped_reward(batch["greedy_reward"], context.config.algorithm)
+    train_policy(model, batch, context, (penalised_reward(batch, context) - baseline)[..., None])
+
+
+@auto
+def remax(config: Config) -> list[ModelFunctionCallDef]:
+    responses = config.algorithm.group_size
+    calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
+    return [
+        *calls,
+        ModelFunctionCallDef(
+            "actor_generate_greedy", "actor", "generate", generate_greedy, ["prompt"], ["greedy_response"]
+        ),
+        infer_call("reward_infer_greedy", "reward", "greedy_response", "greedy_reward", 1),
+        train_call("actor", actor_train, config, [*keys_of(calls), "greedy_reward"], responses),
+    ]

@@ -1,0 +1,15 @@
+"""Trains a reward model on pairs, with the Bradley-Terry loss."""
+
+from real_hpc.algorithms.common import train_call, train_on_pairs
+from real_hpc.config import Config
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def reward_train(model: Model, batch: Batch, context: Context) -> None:
+    train_on_pairs(model, batch, context, lambda scores, data: scores)
+
+
+@auto
+def reward_model(config: Config) -> list[ModelFunctionCallDef]:
+    return [train_call("reward", reward_train, config, ["prompt", "pair"], 2)]

@@ -1,0 +1,27 @@
+"""RLOO (Ahmadian et al., 2024): a response's baseline is the mean of the others in its group."""
+
+from real_hpc.algorithms.common import (
+    centred,
+    group_size_of,
+    keys_of,
+    penalised_reward,
+    rollout_calls,
+    train_call,
+    train_policy,
+)
+from real_hpc.config import Config
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def actor_train(model: Model, batch: Batch, context: Context) -> None:
+    size = context.config.algorithm.group_size
+    advantages = centred(penalised_reward(batch, context)) * size / (size - 1)
+    train_policy(model, batch, context, advantages[..., None])
+
+
+@auto
+def rloo(config: Config) -> list[ModelFunctionCallDef]:
+    responses = group_size_of(config)
+    calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
+    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses)]

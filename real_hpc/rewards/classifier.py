@@ -1,0 +1,46 @@
+"""Any Transformers sequence classifier as a reward. Each rank runs it whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from real_hpc.shapes import CLASSIFIER_TOKENS
+
+
+class Classifier:
+    def __init__(self, folder: str, label: int | None, device: torch.device, dtype: torch.dtype) -> None:
+        """The reward is the probability of `label`, or the one logit if that is None."""
+        from transformers import AutoModelForSequenceClassification
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        model: Any = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=False
+        )
+        self.model = model.to(device).eval()
+        # Memory that safetensors maps from the file could not be offloaded.
+        for parameter in self.model.parameters():
+            parameter.data = parameter.data.clone()
+        self._label, self._device = label, device
+
+    @torch.no_grad()
+    def score(self, sequences: list[list[int]]) -> Tensor:
+        scores = torch.zeros(len(sequences), device=self._device)
+        pad = self.model.config.pad_token_id
+        waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+        while waiting:
+            width = len(sequences[waiting[0]])
+            count = 1 if pad is None else max(1, CLASSIFIER_TOKENS // width)
+            batch, waiting = waiting[:count], waiting[count:]
+            ids = torch.tensor(
+                [sequences[i] + [pad] * (width - len(sequences[i])) for i in batch], device=self._device
+            )
+            mask = torch.arange(width) < torch.tensor([len(sequences[i]) for i in batch])[:, None]
+            logits = self.model(input_ids=ids, attention_mask=mask.long().to(self._device)).logits.float()
+            if self._label is None:
+                scores[batch] = logits[:, 0]
+            else:
+                independent = self.model.config.problem_type == "multi_label_classification"
+                scores[batch] = (logits.sigmoid() if independent else logits.softmax(1))[:, self._label]
+        return scores
