@@ -1,0 +1,33 @@
+"""Execution: `python -m real_hpc.jobs.execute RUN_DIR`, on every rank. Goes on from the last checkpoint."""
+
+import functools
+import sys
+
+from real_hpc.errors import exit_on_user_error
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.supervisor import CurrentStep, supervise
+
+
+def _work(attempt: Attempt, doing: CurrentStep) -> None:
+    # Imported after the fork, so that the supervisor stays small.
+    from real_hpc.runtime.rank import run_rank
+
+    finished = run_rank(attempt, doing)
+    if attempt.rank == 0:
+        from real_hpc.report.html import write_reports_after_job
+
+        doing.set("the report")
+        (attempt.folder.finished if finished else attempt.folder.requeue).touch()
+        write_reports_after_job(attempt.folder)
+
+
+def main(folder: RunFolder) -> int:
+    with exit_on_user_error():
+        silence_seconds = folder.read_config().runtime.silence_seconds
+    attempt = Attempt.from_environment(folder, "execute")
+    return supervise(attempt, functools.partial(_work, attempt), silence_seconds)
+
+
+if __name__ == "__main__":
+    sys.exit(main(RunFolder(sys.argv[1])))

@@ -1,0 +1,25 @@
+"""Profiling: `python -m real_hpc.jobs.profile RUN_DIR [TASK]`, on every rank. Without TASK, all tasks."""
+
+import sys
+
+from real_hpc.files import read_json
+from real_hpc.run_folder import FORMAT, RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.supervisor import recorded_failures
+
+
+def main(folder: RunFolder, task: int | None) -> None:
+    attempt = Attempt.from_environment(folder, "profile")
+    with recorded_failures(attempt):
+        from real_hpc.profiling.task import run_task
+        from real_hpc.runtime.control import barrier, join_ranks
+
+        config, tasks = folder.read_config(), read_json(folder.profile_tasks, newest_format=FORMAT)["tasks"]
+        units = [unit for units in tasks for unit in units] if task is None else tasks[task]
+        device, _store = join_ranks(attempt, config.cluster.device, config.runtime.startup_seconds)
+        run_task(units, config.profile.cache_dir, device, config.cluster.node_size)
+        barrier(device)
+
+
+if __name__ == "__main__":
+    main(RunFolder(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None)

@@ -1,0 +1,28 @@
+"""The search: `python -m real_hpc.jobs.search RUN_DIR`, on one CPU process. Writes plan.json."""
+
+import sys
+
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.supervisor import recorded_failures
+
+
+def main(folder: RunFolder) -> None:
+    with recorded_failures(Attempt.from_environment(folder, "search")):
+        from real_hpc.experiment import Experiment
+        from real_hpc.files import write_json
+        from real_hpc.planning.planner import make_plan
+        from real_hpc.profiling.cache import load_profile
+        from real_hpc.report.terminal import print_plan
+
+        experiment = Experiment.load(folder)
+        profile = load_profile(experiment)
+        limit_bytes = experiment.memory_limit_bytes(profile.device_memory_bytes)
+        assert limit_bytes is not None
+        document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
+        write_json(folder.plan, document)
+        print_plan(document)
+
+
+if __name__ == "__main__":
+    main(RunFolder(sys.argv[1]))

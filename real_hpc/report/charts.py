@@ -1,0 +1,192 @@
+"""The report's charts, as SVG text. Their size does not grow with the devices or the iterations."""
+
+import io
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from real_hpc.report.timeline import Bar
+
+WIDTH_INCHES = 10
+MOST_POINTS = 400
+_CALL_COLOURS = ("#8ecae6", "#ffd166", "#95d5b2", "#f4a6c0", "#f9a875", "#c3b1e1", "#d9ed92", "#bcb8b1")
+_OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", "offload": "#6a4c93"}
+_KIND_NAMES = {"reallocate": "reallocation", "data": "data transfer"}
+_IDLE, _INK = "#f0f0f0", "#1d6996"
+
+matplotlib.rcParams.update(
+    {
+        "svg.fonttype": "none",
+        "text.parse_math": False,
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+)
+
+
+def _figure(height_inches: float) -> Figure:
+    return Figure((WIDTH_INCHES, height_inches), layout="constrained")
+
+
+def _svg(figure: Figure) -> str:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return re.sub(r"\s*\n\s*", " ", text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def call_colours(names: Sequence[str]) -> dict[str, str]:
+    return dict(zip(names, itertools.cycle(_CALL_COLOURS)))
+
+
+def graph_chart(graph: dict[str, Any], colours: dict[str, str]) -> str:
+    levels = graph["levels"]
+    figure = _figure(0.8 + 0.75 * max(map(len, levels)))
+    axes = figure.subplots()
+    places = {
+        name: (x, (len(level) - 1) / 2 - y) for x, level in enumerate(levels) for y, name in enumerate(level)
+    }
+    boxes = {
+        name: axes.text(
+            *place,
+            name,
+            ha="center",
+            va="center",
+            bbox={"boxstyle": "round,pad=0.6", "fc": colours[name], "lw": 0},
+        )
+        for name, place in places.items()
+    }
+
+    def arrow(source: str, target: str, **style: Any) -> None:
+        ends = {"patchA": boxes[source].get_bbox_patch(), "patchB": boxes[target].get_bbox_patch()}
+        axes.annotate(
+            "", places[target], places[source], arrowprops={"arrowstyle": "-|>", **ends, **style}, zorder=4
+        )
+
+    for target, parents in graph["data"].items():
+        for source in parents:
+            bend = 0.12 * (places[target][0] - places[source][0] > 1)
+            arrow(source, target, color="#666", connectionstyle=f"arc3,rad={bend}")
+    for source, target in graph["versions"]:
+        if source != target:
+            bend = 0.22 if places[source][1] >= 0 else -0.22
+            arrow(
+                source,
+                target,
+                color=_OTHER_COLOURS["reallocation"],
+                linestyle="--",
+                connectionstyle=f"arc3,rad={bend}",
+            )
+    tallest = max(map(len, levels)) / 2 + 0.3
+    axes.set(xlim=(-0.4, len(levels) - 0.6), ylim=(-tallest, tallest))
+    axes.set_axis_off()
+    return _svg(figure)
+
+
+def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[str, str]) -> str:
+    figure = _figure(0.8 + 1.9 * len(timelines))
+    longest = max(bar.end for bars in timelines.values() for bar in bars)
+    for axes, (title, bars) in zip(
+        figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0], timelines.items()
+    ):
+        # Calls are drawn last: a transfer's bar includes the time that it waited for one.
+        for step, ranks, start, end in sorted(bars, key=lambda bar: bar.step.kind == "call"):
+            is_call = step.kind == "call"
+            colour = colours[step.call] if is_call else _OTHER_COLOURS[_KIND_NAMES.get(step.kind, "offload")]
+            axes.barh(
+                ranks.start - 0.5,
+                end - start,
+                len(ranks),
+                start,
+                align="edge",
+                color=colour,
+                ec="white",
+                lw=0.5 * is_call,
+            )
+            if is_call and (end - start) / longest > 0.0075 * len(step.call) and len(ranks) / devices > 0.1:
+                axes.text((start + end) / 2, (ranks[0] + ranks[-1]) / 2, step.call, ha="center", va="center")
+        axes.set(ylim=(devices - 0.5, -0.5), xlim=(0, longest), ylabel="rank", facecolor=_IDLE)
+        axes.set_title(title, loc="left")
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 8], min_n_ticks=1))
+    axes.set_xlabel("seconds")
+    handles = [
+        Patch(color=colour, label=name)
+        for name, colour in (colours | _OTHER_COLOURS | {"idle": _IDLE}).items()
+    ]
+    figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
+    return _svg(figure)
+
+
+def memory_chart(parts: list[dict[str, int]], limit_bytes: int | None, measured_bytes: int | None) -> str:
+    figure = _figure(2.4)
+    axes = figure.subplots()
+    edges = np.cumsum([0] + [part["ranks"] for part in parts]) - 0.5
+    for key, label, colour in (
+        ("peak_bytes", "estimated peak", _CALL_COLOURS[0]),
+        ("static_bytes", "static", _INK),
+    ):
+        axes.stairs([part[key] / 2**30 for part in parts], edges, fill=True, color=colour, label=label)
+    for size_bytes, label, style in (
+        (limit_bytes, "usable limit", "r-"),
+        (measured_bytes, "measured peak, any rank", "k--"),
+    ):
+        if size_bytes:
+            axes.plot(edges[[0, -1]], [size_bytes / 2**30] * 2, style, label=label)
+    axes.set(xlabel="rank", ylabel="GiB", xlim=edges[[0, -1]])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    figure.legend(loc="outside right upper", frameon=False)
+    return _svg(figure)
+
+
+def _thinned(points: list[tuple[float, float]]) -> np.ndarray:
+    """Means of neighbours, so that a long run stays a small picture."""
+    return np.array(
+        [part.mean(0) for part in np.array_split(np.array(points), min(len(points), MOST_POINTS))]
+    ).T
+
+
+def curves_chart(metrics: list[dict[str, Any]]) -> str:
+    wanted = ("reward", "kl", "loss", "accuracy", "critic_loss", "response_length", "seconds")
+    names = [name for name in wanted if any(line.get(name) is not None for line in metrics)]
+    rows = -(-len(names) // 3)
+    figure = _figure(2.2 * rows)
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, 3, number, xlabel="iteration")
+        axes.set_title(name, loc="left")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+        for key, colour in ((name, _INK), (f"eval_{name}", "#e76f51")):
+            if points := [(line["iteration"], line[key]) for line in metrics if line.get(key) is not None]:
+                axes.plot(
+                    *_thinned(points),
+                    color=colour,
+                    marker="." if len(points) < 30 else None,
+                    label="held out" if key != name else "training",
+                )
+                if key != name:
+                    axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def sweep_chart(rows: list[dict[str, Any]]) -> str:
+    figure = _figure(0.8 + 0.35 * len(rows))
+    axes = figure.subplots()
+    bars = axes.barh(
+        [row["point"] for row in rows], [row.get("tokens_per_second", 0) for row in rows], color=_INK
+    )
+    labels = [
+        f"{row['tokens_per_second']:,.0f} ({row['basis'].partition(',')[0]})"
+        if "seconds" in row
+        else row.get("note", "waiting")
+        for row in rows
+    ]
+    axes.bar_label(bars, labels, padding=4)
+    axes.set(xlabel="tokens/s", xmargin=0.2)
+    axes.invert_yaxis()
+    return _svg(figure)

@@ -1,0 +1,147 @@
+"""report.html: one file that opens offline, for a run, a plan or a sweep."""
+
+import json
+import traceback
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from real_hpc.errors import warn
+from real_hpc.files import read_json, read_lines, write_atomically
+from real_hpc.planning.plan import plan_from_json
+from real_hpc.report import charts
+from real_hpc.report.progress import sweep_rows
+from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table
+from real_hpc.report.terminal import print_sweep, sweep_notes
+from real_hpc.report.timeline import TRACED_ITERATIONS, bars_of, measured_iterations, trace_events
+from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+
+SHOWN_SAMPLES, SHOWN_CHARACTERS = 8, 2000
+
+
+def _render(path: Path, **values: Any) -> Path:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("real_hpc.report", "."), autoescape=True, trim_blocks=True
+    )
+    page = environment.get_template("report.html.j2").render(values)
+    write_atomically(path, page.encode(errors="replace").decode())
+    return path
+
+
+def _shown(text: Any) -> str:
+    if isinstance(text, list):
+        text = "\n".join(f"{message['role']}: {message.get('content', '')}" for message in text)
+    return (
+        text
+        if len(text) <= SHOWN_CHARACTERS
+        else f"{text[: SHOWN_CHARACTERS // 2]} […] {text[-SHOWN_CHARACTERS // 2 :]}"
+    )
+
+
+def _samples(folder: RunFolder) -> list[dict[str, Any]]:
+    """The first few of the first and of the last iteration."""
+    iterations: deque[list[dict[str, Any]]] = deque()
+    for sample in read_lines(folder.samples):
+        if not iterations or iterations[-1][0]["iteration"] != sample["iteration"]:
+            if len(iterations) == 2:
+                iterations.pop()
+            iterations.append([])
+        if len(iterations[-1]) < SHOWN_SAMPLES:
+            iterations[-1].append(sample)
+    return [
+        sample | {key: _shown(sample[key]) for key in ("prompt", "response")}
+        for samples in iterations
+        for sample in samples
+    ]
+
+
+def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]]) -> dict[str, Any]:
+    document = read_json(folder.plan)
+    plan, estimate = plan_from_json(document["calls"]), document.get("estimate") or {}
+    colours = charts.call_colours(list(plan))
+    sections = {
+        "summary": estimate_summary(document),
+        "calls": call_table(document),
+        "baselines": baseline_table(document),
+    }
+    timelines = (
+        {"Estimated (simulated)": bars_of(estimate["timeline"], plan)} if estimate.get("timeline") else {}
+    )
+    if measured := measured_iterations(folder, TRACED_ITERATIONS):
+        timelines[f"Measured, iteration {measured[-1]['iteration']}"] = bars_of(measured[-1]["steps"], plan)
+        write_atomically(folder.trace, json.dumps(trace_events(measured, plan)))
+    drawn = {}
+    if timelines:
+        drawn["timeline"] = charts.timeline_chart(timelines, devices, colours)
+    if "graph" in document:
+        drawn["graph"] = charts.graph_chart(document["graph"], colours)
+    if "memory" in estimate:
+        peak = metrics[-1].get("peak_memory_bytes") if metrics else None
+        drawn["memory"] = charts.memory_chart(estimate["memory"], estimate["memory_limit_bytes"], peak)
+    return sections | drawn
+
+
+def _write_run_report(folder: RunFolder) -> Path:
+    config, metrics = folder.read_config(), list(read_lines(folder.metrics))
+    cluster, total = config.cluster, folder.read_manifest()["iterations"]
+    facts = [
+        config.algorithm.name,
+        config.actor.path,
+        f"{cluster.nodes} × {cluster.node_size} {cluster.device} ranks",
+        config.dtype,
+    ]
+    facts += [
+        f"batch {config.batch_size}",
+        f"context {config.context_length}",
+        total and f"iteration {len(metrics)} of {total}",
+    ]
+    return _render(
+        folder.report,
+        title=folder.path.name,
+        facts=[fact for fact in facts if fact],
+        failure=read_json(folder.failure)["cause"] if folder.failure.exists() else None,
+        curves=charts.curves_chart(metrics) if metrics else None,
+        samples=_samples(folder),
+        on_cpu=cluster.device == "cpu",
+        **(_plan_sections(folder, cluster.world_size, metrics) if folder.plan.exists() else {}),
+    )
+
+
+def _write_sweep_report(root: Path) -> Path:
+    rows = sweep_rows(root)
+    links = {
+        label: f"{run.path.name}/{run.report.name}"
+        for label, run in runs_in(root).items()
+        if run.report.exists()
+    }
+    values = {
+        "summary": sweep_notes(root, rows),
+        "sweep": sweep_table(rows),
+        "throughput": charts.sweep_chart(rows),
+    }
+    return _render(
+        RunFolder(root).report,
+        title=root.name,
+        facts=[f"a sweep of {len(rows)} points"],
+        links=links,
+        **values,
+    )
+
+
+def write_reports(path: Path) -> Path:
+    """For a run, or for a sweep and all its points. Returns the top report."""
+    reports = [_write_run_report(folder) for folder in runs_in(path).values()]
+    return _write_sweep_report(path) if sweep_file(path).exists() else reports[0]
+
+
+def write_reports_after_job(folder: RunFolder) -> None:
+    """The model is already safe, so a fault in a picture must not fail the job."""
+    try:
+        _write_run_report(folder)
+        if sweep_file(folder.path.parent).exists():
+            _write_sweep_report(folder.path.parent)
+            print_sweep(folder.path.parent)
+    except Exception:
+        warn(f"the report could not be written:\n{traceback.format_exc()}")

@@ -1,0 +1,95 @@
+"""A run's figures, read from its folder: progress, and its row in a sweep's table."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from real_hpc.files import last_lines, read_json
+from real_hpc.run_folder import RunFolder, runs_in
+
+STATIC_MEMORY_SIGN = 0.6
+"""The ReaL paper's sign that more devices have stopped paying: static memory use under this."""
+
+
+def _recent_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in last_lines(folder.metrics)]
+
+
+def iterations_done(folder: RunFolder) -> int:
+    recent = _recent_metrics(folder)
+    return recent[-1]["iteration"] if recent else 0
+
+
+def read_estimate(folder: RunFolder) -> dict[str, Any]:
+    return (read_json(folder.plan).get("estimate") or {}) if folder.plan.exists() else {}
+
+
+def progress_of(folder: RunFolder) -> dict[str, Any]:
+    recent, total = _recent_metrics(folder)[-10:], folder.read_manifest()["iterations"]
+    done = recent[-1]["iteration"] if recent else 0
+    seconds = (
+        statistics.median(line["seconds"] for line in recent)
+        if recent
+        else read_estimate(folder).get("iteration_seconds")
+    )
+    left = (total - done) * seconds if total and seconds else None
+    return {
+        "iteration": done,
+        "iterations": total,
+        "seconds_left": left,
+        "last_metrics": recent[-1] if recent else None,
+    }
+
+
+def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
+    estimate, recent = read_estimate(folder), _recent_metrics(folder)
+    row: dict[str, Any] = {"point": label, "devices": folder.read_config().cluster.world_size, "basis": None}
+    if recent:
+        # The first iteration also warms up.
+        steady = [line for line in recent if line["iteration"] > 1] or recent
+        row |= {name: statistics.mean(line.get(name, 0) for line in steady) for name in ("seconds", "tokens")}
+        row |= {"basis": "measured", "reward": recent[-1].get("reward"), "loss": recent[-1].get("loss")}
+    elif estimate.get("iteration_seconds"):
+        row |= {"seconds": estimate["iteration_seconds"], "tokens": estimate["tokens_per_iteration"]}
+        row["basis"] = f"simulated, {estimate['profile']} profile"
+    if "seconds" in row:
+        row |= {
+            "tokens_per_second": row["tokens"] / row["seconds"],
+            "device_hours": row["devices"] * row["seconds"] / 3600,
+        }
+    if estimate.get("device_memory_bytes"):
+        static = sum(part["ranks"] * part["static_bytes"] for part in estimate["memory"])
+        row["static_memory"] = static / (estimate["devices"] * estimate["device_memory_bytes"])
+    if folder.failure.exists():
+        row["note"] = "does not fit" if read_json(folder.failure).get("does_not_fit") else "failed"
+    return row
+
+
+def sweep_rows(root: Path) -> list[dict[str, Any]]:
+    return [_sweep_row(label, folder) for label, folder in runs_in(root).items()]
+
+
+def scaling_advice(rows: list[dict[str, Any]]) -> str | None:
+    """For a sweep over the cluster's size alone: where more devices stop paying."""
+    timed = sorted((row for row in rows if "seconds" in row), key=lambda row: row["devices"])
+    if len(timed) < 2 or len({row["devices"] for row in timed}) < len(timed):
+        return None
+    advice = "Throughput grows nearly in step with the devices over the whole sweep."
+    for smaller, larger in zip(timed, timed[1:]):
+        gain, cost = (
+            larger["tokens_per_second"] / smaller["tokens_per_second"],
+            larger["devices"] / smaller["devices"],
+        )
+        if gain - 1 < 0.7 * (cost - 1):
+            advice = (
+                f"More nodes stop paying after {smaller['point']}: "
+                f"{cost:.3g}x the devices give {gain:.2f}x the throughput."
+            )
+            break
+    roomy = next((row for row in timed if row.get("static_memory", 1) < STATIC_MEMORY_SIGN), None)
+    return advice + (
+        f" Static memory is under {STATIC_MEMORY_SIGN:.0%}, the paper's sign of that, from {roomy['point']}."
+        if roomy
+        else ""
+    )

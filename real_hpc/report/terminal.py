@@ -1,0 +1,87 @@
+"""A plan and a sweep, for the terminal and for Slurm logs."""
+
+import itertools
+import string
+from pathlib import Path
+from typing import Any
+
+import rich.table
+from rich import box
+from rich.console import Console
+
+from real_hpc.planning.plan import plan_from_json
+from real_hpc.report.progress import read_estimate, scaling_advice, sweep_rows
+from real_hpc.report.tables import (
+    Table,
+    baseline_table,
+    call_table,
+    estimate_summary,
+    profile_note,
+    sweep_table,
+)
+from real_hpc.report.timeline import bars_of
+from real_hpc.run_folder import runs_in
+
+TIMELINE_COLUMNS = 64
+
+
+def _console() -> Console:
+    console = Console(highlight=False, markup=False, emoji=False)
+    return console if console.is_terminal else Console(highlight=False, markup=False, emoji=False, width=160)
+
+
+def _print_table(console: Console, table: Table) -> None:
+    grid = rich.table.Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(table.header):
+        grid.add_column(name, justify="right" if index else "left", no_wrap=index == 0, overflow="fold")
+    for row in table.rows:
+        grid.add_row(*row)
+    console.print(grid)
+
+
+def _timeline_lines(document: dict[str, Any]) -> list[str]:
+    plan = plan_from_json(document["calls"])
+    bars = bars_of(document["estimate"]["timeline"], plan)
+    letters, total = dict(zip(plan, itertools.cycle(string.ascii_uppercase))), max(bar.end for bar in bars)
+    edges = sorted({edge for bar in bars for edge in (bar.ranks.start, bar.ranks.stop)})
+    lines = []
+    for start, stop in itertools.pairwise(edges):
+        own = [bar for bar in bars if start in bar.ranks]
+        moments = ((column + 0.5) * total / TIMELINE_COLUMNS for column in range(TIMELINE_COLUMNS))
+        steps = (next((bar.step for bar in own if bar.start <= moment < bar.end), None) for moment in moments)
+        cells = "".join(
+            "." if step is None else letters[step.call] if step.kind == "call" else "~" for step in steps
+        )
+        lines.append(f"{f'{start}-{stop - 1}':>10} {cells}")
+    axis = f"{'ranks':>10} 0 s{f'{total:.3g} s':>{TIMELINE_COLUMNS - 3}}"
+    return [
+        axis,
+        *lines,
+        "  ".join(f"{letter} {name}" for name, letter in letters.items()) + "  ~ transfer  . idle",
+    ]
+
+
+def print_plan(document: dict[str, Any]) -> None:
+    console = _console()
+    _print_table(console, call_table(document))
+    if (document.get("estimate") or {}).get("timeline"):
+        console.print(*_timeline_lines(document), sep="\n")
+    if document.get("baselines"):
+        _print_table(console, baseline_table(document))
+    console.print(*estimate_summary(document), sep="\n")
+
+
+def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
+    estimates = [
+        read_estimate(folder)
+        for folder, row in zip(runs_in(root).values(), rows)
+        if row["basis"] not in (None, "measured")
+    ]
+    notes = dict.fromkeys(profile_note(estimate["profile"], estimate["device"]) for estimate in estimates)
+    return [note for note in (scaling_advice(rows), *notes) if note]
+
+
+def print_sweep(root: Path) -> None:
+    console, rows = _console(), sweep_rows(root)
+    _print_table(console, sweep_table(rows))
+    console.print(*sweep_notes(root, rows), sep="\n")

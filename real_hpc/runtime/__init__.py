@@ -1,0 +1,1 @@
+"""The master, the workers and their checkpoints."""

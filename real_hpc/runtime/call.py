@@ -1,0 +1,166 @@
+"""One call on one rank: the `Model` and the `Context` that its interface function is given."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.config import Config
+from real_hpc.data.store import Row
+from real_hpc.engine.generation import generate
+from real_hpc.engine.groups import Groups
+from real_hpc.engine.optimizer import lr_ratio
+from real_hpc.engine.sampling import Sampling, sequence_keys
+from real_hpc.engine.training import Minibatch, measure_loss, update
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.interface import Batch, Loss
+from real_hpc.planning.plan import CallPlan
+from real_hpc.runtime.hosted import HostedModel, sampling_temperature
+from real_hpc.runtime.scoring import Scorer
+from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
+
+
+@dataclass(frozen=True)
+class Round:
+    """One batch's pass through the graph. An iteration has one, and more when it evaluates."""
+
+    iteration: int
+    split: str
+    positions: range
+
+
+@dataclass
+class CallContext:
+    config: Config
+    iteration: int
+    state: dict[str, Any]
+    groups: Groups
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def mean(self, values: Tensor) -> float:
+        totals = torch.stack(
+            [values.sum(dtype=torch.float64), values.new_full((), values.numel(), dtype=torch.float64)]
+        )
+        dist.all_reduce(totals, group=self.groups.dp)
+        return (totals[0] / totals[1]).item()
+
+    def log(self, **metrics: float) -> None:
+        self.metrics |= {name: float(value) for name, value in metrics.items()}
+
+
+class RunningCall:
+    def __init__(
+        self,
+        experiment: Experiment,
+        call: ModelFunctionCallDef,
+        plan: CallPlan,
+        hosted: HostedModel,
+        scorer: Scorer | None,
+        current: Round,
+        rows: list[Row],
+        state: dict[str, Any],
+    ) -> None:
+        self._experiment, self._call, self._plan, self._hosted, self._scorer = (
+            experiment,
+            call,
+            plan,
+            hosted,
+            scorer,
+        )
+        self._round, self._rows = current, rows
+        self._groups = hosted.groups[plan.layout]
+        self._own = plan.layout.rows(self._groups.place.dp, len(current.positions))
+        self._generations = 0
+        # An evaluation must leave no trace in what training carries on.
+        state = state if current.split == "train" else copy.deepcopy(state)
+        self.context = CallContext(experiment.config, current.iteration, state, self._groups)
+
+    def run(self, batch: Batch) -> Batch:
+        call = self._call
+        outputs = call.interface(self, batch, self.context) or {}
+        if not isinstance(outputs, dict) or set(outputs) != set(call.outputs):
+            found = list(outputs) if isinstance(outputs, dict) else type(outputs).__name__
+            raise UserError(f"{call.name} must return a dict with the keys {list(call.outputs)}, not {found}")
+        for key, value in outputs.items():
+            fits = isinstance(value, Tensor) and 0 < value.dim() <= MAX_DIMENSIONS and value.dtype in DTYPES
+            if not fits or len(value) != len(self._rows):
+                raise UserError(
+                    f"{call.name}'s output {key!r} must be a tensor with a row for each prompt it was given"
+                )
+        return {key: value.detach() for key, value in outputs.items()}
+
+    def _require(self, kind: str, prompt: Tensor) -> None:
+        if kind not in ("infer", self._call.kind):
+            raise UserError(f"{self._call.name} calls model.{kind}, so its kind must be {kind!r}")
+        if len(prompt) != len(self._rows):
+            raise UserError(
+                f"{self._call.name} must pass model.{kind} all its prompts; "
+                "give a row a count of 0 to leave it out"
+            )
+
+    def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
+        self._require("generate", prompt)
+        experiment, settings, current = self._experiment, self._experiment.config.generation, self._round
+        sampling = Sampling(
+            experiment.new_tokens,
+            sampling_temperature(experiment),
+            settings.top_k,
+            settings.top_p,
+            greedy or settings.temperature == 0,
+            () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
+        )
+        purpose = f"{experiment.config.seed}/{current.iteration}/{current.split}/{self._call.name}/{self._generations}"
+        self._generations += 1
+        keys = sequence_keys(
+            purpose, current.positions[self._own.start : self._own.stop], self._call.responses
+        )
+        stage = self._hosted.pipelines[self._plan.layout].stage
+        return generate(stage, self._groups, prompt, keys, sampling, self._plan.micro_batches)
+
+    def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
+        self._require("infer", prompt)
+        if self._scorer is None:
+            return self._hosted.pipelines[self._plan.layout].infer(prompt, response, self._plan.micro_batches)
+        scores, failures = self._scorer.score(
+            self._groups, self._plan.micro_batches, self._round.split, self._rows, prompt, response
+        )
+        if self._experiment.config.reward.error_score is not None:
+            self.context.log(reward_errors=failures)
+        return scores
+
+    def train(
+        self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
+    ) -> dict[str, float]:
+        self._require("train", prompt)
+        pipeline, optimizer, plan = (
+            self._hosted.pipelines[self._plan.layout],
+            self._hosted.optimizer,
+            self._plan,
+        )
+        batch, minibatches = Minibatch(prompt, response, data, count), self._call.minibatches
+        if self._round.split != "train":
+            return measure_loss(pipeline, batch, loss, plan.micro_batches * minibatches)
+        assert optimizer is not None
+        settings = self._experiment.config.optimizer
+        peak = (
+            settings.critic_lr
+            if self._call.model == "critic" and settings.critic_lr is not None
+            else settings.lr
+        )
+        results = []
+        for number in range(minibatches):
+            # Row i of the batch is in minibatch i % minibatches, whichever rank holds it.
+            rows = [index for index, row in enumerate(self._own) if row % minibatches == number]
+            chosen = batch.select(torch.tensor(rows, dtype=torch.long, device=prompt.device))
+            done = (self._round.iteration - 1) * minibatches + number
+            lr = peak * lr_ratio(settings, done, self._experiment.iterations * minibatches)
+            results.append(update(pipeline, optimizer, chosen, loss, lr, plan.micro_batches, plan.recompute))
+        applied = [result for result in results if math.isfinite(result["grad_norm"])] or results
+        means = {name: sum(result[name] for result in applied) / len(applied) for name in results[0]}
+        return means | {"skipped_updates": sum(result["skipped_updates"] for result in results)}

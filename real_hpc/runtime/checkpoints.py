@@ -1,0 +1,176 @@
+"""Checkpoints: each rank writes its own part, and any layout can read them.
+
+A checkpoint is written under a hidden name and renamed when its manifest is there, so it is whole
+or absent. A tensor's key is `kind:parameter:first element`, counted in the saving rank's slice.
+"""
+
+import dataclasses
+import functools
+import json
+import shutil
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import Tensor
+
+from real_hpc.engine.groups import Groups
+from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.errors import UserError, warn
+from real_hpc.files import check_format, flush_to_disk, read_json, write_json
+from real_hpc.models.stage import Reader
+from real_hpc.models.weights import save_tensors
+from real_hpc.run_folder import RunFolder
+from real_hpc.sharding import Layout, Parameter, overlap, stage_layers
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+
+
+def draft_path(folder: RunFolder, iteration: int, attempt: str) -> Path:
+    return folder.checkpoints / f".{iteration}-{attempt}"
+
+
+def _part_name(model: str, index: int) -> str:
+    return f"{model}-{index:05}.safetensors"
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
+
+
+def save_part(
+    draft: Path, model: str, optimizer: ShardedAdam, groups: Groups, device: torch.device
+) -> dict[str, Any]:
+    """Write this rank's share. Returns the model's entry for the manifest once all its ranks have."""
+    draft.mkdir(parents=True, exist_ok=True)
+    path = draft / _part_name(model, groups.mesh.rank())
+    tensors = {
+        f"{kind}:{piece.slice.parameter.name}:{piece.elements.start}": tensor
+        for piece in optimizer.pieces
+        if piece.counted
+        for kind, tensor in piece.tensors.items()
+    }
+    save_tensors(path, tensors)
+    facts = torch.zeros(groups.mesh.size(), 2, dtype=torch.long)
+    facts[groups.mesh.rank()] = torch.tensor([path.stat().st_size, _checksum(path)])
+    facts = facts.to(device)
+    dist.all_reduce(facts, group=groups.mesh)
+    files = {
+        _part_name(model, index): {"bytes": size, "crc32": crc}
+        for index, (size, crc) in enumerate(facts.tolist())
+    }
+    layout = dataclasses.asdict(groups.layout) | {"first_rank": 0}
+    stages = [len(layers) for layers in stage_layers(optimizer.shape, groups.layout.pp)]
+    return {"layout": layout, "stage_layers": stages, "adam_steps": optimizer.steps, "files": files}
+
+
+def _seal(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(
+        json.dumps({key: value for key, value in manifest.items() if key != "crc32"}, sort_keys=True).encode()
+    )
+
+
+def commit(folder: RunFolder, draft: Path, manifest: dict[str, Any], keep: int) -> Path:
+    # Through JSON and back, so that the checksum is of what a reader will see.
+    manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))
+    write_json(draft / MANIFEST, manifest | {"crc32": _seal(manifest)})
+    flush_to_disk(draft)
+    path = draft.rename(folder.checkpoints / f"iteration-{manifest['iteration']:08}")
+    flush_to_disk(folder.checkpoints)
+    for old in folder.saved_checkpoints()[:-keep]:
+        shutil.rmtree(old.rename(old.with_name(f".{old.name}")))
+    return path
+
+
+class Checkpoint:
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, read_json(path / MANIFEST)
+        self._open = functools.cache(self._open_part)
+
+    def _open_part(self, name: str) -> tuple[Any, dict[str, int]]:
+        """A file, and the first element that it holds of each `kind:parameter`."""
+        file = safe_open(self.path / name, "pt")
+        return file, {key: int(start) for key, _, start in (each.rpartition(":") for each in file.keys())}  # noqa: SIM118
+
+    def reader(self, model: str, kind: str = "weight") -> Reader:
+        entry = self.manifest["models"][model]
+        layout = Layout(**entry["layout"])
+        stage_of_layer = [stage for stage, layers in enumerate(entry["stage_layers"]) for _ in range(layers)]
+
+        def saved_slice(parameter: Parameter, tp: int) -> Tensor:
+            words, span = parameter.name.split("."), parameter.span(tp, layout.tp)
+            stage = 0 if words[0] in ("embedding", "positions") else layout.pp - 1
+            stage = stage_of_layer[int(words[1])] if words[0] == "layers" else stage
+            key, parts = f"{kind}:{parameter.name}", {}
+            for dp in range(layout.dp):
+                file, starts = self._open(_part_name(model, layout.rank(dp, tp, stage)))
+                if key in starts:
+                    parts[starts[key]] = file.get_tensor(f"{key}:{starts[key]}")
+            return torch.cat([parts[start] for start in sorted(parts)]).view(parameter.shape_of(span))
+
+        def read(parameter: Parameter, span: range) -> Tensor:
+            parts = []
+            for tp in range(1 if parameter.split_dim is None else layout.tp):
+                held = parameter.span(tp, layout.tp)
+                if common := overlap(span, held):
+                    parts.append(
+                        saved_slice(parameter, tp).narrow(
+                            parameter.dim, common.start - held.start, len(common)
+                        )
+                    )
+            return parts[0] if len(parts) == 1 else torch.cat(parts, parameter.dim)
+
+        return read
+
+
+def _find_damage(path: Path, rank: int, world_size: int) -> str | None:
+    """Check this rank's share of a checkpoint's files."""
+    try:
+        manifest = read_json(path / MANIFEST)
+    except UserError as error:
+        return str(error)
+    if manifest.get("crc32") != _seal(manifest):
+        return f"{path / MANIFEST} does not match its checksum"
+    check_format(path / MANIFEST, manifest.get("format"), FORMAT)
+    files = [item for model in manifest["models"].values() for item in model["files"].items()]
+    for name, facts in files[rank::world_size]:
+        part = path / name
+        if not part.is_file() or part.stat().st_size != facts["bytes"] or _checksum(part) != facts["crc32"]:
+            return f"{part} is missing, cut short or changed"
+    return None
+
+
+def newest_sound_checkpoint(folder: RunFolder, device: torch.device) -> Checkpoint | None:
+    """All ranks call this together. Damaged checkpoints are set aside, not deleted."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    paths, damaged, found = folder.saved_checkpoints(), [], None
+    while paths and found is None:
+        path = paths.pop()
+        problem = _find_damage(path, rank, world_size)
+        if problem:
+            warn(f"checkpoint {path.name} is damaged: {problem}")
+        verdict = torch.tensor(int(problem is not None), device=device)
+        dist.all_reduce(verdict)
+        if verdict.item():
+            damaged.append(path)
+        else:
+            found = Checkpoint(path)
+    if rank == 0:
+        for path in damaged:
+            aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
+            warn(
+                f"checkpoint {path.name} is damaged and was moved to {aside.name}; "
+                f"going on from {found.path.name if found else 'the start'}"
+            )
+        for draft in folder.checkpoints.glob(".*"):
+            shutil.rmtree(draft, ignore_errors=True)
+    return found

@@ -1,0 +1,104 @@
+"""How ranks find each other, and the CPU channel between master and workers. It carries JSON only."""
+
+import json
+import os
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.backend.device import claim_device, collective_backend
+from real_hpc.files import read_json, write_json
+from real_hpc.runtime.attempt import Attempt
+
+# A rank may wait for as long as another's call takes. The master and the supervisors find real hangs.
+NO_TIMEOUT = timedelta(days=7)
+
+
+def _serve(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
+    """The system picks a free port, so jobs that share a node never collide."""
+    host = "127.0.0.1" if attempt.on_one_host else socket.gethostname()
+    listener = socket.create_server((host if attempt.on_one_host else "", 0), backlog=4096)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    write_json(attempt.address_file, {"host": host, "port": port})
+    return store
+
+
+def connect(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
+    deadline = time.monotonic() + timeout.total_seconds()
+    attempt.directory.mkdir(parents=True, exist_ok=True)
+    while attempt.address_file.name not in os.listdir(attempt.directory):
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                f"rank 0 did not write {attempt.address_file}; all nodes must share the run folder"
+            )
+        time.sleep(0.1)
+    address = read_json(attempt.address_file)
+    return dist.TCPStore(address["host"], address["port"], timeout=timeout)
+
+
+def join_ranks(
+    attempt: Attempt, device_kind: str, startup_seconds: float
+) -> tuple[torch.device, dist.TCPStore]:
+    if attempt.on_one_host:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(name, "lo")
+    device, timeout = claim_device(device_kind, attempt.local_rank), timedelta(seconds=startup_seconds)
+    store = _serve(attempt, timeout) if attempt.rank == 0 else connect(attempt, timeout)
+    dist.init_process_group(
+        collective_backend(device),
+        store=dist.PrefixStore("groups", store),
+        rank=attempt.rank,
+        world_size=attempt.world_size,
+        timeout=NO_TIMEOUT,
+    )
+    barrier(device)  # NCCL needs all ranks in a group's first operation, and transfers are between pairs
+    return device, store
+
+
+def barrier(device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+    """Return once every rank's device has done all its earlier work."""
+    arrived = torch.ones(1, device=device)
+    dist.all_reduce(arrived, group=group)
+    arrived.item()
+
+
+class Channel:
+    """Orders go out under one key that all workers read, and reports come back through one queue."""
+
+    def __init__(self, store: dist.Store, workers: int) -> None:
+        self._store, self._workers, self._orders = store, workers, 0
+
+    def publish(self, order: dict[str, Any]) -> None:
+        self._store.set(f"order/{self._orders}", json.dumps(order))
+        self._orders += 1
+
+    def next_order(self) -> dict[str, Any]:
+        key, self._orders = f"order/{self._orders}", self._orders + 1
+        self._store.wait([key], NO_TIMEOUT)
+        order = json.loads(self._store.get(key))
+        if self._store.add(f"{key}/readers", 1) == self._workers:
+            self._store.delete_key(key)
+            self._store.delete_key(f"{key}/readers")
+        return order
+
+    def report(self, report: dict[str, Any]) -> None:
+        self._store.queue_push("reports", json.dumps(report))
+
+    def next_report(self, timeout_seconds: float) -> dict[str, Any] | None:
+        self._store.set_timeout(timedelta(seconds=timeout_seconds))
+        try:
+            return json.loads(self._store.queue_pop("reports"))
+        except dist.DistStoreError:
+            return None

@@ -1,0 +1,78 @@
+"""Writes each iteration's metrics to the run folder, the log, TensorBoard and Weights & Biases."""
+
+import hashlib
+import math
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+from real_hpc.experiment import Experiment
+from real_hpc.files import append_lines, drop_lines_after, flush_to_disk
+
+
+class Logbook:
+    def __init__(self, experiment: Experiment, done: int) -> None:
+        """Lines past iteration `done` are dropped: their work is in no checkpoint, and is done again."""
+        self._folder, self._total, settings = (
+            experiment.folder,
+            experiment.iterations,
+            experiment.config.logging,
+        )
+        self._logs = (self._folder.metrics, self._folder.samples, self._folder.timeline)
+        for path in self._logs:
+            drop_lines_after(path, done)
+        self._events = (
+            EventFileWriter(str(self._folder.path / "tensorboard"), flush_secs=10)
+            if settings.tensorboard
+            else None
+        )
+        if self._events:
+            self._events.add_event(Event(step=done + 1, session_log=SessionLog(status=SessionLog.START)))
+        self._wandb: Any = None
+        if settings.wandb_project:
+            import wandb
+
+            self._wandb = wandb.init(
+                project=settings.wandb_project,
+                name=self._folder.path.name,
+                id=hashlib.sha256(str(self._folder.path).encode()).hexdigest()[:16],
+                resume="allow",
+                mode=settings.wandb_mode,
+                dir=self._folder.path,
+                settings=wandb.Settings(silent=True, console="off"),
+            )
+
+    def write(self, metrics: dict[str, Any], steps: list[dict[str, Any]], wall_time: float) -> None:
+        iteration = metrics["iteration"]
+        numbers = {
+            name: value for name, value in metrics.items() if value is not None and math.isfinite(value)
+        }
+        append_lines(self._folder.timeline, [{"iteration": iteration, "steps": steps}])
+        # JSON has no NaN.
+        append_lines(self._folder.metrics, [dict.fromkeys(metrics) | numbers])
+        del numbers["iteration"]
+        shown = [
+            f"{name} {numbers[name]:.4g}"
+            for name in ("seconds", "loss", "reward", "kl", "accuracy")
+            if name in numbers
+        ]
+        print(f"iteration {iteration}/{self._total}: {', '.join(shown)}", flush=True)
+        if self._events:
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
+            self._events.add_event(Event(step=iteration, wall_time=wall_time, summary=Summary(value=values)))
+        if self._wandb:
+            self._wandb.log(numbers, step=iteration)
+
+    def flush(self) -> None:
+        """A checkpoint must not outlast the lines that it covers."""
+        for path in self._logs:
+            if path.exists():
+                flush_to_disk(path)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+        if self._wandb:
+            self._wandb.finish()

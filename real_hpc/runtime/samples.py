@@ -1,0 +1,77 @@
+"""Logs a batch's reward, lengths and sample responses, from the first call that sees them all."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.data.store import RowStore
+from real_hpc.experiment import Experiment
+from real_hpc.files import append_lines
+from real_hpc.graph import DataflowGraph
+from real_hpc.interface import Batch
+from real_hpc.runtime.call import CallContext, Round
+from real_hpc.runtime.scoring import decode_groups
+
+
+def recording_call(graph: DataflowGraph) -> str:
+    wanted = {"response", "reward"} & set(graph.producers) or set(graph.data_keys) - {"prompt"}
+    seeing = (
+        name for name in graph.order if wanted <= {*graph.calls[name].inputs, *graph.calls[name].outputs}
+    )
+    return next(seeing, graph.producers.get("response", graph.order[0]))
+
+
+def record(
+    experiment: Experiment, store: RowStore, current: Round, batch: Batch, context: CallContext
+) -> None:
+    response = next((batch[key] for key in ("response", "completion", "pair") if key in batch), None)
+    if "reward" in batch:
+        context.log(reward=context.mean(batch["reward"]))
+    if response is None or "prompt" not in batch:
+        return
+    lengths = (response >= 0).sum(2)
+    tokens = context.mean((lengths + (batch["prompt"] >= 0).sum(1, keepdim=True)).sum(1)) * len(
+        current.positions
+    )
+    context.log(response_length=context.mean(lengths), tokens=round(tokens))
+    limit = experiment.config.logging.samples
+    if "response" in batch and current.split == "train" and limit and context.groups.place[1:] == (0, 0):
+        _write_samples(experiment, store, current, batch, context, None if limit < 0 else limit)
+
+
+def _write_samples(
+    experiment: Experiment,
+    store: RowStore,
+    current: Round,
+    batch: Batch,
+    context: CallContext,
+    limit: int | None,
+) -> None:
+    groups = context.groups
+    positions = current.positions[: limit and -(-limit // batch["response"].shape[1])]
+    own = groups.layout.rows(groups.place.dp, len(current.positions))
+
+    def first_rows(values: Tensor) -> Tensor:
+        gathered = values.new_zeros(len(positions), *values.shape[1:])
+        gathered[own.start : own.stop] = values[: len(gathered[own.start : own.stop])]
+        dist.all_reduce(gathered, group=groups.dp)
+        return gathered
+
+    response = first_rows(batch["response"])
+    rewards = first_rows(batch["reward"].to(torch.float32)).tolist() if "reward" in batch else None
+    if groups.place.dp:
+        return
+    rows = store.take(positions)
+    samples = [
+        {
+            "iteration": current.iteration,
+            "prompt": row.given or group["prompt"],
+            "response": text,
+            "prompt_ids": row.prompt_ids,
+            "response_ids": ids,
+            "reward": rewards[index][member] if rewards else None,
+        }
+        for index, (row, group) in enumerate(zip(rows, decode_groups(experiment, rows, response)))
+        for member, (text, ids) in enumerate(zip(group["texts"], group["ids"]))
+    ]
+    append_lines(experiment.folder.samples, samples[:limit])

@@ -1,0 +1,121 @@
+"""The reward as algorithms see it: the weighted sum of a model's score and of Python functions."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from real_hpc.data.sources import numbering
+from real_hpc.data.store import Row, padded
+from real_hpc.data.tokenizing import load_tokenizer
+from real_hpc.engine.groups import Groups
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.rewards.functions import FunctionPool
+from real_hpc.rewards.retokenize import retokenize
+from real_hpc.rewards.signatures import Group
+from real_hpc.runtime.hosted import HostedModel
+from real_hpc.shapes import ModelShape
+
+
+@functools.cache
+def _decoder(folder: Path) -> Tokenizer:
+    """Decoding needs no Transformers, whose import would cost every rank seconds."""
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def decode_groups(experiment: Experiment, rows: list[Row], response: Tensor) -> list[Group]:
+    decoder, stops = _decoder(experiment.folder.tokenizer()), experiment.inputs.stop_tokens
+    groups: list[Group] = []
+    for row, members in zip(rows, response.tolist()):
+        ids = [[token for token in member if token >= 0] for member in members]
+        texts = [decoder.decode(each[:-1] if each and each[-1] in stops else each) for each in ids]
+        prompt = row.prompt or decoder.decode(row.prompt_ids)
+        groups.append({"prompt": prompt, "texts": texts, "ids": ids, "cells": row.cells})
+    return groups
+
+
+class Scorer:
+    def __init__(self, experiment: Experiment, hosted: HostedModel, device: torch.device) -> None:
+        self._experiment, self._hosted, self._device = experiment, hosted, device
+        self._settings, self._shape = experiment.config.reward, experiment.workload.shapes["reward"]
+        runs_functions = any(groups.place[1:] == (0, 0) for groups in hosted.groups.values())
+        self._pool = FunctionPool(self._settings) if self._settings.function and runs_functions else None
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        own = self._experiment.inputs.models["reward"].own_tokenizer
+        return load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor"))
+
+    def score(
+        self,
+        groups: Groups,
+        micro_batches: int,
+        split: str,
+        rows: list[Row],
+        prompt: Tensor,
+        response: Tensor,
+    ) -> tuple[Tensor, float]:
+        """Scores [prompts, responses], and the number of function calls that failed on all replicas."""
+        decoded = decode_groups(self._experiment, rows, response)
+        scores = (
+            self._model_scores(groups, micro_batches, decoded, prompt, response) * self._settings.model_weight
+        )
+        summary = self._experiment.inputs.data[split]
+        places = [f"{summary.source}, {numbering(summary.source)} {row.number}" for row in rows]
+        if spoilt := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
+            raise UserError(f"the reward model's score is not finite for {places[spoilt[0]]}")
+        if not self._settings.function:
+            return scores, 0.0
+        added, failures = torch.zeros_like(scores), torch.zeros((), device=self._device)
+        if groups.place[1:] == (0, 0) and self._pool and rows:
+            for group in decoded:
+                group["cells"] = dict.fromkeys(summary.columns) | group["cells"]
+            totals, failed = self._pool.score(decoded, places)
+            added, failures = torch.tensor(totals, device=self._device), failures + failed
+        for sharers in (groups.tp, groups.pp):
+            if sharers.size() > 1 and rows:
+                dist.all_reduce(added, group=sharers)
+        dist.all_reduce(failures, group=groups.mesh)
+        return scores + added, failures.item()
+
+    def _model_scores(
+        self, groups: Groups, micro_batches: int, decoded: list[Group], prompt: Tensor, response: Tensor
+    ) -> Tensor:
+        hosted, size = self._hosted, response.shape[:2]
+        if not isinstance(self._shape, ModelShape):
+            if hosted.classifier is None:
+                return torch.zeros(size, device=self._device)
+            return hosted.classifier.score(
+                self._retokenize(decoded, self._shape.max_tokens, sharded=False)
+            ).view(size)
+        pipeline = hosted.pipelines[groups.layout]
+        chat = self._experiment.inputs.data["train"].chat
+        if not chat and not self._experiment.inputs.models["reward"].own_tokenizer:
+            return pipeline.infer(prompt, response, micro_batches)
+        # A chat is rendered again, because reward models are trained on the template's closing tokens too.
+        sequences = self._retokenize(decoded, self._shape.max_positions, sharded=True)
+        whole = padded(sequences, max(map(len, sequences), default=1))
+        return pipeline.infer(whole[:, :1], whole[:, None, 1:], micro_batches * size[1]).view(size)
+
+    def _retokenize(self, decoded: list[Group], max_tokens: int, *, sharded: bool) -> list[list[int]]:
+        stops = self._experiment.inputs.stop_tokens
+        return [
+            retokenize(
+                self._tokenizer,
+                group["prompt"],
+                text,
+                close=sharded and ids[-1] in stops,
+                max_tokens=max_tokens,
+            )
+            for group in decoded
+            for text, ids in zip(group["texts"], group["ids"])
+        ]

@@ -1,0 +1,201 @@
+"""Every rank is a worker process under a small supervisor, which imports no torch.
+
+A worker that is killed, stopped, or stuck inside native code cannot say so. Its supervisor can,
+and it ends its own worker as soon as any rank of the job has failed.
+"""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+from real_hpc.errors import UserError
+from real_hpc.processes import die_with_parent
+from real_hpc.runtime.attempt import Attempt
+
+STOP_SIGNALS = {signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT}
+DUMP_STACKS = signal.SIGRTMIN
+LAST_SECONDS = 6
+"""How long before the time limit a job that has not stopped by itself is ended."""
+PEER_GRACE_SECONDS = 5
+_PEER_ERRORS = ("gloo", "NCCL", "Connection", "DistNetworkError", "DistStoreError", "DistBackendError")
+
+
+class CurrentStep:
+    """What the worker is doing, in memory that its supervisor can read."""
+
+    SIZE = 256
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, self.SIZE)
+        self.set("start-up")
+
+    def set(self, label: str) -> None:
+        self._memory[:] = label.encode()[: self.SIZE].ljust(self.SIZE)
+
+    def __str__(self) -> str:
+        return self._memory[:].decode(errors="replace").rstrip()
+
+
+def fail(attempt: Attempt, error: BaseException, step: str) -> NoReturn:
+    """Record an error and leave at once: an orderly exit would wait for peers that are stuck."""
+    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    if not isinstance(error, UserError):
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)
+        if any(word in cause for word in _PEER_ERRORS):
+            # A lost connection is usually the echo of another rank's failure, which must be named first.
+            time.sleep(PEER_GRACE_SECONDS)
+    attempt.record_failure(cause, step, users_mistake=isinstance(error, UserError))
+    os._exit(2 if isinstance(error, UserError) else 1)
+
+
+@contextlib.contextmanager
+def recorded_failures(attempt: Attempt) -> Iterator[None]:
+    """For the short stages, which have no supervisor."""
+    try:
+        yield
+    except Exception as error:
+        fail(attempt, error, "")
+
+
+def supervise(attempt: Attempt, work: Callable[[CurrentStep], None], silence_seconds: float) -> int:
+    """Run `work` in a child process, and return the rank's exit status."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
+    step = CurrentStep()
+    attempt.beat_file(attempt.rank).parent.mkdir(parents=True, exist_ok=True)
+    attempt.beat_file(attempt.rank).write_text("0")
+    if attempt.rank == 0:
+        try:
+            attempt.claim_folder(silence_seconds)
+        except UserError as error:
+            fail(attempt, error, str(step))
+    if (child := os.fork()) == 0:
+        _be_worker(attempt, work, step)
+    try:
+        return _Watch(attempt, child, step, silence_seconds).run()
+    finally:
+        if attempt.rank == 0:
+            attempt.beat_file(0).unlink(missing_ok=True)
+
+
+def _be_worker(attempt: Attempt, work: Callable[[CurrentStep], None], step: CurrentStep) -> NoReturn:
+    try:
+        die_with_parent()
+        # Slurm signals every process of a job. The supervisor passes the request to the master.
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_SETMASK, set())
+        faulthandler.enable(sys.__stderr__ or 2)
+        faulthandler.register(DUMP_STACKS, sys.__stderr__ or 2)
+        work(step)
+        sys.stdout.flush()
+    except BaseException as error:
+        fail(attempt, error, str(step))
+    os._exit(0)
+
+
+class _Watch:
+    def __init__(self, attempt: Attempt, child: int, step: CurrentStep, silence_seconds: float) -> None:
+        self._attempt, self._child, self._step, self._silence = attempt, child, step, silence_seconds
+        self._stopped_since: float | None = None
+        self._last_beat = 0.0
+        self._neighbour_beat, self._neighbour_seen = "", time.monotonic()
+        self._has_owned = False
+
+    def run(self) -> int:
+        attempt = self._attempt
+        while True:
+            received = signal.sigtimedwait({*STOP_SIGNALS, signal.SIGCHLD}, 1.0)
+            if received and received.si_signo in STOP_SIGNALS:
+                with contextlib.suppress(OSError):
+                    attempt.stop_file.touch()
+            if (status := self._child_status()) is not None:
+                return status
+            if problem := self._find_problem():
+                attempt.record_failure(problem, str(self._step))
+            # Listing the folder makes NFS look again; a test for the file could be answered from its cache.
+            if problem or attempt.failure_file.name in os.listdir(attempt.directory) or self._replaced():
+                return self._end_worker()
+
+    def _child_status(self) -> int | None:
+        pid, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if pid == 0:
+            return None
+        if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+            self._stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
+            return None
+        code = os.waitstatus_to_exitcode(status)
+        if code == 0:
+            with contextlib.suppress(OSError):
+                self._attempt.beat_file(self._attempt.rank).write_text("done")
+        elif code < 0:
+            hint = ", perhaps for running out of host memory" if code == -signal.SIGKILL else ""
+            self._attempt.record_failure(
+                f"the worker was killed by {signal.strsignal(-code)} (signal {-code}){hint}", str(self._step)
+            )
+        elif not self._attempt.failure_file.exists():
+            self._attempt.record_failure(f"the worker exited with status {code}", str(self._step))
+        if code > 0:
+            time.sleep(2.5)  # the launcher ends all ranks at the first exit, and they have stacks to print
+        return code if code >= 0 else 1
+
+    def _replaced(self) -> bool:
+        """After a node failure, a requeued job can start while the old ranks still run."""
+        owner = self._attempt.owner()
+        self._has_owned |= owner == self._attempt.name
+        return self._has_owned and owner not in (None, self._attempt.name)
+
+    def _find_problem(self) -> str | None:
+        attempt, now = self._attempt, time.monotonic()
+        if self._stopped_since and now - self._stopped_since > self._silence:
+            return f"the worker has been stopped for {self._silence:g} s (runtime.silence_seconds)"
+        out_of_time = attempt.end_time is not None and time.time() > attempt.end_time - LAST_SECONDS
+        if attempt.rank == 0 and out_of_time and not attempt.folder.finished.exists():
+            if attempt.progress_file.exists():
+                attempt.folder.requeue.touch()
+                return "the time limit came before a save; the job goes on from its last checkpoint"
+            return "the time limit came before the job had saved anything; raise cluster.time_minutes"
+        return self._check_neighbour(now) if now - self._last_beat > self._silence / 6 else None
+
+    def _check_neighbour(self, now: float) -> str | None:
+        """Each supervisor watches the next in a ring, so a frozen node is found at a constant cost a rank."""
+        attempt = self._attempt
+        neighbour = (attempt.rank + 1) % attempt.world_size
+        if self._last_beat and now - self._last_beat > self._silence / 2:
+            self._neighbour_seen = now  # this rank was suspended too, and proves nothing
+        self._last_beat = now
+        with contextlib.suppress(OSError):
+            attempt.beat_file(attempt.rank).write_text(f"{os.uname().nodename} {now:.1f}")
+        with contextlib.suppress(OSError):
+            beat = attempt.beat_file(neighbour).read_text()
+            if beat and (beat != self._neighbour_beat or beat == "done"):
+                self._neighbour_beat, self._neighbour_seen = beat, now
+        gone_in_peace = neighbour == 0 and self._neighbour_beat and not attempt.beat_file(0).exists()
+        if self._neighbour_beat and not gone_in_peace and now - self._neighbour_seen > self._silence:
+            host = self._neighbour_beat.split()[0]
+            return (
+                f"rank {neighbour} ({host}) gave no sign of life for {self._silence:g} s "
+                "(runtime.silence_seconds)"
+            )
+        return None
+
+    def _end_worker(self) -> int:
+        if str(self._step) != "start-up" or self._attempt.address_file.exists():
+            with contextlib.suppress(OSError):
+                print(
+                    f"rank {self._attempt.rank} was in {self._step}, with these stacks:",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            os.kill(self._child, DUMP_STACKS)
+            time.sleep(1.5)
+        os.kill(self._child, signal.SIGKILL)
+        os.waitpid(self._child, 0)
+        return 1

@@ -1,0 +1,146 @@
+"""A rank's model worker. It takes its own steps from the master's orders, one at a time and in order."""
+
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.backend.device import peak_memory_bytes, synchronize
+from real_hpc.data.store import Row, RowStore, padded
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.experiment import Experiment
+from real_hpc.interface import Batch
+from real_hpc.planning.plan import Plan
+from real_hpc.planning.steps import Step
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.call import Round, RunningCall
+from real_hpc.runtime.checkpoints import Checkpoint, draft_path, save_part
+from real_hpc.runtime.control import NO_TIMEOUT, Channel
+from real_hpc.runtime.hosted import HostedModel
+from real_hpc.runtime.samples import record, recording_call
+from real_hpc.runtime.scoring import Scorer
+from real_hpc.runtime.supervisor import CurrentStep
+from real_hpc.transfer.data import move_rows
+
+
+class Worker:
+    def __init__(
+        self,
+        experiment: Experiment,
+        plan: Plan,
+        attempt: Attempt,
+        device: torch.device,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._experiment, self._plan, self._attempt, self._device = experiment, plan, attempt, device
+        graph, config = experiment.graph, experiment.config
+        factory = GroupFactory(device, NO_TIMEOUT)
+        self._models = {name: HostedModel(name, experiment, plan, factory, device) for name in graph.models}
+        scored = "reward" in self._models and "reward" not in graph.trainers
+        self._scorer = Scorer(experiment, self._models["reward"], device) if scored else None
+        for model in self._models.values():
+            model.load(checkpoint)
+        seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
+        self._stores = {
+            split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
+        }
+        saved_states = checkpoint.manifest["states"] if checkpoint else {}
+        self._states: dict[str, dict[str, Any]] = {
+            name: dict(saved_states.get(name, {})) for name in graph.calls
+        }
+        self._recording_call = recording_call(graph)
+        # This round's tensors, by the call that made them and by the call that they were sent to.
+        self._outputs: dict[str, Batch] = {}
+        self._received: dict[str, Batch] = {}
+
+    def serve(self, channel: Channel, doing: CurrentStep) -> dict[str, Any]:
+        """Work until the master's last order, and return that."""
+        rank = self._attempt.rank
+        while "rounds" in (order := channel.next_order()):
+            for entry in order["rounds"]:
+                current = Round(order["iteration"], entry["split"], range(*entry["positions"]))
+                for number, *fields in entry["steps"]:
+                    step = Step(*fields)
+                    layouts = step.layouts(self._plan)
+                    if any(rank in layout.ranks for layout in layouts):
+                        doing.set(f"{step.label}, iteration {current.iteration}")
+                        start = time.time()
+                        result = self._take(step, current)
+                        if rank == layouts[0].first_rank:
+                            synchronize(self._device)
+                            channel.report({"step": number, "start": start, "end": time.time(), **result})
+                self._outputs, self._received = {}, {}
+            doing.set("the wait for orders")
+        if self._scorer:
+            self._scorer.close()
+        return order
+
+    def _take(self, step: Step, current: Round) -> dict[str, Any]:
+        model = self._models[self._experiment.graph.calls[step.call].model]
+        layout = self._plan[step.call].layout
+        match step.kind:
+            case "call":
+                return self._run_call(step.call, model, current)
+            case "save":
+                assert model.optimizer is not None
+                draft = draft_path(self._experiment.folder, current.iteration, self._attempt.name)
+                return {
+                    "saved": {
+                        model.name: save_part(
+                            draft, model.name, model.optimizer, model.groups[layout], self._device
+                        )
+                    }
+                }
+            case "data":
+                self._move_data(step.call, str(step.source), len(current.positions))
+            case "reallocate":
+                model.reallocate(layout)
+            case "onload":
+                model.onload()
+            case "offload":
+                model.offload()
+        return {}
+
+    def _move_data(self, name: str, source: str, batch_size: int) -> None:
+        keys, node_size = self._experiment.graph.parents[name][source], self._experiment.workload.node_size
+        layouts = self._plan[source].layout, self._plan[name].layout
+        moved = move_rows(self._outputs.get(source, {}), keys, *layouts, batch_size, node_size, self._device)
+        self._received.setdefault(name, {}).update(moved)
+
+    def _inputs(self, name: str, rows: list[Row]) -> Batch:
+        graph, summaries = self._experiment.graph, self._experiment.inputs.data.values()
+        batch = self._received.pop(name, {})
+        for key in graph.calls[name].inputs:
+            if key == "prompt":
+                batch[key] = padded(
+                    [row.prompt_ids for row in rows], max(summary.max_prompt for summary in summaries)
+                )
+            elif key not in graph.producers:
+                width, responses = max(summary.max_response for summary in summaries), 1 + (key == "pair")
+                batch[key] = padded([ids for row in rows for ids in row.response_ids], width).view(
+                    len(rows), responses, width
+                )
+            elif key not in batch:
+                # A copy, as after a transfer: a call that edits its input must not reach other calls.
+                batch[key] = self._outputs[graph.producers[key]][key].clone()
+        return {key: value.to(self._device) for key, value in batch.items()}
+
+    def _run_call(self, name: str, model: HostedModel, current: Round) -> dict[str, Any]:
+        experiment, plan, store = self._experiment, self._plan[name], self._stores[current.split]
+        groups = model.groups[plan.layout]
+        own = plan.layout.rows(groups.place.dp, len(current.positions))
+        rows = store.take(current.positions[own.start : own.stop])
+        scorer = self._scorer if model.name == "reward" else None
+        call = RunningCall(
+            experiment, experiment.graph.calls[name], plan, model, scorer, current, rows, self._states[name]
+        )
+        batch = self._inputs(name, rows)
+        self._outputs[name] = {key: value.to(self._device) for key, value in call.run(batch).items()}
+        model.finish_call(plan.layout)
+        if name == self._recording_call:
+            record(experiment, store, current, batch | self._outputs[name], call.context)
+        # This also makes one rank's report true of the whole mesh.
+        peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
+        dist.all_reduce(peak, dist.ReduceOp.MAX, groups.mesh)
+        return {"metrics": call.context.metrics, "state": self._states[name], "peak_memory_bytes": int(peak)}
