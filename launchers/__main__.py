@@ -1,0 +1,3 @@
+from real_hpc.launchers.cli import main
+
+main()

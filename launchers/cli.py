@@ -1,0 +1,129 @@
+"""The `real-hpc` command. Each command imports what it needs, so `--help` and `status` answer at once."""
+
+import argparse
+import os
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from real_hpc import __version__
+from real_hpc.errors import UserError, exit_on_user_error, suggestion
+
+HELP = """\
+real-hpc: RLHF on a Slurm cluster, with a searched layout for every model call.
+
+Commands
+  run    [-m] OVERRIDES       profile, search and train; `run` may be left out
+  plan   [-m] OVERRIDES       search only: needs no GPU, no weights and no data
+  render [-m] OVERRIDES       write the sbatch scripts, and submit nothing
+  doctor OVERRIDES            check this installation and the cluster
+  status RUN_DIR [--json]     stages, progress and the cause of a failure
+  cancel RUN_DIR              stop a run or a sweep
+  resume RUN_DIR [OVERRIDES]  go on from the last checkpoint
+  report RUN_DIR              write report.html and trace.json now
+
+Examples
+  real-hpc run experiment=smoke
+  real-hpc run algorithm=grpo actor.path=MODEL data.path=FILE reward.function=file.py:name
+  real-hpc plan -m model@actor=llama3_70b cluster=dgx_h100 cluster.nodes=8,16
+  real-hpc run -m context_length=2048,4096 cluster=slurm cluster.partition=NAME ...
+
+Choices
+{groups}
+
+Hydra's flags work: --multirun (-m), --config-dir, and --cfg job, which prints every key.
+"""
+CONFIG_COMMANDS = ("run", "plan", "render", "doctor")
+FOLDER_COMMANDS = ("status", "cancel", "resume", "report")
+
+
+def _help() -> str:
+    import textwrap
+
+    lines = []
+    for group in ("experiment", "algorithm", "cluster", "plan", "data", "model"):
+        names = sorted(
+            entry.name.removesuffix(".yaml") for entry in (files("real_hpc.conf") / group).iterdir()
+        )
+        label = "model@actor" if group == "model" else group
+        lines.append(
+            textwrap.fill(
+                " ".join(names), 100, initial_indent=f"  {label + '=':<14}", subsequent_indent=" " * 16
+            )
+        )
+    return HELP.format(groups="\n".join(lines))
+
+
+def _with_config(command: str, arguments: list[str]) -> int:
+    from real_hpc.launchers.compose import compose_points
+
+    points = compose_points(arguments, demo=command != "doctor")
+    if not points:  # Hydra answered a flag such as --cfg
+        return 0
+    if command == "doctor":
+        from real_hpc.launchers.doctor import doctor
+
+        return doctor(points[0].config)
+    if command == "plan":
+        from real_hpc.launchers.plan_only import plan_points
+
+        return plan_points(points)
+    from real_hpc.launchers.chain import render_points, run_points
+
+    return run_points(points) if command == "run" else render_points(points)
+
+
+def _with_folder(command: str, arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(f"real-hpc {command}")
+    parser.add_argument(
+        "run_dir", type=lambda text: Path(text).expanduser().absolute(), help="a run's or a sweep's folder"
+    )
+    if command == "status":
+        parser.add_argument("--json", action="store_true", help="print JSON")
+    if command == "resume":
+        parser.add_argument("overrides", nargs="*", help="settings to change, such as cluster.nodes=2")
+        parser.add_argument("--config-dir", help="a site's config folder")
+    options = parser.parse_intermixed_args(arguments)
+    if command == "resume":
+        from real_hpc.launchers.resume import resume
+
+        return resume(options.run_dir, options.overrides, options.config_dir)
+    if command == "report":
+        from real_hpc.report.html import write_reports
+
+        print(write_reports(options.run_dir))
+        return 0
+    from real_hpc.launchers.status import cancel, print_status
+
+    return print_status(options.run_dir, options.json) if command == "status" else cancel(options.run_dir)
+
+
+def dispatch(arguments: list[str]) -> int:
+    command = "run"
+    if arguments and arguments[0] in CONFIG_COMMANDS + FOLDER_COMMANDS:
+        command, *arguments = arguments
+    elif arguments and arguments[0].isalpha() and arguments[0] != "help":
+        hint = suggestion(arguments[0], CONFIG_COMMANDS + FOLDER_COMMANDS)
+        raise UserError(f"{arguments[0]} is not a command.{hint} See real-hpc --help")
+    if command in FOLDER_COMMANDS:
+        return _with_folder(command, arguments)
+    if {"-h", "--help", "help"} & set(arguments):
+        print(_help(), end="")
+        return 0
+    if arguments == ["--version"]:
+        print(f"real-hpc {__version__}")
+        return 0
+    return _with_config(command, arguments)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    with exit_on_user_error():
+        try:
+            sys.exit(dispatch(sys.argv[1:]))
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except OSError as error:
+            raise UserError(
+                f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            ) from error

@@ -1,0 +1,159 @@
+"""From the command line to typed configs, one for each point of a sweep."""
+
+import dataclasses
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError, suggestion
+from real_hpc.run_folder import escape_interpolations
+
+ConfigStore.instance().store("schema", Config)
+
+GROUPS = ("algorithm", "cluster", "data", "plan", "experiment")
+# Naming any of these means that the user has an experiment of their own.
+_NOT_THE_DEMO = re.compile(
+    r"[+~]*(experiment=|model@|algorithm(=|\.file=|\.name=)|data(=|\.path=|\.synthetic=)"
+    r"|(actor|critic|reference|reward)\.(path|config|function))|--config-(name|path)|-c[np]$"
+)
+_QUIET = ["hydra/hydra_logging=none", "hydra/job_logging=none"]
+
+
+@dataclass
+class Point:
+    label: str
+    """The overrides that set it apart in a sweep; empty for a single run."""
+    config: Config
+
+
+def config_keys(node: Any = None, prefix: str = "") -> Iterator[str]:
+    node = node or Config()
+    for field in dataclasses.fields(node):
+        value = getattr(node, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from config_keys(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+def _explain(error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    first_line, key = str(cause).splitlines()[0], getattr(cause, "full_key", None)
+    if match := re.match(r"Could not override '([^']+)'", str(error)):
+        key, first_line = match[1], "not in"
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return (
+            f"there is no {group}={name}.{suggestion(name, error.options)} The choices are "
+            f"{', '.join(error.options)}"
+        )
+    if isinstance(error, OverrideParseException):
+        return (
+            f"cannot read {error.override!r}. Write key=value, "
+            "and quote a value that has brackets or commas, as in \"key='a, b'\""
+        )
+    if key and "not in" in first_line:
+        known = [
+            *config_keys(),
+            *GROUPS,
+            *(f"model@{name}" for name in ("actor", "critic", "reference", "reward")),
+        ]
+        if any(key.startswith(f"{name}.") for name in known if name not in GROUPS):
+            return f"{key} is a new entry, so write it as +{key}=..."
+        same_ending = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
+        hint = suggestion(key, known) or "".join(f" Did you mean {name}?" for name in same_ending[:1])
+        return f"there is no key {key}.{hint} `real-hpc --cfg job` lists all keys"
+    return f"{key}: {first_line}" if key else " ".join(str(error).split("\n\n")[0].split())
+
+
+@contextmanager
+def _explained_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
+        raise UserError(_explain(error)) from None
+
+
+def _typed(composed: DictConfig) -> Config:
+    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
+    assert isinstance(config, Config)
+    return config
+
+
+def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
+    if demo and not any(_NOT_THE_DEMO.match(argument) for argument in arguments):
+        arguments = ["experiment=demo", *arguments]
+    found: list[tuple[list[str], Config]] = []
+
+    @hydra.main(config_path="pkg://real_hpc.conf", config_name="config", version_base="1.3")
+    def collect(composed: DictConfig) -> None:
+        found.append((list(HydraConfig.get().overrides.task), _typed(composed)))
+
+    level = logging.root.manager.disable
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        patch.dict(os.environ, HYDRA_FULL_ERROR="1", REAL_HPC_SCRATCH=scratch),
+        patch.object(sys, "argv", ["real-hpc", *_flags_first(arguments), *_QUIET]),
+        _explained_errors(),
+    ):
+        collect()
+    logging.disable(level)
+    shared = set.intersection(*(set(overrides) for overrides, _ in found)) if found else set()
+    return [
+        Point(" ".join(each for each in overrides if each not in shared), config)
+        for overrides, config in found
+    ]
+
+
+def _flags_first(arguments: list[str]) -> list[str]:
+    """Hydra's parser wants its overrides in one block."""
+    is_override = [
+        not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
+        for argument in arguments
+    ]
+    return [
+        argument
+        for wanted in (False, True)
+        for argument, kind in zip(arguments, is_override)
+        if kind == wanted
+    ]
+
+
+def override_config(config: Config, overrides: list[str], config_dir: str | None = None) -> Config:
+    """Apply overrides to a stored config. `cluster=` and `plan=` replace their whole section."""
+    with _explained_errors():
+        merged = OmegaConf.merge(
+            OmegaConf.structured(Config), escape_interpolations(dataclasses.asdict(config))
+        )
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        for override in sorted(parsed, key=lambda each: each.key_or_group not in GROUPS):
+            key = override.key_or_group
+            if override.is_sweep_override() or override.is_delete():
+                raise UserError(f"{override.input_line}: resume takes one value for each key")
+            if key in ("cluster", "plan"):
+                flags = ["--config-dir", config_dir] if config_dir else []
+                fresh = compose_points([*flags, str(override.input_line)], demo=False)[0].config
+                OmegaConf.update(merged, key, getattr(fresh, key), merge=False)
+            elif key in GROUPS or override.package:
+                raise UserError(f"{override.input_line} would make it another experiment; start a new run")
+            else:
+                OmegaConf.update(merged, key, override.value())
+        assert isinstance(merged, DictConfig)
+        return _typed(merged)

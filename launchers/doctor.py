@@ -1,0 +1,186 @@
+"""`real-hpc doctor`: checks the installation and the cluster, then runs one short job on its devices."""
+
+import dataclasses
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from safetensors.torch import load_file
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.files import last_lines, read_json, read_lines, write_atomically, write_json
+from real_hpc.launchers import local, slurm
+from real_hpc.launchers.compose import Point, compose_points
+from real_hpc.launchers.folders import new_folders
+from real_hpc.launchers.prepare import prepare_run
+from real_hpc.launchers.scripts import render_stage, stage_setting
+from real_hpc.launchers.settings import STAGES, settle
+from real_hpc.launchers.slurm_queue import ask_slurm, queued_jobs
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import describe_failure
+
+
+def _versions(config: Config) -> str:
+    found = []
+    for requirement in map(Requirement, metadata.requires("real-hpc") or []):
+        if requirement.marker is None:
+            version = metadata.version(requirement.name)
+            if not requirement.specifier.contains(version, prereleases=True):
+                raise UserError(f"{requirement.name} is {version}; run pip install '{requirement}'")
+            found.append(f"{requirement.name} {version}")
+    return ", ".join([f"Python {sys.version.split()[0]}", *found[:4]])
+
+
+def _devices(config: Config) -> str:
+    settle(config)
+    cluster = config.cluster
+    return f"{cluster.nodes} x {cluster.node_size} {cluster.device} ranks"
+
+
+def _partitions(config: Config) -> str:
+    cluster = config.cluster
+    rows = [
+        line.split("|")
+        for line in ask_slurm("sinfo", "--all", "--noheader", "--format=%P|%a|%D|%G").splitlines()
+    ]
+    default = next((row[0].rstrip("*") for row in rows if row[0].endswith("*")), "")
+    for stage in STAGES:
+        names = (stage_setting(cluster, stage, "partition") or default).split(",")
+        own = [row for row in rows if row[0].rstrip("*") in names and row[1] == "up"]
+        if not own:
+            listed = ", ".join(sorted({row[0].rstrip("*") for row in rows}))
+            raise UserError(
+                f"the {stage} stage's partition {','.join(names)} is missing or down; there are {listed}"
+            )
+        if stage == "execute" and sum(int(row[2]) for row in own) < cluster.nodes:
+            raise UserError(f"partition {','.join(names)} has fewer than cluster.nodes={cluster.nodes} nodes")
+        if (
+            stage != "search"
+            and cluster.device == "cuda"
+            and stage_setting(cluster, stage, "gpu_request") != "none"
+        ):
+            gpus = max(
+                (int(count) for row in own for count in re.findall(r"gpu(?::[^:(,]+)?:(\d+)", row[3])),
+                default=0,
+            )
+            if gpus < cluster.node_size:
+                raise UserError(
+                    f"partition {','.join(names)} has {gpus} GPUs a node; "
+                    "set cluster.partition or cluster.devices_per_node"
+                )
+    return ask_slurm("sinfo", "--version").strip()
+
+
+def _cache(config: Config) -> str:
+    probe = Path(config.profile.cache_dir, f".probe-{os.getpid()}")
+    write_atomically(probe, "")
+    probe.unlink()
+    return f"{probe.parent} is writable"
+
+
+def _trial(config: Config, folder: RunFolder, *, split: bool) -> Experiment:
+    """Tiny PPO in float32: data-parallel, or with split models and calls on different meshes."""
+    world = config.cluster.world_size
+    overrides = [
+        "experiment=smoke",
+        "dtype=float32",
+        "iterations=2",
+        "optimizer.eps=1e-4",
+        "logging.tensorboard=false",
+        "plan=symmetric",
+    ]
+    trial = dataclasses.replace(
+        compose_points(overrides)[0].config, cluster=config.cluster, profile=config.profile
+    )
+    trial.runtime.startup_seconds = 300
+    for part in (folder.inputs, folder.logs):
+        part.mkdir(parents=True)
+    experiment = prepare_run(trial, folder)
+    if split:
+        two, calls = min(2, world), read_json(folder.plan)["calls"]
+        calls["actor_generate"] = {"pp": two, "dp": world // two, "micro_batches": 2}
+        calls["actor_train"] = {"tp": two, "dp": world // two, "micro_batches": 2, "recompute": True}
+        calls["critic_train"] = {"first_rank": world - two, "pp": two, "micro_batches": 2, "offload": True}
+        calls["reward_infer"] = {"first_rank": world - 1, "offload": True}
+        write_json(folder.plan, {"format": 1, "calls": calls})
+    return experiment
+
+
+def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
+    cluster = config.cluster
+    if cluster.launcher == "local":
+        for stage, folder in (("doctor", first), ("execute", first), ("execute", second)):
+            if local.wait_for(
+                local.start_ranks(stage, folder, cluster, cluster.nodes, "."), lambda: None, lambda: False
+            ):
+                return
+        return
+    script = first.scripts / "doctor.sbatch"
+    write_atomically(
+        script,
+        render_stage(
+            config, first, os.getcwd(), "doctor", cluster.nodes, trial_dirs=[first.path, second.path]
+        ),
+    )
+    if slurm.uses_current_allocation(cluster):
+        local.wait_for([slurm.start_in_allocation(script, 0)], lambda: None, lambda: False)
+        return
+    job_id = slurm.submit_script(script)
+    print(f"waiting for job {job_id}; Ctrl-C cancels it", flush=True)
+    try:
+        while any(job.id == job_id for job in queued_jobs()):
+            time.sleep(2)
+    except KeyboardInterrupt:
+        ask_slurm("scancel", job_id)
+        raise
+
+
+def _short_job(config: Config) -> str:
+    config.algorithm.name = "doctor"
+    with new_folders([Point("", config)]) as (root, _):
+        first, second = (
+            _trial(config, RunFolder(root / name), split=name == "split").folder
+            for name in ("plain", "split")
+        )
+    _run_trials(config, first, second)
+    for folder in (first, second):
+        if folder.failure.exists():
+            raise UserError(f"{describe_failure(read_json(folder.failure))}; see {folder.logs}")
+        if not folder.finished.exists():
+            said = [line for log in sorted(first.logs.iterdir()) for line in last_lines(log)[-1:]]
+            raise UserError(
+                said[0]
+                if said
+                else f"the job wrote nothing to {root}; compute nodes must share that folder (set run_dir)"
+            )
+    tokens = [[sample["response_ids"] for sample in read_lines(folder.samples)] for folder in (first, second)]
+    weights = [load_file(folder.model / "model.safetensors") for folder in (first, second)]
+    gap = max(float((tensor - weights[1][name]).abs().max()) for name, tensor in weights[0].items())
+    if tokens[0] != tokens[1] or not gap < 1e-4:
+        raise UserError(
+            f"two plans disagree (same tokens: {tokens[0] == tokens[1]}, weights apart by {gap:.2g}); "
+            f"see {root}"
+        )
+    shutil.rmtree(root)
+    return f"the folder is shared, collectives work, and two plans agree (weights within {gap:.1g})"
+
+
+def doctor(config: Config) -> int:
+    checks: dict[str, Callable[[Config], str]] = {"versions": _versions, "devices": _devices}
+    if config.cluster.launcher == "slurm":
+        checks["Slurm"] = _partitions
+    for name, check in (checks | {"profile cache": _cache, "short job": _short_job}).items():
+        try:
+            print(f"ok      {name}: {check(config)}", flush=True)
+        except (UserError, OSError, metadata.PackageNotFoundError) as error:
+            print(f"FAILED  {name}: {error}")
+            return 1
+    return 0

@@ -1,0 +1,229 @@
+"""Finds, fetches and checks the models on the login node. Compute nodes have no internet."""
+
+import dataclasses
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from real_hpc.config import Config, ModelConfig
+from real_hpc.data.tokenizing import byte_tokenizer, load_tokenizer
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import ModelSource
+from real_hpc.files import read_json
+from real_hpc.graph import HEADS, DataflowGraph
+from real_hpc.models.families import FAMILIES, shape_from_config
+from real_hpc.models.weights import StoredWeights
+from real_hpc.run_folder import RunFolder
+from real_hpc.shapes import ExternalModel
+
+_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+# Settings of generation_config.json that change which tokens come out, with their neutral values.
+_REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
+_UNSUPPORTED_SAMPLING = {
+    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
+    "num_beams": 1, "min_length": 0, "min_new_tokens": 0, "bad_words_ids": [], "suppress_tokens": [],
+    "begin_suppress_tokens": [], "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+}  # fmt: skip
+
+
+def _local_folder(key: str, name: str, *, weights: bool) -> Path:
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise UserError(f"{key}: {name} is not a folder")
+        return Path(name)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    try:
+        return Path(
+            snapshot_download(
+                name,
+                allow_patterns=_HUB_FILES if weights else ["config.json"],
+                ignore_patterns=_OTHER_FORMATS,
+            )
+        )
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(
+            f"{key}={name} is no folder here, and the hub did not give it ({type(error).__name__}). "
+            "Check the name and the connection; for a gated model, log in with `hf auth login`"
+        ) from None
+
+
+def _named_model(
+    config: Config, graph: DataflowGraph, name: str, *, for_planning: bool
+) -> tuple[str, ModelConfig] | None:
+    """The settings that a model takes, its own or its default's, and their key."""
+    defaults = {"actor": [], "reference": ["actor"], "critic": ["actor"], "reward": []}[name]
+    if name == "reward" and ("reward" in graph.trainers or (for_planning and not config.reward.function)):
+        defaults = ["critic", "actor"]
+    for key in (name, *defaults):
+        if (settings := getattr(config, key)).path or settings.config:
+            return key, settings
+    if name != "reward" or "reward" in graph.trainers:
+        raise UserError("name a model: actor.path=NAME_OR_FOLDER, or a preset such as model@actor=llama3_8b")
+    if not config.reward.function:
+        raise UserError("name a reward: reward.path=NAME_OR_FOLDER, or reward.function=file.py:name")
+    return None
+
+
+def find_models(
+    config: Config, graph: DataflowGraph, *, for_planning: bool = False, weights: bool = True
+) -> dict[str, ModelSource]:
+    sources = {}
+    for name in graph.models:
+        named = _named_model(config, graph, name, for_planning=for_planning)
+        if named is None:
+            sources[name] = ModelSource(external=dataclasses.asdict(ExternalModel()))
+            continue
+        key, settings = named
+        source = ModelSource(config=settings.config or {})
+        if settings.path and not (for_planning and settings.config):
+            folder = _local_folder(f"{key}.path", settings.path, weights=weights)
+            if (folder / "adapter_config.json").exists():
+                raise UserError(
+                    f"{key}.path: {folder} is a PEFT adapter (adapter_config.json); "
+                    "merge it into its model first"
+                )
+            source = ModelSource(str(folder), read_json(folder / "config.json"))
+        try:
+            frozen_reward = name == "reward" and name not in graph.trainers
+            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source.config):
+                _describe_classifier(source, config.reward.label)
+            else:
+                _check_transformer(source, name, config, needs_score=frozen_reward, weights=not for_planning)
+        except UserError as error:
+            raise UserError(f"{key}.path={settings.path}: {error}") from None
+        sources[name] = source
+    return sources
+
+
+def _is_sharded_reward(settings: dict[str, Any]) -> bool:
+    classifies = any("SequenceClassification" in name for name in settings.get("architectures") or [])
+    labels = len(settings["id2label"]) if "id2label" in settings else settings.get("num_labels", 2)
+    return settings.get("model_type") in FAMILIES and (labels == 1 or not classifies)
+
+
+def _check_transformer(
+    source: ModelSource, name: str, config: Config, *, needs_score: bool, weights: bool
+) -> None:
+    shape = shape_from_config(source.config, HEADS[name])
+    if config.context_length > shape.max_positions:
+        if shape.rotary is None:
+            raise UserError(
+                f"the model has {shape.max_positions} positions; set context_length to at most that"
+            )
+        if shape.rotary.kind == "default":
+            warn(
+                f"context_length={config.context_length} is past the {shape.max_positions} positions that "
+                f"the {name} was made for"
+            )
+    if not (weights and source.folder):
+        return
+    stored = StoredWeights(Path(source.folder), shape)
+    if shape.tied and stored.has_own_lm_head:
+        source.config["tie_word_embeddings"] = False
+        stored = StoredWeights(Path(source.folder), dataclasses.replace(shape, tied=False))
+    if needs_score and not stored.score_outputs:
+        raise UserError(
+            "it has no score head, so it is no reward model; train one with algorithm=reward_model"
+        )
+    stored.check()
+
+
+def _describe_classifier(source: ModelSource, label: str | None) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    try:
+        settings = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(settings, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise UserError(
+            f"Transformers cannot build it as a classifier without remote code: {str(error).splitlines()[0]}"
+        ) from None
+    if type(model).__name__ not in (settings.architectures or []):
+        raise UserError(
+            f"it is saved as {settings.architectures}, not as a sequence classifier, "
+            "so its head would be random"
+        )
+    labels = {str(text).casefold(): index for index, text in settings.id2label.items()}
+    if label is not None and label.casefold() not in labels:
+        raise UserError(
+            f"reward.label={label} is not one of {', '.join(map(str, settings.id2label.values()))}"
+        )
+    if settings.num_labels > 1:
+        source.label = settings.num_labels - 1 if label is None else labels[label.casefold()]
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    max_tokens = getattr(settings, "max_position_embeddings", 512)
+    source.external = dataclasses.asdict(ExternalModel(parameters, settings.hidden_size, max_tokens))
+
+
+def store_tokenizers(
+    config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
+) -> tuple[Any, list[int]]:
+    """Save the tokenizers in the run folder. Returns the data's tokenizer and the tokens that end a response."""
+    main = sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
+    tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
+    if config.data.chat_template:
+        tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
+    tokenizer.save_pretrained(folder.tokenizer())
+    for name, source in sources.items():
+        if source.folder in (None, main.folder) and (source.external is None or source.folder is None):
+            continue
+        other = load_tokenizer(str(source.folder))
+        same = other.get_vocab() == tokenizer.get_vocab()
+        if name != "reward" and not same:
+            raise UserError(
+                f"{name}.path has another tokenizer than the actor, and must read the actor's tokens; "
+                "use a model of its family"
+            )
+        if name == "reward" and (
+            source.external or not same or other.chat_template not in (None, tokenizer.chat_template)
+        ):
+            source.own_tokenizer = True
+            other.save_pretrained(folder.tokenizer(name))
+            if source.external:
+                source.external["max_tokens"] = min(source.external["max_tokens"], other.model_max_length)
+    for name, source in sources.items():
+        reads_actors_tokens = source.external is None and not source.own_tokenizer and graph.generates
+        if reads_actors_tokens and source.config["vocab_size"] < main.config["vocab_size"]:
+            raise UserError(
+                f"the {name} has {source.config['vocab_size']} tokens, "
+                f"fewer than the {main.config['vocab_size']} that the actor samples from"
+            )
+    return tokenizer, _stop_tokens(config, graph, main, tokenizer, folder)
+
+
+def _stop_tokens(
+    config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any, folder: RunFolder
+) -> list[int]:
+    settings = main.config
+    if main.folder and (path := Path(main.folder) / "generation_config.json").exists():
+        settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
+        shutil.copyfile(path, folder.tokenizer() / path.name)
+    if graph.generates:
+        odd = [
+            f"{key}={settings[key]}"
+            for key, plain in _UNSUPPORTED_SAMPLING.items()
+            if settings.get(key) not in (None, plain)
+        ]
+        if odd and not config.generation.plain_sampling:
+            raise UserError(
+                f"the actor's generation config sets {', '.join(odd)}, which training cannot follow; "
+                "set generation.plain_sampling=true to sample without"
+            )
+        replaced = [
+            f"{key}={settings[key]}"
+            for key in _REPLACED_SAMPLING
+            if settings.get(key) not in (None, getattr(config.generation, key))
+        ]
+        if replaced:
+            warn(f"the generation.* keys replace the checkpoint's {', '.join(replaced)}")
+    listed = settings.get("eos_token_id")
+    return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None})

@@ -1,0 +1,73 @@
+"""Claims new run folders. An old run is never overwritten, and a refused one leaves nothing behind."""
+
+import itertools
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from real_hpc.errors import UserError
+from real_hpc.files import write_json
+from real_hpc.launchers.compose import Point
+from real_hpc.run_folder import FORMAT, RunFolder, sweep_file
+
+
+def _claim(path: Path) -> list[Path]:
+    """Returns the folders that it made, outermost first."""
+    made = [folder for folder in (*reversed(path.parents), path) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        if any(path.iterdir()):
+            raise FileExistsError
+        RunFolder(path).state.mkdir()  # only one of two launchers can do this
+    except FileExistsError:
+        raise UserError(
+            f"{path} is not empty. Choose another run_dir, or go on with `real-hpc resume {path}`"
+        ) from None
+    return made
+
+
+def _fresh_name(algorithm: str) -> Path:
+    stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{algorithm}"
+    names = (Path("runs", stem + f"-{number}" * (number > 1)).absolute() for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+@contextmanager
+def new_folders(points: list[Point]) -> Iterator[tuple[Path, list[RunFolder]]]:
+    """The run's or the sweep's folder, and a folder for each point. All are removed if the block fails."""
+    given = {point.config.run_dir for point in points}
+    if len(given) > 1:
+        raise UserError("run_dir must be the same for all points of a sweep; each gets a subfolder")
+    root = (
+        Path(name).expanduser().absolute()
+        if (name := given.pop())
+        else _fresh_name(points[0].config.algorithm.name)
+    )
+    made = _claim(root)
+    try:
+        folders = [RunFolder(root)]
+        if len(points) > 1:
+            names = [re.sub(r"[^\w.=@+,-]+", "_", point.label.replace(" ", ","))[:100] for point in points]
+            names = [
+                f"{number}-{name}" if names.count(name) > 1 or not name else name
+                for number, name in enumerate(names)
+            ]
+            labels = [point.label or name for point, name in zip(points, names)]
+            entries = [{"label": label, "folder": name} for label, name in zip(labels, names)]
+            write_json(sweep_file(root), {"format": FORMAT, "points": entries})
+            folders = [RunFolder(root / name) for name in names]
+        for point, folder in zip(points, folders):
+            point.config.run_dir = str(folder.path)
+            for part in (folder.inputs, folder.logs, folder.state):
+                part.mkdir(parents=True, exist_ok=True)
+        yield root, folders
+    except BaseException:
+        for entry in root.iterdir():
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        for path in reversed(made):
+            if not any(path.iterdir()):
+                path.rmdir()
+        raise

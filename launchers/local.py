@@ -1,0 +1,84 @@
+"""Runs a stage's ranks as processes of this machine, and waits for stages that run in the foreground."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from real_hpc.config import ClusterConfig
+from real_hpc.launchers.machines import threads_per_rank
+from real_hpc.processes import die_with_parent, kill_group
+from real_hpc.run_folder import RunFolder
+
+SAVE_SECONDS = 20
+"""How long a run gets to save after Ctrl-C."""
+STACK_SECONDS = 4
+
+
+def start_ranks(
+    stage: str, folder: RunFolder, cluster: ClusterConfig, nodes: int, work_dir: str
+) -> list[subprocess.Popen[bytes]]:
+    ranks, job = 1 if stage == "search" else nodes * cluster.node_size, uuid.uuid4().hex[:12]
+    shared = {
+        "OMP_NUM_THREADS": str(threads_per_rank(cluster)),
+        "PYTHONUNBUFFERED": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    processes = []
+    for rank in range(ranks):
+        environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
+        with (folder.logs / f"{stage}-{rank}.log").open("ab") as log:
+            # In sessions of their own, so that Ctrl-C reaches the launcher alone.
+            process = subprocess.Popen(
+                [sys.executable, "-m", f"real_hpc.jobs.{stage}", folder.path],
+                env=environment,
+                cwd=work_dir if Path(work_dir).is_dir() else None,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=die_with_parent,
+            )
+        processes.append(process)
+    return processes
+
+
+def _wait_up_to(processes: list[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and any(process.poll() is None for process in processes):
+        time.sleep(0.05)
+
+
+def wait_for(
+    processes: list[subprocess.Popen[bytes]], on_tick: Callable[[], None], worth_saving: Callable[[], bool]
+) -> tuple[int, int] | None:
+    """Returns the first rank that failed and its status. No process is left, whatever happens."""
+    try:
+        while True:
+            codes = [process.poll() for process in processes]
+            on_tick()
+            if failed := [(rank, code) for rank, code in enumerate(codes) if code]:
+                _wait_up_to(processes, STACK_SECONDS)
+                return min(failed, key=lambda entry: entry[1])
+            if None not in codes:
+                return None
+            time.sleep(0.1)
+    except KeyboardInterrupt:
+        if worth_saving():
+            print(
+                f"Saving, for up to {SAVE_SECONDS} s. Ctrl-C again stops at once.",
+                file=sys.stderr,
+                flush=True,
+            )
+            for process in processes:
+                process.send_signal(signal.SIGTERM)
+            _wait_up_to(processes, SAVE_SECONDS)
+        raise
+    finally:
+        for process in processes:
+            kill_group(process.pid)
+            process.wait()

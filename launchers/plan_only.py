@@ -1,0 +1,102 @@
+"""`real-hpc plan`: the search alone, from a measured profile if there is one, or else from a data sheet."""
+
+import os
+import shutil
+
+from rich.console import Console
+
+from real_hpc.algorithms import build_graph
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment, Inputs
+from real_hpc.files import read_json, write_json
+from real_hpc.launchers.chain import naming
+from real_hpc.launchers.compose import Point
+from real_hpc.launchers.fetch import find_models
+from real_hpc.launchers.folders import new_folders
+from real_hpc.launchers.foreground import run_in_foreground
+from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.settings import settle, settle_lengths
+from real_hpc.launchers.stages import jobs_for
+from real_hpc.planning.analytic import analytic_profile
+from real_hpc.planning.feasibility import NoFit
+from real_hpc.planning.planner import describe_plan, fixed_plan, make_plan
+from real_hpc.planning.profile import Profile
+from real_hpc.profiling.cache import cached_profile, load_profile
+from real_hpc.report.html import write_reports
+from real_hpc.report.terminal import print_plan, print_sweep
+from real_hpc.run_folder import RunFolder
+
+
+def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
+    """Without data, every prompt and response is taken at its full length."""
+    settle(config, needs_devices=False)
+    graph, cluster = build_graph(config), config.cluster
+    settle_lengths(config, graph)
+    if cluster.hardware is not None and cluster.device_memory_gb is None:
+        raise UserError("a data sheet in cluster.hardware also needs cluster.device_memory_gb")
+    measures_here = cluster.launcher == "local" and cluster.hardware is None
+    inputs = Inputs(find_models(config, graph, for_planning=True, weights=False), work_dir=os.getcwd())
+    if measures_here and any(source.external and source.folder for source in inputs.models.values()):
+        inputs.models = find_models(config, graph, for_planning=True)  # a classifier is timed as it is
+    if measures_here or (cluster.launcher == "slurm" and shutil.which("sinfo")):
+        inputs.hardware, inputs.device_memory_bytes = describe_hardware(cluster)
+    return Experiment(folder, config, inputs)
+
+
+def profile_to_plan_with(experiment: Experiment) -> Profile:
+    cluster = experiment.config.cluster
+    if profile := cached_profile(experiment):
+        return profile
+    if cluster.hardware is not None:
+        return analytic_profile(
+            experiment.workload, cluster.hardware, int((cluster.device_memory_gb or 0) * 2**30)
+        )
+    if cluster.launcher != "local":
+        raise UserError(
+            "this cluster has no measured profile of these models yet. "
+            "Use cluster=dgx_h100 or cluster=dgx_a100, "
+            "or give its data sheet in cluster.hardware (see docs/planning.md)"
+        )
+    if run_in_foreground(jobs_for([experiment], execute=False)):
+        raise UserError("profiling this machine failed")
+    return load_profile(experiment)
+
+
+def _plan(experiment: Experiment, label: str) -> None:
+    settings, workload, profile = (
+        experiment.config.plan,
+        experiment.workload,
+        profile_to_plan_with(experiment),
+    )
+    limit_bytes = experiment.memory_limit_bytes(profile.device_memory_bytes)
+    assert limit_bytes is not None
+    if settings.needs_profile:
+        with Console(stderr=True).status(f"searching {label}".replace("[", "(")):
+            document = make_plan(settings, workload, profile, limit_bytes)
+    else:
+        document = describe_plan(fixed_plan(settings, workload), workload, profile, limit_bytes)
+    write_json(experiment.folder.plan, document)
+
+
+def plan_points(points: list[Point]) -> int:
+    with new_folders(points) as (root, folders):
+        experiments = []
+        for point, folder in zip(points, folders):
+            with naming(point):
+                experiments.append(experiment_to_plan(point.config, folder))
+                experiments[-1].save()
+        for point, experiment in zip(points, experiments):
+            with naming(point):
+                try:
+                    _plan(experiment, point.label)
+                except NoFit as error:
+                    if len(points) == 1:
+                        raise
+                    write_json(
+                        experiment.folder.failure,
+                        {"stage": "search", "cause": str(error), "does_not_fit": True},
+                    )
+    print_sweep(root) if len(points) > 1 else print_plan(read_json(folders[0].plan))
+    print(f"Written: {write_reports(root)}" + f" and {folders[0].plan}" * (len(points) == 1))
+    return 0

@@ -1,0 +1,122 @@
+"""Everything that can be known before queueing is checked here, and stored in the run folder."""
+
+import dataclasses
+import hashlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from real_hpc.algorithms import build_graph
+from real_hpc.config import Config
+from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
+from real_hpc.data.sources import embedded_path, numbering
+from real_hpc.data.store import RowStore
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment, Inputs
+from real_hpc.files import write_json
+from real_hpc.launchers.fetch import find_models, store_tokenizers
+from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.settings import settle, settle_lengths
+from real_hpc.planning.feasibility import check_anything_fits, overflow_message
+from real_hpc.planning.planner import describe_plan, fixed_plan
+from real_hpc.planning.simulator import estimate_memory
+from real_hpc.profiling.cache import cached_profile
+from real_hpc.rewards.functions import FunctionPool
+from real_hpc.run_folder import RunFolder
+from real_hpc.shapes import ModelShape
+
+SYNTHETIC_BATCHES = 4
+
+
+def prepare_run(config: Config, folder: RunFolder) -> Experiment:
+    settle(config)
+    if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
+        raise UserError("logging.wandb_project needs `pip install wandb`")
+    graph = build_graph(config)
+    settle_lengths(config, graph)
+    if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
+        warn(f"algorithm={config.algorithm.name} does not use reward.function")
+    inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
+    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config.cluster)
+    tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
+    experiment = Experiment(folder, config, inputs)
+    inputs.data = _prepare_data(experiment, tokenizer)
+    if config.reward.function and config.reward.trial and "reward" in graph.models:
+        _try_reward_functions(experiment, tokenizer)
+    if document := plan_before_queueing(experiment):
+        write_json(folder.plan, document)
+    experiment.save()
+    return experiment
+
+
+def file_digest(source: str) -> str | None:
+    if not Path(source).is_file():
+        return None
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
+    config, graph, folder = experiment.config, experiment.graph, experiment.folder
+    settings, context = config.data, config.context_length
+    kind = next((key for key in graph.data_keys if key != "prompt"), "prompt")
+    shapes = Experiment(folder, config, experiment.inputs).workload.shapes
+    own_tokens = [shape for name, shape in shapes.items() if not experiment.inputs.models[name].own_tokenizer]
+    vocab = min(
+        (shape.vocab for shape in own_tokens if isinstance(shape, ModelShape)), default=len(tokenizer)
+    )
+    if settings.synthetic:
+        if settings.path or settings.eval_path:
+            raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
+        limits = Limits(config.max_prompt_length or context // 2, context, vocab)
+        rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
+        return {"train": synthesize(rows, responses, limits, config.seed, folder.rows("train"))}
+    limits = Limits(config.max_prompt_length or context, context, vocab)
+    sources = {
+        "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)
+    }
+    if settings.eval_path:
+        sources["eval"] = settings.eval_path, settings.eval_split
+    summaries = {}
+    for name, (source, split) in sources.items():
+        summaries[name] = prepare(source, split, settings, kind, tokenizer, limits, folder.rows(name))
+        summaries[name].sha256 = file_digest(source)
+    return summaries
+
+
+def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
+    """A wrong name, signature or column shows on the first row, whatever the response."""
+    settings, text = experiment.config.reward, "The answer is 42."
+    pool = FunctionPool(dataclasses.replace(settings, workers=1))
+    try:
+        for split, summary in experiment.inputs.data.items():
+            [row] = RowStore(experiment.folder.rows(split), None).take(range(1))
+            cells = dict.fromkeys(summary.columns) | row.cells
+            count = experiment.config.algorithm.group_size
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            place = f"a trial response to {summary.source}, {numbering(summary.source)} {row.number}"
+            pool.score(
+                [{"prompt": row.prompt, "texts": [text] * count, "ids": [ids] * count, "cells": cells}],
+                [place],
+            )
+    finally:
+        pool.close()
+
+
+def plan_before_queueing(experiment: Experiment) -> dict[str, Any] | None:
+    """The contents of plan.json for a given plan. For one to be searched, a check that any can fit."""
+    workload, profile = experiment.workload, cached_profile(experiment)
+    limit_bytes = experiment.memory_limit_bytes(profile and profile.device_memory_bytes)
+    if experiment.config.plan.needs_profile:
+        if limit_bytes:
+            check_anything_fits(workload, limit_bytes)
+        return None
+    plan = fixed_plan(experiment.config.plan, workload)
+    if limit_bytes and (problem := overflow_message(estimate_memory(workload, plan), limit_bytes)):
+        raise UserError(
+            f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, "
+            "or recompute or offload; "
+            "or use plan=search; or raise cluster.usable_memory to try it anyway"
+        )
+    return describe_plan(plan, workload, profile, limit_bytes)

@@ -1,0 +1,161 @@
+"""`real-hpc resume`: go on from the last checkpoint, under the same plan unless something calls for another."""
+
+import copy
+import fcntl
+import itertools
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.files import last_lines, read_json, write_json
+from real_hpc.launchers.chain import queue, see_through
+from real_hpc.launchers.compose import config_keys, override_config
+from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.prepare import file_digest, plan_before_queueing
+from real_hpc.launchers.settings import settle, value_of
+from real_hpc.launchers.stages import jobs_for
+from real_hpc.launchers.status import ACTIVE, run_status
+from real_hpc.planning.plan import read_plan
+from real_hpc.planning.planner import describe_plan, plan_checksum
+from real_hpc.profiling.cache import cached_profile
+from real_hpc.report.progress import iterations_done
+from real_hpc.run_folder import RunFolder, runs_in
+
+# Settings that leave the stored data, the models and the saved state valid.
+_MAY_CHANGE = (
+    "iterations", "cluster.", "plan.", "profile.", "checkpoint.", "evaluation.", "logging.", "runtime.", "optimizer.",
+    "reward.timeout_seconds", "reward.workers", "reward.error_score",
+)  # fmt: skip
+_SHAPES_THE_PLAN = (
+    "cluster.nodes",
+    "cluster.devices_per_node",
+    "cluster.device",
+    "cluster.device_memory_gb",
+    "cluster.usable_memory",
+)
+
+
+def _changed_experiment(
+    folder: RunFolder, overrides: list[str], config_dir: str | None
+) -> tuple[Experiment, bool]:
+    """The run with its overrides, checked but not yet stored, and whether it needs a new plan."""
+    stored = Experiment.load(folder)
+    if not stored.inputs.data:
+        raise UserError(
+            f"{folder.path} holds only a plan; run it with `real-hpc run ... plan.file={folder.plan}`"
+        )
+    config = override_config(stored.config, overrides, config_dir)
+    settle(config)
+    changed = [key for key in config_keys() if value_of(config, key) != value_of(stored.config, key)]
+    if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE)]:
+        raise UserError(
+            f"{fixed[0]} cannot change in the middle of a run; start a new one, "
+            "with actor.path at this one's model/"
+        )
+    asked = [
+        key
+        for key in (override.lstrip("+").partition("=")[0] for override in overrides)
+        if key.split(".")[0] == "plan"
+    ]
+    replan = bool(asked) or any(key in _SHAPES_THE_PLAN for key in changed)
+    if replan and "plan.file" not in asked:
+        config.plan.file = None
+    inputs = copy.deepcopy(stored.inputs)
+    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config.cluster)
+    if replan and (
+        lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
+    ):
+        inputs.measured_response = sum(lengths) / len(lengths) if all(lengths) else None
+    experiment = Experiment(folder, config, inputs)
+    saved = [int(path.name.split("-")[1]) for path in folder.saved_checkpoints()]
+    if saved and experiment.iterations < saved[-1]:
+        raise UserError(f"iterations={experiment.iterations} is fewer than the {saved[-1]} that are done")
+    return experiment, replan
+
+
+def _report_changed_inputs(experiment: Experiment) -> None:
+    for summary in experiment.inputs.data.values():
+        if summary.sha256 and file_digest(summary.source) != summary.sha256:
+            warn(
+                f"{summary.source} has changed since the run began; "
+                "the run goes on with its own copy of the earlier rows"
+            )
+    for name, source in experiment.inputs.models.items():
+        loaded_again = name not in experiment.graph.trainers or not experiment.folder.saved_checkpoints()
+        if source.folder and loaded_again and not Path(source.folder).is_dir():
+            raise UserError(f"the {name} was in {source.folder}, which is gone; put it back there")
+
+
+def _next_plan(experiment: Experiment, replan: bool) -> dict[str, Any] | None:
+    """The contents of plan.json, or None if a search has to write it."""
+    folder = experiment.folder
+    if replan or not folder.plan.exists():
+        return plan_before_queueing(experiment)
+    plan, document = read_plan(folder.plan, experiment.workload), read_json(folder.plan)
+    if (document.get("estimate") or {}).get("of_calls") == plan_checksum(plan):
+        return document
+    profile = cached_profile(experiment)
+    return describe_plan(
+        plan,
+        experiment.workload,
+        profile,
+        experiment.memory_limit_bytes(profile and profile.device_memory_bytes),
+    )
+
+
+def _store(experiment: Experiment, document: dict[str, Any] | None) -> None:
+    folder = experiment.folder
+    if folder.plan.exists() and document != read_json(folder.plan):
+        names = (folder.inputs / f"earlier-plan-{number}.json" for number in itertools.count(1))
+        folder.plan.rename(next(name for name in names if not name.exists()))
+    if document is not None:
+        write_json(folder.plan, document)
+    experiment.save()
+    for entry in folder.state.iterdir():
+        if entry.name != "resume.lock":
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+@contextmanager
+def _only_launcher(folders: list[RunFolder]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for folder in folders:
+            folder.state.mkdir(exist_ok=True)
+            lock = stack.enter_context((folder.state / "resume.lock").open("w"))
+            # Some cluster file systems have no locks. The job's own claim on the folder still holds there.
+            with suppress(OSError):
+                try:
+                    fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except (BlockingIOError, PermissionError):
+                    raise UserError(f"{folder.path} is being resumed by another command") from None
+        yield
+
+
+def resume(path: Path, overrides: list[str], config_dir: str | None = None) -> int:
+    folders = list(runs_in(path).values())
+    with _only_launcher(folders):
+        due = []
+        for folder in folders:
+            if run_status(folder)["state"] in ACTIVE:
+                if len(folders) == 1:
+                    raise UserError(
+                        f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"
+                    )
+                continue
+            experiment, replan = _changed_experiment(folder, overrides, config_dir)
+            if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
+                _report_changed_inputs(experiment)
+                due.append((experiment, _next_plan(experiment, replan)))
+        if not due:
+            print("Nothing to resume. To train a finished run further, give it more iterations=.")
+            return 0
+        for experiment, document in due:
+            _store(experiment, document)
+        jobs = jobs_for([experiment for experiment, _ in due])
+        queued, scripts = queue(path, jobs)
+        return 0 if queued else see_through(path, jobs, scripts)

@@ -1,0 +1,50 @@
+"""Asks Slurm about jobs. The queue comes first: accounting lags it, and some sites have none."""
+
+import logging
+import subprocess
+from dataclasses import dataclass
+
+from real_hpc.errors import UserError
+
+TIMEOUT_SECONDS = 60
+
+
+def ask_slurm(*command: str) -> str:
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
+    except FileNotFoundError:
+        raise UserError(f"{command[0]} was not found; run this on a Slurm login node") from None
+    except subprocess.TimeoutExpired:
+        raise UserError(f"{command[0]} did not answer in {TIMEOUT_SECONDS} s") from None
+    if result.returncode:
+        raise UserError(f"{command[0]} failed: {result.stderr.strip()}")
+    return result.stdout
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    reason: str
+    time_left: str
+    name: str
+
+
+def queued_jobs() -> list[QueuedJob]:
+    """This user's pending and running jobs. The tasks of an array share its id."""
+    lines = ask_slurm("squeue", "--me", "--all", "--noheader", "--format=%F|%T|%r|%L|%j").splitlines()
+    return [QueuedJob(*line.split("|", 4)) for line in lines if line.count("|") >= 4]
+
+
+def final_states(job_id: str) -> set[str]:
+    """How a job, or the tasks of an array, ended; empty without accounting."""
+    from submitit.slurm.slurm import SlurmInfoWatcher
+
+    try:
+        listed = ask_slurm("sacct", "--format=JobID,State,NodeList", "--parsable2", f"--jobs={job_id}")
+    except UserError as error:
+        logging.getLogger(__name__).debug("no accounting: %s", error)
+        return set()
+    return {
+        info["State"].split()[0] for info in SlurmInfoWatcher().read_info(listed).values() if info["State"]
+    }

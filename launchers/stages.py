@@ -1,0 +1,60 @@
+"""The jobs that some runs still need, in order. The points of a sweep share their profiling."""
+
+import json
+from dataclasses import dataclass, field
+
+from real_hpc.experiment import Experiment
+from real_hpc.files import write_json
+from real_hpc.profiling.cache import Unit, group_into_tasks, missing_units, unit_path
+from real_hpc.run_folder import FORMAT
+
+
+@dataclass(eq=False)
+class Job:
+    stage: str
+    experiment: Experiment
+    nodes: int
+    after: "Job | None" = None
+    tasks: int = 1
+    serves: list[Experiment] = field(default_factory=list)
+    """The runs that wait for it."""
+
+
+def _profile_jobs(experiments: list[Experiment]) -> list[Job]:
+    """One array for the runs that use one kind of node. It lives in the first one's folder."""
+    alike: dict[str, list[tuple[Experiment, list[Unit]]]] = {}
+    for experiment in experiments:
+        if units := missing_units(experiment):
+            config = experiment.config
+            key = json.dumps(
+                [
+                    experiment.inputs.hardware,
+                    config.cluster.device,
+                    config.cluster.node_size,
+                    config.profile.cache_dir,
+                ]
+            )
+            alike.setdefault(key, []).append((experiment, units))
+    jobs = []
+    for members in alike.values():
+        owner = members[0][0]
+        units = list({unit_path("", unit): unit for _, units in members for unit in units}.values())
+        tasks = group_into_tasks(units)
+        write_json(owner.folder.profile_tasks, {"format": FORMAT, "tasks": tasks})
+        nodes = 2 if any(unit["kind"] == "network" for unit in units) else 1
+        jobs.append(
+            Job("profile", owner, nodes, tasks=len(tasks), serves=[experiment for experiment, _ in members])
+        )
+    return jobs
+
+
+def jobs_for(experiments: list[Experiment], *, execute: bool = True) -> list[Job]:
+    unplanned = [experiment for experiment in experiments if not experiment.folder.plan.exists()]
+    profiles = _profile_jobs(unplanned)
+    jobs = list(profiles)
+    for experiment in experiments if execute else []:
+        last = next((job for job in profiles if any(served is experiment for served in job.serves)), None)
+        if not experiment.folder.plan.exists():
+            jobs.append(last := Job("search", experiment, 1, last, serves=[experiment]))
+        jobs.append(Job("execute", experiment, experiment.config.cluster.nodes, last, serves=[experiment]))
+    return jobs

@@ -1,0 +1,200 @@
+"""`real-hpc status` and `real-hpc cancel`, for a run or a sweep."""
+
+import json
+import shutil
+import socket
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from real_hpc.errors import UserError
+from real_hpc.files import last_lines, read_json
+from real_hpc.launchers.scripts import job_name
+from real_hpc.launchers.slurm_queue import QueuedJob, ask_slurm, final_states, queued_jobs
+from real_hpc.report.progress import progress_of
+from real_hpc.report.terminal import print_sweep
+from real_hpc.run_folder import FORMAT, RunFolder, runs_in, sweep_file
+from real_hpc.runtime.attempt import describe_failure
+
+ACTIVE = ("pending", "running")
+_QUIET_ENDS = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
+
+
+def _launch_record(folder: RunFolder) -> dict[str, Any]:
+    if folder.jobs.exists():
+        return read_json(folder.jobs, newest_format=FORMAT)
+    # Rendered scripts that went to plain sbatch are found by their job names.
+    stages = [
+        stage for stage in ("profile", "search", "execute") if (folder.scripts / f"{stage}.sbatch").exists()
+    ]
+    entries = {stage: {"name": job_name(folder, stage), "folder": str(folder.path)} for stage in stages}
+    return {"launcher": "slurm" if stages else None, "stages": entries}
+
+
+def _launcher_process(record: dict[str, Any]) -> psutil.Process | None:
+    if record["launcher"] != "foreground" or record["host"] != socket.gethostname():
+        return None
+    try:
+        process = psutil.Process(record["pid"])
+        alive = (
+            abs(process.create_time() - record["created"]) < 1 and process.status() != psutil.STATUS_ZOMBIE
+        )
+    except psutil.Error:
+        return None
+    return process if alive else None
+
+
+def _in_queue(entry: dict[str, Any], queue: list[QueuedJob]) -> list[QueuedJob]:
+    return [job for job in queue if job.name == entry["name"] and job.id == entry.get("id", job.id)]
+
+
+def _queue_for(folders: list[RunFolder]) -> list[QueuedJob]:
+    """Slurm is asked only about runs that may still be in it."""
+    open_runs = [folder for folder in folders if _launch_record(folder)["launcher"] == "slurm"]
+    if not open_runs or (
+        not shutil.which("squeue") and all(folder.finished.exists() for folder in open_runs)
+    ):
+        return []
+    return queued_jobs()
+
+
+def _stage_status(
+    folder: RunFolder, stage: str, record: dict[str, Any], queue: list[QueuedJob]
+) -> dict[str, Any]:
+    entry = record["stages"][stage]
+    status: dict[str, Any] = {"job_id": entry.get("id")}
+    if record["launcher"] == "slurm" and (jobs := _in_queue(entry, queue)):
+        job = next((job for job in jobs if job.state != "PENDING"), jobs[0])
+        if job.state == "PENDING":
+            return {"job_id": job.id, "state": "pending", "reason": job.reason}
+        return {"job_id": job.id, "state": "running", "job_time_left": job.time_left}
+    if entry.get("running") and (
+        _launcher_process(record) or (record["host"] != socket.gethostname() and folder.is_being_written())
+    ):
+        return status | {"state": "running"}
+    if folder.finished.exists() or (stage != "execute" and folder.plan.exists()):
+        return status | {"state": "done"}
+    home = RunFolder(entry["folder"]) if stage == "profile" else folder
+    if home.failure.exists() and (failure := read_json(home.failure))["stage"] == stage:
+        return status | {"state": "failed", "failure": failure}
+    ends = final_states(entry["id"]) if "id" in entry else set()
+    if bad := sorted(ends - _QUIET_ENDS):
+        logs = sorted(home.logs.glob(f"{stage}-{entry['id']}*.log"), key=lambda path: len(path.name))
+        said = "".join(f": {line}" for log in logs[:1] for line in last_lines(log)[-1:])
+        failure = {
+            "stage": stage,
+            "cause": f"Slurm reports {', '.join(bad)}{said}",
+            "log": str(logs[0] if logs else home.logs),
+        }
+        return status | {"state": "failed", "failure": failure}
+    return status | {"state": "cancelled" if folder.cancelled.exists() or "CANCELLED" in ends else "ended"}
+
+
+def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[str, Any]:
+    record = _launch_record(folder)
+    queue = _queue_for([folder]) if queue is None else queue
+    stages = {stage: _stage_status(folder, stage, record, queue) for stage in record["stages"]}
+    # A stage that left no word is judged by those around it.
+    names = list(stages)
+    for index, name in enumerate(names):
+        before = [stages[other]["state"] for other in names[:index]]
+        after = [stages[other] for other in names[index + 1 :]]
+        if stages[name]["state"] != "ended":
+            continue
+        if {"failed", "cancelled"} & set(before):
+            stages[name]["state"] = "cancelled"
+        elif after and after[0]["state"] in (*ACTIVE, "failed"):
+            stages[name]["state"] = "done"
+        elif _launcher_process(record) and not folder.requeue.exists():
+            stages[name]["state"] = "pending"
+        elif not any(RunFolder(record["stages"][name]["folder"]).logs.glob(f"{name}-*")):
+            stages[name]["state"] = "not started"
+        elif name == "execute" and folder.requeue.exists():
+            stages[name]["state"] = "stopped"
+        else:
+            cause = "the job ended without finishing or saying why, as after a kill or a node's failure"
+            stages[name] |= {
+                "state": "failed",
+                "failure": {"stage": name, "cause": cause, "log": str(folder.logs)},
+            }
+    states = [stage["state"] for stage in stages.values()]
+    order = ("running", "pending", "failed", "cancelled", "stopped", "not started", "done")
+    failures = [stage.pop("failure") for stage in stages.values() if "failure" in stage]
+    overall = next((state for state in order if state in states), "planned")
+    return {
+        "run_dir": str(folder.path),
+        "state": overall,
+        "stages": stages,
+        **progress_of(folder),
+        "failure": next(iter(failures), None),
+    }
+
+
+def _print_run(label: str, status: dict[str, Any]) -> None:
+    print(f"{label or status['run_dir']}: {status['state']}")
+    for name, stage in status["stages"].items():
+        notes = {
+            "job {}": stage["job_id"],
+            "waiting for: {}": stage.get("reason"),
+            "{} left in the job": stage.get("job_time_left"),
+        }
+        print(
+            f"  {name:<8} {stage['state']:<10}",
+            *(text.format(value) for text, value in notes.items() if value),
+            sep="  ",
+        )
+    if status["iterations"]:
+        left = status["seconds_left"]
+        forecast = f", about {left / 60:.1f} min of work left" if left else ""
+        print(f"  iteration {status['iteration']} of {status['iterations']}{forecast}")
+    if failure := status["failure"]:
+        print(f"  {describe_failure(failure)}\n  log: {failure['log']}")
+    if status["state"] in ("failed", "cancelled", "stopped"):
+        print(f"  go on with: real-hpc resume {status['run_dir']}")
+
+
+def print_status(path: Path, as_json: bool) -> int:
+    runs = runs_in(path)
+    queue = _queue_for(list(runs.values()))
+    statuses = {label: run_status(folder, queue) for label, folder in runs.items()}
+    is_sweep = sweep_file(path).exists()
+    if as_json:
+        print(json.dumps({"run_dir": str(path), "points": statuses} if is_sweep else statuses[""], indent=1))
+        return 0
+    for label, status in statuses.items():
+        _print_run(label, status)
+    if is_sweep:
+        print_sweep(path)
+    return 0
+
+
+def cancel(path: Path) -> int:
+    folders = list(runs_in(path).values())
+    # One point of a sweep must leave the profiling that the other points wait for.
+    is_point = not sweep_file(path).exists() and sweep_file(path.parent).exists()
+    queue, ids, launchers = _queue_for(folders), set(), {}
+    for folder in folders:
+        if run_status(folder, queue)["state"] not in ACTIVE:
+            continue
+        record = _launch_record(folder)
+        if record["launcher"] == "slurm":
+            entries = [
+                entry for stage, entry in record["stages"].items() if not (is_point and stage == "profile")
+            ]
+            ids |= {job.id for entry in entries for job in _in_queue(entry, queue)}
+        elif process := _launcher_process(record):
+            launchers[process.pid] = process
+        else:
+            raise UserError(f"{folder.path} is running from {record['host']}; cancel it there")
+        folder.cancelled.touch()
+    if ids:
+        ask_slurm("scancel", *sorted(ids, key=int, reverse=True))
+    for process in launchers.values():
+        process.terminate()
+    cancelled = [
+        *(f"job {job_id}" for job_id in sorted(ids, key=int)),
+        *(f"process {pid}" for pid in launchers),
+    ]
+    print(f"Cancelled {', '.join(cancelled)}." if cancelled else "Nothing is running.")
+    return 0
