@@ -22,11 +22,13 @@ _OTHER_FORMATS = ["*/*", "consolidated*"]
 # Settings of generation_config.json that change which tokens come out, with their neutral values.
 _REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
 _UNSUPPORTED_SAMPLING = {
-    "repetition_penalty": 1, "no_repeat_ngram_size": 0, "min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
-    "num_beams": 1, "min_length": 0, "min_new_tokens": 0, "bad_words_ids": [], "suppress_tokens": [],
-    "begin_suppress_tokens": [], "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": None,
-    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
-}  # fmt: skip
+    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), []),
+    **dict.fromkeys(("sequence_bias", "stop_strings", "exponential_decay_length_penalty"), []),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+}
 
 
 def _local_folder(key: str, name: str, *, weights: bool) -> Path:
@@ -167,7 +169,7 @@ def _describe_classifier(source: ModelSource, label: str | None) -> None:
 def store_tokenizers(
     config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
 ) -> tuple[Any, list[int]]:
-    """Save the tokenizers in the run folder. Returns the data's tokenizer and the tokens that end a response."""
+    """Save the tokenizers in the run folder. Returns the data's, and the tokens that end a response."""
     main = sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
     tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
     if config.data.chat_template:

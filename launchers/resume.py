@@ -1,4 +1,4 @@
-"""`real-hpc resume`: go on from the last checkpoint, under the same plan unless something calls for another."""
+"""`real-hpc resume`: go on from the last checkpoint, under the same plan where that can be."""
 
 import copy
 import fcntl
@@ -28,9 +28,19 @@ from real_hpc.run_folder import RunFolder, runs_in
 
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
-    "iterations", "cluster.", "plan.", "profile.", "checkpoint.", "evaluation.", "logging.", "runtime.", "optimizer.",
-    "reward.timeout_seconds", "reward.workers", "reward.error_score",
-)  # fmt: skip
+    "iterations",
+    "cluster.",
+    "plan.",
+    "profile.",
+    "checkpoint.",
+    "evaluation.",
+    "logging.",
+    "runtime.",
+    "optimizer.",
+    "reward.timeout_seconds",
+    "reward.workers",
+    "reward.error_score",
+)
 _SHAPES_THE_PLAN = (
     "cluster.nodes",
     "cluster.devices_per_node",
@@ -136,26 +146,33 @@ def _only_launcher(folders: list[RunFolder]) -> Iterator[None]:
         yield
 
 
+def prepare_resume(
+    folders: list[RunFolder], overrides: list[str], config_dir: str | None = None
+) -> list[Experiment]:
+    """Check all runs, then store their new settings. Returns those with work left."""
+    due = []
+    for folder in folders:
+        if run_status(folder)["state"] in ACTIVE:
+            if len(folders) == 1:
+                raise UserError(
+                    f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"
+                )
+            continue
+        experiment, replan = _changed_experiment(folder, overrides, config_dir)
+        if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
+            _report_changed_inputs(experiment)
+            due.append((experiment, _next_plan(experiment, replan)))
+    for experiment, document in due:
+        _store(experiment, document)
+    return [experiment for experiment, _ in due]
+
+
 def resume(path: Path, overrides: list[str], config_dir: str | None = None) -> int:
     folders = list(runs_in(path).values())
     with _only_launcher(folders):
-        due = []
-        for folder in folders:
-            if run_status(folder)["state"] in ACTIVE:
-                if len(folders) == 1:
-                    raise UserError(
-                        f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"
-                    )
-                continue
-            experiment, replan = _changed_experiment(folder, overrides, config_dir)
-            if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
-                _report_changed_inputs(experiment)
-                due.append((experiment, _next_plan(experiment, replan)))
-        if not due:
+        jobs = jobs_for(prepare_resume(folders, overrides, config_dir))
+        if not jobs:
             print("Nothing to resume. To train a finished run further, give it more iterations=.")
             return 0
-        for experiment, document in due:
-            _store(experiment, document)
-        jobs = jobs_for([experiment for experiment, _ in due])
         queued, scripts = queue(path, jobs)
         return 0 if queued else see_through(path, jobs, scripts)

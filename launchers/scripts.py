@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from real_hpc.config import ClusterConfig, Config
 from real_hpc.errors import UserError
@@ -17,22 +18,22 @@ from real_hpc.run_folder import RunFolder
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
-class _Quoted(str):
-    """Text that is already safe where it is put."""
+def _for_shell(value: Any) -> Markup:
+    """One shell word on one line, so that it is harmless in a comment too.
+
+    Jinja marks what it has already rendered, such as `super()`, as Markup, which passes unchanged.
+    """
+    if isinstance(value, Markup):
+        return value
+    if not _CONTROL.search(text := str(value)):
+        return Markup(shlex.quote(text))
+    return Markup("$'" + re.sub(r"[\x00-\x1f\x7f'\\]", lambda match: f"\\x{ord(match[0]):02x}", text) + "'")
 
 
-def _for_shell(value: Any) -> str:
-    """One shell word on one line, so that it is harmless in a comment too."""
-    text = str(value)
-    if isinstance(value, _Quoted) or not _CONTROL.search(text):
-        return text if isinstance(value, _Quoted) else shlex.quote(text)
-    return "$'" + re.sub(r"[\x00-\x1f\x7f'\\]", lambda match: f"\\x{ord(match[0]):02x}", text) + "'"
-
-
-def _for_directive(value: Any) -> _Quoted:
+def _for_directive(value: Any) -> Markup:
     """sbatch reads quotes and backslashes, expands nothing, and has no way to write a line break."""
     text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], str(value))
-    return _Quoted(
+    return Markup(
         text if re.fullmatch(r"[\w%@+=:,./-]+", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
     )
 
@@ -48,11 +49,12 @@ def render(template: str, template_dir: str | None, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
         undefined=jinja2.StrictUndefined,
+        autoescape=True,
         finalize=_for_shell,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters |= {"directive": _for_directive, "raw": _Quoted}
+    environment.filters |= {"directive": _for_directive, "raw": Markup}
     try:
         return environment.get_template(template).render(values)
     except jinja2.TemplateSyntaxError as error:

@@ -27,15 +27,18 @@ _CHOICES = {
     "plan.name": ("search", "heuristic", "symmetric", "deepspeed_chat", "openrlhf", "nemo_aligner", "verl"),
     "logging.wandb_mode": ("offline", "online"),
 }
-_POSITIVE = """iterations batch_size tokens_per_iteration context_length max_prompt_length generation.max_new_tokens
-    generation.top_p algorithm.minibatches algorithm.group_size algorithm.kl_target algorithm.kl_horizon
-    algorithm.reward_clip algorithm.beta algorithm.value_clip algorithm.clip algorithm.clip_high
-    reward.timeout_seconds reward.workers optimizer.eps cluster.nodes cluster.devices_per_node
-    cluster.device_memory_gb cluster.usable_memory cluster.time_minutes cluster.signal_seconds plan.seconds plan.tp
-    plan.pp plan.micro_batches checkpoint.keep evaluation.every runtime.stuck_seconds runtime.silence_seconds
-    runtime.startup_seconds cluster.hardware.tflops cluster.hardware.memory_gb_per_s
-    cluster.hardware.link_gb_per_s cluster.hardware.network_gb_per_s cluster.hardware.host_gb_per_s"""
-_NOT_NEGATIVE = """seed plan.seed generation.temperature generation.top_k algorithm.kl_coef algorithm.gamma
+_POSITIVE = """
+    iterations batch_size tokens_per_iteration context_length max_prompt_length
+    generation.max_new_tokens generation.top_p algorithm.minibatches algorithm.group_size
+    algorithm.kl_target algorithm.kl_horizon algorithm.reward_clip algorithm.beta algorithm.value_clip
+    algorithm.clip algorithm.clip_high reward.timeout_seconds reward.workers optimizer.eps
+    cluster.nodes cluster.devices_per_node cluster.device_memory_gb cluster.usable_memory
+    cluster.time_minutes cluster.signal_seconds plan.seconds plan.tp plan.pp plan.micro_batches
+    checkpoint.keep evaluation.every runtime.stuck_seconds runtime.silence_seconds runtime.startup_seconds
+    cluster.hardware.tflops cluster.hardware.memory_gb_per_s cluster.hardware.link_gb_per_s
+    cluster.hardware.network_gb_per_s cluster.hardware.host_gb_per_s"""
+_NOT_NEGATIVE = """
+    seed plan.seed generation.temperature generation.top_k algorithm.kl_coef algorithm.gamma
     algorithm.gae_lambda optimizer.lr optimizer.critic_lr optimizer.weight_decay optimizer.max_grad_norm
     optimizer.warmup_updates optimizer.final_lr_ratio optimizer.beta1 optimizer.beta2 checkpoint.every"""
 _AT_MOST = {

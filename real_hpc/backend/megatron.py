@@ -13,6 +13,7 @@ from torch import Tensor
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\..*")
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
 with warnings.catch_warnings():
     # Megatron warns about each optional NVIDIA package that is missing.
     warnings.simplefilter("ignore")

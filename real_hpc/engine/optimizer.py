@@ -1,7 +1,7 @@
 """AdamW with float32 master weights, sharded over data-parallel ranks by Megatron."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -45,8 +45,19 @@ class StatePiece(NamedTuple):
 
 
 class _DataParallel(DistributedDataParallel):
-    """With one replica there is nothing to exchange, but gloo would still copy every buffer."""
+    def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
+        hook = super()._make_backward_post_hook(parameter)
 
+        def after_backward(*unused: Any) -> None:
+            # A gradient that went straight to main_grad leaves no .grad. Megatron's hook insists on
+            # one, and drops it unread once this flag is set.
+            if parameter.grad is None:
+                parameter.grad, parameter.grad_added_to_main_grad = parameter.data, True
+            hook(*unused)
+
+        return after_backward
+
+    # With one replica there is nothing to exchange, but gloo would still copy every buffer.
     def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
         if self.dp_group.size() > 1:
             super().finish_grad_sync(force_all_reduce)

@@ -20,12 +20,6 @@ def _own_ids(ids: Tensor, span: range) -> tuple[Tensor, Tensor]:
     return local.clamp(0, len(span) - 1), (local >= 0) & (local < len(span))
 
 
-def _gradient_total(weight: Any) -> Tensor:
-    # Megatron's hook wants some .grad, and drops it unread once this flag is set.
-    weight.grad, weight.grad_added_to_main_grad = weight.data, True
-    return weight.main_grad
-
-
 class Embed(torch.autograd.Function):
     """This rank's part of the embeddings: zeros for tokens that another rank holds."""
 
@@ -39,7 +33,7 @@ class Embed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
         rows, own = ctx.saved_tensors
-        _gradient_total(ctx.weight).index_put_((rows,), (gradient * own[:, None]).float(), accumulate=True)
+        ctx.weight.main_grad.index_put_((rows,), (gradient * own[:, None]).float(), accumulate=True)
         return None, None, None
 
 
@@ -78,7 +72,7 @@ class LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, rows, own, peak, log_total, kept = ctx.saved_tensors
-        weight, total = ctx.weight[: len(ctx.span)], _gradient_total(ctx.weight)[: len(ctx.span)]
+        weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
         gradient = gradient / ctx.temperature
         hidden_gradient = torch.empty_like(hidden)
         chunk = logit_rows(len(ctx.weight))

@@ -10,7 +10,7 @@ from real_hpc.planning.workload import Workload
 
 
 def _cycles(workload: Workload) -> np.ndarray:
-    """[cycle, call]: chains from a call on a trained model to its train call. Each is walked every iteration."""
+    """[cycle, call]: chains from a call on a trained model to its train call, walked every iteration."""
     graph = workload.graph
 
     def paths_to(name: str) -> list[list[str]]:

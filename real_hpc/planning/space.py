@@ -46,7 +46,7 @@ def _micro_batch_counts(pp: int, most: int) -> list[int]:
 
 
 def _price_layouts(workload: Workload, profile: Profile, name: str, tp: int, pp: int) -> np.ndarray:
-    """Rows and costs side by side, for all mesh sizes. A strategy stays only if none is faster and smaller."""
+    """Rows and costs side by side, for all mesh sizes. Those with a faster and smaller rival are left out."""
     call = workload.graph.calls[name]
     grid = [
         (dp, count, recompute)

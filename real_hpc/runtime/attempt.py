@@ -30,17 +30,18 @@ class Attempt:
 
     @classmethod
     def from_environment(cls, folder: RunFolder, stage: str) -> "Attempt":
+        end_time = float(end) if (end := os.environ.get("REAL_HPC_END_TIME")) else None
         if local := os.environ.get("REAL_HPC_LOCAL"):
             job, rank, world_size = local.split(":")
-            return cls(folder, stage, job, "0", int(rank), int(rank), int(world_size), True)
+            return cls(folder, stage, job, "0", int(rank), int(rank), int(world_size), True, end_time)
         if "SLURM_STEP_ID" not in os.environ:
             return cls(folder, stage, f"process{os.getpid()}", "0", 0, 0, 1, True)
         from submitit.slurm.slurm import SlurmJobEnvironment
 
-        slurm, end = SlurmJobEnvironment(), os.environ.get("REAL_HPC_END_TIME")
+        slurm = SlurmJobEnvironment()
         number = f"{os.environ.get('SLURM_RESTART_COUNT', 0)}.{os.environ['SLURM_STEP_ID']}"
         place = slurm.global_rank, slurm.local_rank, slurm.num_tasks, slurm.num_nodes == 1
-        return cls(folder, stage, slurm.job_id, number, *place, float(end) if end else None)
+        return cls(folder, stage, slurm.job_id, number, *place, end_time)
 
     @property
     def name(self) -> str:

@@ -115,7 +115,18 @@ class RunningCall:
             greedy or settings.temperature == 0,
             () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
         )
-        purpose = f"{experiment.config.seed}/{current.iteration}/{current.split}/{self._call.name}/{self._generations}"
+        purpose = "/".join(
+            map(
+                str,
+                (
+                    experiment.config.seed,
+                    current.iteration,
+                    current.split,
+                    self._call.name,
+                    self._generations,
+                ),
+            )
+        )
         self._generations += 1
         keys = sequence_keys(
             purpose, current.positions[self._own.start : self._own.stop], self._call.responses

@@ -1,0 +1,89 @@
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from transformers.utils import logging
+
+from tests.models import VOCAB, save_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+logging.disable_progress_bar()
+logging.set_verbosity_error()
+
+SANDBOX = Path(__file__).with_name("slurm-sandbox")
+
+
+@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def assets(tmp_path_factory):
+    """Tiny checkpoints and data files that share one tokenizer."""
+    root, chance = tmp_path_factory.mktemp("assets"), random.Random(0)
+    save_model(root / "actor")
+    save_model(root / "critic", "llama3", score=True, seed=1)
+    save_model(root / "reward", "gpt2", score=True, seed=2)
+
+    def words(most):
+        return "".join(f" w{chance.randrange(3, VOCAB)}" for _ in range(chance.randint(1, most)))
+
+    rows = {
+        "prompts": [{"prompt": words(7), "number": number} for number in range(8)],
+        "pairs": [
+            {"prompt": words(7), "chosen": " w4" + words(9), "rejected": " w5" + words(9)} for _ in range(8)
+        ],
+    }
+    for name, lines in rows.items():
+        (root / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return root
+
+
+@pytest.fixture(scope="session")
+def profile_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("profiles")
+
+
+@pytest.fixture(scope="session")
+def sandboxes(tmp_path_factory):
+    """Starts a real Slurm with or without accounting when first asked, and gives its environment."""
+    if os.geteuid() != 0:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the Slurm sandbox needs root")
+    started = {}
+
+    def environment_of(accounting):
+        if accounting not in started:
+            folder = started[accounting] = tmp_path_factory.mktemp("slurm")
+            environment = os.environ | {"SLURM_SANDBOX_ACCOUNTING": str(int(accounting))}
+            subprocess.run(["bash", SANDBOX, "up", folder], env=environment, check=True, timeout=280)
+        folder = started[accounting]
+        return {
+            "SLURM_CONF": str(folder / "etc/slurm.conf"),
+            "PATH": f"{folder}/bin:{os.environ['PATH']}",
+            "SLURM_SANDBOX_DIR": str(folder),
+        }
+
+    yield environment_of
+    for folder in started.values():
+        subprocess.run(["bash", SANDBOX, "down", folder], timeout=120)
+
+
+@pytest.fixture
+def slurm(request, sandboxes, monkeypatch):
+    """Accounting is on, unless the test is parametrised with False."""
+    for name, value in sandboxes(getattr(request, "param", True)).items():
+        monkeypatch.setenv(name, value)
+    yield
+    subprocess.run(["scancel", "--me"], timeout=60)

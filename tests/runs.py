@@ -1,0 +1,112 @@
+"""Prepares and runs experiments as the launcher does, and compares their results."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from real_hpc.files import read_lines
+from real_hpc.launchers.compose import compose_points
+from real_hpc.launchers.folders import new_folders
+from real_hpc.launchers.prepare import prepare_run
+from real_hpc.run_folder import RunFolder
+from tests.ranks import Execution, require_devices
+
+REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
+ROOT = Path(__file__).parent.parent
+LR, EPS = 2e-3, 1e-4  # a large eps keeps Adam from blowing rounding noise up into whole steps
+
+
+def tiny(assets, algorithm="ppo"):
+    """Overrides for a small run whose batch divides by nothing."""
+    paired = algorithm in ("dpo", "sft", "reward_model")
+    models = [f"actor.path={assets}/actor", f"critic.path={assets}/critic"] + [
+        f"reward.path={assets}/reward"
+    ] * (not paired)
+    return [
+        f"algorithm={algorithm}", *models, f"data.path={assets}/{'pairs' if paired else 'prompts'}.jsonl",
+        "data.shuffle=false", "batch_size=5", "iterations=3", "context_length=32", "generation.max_new_tokens=10",
+        "algorithm.minibatches=2", f"optimizer.lr={LR}", f"optimizer.eps={EPS}", "dtype=float32", "logging.samples=-1",
+        "logging.tensorboard=false",
+    ]  # fmt: skip
+
+
+def call(first_rank=0, dp=1, tp=1, pp=1, micro_batches=1, **flags):
+    return {"first_rank": first_rank, "dp": dp, "tp": tp, "pp": pp, "micro_batches": micro_batches, **flags}
+
+
+def write_plan(path, calls):
+    path.write_text(json.dumps({"format": 1, "calls": calls}))
+    return path
+
+
+def prepare(path, overrides, *, calls=None, ranks=1, nodes=1, device="cpu"):
+    require_devices(device, ranks)
+    plan = (
+        f"plan.file={write_plan(path.with_name(f'{path.name}.json'), calls)}" if calls else "plan=symmetric"
+    )
+    cluster = [
+        f"cluster.nodes={nodes}",
+        f"cluster.devices_per_node={ranks // nodes}",
+        f"cluster.device={device}",
+    ]
+    points = compose_points(
+        [*cluster, plan, f"run_dir={path}", f"profile.cache_dir={path.parent}/cache", *overrides]
+    )
+    with new_folders(points) as (_, [folder]):
+        prepare_run(points[0].config, folder)
+    return folder
+
+
+def logs_of(folder):
+    return "\n".join(f"--- {log.name}\n{log.read_text()}" for log in sorted(folder.logs.iterdir()))
+
+
+def finish(folder):
+    assert not any(Execution(folder).wait()), logs_of(folder)
+    assert folder.finished.exists()
+    return folder
+
+
+def run(path, overrides, **options):
+    return finish(prepare(path, overrides, **options))
+
+
+def cli(*arguments, status=0, timeout=240, **options):
+    """The installed command, in a process of its own."""
+    result = subprocess.run(
+        [REAL_HPC, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def metrics_of(folder, name):
+    return [line.get(name) for line in read_lines(folder.metrics)]
+
+
+def tokens_of(folder):
+    return [
+        (sample["iteration"], sample["prompt_ids"], sample["response_ids"])
+        for sample in read_lines(folder.samples)
+    ]
+
+
+def weights_of(folder):
+    return load_file(folder.model / "model.safetensors")
+
+
+def assert_same_run(actual: RunFolder, expected: RunFolder, *, exactly=False):
+    tolerance = {"atol": 0, "rtol": 0} if exactly else {"atol": 2e-5, "rtol": 1e-4}
+    assert tokens_of(actual) == tokens_of(expected)
+    assert metrics_of(actual, "iteration") == metrics_of(expected, "iteration")
+    for name in ("loss", "reward", "kl", "kl_coef", "lr", "critic_loss", "grad_norm"):
+        if None not in (values := metrics_of(expected, name)):
+            torch.testing.assert_close(
+                metrics_of(actual, name), values, **tolerance, msg=lambda text, name=name: f"{name}: {text}"
+            )
+    torch.testing.assert_close(weights_of(actual), weights_of(expected), **tolerance)
