@@ -25,13 +25,15 @@ def naming(point: Point) -> Iterator[None]:
         raise UserError(f"at {point.label}: {error}") if point.label else error from None
 
 
-def _prepare_all(points: list[Point], folders: list[RunFolder]) -> list[Experiment]:
+def _prepare_all(
+    points: list[Point], folders: list[RunFolder], *, contact_slurm: bool = True
+) -> list[Experiment]:
     if len({point.config.cluster.launcher for point in points}) > 1:
         raise UserError("a sweep runs either on this machine or on Slurm; give cluster= one value")
     experiments = []
     for point, folder in zip(points, folders):
         with naming(point):
-            experiments.append(prepare_run(point.config, folder))
+            experiments.append(prepare_run(point.config, folder, contact_slurm=contact_slurm))
     return experiments
 
 
@@ -67,7 +69,7 @@ def render_points(points: list[Point]) -> int:
     if any(point.config.cluster.launcher != "slurm" for point in points):
         raise UserError("render writes sbatch scripts, so it needs cluster=slurm or a site's cluster")
     with new_folders(points) as (root, folders):
-        jobs = jobs_for(_prepare_all(points, folders))
+        jobs = jobs_for(_prepare_all(points, folders, contact_slurm=False))
         scripts, submit_script = slurm.write_scripts(jobs), root / "submit.sh"
         slurm.write_submit_script(submit_script, jobs, scripts)
     print(*scripts, f"Submit them with: {submit_script}", sep="\n")

@@ -92,7 +92,9 @@ def _explained_errors() -> Iterator[None]:
 
 
 def _typed(composed: DictConfig) -> Config:
-    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), composed))
+    # Through plain values: `+key=` marks a section as open, and an unknown key would then be dropped.
+    values = escape_interpolations(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
     return config
 

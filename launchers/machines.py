@@ -1,11 +1,13 @@
 """What the login node can tell of the machines that will run a job."""
 
-import shutil
+import hashlib
+from pathlib import Path
 
 import psutil
 
 from real_hpc.backend.device import device_memory_bytes, device_name
-from real_hpc.config import ClusterConfig
+from real_hpc.config import ClusterConfig, Config
+from real_hpc.files import write_atomically
 from real_hpc.launchers.scripts import host_memory_gb, stage_setting
 from real_hpc.launchers.slurm_queue import ask_slurm
 
@@ -15,25 +17,25 @@ def threads_per_rank(cluster: ClusterConfig) -> int:
     return max(1, len(psutil.Process().cpu_affinity()) // cluster.world_size)
 
 
-def describe_hardware(cluster: ClusterConfig) -> tuple[str, int | None]:
+def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int | None]:
     """A text that tells this hardware from other in the profile cache, and a device's bytes if known."""
+    cluster = config.cluster
     on_cpu = cluster.device == "cpu"
     if cluster.launcher == "local":
         threads = f", {threads_per_rank(cluster)} threads" * on_cpu
-        return f"local: {device_name(cluster.device)}{threads}", device_memory_bytes(
-            cluster.device, cluster.world_size
-        )
-    # The login node cannot see the devices, so Slurm's description of them stands in.
-    partition, nodes = stage_setting(cluster, "execute", "partition"), ""
-    if shutil.which("sinfo"):
-        listed = ask_slurm(
-            "sinfo",
-            "--noheader",
-            "--format=%V %R %c %G %f",
-            *([f"--partition={partition}"] if partition else []),
-        )
-        nodes = "; ".join(sorted(set(listed.splitlines())))
-    threads = (cluster.execute.cpus_per_task or 1) if on_cpu else None
-    facts = (nodes, partition, stage_setting(cluster, "execute", "constraint"), cluster.gpu_type, threads)
-    memory = host_memory_gb(cluster, "execute") * 2**30 // cluster.node_size if on_cpu else 0
-    return "slurm: " + ", ".join(str(fact) for fact in facts if fact), memory or None
+        memory_bytes = device_memory_bytes(cluster.device, cluster.world_size)
+        return f"local: {device_name(cluster.device)}{threads}", memory_bytes
+    partition, constraint = (stage_setting(cluster, "execute", name) for name in ("partition", "constraint"))
+    cores = f"{cluster.execute.cpus_per_task or 1} cores" * on_cpu
+    request = ", ".join(fact for fact in ("slurm", partition, constraint, cluster.gpu_type, cores) if fact)
+
+    # The login node cannot see the devices, so Slurm's description of them stands in. It is kept for
+    # `plan` and `render`, which must work where Slurm does not answer.
+    note = Path(config.profile.cache_dir, f"nodes-{hashlib.sha256(request.encode()).hexdigest()[:20]}.txt")
+    if contact_slurm:
+        only = [f"--partition={partition}"] if partition else []
+        listed = ask_slurm("sinfo", "--noheader", "--exact", "--format=%V %R %c %G %f", *only)
+        write_atomically(note, "; ".join(sorted(set(listed.splitlines()))))
+    nodes = note.read_text() if note.exists() else ""
+    memory_bytes = on_cpu * host_memory_gb(cluster, "execute") * 2**30 // cluster.node_size
+    return f"{request}: {nodes}", memory_bytes or None

@@ -1,7 +1,6 @@
 """`real-hpc plan`: the search alone, from a measured profile if there is one, or else from a data sheet."""
 
 import os
-import shutil
 
 from rich.console import Console
 
@@ -39,8 +38,8 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     inputs = Inputs(find_models(config, graph, for_planning=True, weights=False), work_dir=os.getcwd())
     if measures_here and any(source.external and source.folder for source in inputs.models.values()):
         inputs.models = find_models(config, graph, for_planning=True)  # a classifier is timed as it is
-    if measures_here or (cluster.launcher == "slurm" and shutil.which("sinfo")):
-        inputs.hardware, inputs.device_memory_bytes = describe_hardware(cluster)
+    if measures_here or cluster.launcher == "slurm":
+        inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
     return Experiment(folder, config, inputs)
 
 

@@ -29,7 +29,7 @@ from real_hpc.shapes import ModelShape
 SYNTHETIC_BATCHES = 4
 
 
-def prepare_run(config: Config, folder: RunFolder) -> Experiment:
+def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True) -> Experiment:
     settle(config)
     if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("logging.wandb_project needs `pip install wandb`")
@@ -38,7 +38,7 @@ def prepare_run(config: Config, folder: RunFolder) -> Experiment:
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
-    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config.cluster)
+    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
     inputs.data = _prepare_data(experiment, tokenizer)

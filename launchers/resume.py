@@ -76,7 +76,7 @@ def _changed_experiment(
     if replan and "plan.file" not in asked:
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
-    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config.cluster)
+    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
     if replan and (
         lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
     ):

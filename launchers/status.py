@@ -59,6 +59,16 @@ def _queue_for(folders: list[RunFolder]) -> list[QueuedJob]:
     return queued_jobs()
 
 
+def _failure_from_logs(entry: dict[str, Any], stage: str, cause: str) -> dict[str, Any]:
+    """For a job that left no record. The batch script's own log has the shortest name."""
+    folder = RunFolder(entry["folder"]).logs
+    logs = sorted(folder.glob(f"{stage}-{entry.get('id', '')}*.log"), key=lambda path: len(path.name))
+    for log in logs:
+        if lines := last_lines(log):
+            return {"stage": stage, "cause": f"{cause}; its log ends: {lines[-1]}", "log": str(log)}
+    return {"stage": stage, "cause": cause, "log": str(folder)}
+
+
 def _stage_status(
     folder: RunFolder, stage: str, record: dict[str, Any], queue: list[QueuedJob]
 ) -> dict[str, Any]:
@@ -80,14 +90,10 @@ def _stage_status(
         return status | {"state": "failed", "failure": failure}
     ends = final_states(entry["id"]) if "id" in entry else set()
     if bad := sorted(ends - _QUIET_ENDS):
-        logs = sorted(home.logs.glob(f"{stage}-{entry['id']}*.log"), key=lambda path: len(path.name))
-        said = "".join(f": {line}" for log in logs[:1] for line in last_lines(log)[-1:])
-        failure = {
-            "stage": stage,
-            "cause": f"Slurm reports {', '.join(bad)}{said}",
-            "log": str(logs[0] if logs else home.logs),
+        return status | {
+            "state": "failed",
+            "failure": _failure_from_logs(entry, stage, f"Slurm reports {', '.join(bad)}"),
         }
-        return status | {"state": "failed", "failure": failure}
     return status | {"state": "cancelled" if folder.cancelled.exists() or "CANCELLED" in ends else "ended"}
 
 
@@ -113,11 +119,8 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
         elif name == "execute" and folder.requeue.exists():
             stages[name]["state"] = "stopped"
         else:
-            cause = "the job ended without finishing or saying why, as after a kill or a node's failure"
-            stages[name] |= {
-                "state": "failed",
-                "failure": {"stage": name, "cause": cause, "log": str(folder.logs)},
-            }
+            failure = _failure_from_logs(record["stages"][name], name, "the job ended without finishing")
+            stages[name] |= {"state": "failed", "failure": failure}
     states = [stage["state"] for stage in stages.values()]
     order = ("running", "pending", "failed", "cancelled", "stopped", "not started", "done")
     failures = [stage.pop("failure") for stage in stages.values() if "failure" in stage]

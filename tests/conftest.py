@@ -25,7 +25,9 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _work_in_a_scratch_folder(tmp_path, monkeypatch):
+def _keep_to_a_scratch_folder(tmp_path, monkeypatch):
+    # With an empty config, a Slurm client outside the sandbox stops at once and looks for no controller.
+    monkeypatch.setenv("SLURM_CONF", os.devnull)
     monkeypatch.chdir(tmp_path)
 
 

@@ -19,9 +19,16 @@ TEMPLATE = (
     "{% if add_generation_prompt %}w3 {% endif %}"
 )
 _DECODER = {
-    "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 5, "num_attention_heads": 8,
-    "num_key_value_heads": 4, "max_position_embeddings": 128, "bos_token_id": 1, "eos_token_id": EOS,
-}  # fmt: skip
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
 _CONTEXT = {"original_max_position_embeddings": 32, "factor": 4.0, "rope_theta": 500.0}
 CONFIGS = {
     "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),

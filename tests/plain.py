@@ -42,7 +42,8 @@ class Plain:
 
     def run(self):
         size = self.config.batch_size
-        for self.iteration in range(1, self.config.iterations + 1):
+        for iteration in range(1, self.config.iterations + 1):
+            self.iteration = iteration
             self.positions = range((self.iteration - 1) * size, self.iteration * size)
             getattr(self, self.settings.name)(
                 [self.rows[position % len(self.rows)] for position in self.positions]

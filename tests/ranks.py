@@ -112,9 +112,9 @@ class Execution:
         return wait_for_all(self.processes, timeout)
 
 
-def wait_until(condition, timeout=90):
+def wait_until(condition, timeout=90, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"not true after {timeout} s"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result

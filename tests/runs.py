@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from real_hpc.files import read_lines
+from real_hpc.launchers.cli import dispatch
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.prepare import prepare_run
@@ -27,11 +28,21 @@ def tiny(assets, algorithm="ppo"):
         f"reward.path={assets}/reward"
     ] * (not paired)
     return [
-        f"algorithm={algorithm}", *models, f"data.path={assets}/{'pairs' if paired else 'prompts'}.jsonl",
-        "data.shuffle=false", "batch_size=5", "iterations=3", "context_length=32", "generation.max_new_tokens=10",
-        "algorithm.minibatches=2", f"optimizer.lr={LR}", f"optimizer.eps={EPS}", "dtype=float32", "logging.samples=-1",
+        f"algorithm={algorithm}",
+        *models,
+        f"data.path={assets}/{'pairs' if paired else 'prompts'}.jsonl",
+        "data.shuffle=false",
+        "batch_size=5",
+        "iterations=3",
+        "context_length=32",
+        "generation.max_new_tokens=10",
+        "algorithm.minibatches=2",
+        f"optimizer.lr={LR}",
+        f"optimizer.eps={EPS}",
+        "dtype=float32",
+        "logging.samples=-1",
         "logging.tensorboard=false",
-    ]  # fmt: skip
+    ]
 
 
 def call(first_rank=0, dp=1, tp=1, pp=1, micro_batches=1, **flags):
@@ -73,6 +84,11 @@ def finish(folder):
 
 def run(path, overrides, **options):
     return finish(prepare(path, overrides, **options))
+
+
+def in_process(*arguments):
+    """A command without the seconds that a new process takes to import torch."""
+    assert dispatch(list(map(str, arguments))) == 0
 
 
 def cli(*arguments, status=0, timeout=240, **options):

@@ -29,8 +29,16 @@ from tests.runs import (
 from tests.test_equivalence import PPO_CALLS
 
 # Eight prompts in batches of four: the second iteration ends an epoch.
-SETTINGS = ["batch_size=4", "iterations=4", "data.shuffle=true", "checkpoint.every=1", "checkpoint.keep=4",
-            "algorithm.kl_target=0.01", "algorithm.kl_horizon=8", "optimizer.decay=cosine"]  # fmt: skip
+SETTINGS = [
+    "batch_size=4",
+    "iterations=4",
+    "data.shuffle=true",
+    "checkpoint.every=1",
+    "checkpoint.keep=4",
+    "algorithm.kl_target=0.01",
+    "algorithm.kl_horizon=8",
+    "optimizer.decay=cosine",
+]
 FOUR_RANKS = dict(
     zip(
         PPO_CALLS,
@@ -157,11 +165,12 @@ from real_hpc import ModelFunctionCallDef, auto
 def train(model, batch, context):
     tokens = (batch["completion"] >= 0).sum((1, 2))
     factor = float("inf") if context.iteration == 3 else 1.0
-    context.log(**model.train(batch["prompt"], batch["completion"], lambda p, _: {"loss": -factor * p.sum()}, {}, tokens))
+    loss = lambda logprobs, _: {"loss": -factor * logprobs.sum()}
+    context.log(**model.train(batch["prompt"], batch["completion"], loss, {}, tokens))
 
 @auto
 def spoilt(config):
-    return [ModelFunctionCallDef("actor_train", "actor", "train", train, ["prompt", "completion"], minibatches=2)]
+    return [ModelFunctionCallDef("learn", "actor", "train", train, ["prompt", "completion"], minibatches=2)]
 """
 
 

@@ -20,11 +20,20 @@ PPO_CALLS = (
 )
 # Every switch is on, and set so that it acts.
 PPO_SETTINGS = [
-    "generation.temperature=0.6", "generation.top_k=5", "algorithm.group_size=2", "algorithm.kl_target=0.05",
-    "algorithm.kl_horizon=20", "algorithm.reward_clip=0.7", "algorithm.gamma=0.97", "algorithm.clip=0.05",
-    "algorithm.value_clip=0.05", "optimizer.warmup_updates=2", "optimizer.decay=linear", "optimizer.weight_decay=0.1",
+    "generation.temperature=0.6",
+    "generation.top_k=5",
+    "algorithm.group_size=2",
+    "algorithm.kl_target=0.05",
+    "algorithm.kl_horizon=20",
+    "algorithm.reward_clip=0.7",
+    "algorithm.gamma=0.97",
+    "algorithm.clip=0.05",
+    "algorithm.value_clip=0.05",
+    "optimizer.warmup_updates=2",
+    "optimizer.decay=linear",
+    "optimizer.weight_decay=0.1",
     "optimizer.max_grad_norm=0.5",
-]  # fmt: skip
+]
 
 
 def random_plan(seed, ranks):

@@ -138,6 +138,7 @@ def _gradients(device, folders, cases):
         for layout, micro_batches in cases:
             if pipeline := load_shard(folder, layout, device, temperature=0.7, factory=factory):
                 optimizer = ShardedAdam(pipeline, OptimizerConfig())
+                pipeline.stage.load(StoredWeights(folder, pipeline.stage.shape))
                 rows = torch.tensor(layout.rows(pipeline.groups.place.dp, 3), dtype=torch.long, device=device)
                 batch = Minibatch(prompt, response, {}, (response >= 0).sum((1, 2))).select(rows)
                 measure_loss(

@@ -14,7 +14,8 @@ from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.plan_only import experiment_to_plan
 from real_hpc.planning.analytic import analytic_profile
 from real_hpc.planning.baselines import BASELINES, best_baseline
-from real_hpc.planning.bounds import lower_bound, solve_exactly
+from real_hpc.planning.bounds import lower_bound
+from real_hpc.planning.exact import solve_exactly
 from real_hpc.planning.fast_cost import evaluate, new_scratch
 from real_hpc.planning.feasibility import NoFit, check_anything_fits
 from real_hpc.planning.plan import CallPlan, check_plan, plan_to_json, read_plan
@@ -106,9 +107,8 @@ def test_the_search_finds_the_exact_optimum_and_repeats_with_its_seed():
     experiment, _, space = problem(*H100, "cluster.devices_per_node=4", "model@actor=qwen2_5_3b")
     first, second = (search(space, [], 100, seed=3).choice for _ in range(2))
     assert (first == second).all()
-    assert evaluate(space, first, new_scratch(space))[0] == pytest.approx(
-        solve_exactly(experiment.workload, space)[1]
-    )
+    found = evaluate(space, first, new_scratch(space))[0]
+    assert found == pytest.approx(solve_exactly(experiment.workload, space, found * 1.0001)[1])
 
 
 def test_the_exact_solver_agrees_with_trying_everything():
@@ -159,7 +159,7 @@ def test_costs_follow_what_they_should():
 
     def reallocation(first_rank):
         timeline = simulate(
-            workload, profile, plan | {"actor_generate": CallPlan(first_rank, 2, 2, 1)}
+            workload, profile, plan | {"actor_generate": CallPlan(first_rank, 4, 1, 1)}
         ).timeline
         return sum(end - start for step, start, end in timeline if step.kind == "reallocate")
 

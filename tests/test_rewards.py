@@ -87,9 +87,15 @@ def test_functions_run_in_parallel_and_may_use_alarms(functions):
 
 @pytest.mark.parametrize(
     "name, cause",
-    [("hangs", "timed out after 1 s"), ("raises", "ZeroDivisionError"), ("dies", "status 7"), ("nan", "not a finite number"),
-     ("text", "not a finite number"), ("short", "a number for each")],
-)  # fmt: skip
+    [
+        ("hangs", "timed out after 1 s"),
+        ("raises", "ZeroDivisionError"),
+        ("dies", "status 7"),
+        ("nan", "not a finite number"),
+        ("text", "not a finite number"),
+        ("short", "a number for each"),
+    ],
+)
 def test_a_failing_function_names_its_row_or_gives_the_chosen_score(name, cause, functions):
     with pytest.raises(UserError, match=f"failed on row 3: .*{cause}"):
         score(functions, [name], timeout_seconds=1)

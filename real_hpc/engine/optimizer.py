@@ -69,6 +69,7 @@ class _DataParallel(DistributedDataParallel):
 
 class ShardedAdam:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        """The stage's weights move to Megatron's buffer and lose their values; load them afterwards."""
         self._stage, self._groups, self._settings = pipeline.stage, pipeline.groups, settings
         self.shape, self.steps = pipeline.stage.shape, 0
         self._mark_parameters()
@@ -86,6 +87,9 @@ class ShardedAdam:
             self._stage.tables["embedding"].shared_embedding = True
 
     def _wrap(self, pipeline: Pipeline) -> Any:
+        # Both buffers at once would be the run's peak of memory.
+        for parameter in pipeline.parameters():
+            parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,

@@ -20,14 +20,14 @@ SIZES = 2.0 ** np.arange(41)
 
 @dataclass(frozen=True)
 class Constants:
-    matmul_efficiency: float = 0.7
-    attention_efficiency: float = 0.5
-    memory_efficiency: float = 0.85
-    kernel_seconds: float = 3e-6
-    link_efficiency: float = 0.8
-    network_efficiency: float = 0.72
-    collective_seconds: float = 2.5e-5
-    send_seconds: float = 1e-5
+    matmul_efficiency: float = 0.745
+    attention_efficiency: float = 0.418
+    memory_efficiency: float = 0.942
+    kernel_seconds: float = 2.57e-6
+    link_efficiency: float = 0.787
+    network_efficiency: float = 0.694
+    collective_seconds: float = 2.78e-5
+    send_seconds: float = 7.77e-6
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class HostOverhead:
 
 
 CONSTANTS = Constants()
-ENGINES = {"vLLM": HostOverhead(1e-3, 8e-5), "TensorRT-LLM": HostOverhead(1e-4, 1e-6)}
+ENGINES = {"vLLM": HostOverhead(1.82e-3, 7.9e-5), "TensorRT-LLM": HostOverhead(2.19e-4, 5.07e-6)}
 # Ours replays a captured step with no host work for each row, which is closer to TensorRT-LLM.
 OUR_OVERHEAD = ENGINES["TensorRT-LLM"]
 

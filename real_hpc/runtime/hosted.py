@@ -81,12 +81,13 @@ class HostedModel:
         else:
             read = RandomWeights(config.seed)
         stage = self._build(shape, self._home)
-        stage.load(read)
         if not trained:
+            stage.load(read)
             if self._offloads:
                 self._idle_memory = [Offloadable(stage.parameters(), self._device, changes=False)]
             return
         optimizer = self.optimizer = ShardedAdam(self.pipelines[self._home], config.optimizer)
+        stage.load(read)
         if self._dtype != torch.float32:
             optimizer.load("weight", read)
         if checkpoint:

@@ -1,0 +1,1 @@
+"""Speed, memory and robustness measurements. docs/benchmarks.md holds their figures."""

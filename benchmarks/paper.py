@@ -1,0 +1,112 @@
+"""The ReaL paper's experiments, simulated on an analytic H100 profile. Nothing here is measured.
+
+python -m benchmarks.paper
+"""
+
+import functools
+import statistics
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import paper_setting, print_table
+from real_hpc.config import PlanConfig
+from real_hpc.planning.baselines import RULES
+from real_hpc.planning.feasibility import NoFit
+from real_hpc.planning.plan import plan_from_json
+from real_hpc.planning.planner import make_plan
+from real_hpc.planning.simulator import simulate
+
+WEAK_SCALING = (("8b", 16), ("13b", 32), ("34b", 64), ("70b", 128))
+
+
+@functools.cache
+def planned(actor: str, gpus: int, *overrides: str, name: str = "search") -> dict[str, Any]:
+    return make_plan(PlanConfig(name, seconds=5), *paper_setting(actor, gpus, *overrides))
+
+
+def speed_up(document: dict[str, Any], baseline: str) -> float | str:
+    seconds = document["baselines"].get(baseline, {}).get("iteration_seconds")
+    return seconds / document["estimate"]["iteration_seconds"] if seconds else "no fit"
+
+
+def compare(title: str, documents: dict[str, dict[str, Any]]) -> None:
+    names = ("heuristic", *RULES)
+    rows = [
+        [label, each["estimate"]["iteration_seconds"], *(speed_up(each, name) for name in names)]
+        for label, each in documents.items()
+    ]
+    print(
+        f"{title}: simulated speed-up over each baseline; "
+        f"{statistics.mean(row[2] for row in rows) - 1:.0%} over the heuristic on average\n"
+    )
+    print_table(["setting", "searched, s", *names], rows)
+
+
+def strong_scaling() -> None:
+    rows = []
+    for actor in ("8b", "34b"):
+        for gpus in (8, 16, 32, 64, 128):
+            try:
+                estimate = planned(actor, gpus)["estimate"]
+            except NoFit:
+                continue
+            static = (
+                sum(part["ranks"] * part["static_bytes"] for part in estimate["memory"])
+                / gpus
+                / estimate["device_memory_bytes"]
+            )
+            rows.append(
+                [
+                    actor,
+                    gpus,
+                    estimate["iteration_seconds"],
+                    estimate["tokens_per_iteration"] / estimate["iteration_seconds"] / gpus,
+                    f"{static:.0%}",
+                ]
+            )
+    print("Strong scaling at 512 prompts, simulated\n")
+    print_table(["actor", "GPUs", "seconds", "tokens/s a GPU", "static memory"], rows)
+
+
+def gain_by_kind() -> None:
+    """From the heuristic, take over the searched layouts of one more kind of call at a time."""
+    rows = []
+    for actor, gpus in (WEAK_SCALING[0], WEAK_SCALING[-1]):
+        setting = actor, gpus, f"batch_size={32 * gpus}", "context_length=2048"
+        workload, profile, _ = paper_setting(*setting)
+        searched, plan = (
+            plan_from_json(planned(*setting, name=name)["calls"]) for name in ("search", "heuristic")
+        )
+        seconds = [simulate(workload, profile, plan).iteration_seconds]
+        for kind in ("generate", "train", "infer"):
+            plan |= {name: searched[name] for name, call in workload.graph.calls.items() if call.kind == kind}
+            seconds.append(simulate(workload, profile, plan).iteration_seconds)
+        rows.append([f"{actor} on {gpus}", *(seconds[0] / np.array(seconds[1:])).tolist()])
+    print(
+        "Simulated speed-up over the heuristic as calls take their searched layouts; "
+        "memory is not checked in between\n"
+    )
+    print_table(["setting", "generation", "and training", "and inference"], rows)
+
+
+def main() -> None:
+    for context in (2048, 8192):
+        sizes = {
+            (actor, gpus): (f"batch_size={32 * gpus * 2048 // context}", f"context_length={context}")
+            for actor, gpus in WEAK_SCALING
+        }
+        compare(
+            f"PPO, weak scaling, context {context}",
+            {f"{a} on {g}": planned(a, g, *size) for (a, g), size in sizes.items()},
+        )
+    compare(
+        "70B on 128 GPUs, 512 prompts",
+        {name: planned("70b", 128, f"algorithm={name}") for name in ("dpo", "grpo", "remax")},
+    )
+    strong_scaling()
+    gain_by_kind()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""The search's speed and quality, on analytic H100 profiles.
+
+python -m benchmarks.search [--long-seconds 600] [--gpus 8 128 1024]
+"""
+
+import argparse
+import resource
+import time
+from typing import Any
+
+from benchmarks.common import paper_setting, print_table
+from real_hpc.config import PlanConfig
+from real_hpc.planning.exact import solve_exactly
+from real_hpc.planning.planner import make_plan
+from real_hpc.planning.search import search
+from real_hpc.planning.space import build_space
+
+# GPUs: the actor, the batch and the search's budget in seconds.
+CASES = {8: ("8b", 512, 4.0), 128: ("70b", 4096, 8.0), 1024: ("70b", 32768, 24.0)}
+SEEDS = {8: 10, 128: 5, 1024: 3}
+
+
+def measure(gpus: int, long_seconds: float) -> list[Any]:
+    actor, batch, budget = CASES[gpus]
+    workload, profile, limit = paper_setting(actor, gpus, f"batch_size={batch}")
+    space = build_space(workload, profile, limit)
+    make_plan(PlanConfig(seconds=0.01), workload, profile, limit)  # compiles, once for an installation
+    began = time.process_time()
+    rate = search(space, [], 2.0, early_stop=False).plans_tried / (time.process_time() - began)
+
+    results, slowest = [], 0.0
+    for seed in range(SEEDS[gpus]):
+        began = time.monotonic()
+        results.append(make_plan(PlanConfig(seconds=budget, seed=seed), workload, profile, limit))
+        slowest = max(slowest, time.monotonic() - began)
+    times = [result["estimate"]["iteration_seconds"] for result in results]
+    if gpus == 8:
+        best = solve_exactly(workload, space, max(times) * (1 + 1e-9))[1]
+    else:
+        long = make_plan(
+            PlanConfig(seconds=long_seconds, seed=1000, early_stop=False), workload, profile, limit
+        )
+        best = long["estimate"]["iteration_seconds"]
+    fastest_baseline = min(
+        each["iteration_seconds"] for each in results[0]["baselines"].values() if each["fits"]
+    )
+    hits = f"{sum(seconds <= best * (1 + 1e-9) for seconds in times)} of {len(times)}"
+    bound, peak_gb = (
+        results[0]["estimate"]["lower_bound_seconds"],
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    )
+    return [
+        gpus,
+        rate,
+        slowest,
+        100 * (max(times) / best - 1),
+        hits,
+        fastest_baseline / max(times),
+        max(times) / bound,
+        peak_gb,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--long-seconds", type=float, default=600)
+    parser.add_argument("--gpus", type=int, nargs="+", default=list(CASES), choices=list(CASES))
+    options = parser.parse_args()
+    header = [
+        "GPUs",
+        "plans a CPU-second",
+        "slowest seed, s",
+        "worst gap to the yardstick, %",
+        "seeds that reach it",
+    ]
+    header += ["best baseline / ours", "ours / lower bound", "process GB"]
+    print_table(header, [measure(gpus, options.long_seconds) for gpus in options.gpus])
+
+
+if __name__ == "__main__":
+    main()
