@@ -18,7 +18,7 @@ from real_hpc.launchers.machines import describe_hardware
 from real_hpc.launchers.settings import settle, settle_lengths
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.planning.analytic import analytic_profile
-from real_hpc.planning.feasibility import NoFit
+from real_hpc.planning.feasibility import NoFit, check_anything_fits
 from real_hpc.planning.planner import describe_plan, fixed_plan, make_plan
 from real_hpc.planning.profile import Profile
 from real_hpc.profiling.cache import cached_profile, load_profile
@@ -57,6 +57,10 @@ def profile_to_plan_with(experiment: Experiment) -> Profile:
             "Use cluster=dgx_h100 or cluster=dgx_a100, "
             "or give its data sheet in cluster.hardware (see docs/planning.md)"
         )
+    try:
+        check_anything_fits(experiment.workload, experiment.memory_limit_bytes() or 0)
+    except NoFit as error:
+        raise NoFit(f"on this machine, {error}. To plan for GPUs, add cluster=dgx_h100") from None
     if run_in_foreground(jobs_for([experiment], execute=False)):
         raise UserError("profiling this machine failed")
     return load_profile(experiment)

@@ -1,4 +1,4 @@
-"""The typed configuration. docs/configuration.md is written from these docstrings."""
+"""The typed configuration. `python docs/configuration.py` writes its page from these docstrings."""
 
 from dataclasses import dataclass, field
 from typing import Any

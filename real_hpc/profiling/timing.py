@@ -13,6 +13,8 @@ from real_hpc.planning.profile import Curve
 
 SLOW_SECONDS = 0.15
 POINT_SECONDS = 0.02
+# From this size on, an operation that takes longer than a point has no fixed cost left to show.
+LARGE_SIZE = 1024
 
 Setup = Callable[[int], Callable[[], object]]
 """From a size to the operation to time."""
@@ -66,7 +68,7 @@ class Timer:
                 break
             sizes.append(size)
             seconds.append(elapsed * share(size))
-            if elapsed > SLOW_SECONDS and len(sizes) > 1:
+            if elapsed > (POINT_SECONDS if size >= LARGE_SIZE else SLOW_SECONDS) and len(sizes) > 1:
                 break
             size *= 2
         # More work is never faster, so a point above a later one was disturbed.

@@ -32,11 +32,11 @@ matplotlib.rcParams.update(
 )
 
 
-def _figure(height_inches: float) -> Figure:
+def new_figure(height_inches: float) -> Figure:
     return Figure((WIDTH_INCHES, height_inches), layout="constrained")
 
 
-def _svg(figure: Figure) -> str:
+def as_svg(figure: Figure) -> str:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return re.sub(r"\s*\n\s*", " ", text.getvalue()[text.getvalue().index("<svg") :])
@@ -48,7 +48,7 @@ def call_colours(names: Sequence[str]) -> dict[str, str]:
 
 def graph_chart(graph: dict[str, Any], colours: dict[str, str]) -> str:
     levels = graph["levels"]
-    figure = _figure(0.8 + 0.75 * max(map(len, levels)))
+    figure = new_figure(0.8 + 0.75 * max(map(len, levels)))
     axes = figure.subplots()
     places = {
         name: (x, (len(level) - 1) / 2 - y) for x, level in enumerate(levels) for y, name in enumerate(level)
@@ -87,11 +87,11 @@ def graph_chart(graph: dict[str, Any], colours: dict[str, str]) -> str:
     tallest = max(map(len, levels)) / 2 + 0.3
     axes.set(xlim=(-0.4, len(levels) - 0.6), ylim=(-tallest, tallest))
     axes.set_axis_off()
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[str, str]) -> str:
-    figure = _figure(0.8 + 1.9 * len(timelines))
+    figure = new_figure(0.8 + 1.9 * len(timelines))
     longest = max(bar.end for bars in timelines.values() for bar in bars)
     for axes, (title, bars) in zip(
         figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0], timelines.items()
@@ -121,11 +121,11 @@ def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[
         for name, colour in (colours | _OTHER_COLOURS | {"idle": _IDLE}).items()
     ]
     figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def memory_chart(parts: list[dict[str, int]], limit_bytes: int | None, measured_bytes: int | None) -> str:
-    figure = _figure(2.4)
+    figure = new_figure(2.4)
     axes = figure.subplots()
     edges = np.cumsum([0] + [part["ranks"] for part in parts]) - 0.5
     for key, label, colour in (
@@ -142,7 +142,7 @@ def memory_chart(parts: list[dict[str, int]], limit_bytes: int | None, measured_
     axes.set(xlabel="rank", ylabel="GiB", xlim=edges[[0, -1]])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside right upper", frameon=False)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _thinned(points: list[tuple[float, float]]) -> np.ndarray:
@@ -156,7 +156,7 @@ def curves_chart(metrics: list[dict[str, Any]]) -> str:
     wanted = ("reward", "kl", "loss", "accuracy", "critic_loss", "response_length", "seconds")
     names = [name for name in wanted if any(line.get(name) is not None for line in metrics)]
     rows = -(-len(names) // 3)
-    figure = _figure(2.2 * rows)
+    figure = new_figure(2.2 * rows)
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, 3, number, xlabel="iteration")
         axes.set_title(name, loc="left")
@@ -171,11 +171,11 @@ def curves_chart(metrics: list[dict[str, Any]]) -> str:
                 )
                 if key != name:
                     axes.legend(frameon=False)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def sweep_chart(rows: list[dict[str, Any]]) -> str:
-    figure = _figure(0.8 + 0.35 * len(rows))
+    figure = new_figure(0.8 + 0.35 * len(rows))
     axes = figure.subplots()
     bars = axes.barh(
         [row["point"] for row in rows], [row.get("tokens_per_second", 0) for row in rows], color=_INK
@@ -189,4 +189,4 @@ def sweep_chart(rows: list[dict[str, Any]]) -> str:
     axes.bar_label(bars, labels, padding=4)
     axes.set(xlabel="tokens/s", xmargin=0.2)
     axes.invert_yaxis()
-    return _svg(figure)
+    return as_svg(figure)

@@ -18,7 +18,7 @@ from real_hpc.runtime.attempt import Attempt
 NO_TIMEOUT = timedelta(days=7)
 
 
-def _serve(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
+def serve(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
     """The system picks a free port, so jobs that share a node never collide."""
     host = "127.0.0.1" if attempt.on_one_host else socket.gethostname()
     listener = socket.create_server((host if attempt.on_one_host else "", 0), backlog=4096)
@@ -55,7 +55,7 @@ def join_ranks(
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
     device, timeout = claim_device(device_kind, attempt.local_rank), timedelta(seconds=startup_seconds)
-    store = _serve(attempt, timeout) if attempt.rank == 0 else connect(attempt, timeout)
+    store = serve(attempt, timeout) if attempt.rank == 0 else connect(attempt, timeout)
     dist.init_process_group(
         collective_backend(device),
         store=dist.PrefixStore("groups", store),

@@ -1,0 +1,206 @@
+"""What the runtime and the launcher cost beside the models' own work.
+
+python -m benchmarks.overheads [--only reallocation master batch memory prompts]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from benchmarks.common import REAL_HPC, planned_experiment, print_table, run
+from real_hpc.backend.device import claim_device, collective_backend, synchronize
+from real_hpc.data.prepare import Summary
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.files import read_lines
+from real_hpc.models.stage import Stage
+from real_hpc.planning.plan import CallPlan
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.control import NO_TIMEOUT, Channel, barrier, serve
+from real_hpc.runtime.master import Master
+from real_hpc.sharding import Layout
+from real_hpc.transfer.parameters import Reallocation, parameter_routes
+
+
+def _reallocate(rank: int, scratch: Path, shape: Any) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    device = claim_device("cuda" if torch.cuda.device_count() > 1 else "cpu", rank)
+    dist.init_process_group(collective_backend(device), f"file://{scratch}/store", rank=rank, world_size=2)
+    factory, rows = GroupFactory(device), []
+
+    def seconds(operation: Callable[[], Any]) -> float:
+        barrier(device)
+        began = time.perf_counter()
+        operation()
+        synchronize(device)
+        barrier(device)
+        return time.perf_counter() - began
+
+    for label, source in (
+        ("one rank to another", Layout(0, 1, 1, 1)),
+        ("tp=2 to one rank", Layout(0, 1, 2, 1)),
+        ("pp=2 to one rank", Layout(0, 1, 1, 2)),
+    ):
+        target = Layout(1, 1, 1, 1)
+        old, new = (
+            (own := factory.groups(each))
+            and Stage(shape, own.tp, each.pp, own.place.pp, device, torch.float32)
+            for each in (source, target)
+        )
+        routes = parameter_routes(shape, source, target, 2)
+        parameters = {name: part.parameter for name, part in (new or old).slices.items()}
+        raw = torch.zeros(sum(parameters[name].elements(span) for name, span in routes[0, 1]), device=device)
+        reallocation = Reallocation(routes, old, new)
+        pairs = [
+            (
+                seconds(reallocation.run),
+                seconds(lambda raw=raw: dist.recv(raw, 0) if rank else dist.send(raw, 1)),
+            )
+            for _ in range(7)
+        ]
+        ours, plain = map(statistics.median, zip(*pairs))
+        rows.append([label, raw.nbytes / 1e6, 1e3 * ours, 1e3 * plain, ours / plain])
+    if rank == 0:
+        print_table(["reallocation of distilgpt2", "MB sent", "ms", "raw send, ms", "ratio"], rows)
+
+
+def reallocation(scratch: Path) -> None:
+    shape = planned_experiment("actor.path=distilbert/distilgpt2", "cluster=dgx_h100").workload.shapes[
+        "actor"
+    ]
+    torch.multiprocessing.spawn(_reallocate, (scratch, shape), nprocs=2)
+
+
+class _SimulatedWorkers(Channel):
+    """Acts for all workers on the real store: each reads every order, and each step is reported."""
+
+    def __init__(self, store: dist.Store, workers: int) -> None:
+        super().__init__(store, workers)
+        self.readers = [Channel(store, workers) for _ in range(workers)]
+        self.steps, self.own_seconds = 0, 0.0
+
+    def publish(self, order: dict[str, Any]) -> None:
+        super().publish(order)
+        began = time.thread_time()
+        for reader in self.readers:
+            reader.next_order()
+        for entry in order.get("rounds", []):
+            for number, *_ in entry["steps"]:
+                self.report({"step": number, "start": 0.0, "end": 0.0})
+                self.steps += 1
+        self.own_seconds += time.thread_time() - began
+
+
+def master(scratch: Path) -> None:
+    iterations = 20
+    experiment = planned_experiment(
+        "model@actor=llama3_70b",
+        "cluster=dgx_h100",
+        "cluster.nodes=128",
+        f"iterations={iterations}",
+        "checkpoint.every=0",
+    )
+    experiment.folder, experiment.inputs.data = RunFolder(scratch), {"train": Summary("", 1, 0, 1, 0, 1)}
+    plan = {name: CallPlan(64 * number, 16, 8, 4) for number, name in enumerate(experiment.graph.calls)}
+    attempt = Attempt(experiment.folder, "execute", "job", "0", 0, 0, 1024, True)
+    attempt.claim_folder(60)
+    channel = _SimulatedWorkers(serve(attempt, NO_TIMEOUT), 1024)
+    boss, began, began_thread = (
+        Master(experiment, plan, None, attempt, channel, None),
+        time.process_time(),
+        time.thread_time(),
+    )
+    boss.run()
+    thread = time.thread_time() - began_thread - channel.own_seconds
+    with_store = time.process_time() - began - channel.own_seconds
+    header = ["master, ms a step", "ms an iteration at 1,024 simulated workers", "with the store's server"]
+    print_table(
+        header, [[1e3 * thread / channel.steps, 1e3 * thread / iterations, 1e3 * with_store / iterations]]
+    )
+
+
+def batch(scratch: Path) -> None:
+    rows = []
+    for factor in (1, 10):
+        sizes = [
+            f"batch_size={8 * factor}",
+            f"plan.micro_batches={factor}",
+            "context_length=512",
+            "iterations=4",
+            "algorithm.minibatches=1",
+        ]
+        folder = run(
+            scratch / str(factor),
+            "model@actor=tiny",
+            "model@reward=tiny",
+            "data=synthetic",
+            "plan=symmetric",
+            *sizes,
+        )
+        lines = list(read_lines(folder.metrics))[1:]
+        rows.append(
+            [
+                8 * factor,
+                statistics.median(line["seconds"] for line in lines),
+                lines[-1]["peak_memory_bytes"] / 2**20,
+            ]
+        )
+    print_table(["batch", "seconds", "peak MiB"], rows)
+
+
+def memory(scratch: Path) -> None:
+    folder = run(scratch / "run", "experiment=smoke", "plan=symmetric", "plan.pp=2", "iterations=500")
+    peaks = [line["peak_memory_bytes"] / 2**20 for line in read_lines(folder.metrics)]
+    print_table(
+        ["iteration", "peak MiB"], [[number, f"{peaks[number - 1]:.1f}"] for number in (50, 100, 300, 500)]
+    )
+
+
+def prompts(scratch: Path) -> None:
+    with (scratch / "rows.jsonl").open("w") as file:
+        for n in range(1_000_000):
+            text = (
+                f"A shop sells {n % 97} boxes of {n % 13} pens a day. "
+                f"How many pens does it sell in {n} days? Show each step."
+            )
+            file.write(json.dumps({"prompt": text, "answer": str(n)}) + "\n")
+    overrides = [
+        "algorithm=generate",
+        "actor.path=HuggingFaceTB/SmolLM2-135M-Instruct",
+        f"data.path={scratch}/rows.jsonl",
+    ]
+    began = time.monotonic()
+    process = subprocess.Popen(
+        [REAL_HPC, "render", *overrides, "cluster=slurm", f"run_dir={scratch}/run"], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    print_table(
+        ["a million prompts checked, s", "peak GB"],
+        [[time.monotonic() - began, usage.ru_maxrss * 1024 / 1e9]],
+    )
+
+
+def main() -> None:
+    benchmarks = {each.__name__: each for each in (reallocation, master, batch, memory, prompts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=list(benchmarks), choices=list(benchmarks))
+    for name in parser.parse_args().only:
+        with tempfile.TemporaryDirectory() as scratch:
+            benchmarks[name](Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

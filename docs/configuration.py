@@ -1,0 +1,67 @@
+"""Writes configuration.md from the docstrings in real_hpc/config.py."""
+
+import ast
+import dataclasses
+import inspect
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from real_hpc import config
+
+INTRODUCTION = """\
+# Configuration
+
+Settings are [Hydra](https://hydra.cc) overrides: `key=value`. `real-hpc --cfg job OVERRIDES` prints
+the result, and `real-hpc --help` lists each group's choices.
+
+| Group | Chooses |
+| --- | --- |
+| `experiment=` | A ready-made set. `demo` applies when you name no algorithm, model, reward or data. |
+| `algorithm=` | The [algorithm](algorithms.md), and its defaults for `algorithm.*`. |
+| `model@actor=` | A model preset. Likewise `model@reference=`, `model@critic=` and `model@reward=`. |
+| `data=` | `rows` from a file, or `synthetic`: random prompts and responses at full length. |
+| `cluster=` | This machine, or [Slurm](slurm.md). |
+| `plan=` | The [search or a baseline](planning.md). |
+"""
+SECTIONS = {
+    "": config.Config,
+    "actor, reference, critic and reward": config.ModelConfig,
+    "reward": config.RewardConfig,
+    "algorithm": config.AlgorithmConfig,
+    "data": config.DataConfig,
+    "generation": config.GenerationConfig,
+    "optimizer": config.OptimizerConfig,
+    "cluster": config.ClusterConfig,
+    "cluster.profile, cluster.search and cluster.execute": config.StageConfig,
+    "cluster.hardware": config.HardwareConfig,
+    "plan": config.PlanConfig,
+    "profile": config.ProfileConfig,
+    "checkpoint": config.CheckpointConfig,
+    "evaluation": config.EvaluationConfig,
+    "logging": config.LoggingConfig,
+    "runtime": config.RuntimeConfig,
+}
+
+
+def rows(schema: type) -> Iterator[str]:
+    defaults = dataclasses.asdict(schema())
+    for field, text in itertools.pairwise(ast.parse(inspect.getsource(schema)).body[0].body):
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
+            default = defaults[field.target.id]
+            shown = "" if default in (None, {}) else f"`{json.dumps(default).strip(chr(34))}`"
+            yield f"| `{field.target.id}` | {shown} | {text.value.value} |\n"
+
+
+def page() -> str:
+    header = "| Key | Default | Meaning |\n| --- | --- | --- |\n"
+    sections = (
+        f"\n## {title or 'Top level'}\n\n{header}{''.join(rows(schema))}"
+        for title, schema in SECTIONS.items()
+    )
+    return INTRODUCTION + "".join(sections)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page())
