@@ -17,7 +17,7 @@ def main(folder: RunFolder) -> None:
 
         experiment = Experiment.load(folder)
         profile = load_profile(experiment)
-        limit_bytes = experiment.memory_limit_bytes(profile.device_memory_bytes)
+        limit_bytes = experiment.memory_limit_bytes(profile)
         assert limit_bytes is not None
         document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
         write_json(folder.plan, document)

@@ -21,7 +21,7 @@ _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 # Settings of generation_config.json that change which tokens come out, with their neutral values.
 _REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
-_UNSUPPORTED_SAMPLING = {
+_UNSUPPORTED_SAMPLING: dict[str, Any] = {
     **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("min_length", "min_new_tokens"), 0),

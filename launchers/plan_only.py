@@ -72,7 +72,7 @@ def _plan(experiment: Experiment, label: str) -> None:
         experiment.workload,
         profile_to_plan_with(experiment),
     )
-    limit_bytes = experiment.memory_limit_bytes(profile.device_memory_bytes)
+    limit_bytes = experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None
     if settings.needs_profile:
         with Console(stderr=True).status(f"searching {label}".replace("[", "(")):

@@ -107,7 +107,7 @@ def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
 def plan_before_queueing(experiment: Experiment) -> dict[str, Any] | None:
     """The contents of plan.json for a given plan. For one to be searched, a check that any can fit."""
     workload, profile = experiment.workload, cached_profile(experiment)
-    limit_bytes = experiment.memory_limit_bytes(profile and profile.device_memory_bytes)
+    limit_bytes = experiment.memory_limit_bytes(profile)
     if experiment.config.plan.needs_profile:
         if limit_bytes:
             check_anything_fits(workload, limit_bytes)

@@ -114,7 +114,7 @@ def _next_plan(experiment: Experiment, replan: bool) -> dict[str, Any] | None:
         plan,
         experiment.workload,
         profile,
-        experiment.memory_limit_bytes(profile and profile.device_memory_bytes),
+        experiment.memory_limit_bytes(profile),
     )
 
 

@@ -1,6 +1,5 @@
 """Checks a config's values, and fills in the defaults that depend on other values or on this machine."""
 
-import functools
 import math
 import re
 from pathlib import Path
@@ -52,7 +51,10 @@ _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)($|_)
 
 
 def value_of(config: Config, key: str) -> Any:
-    return functools.reduce(lambda node, name: getattr(node, name, None), key.split("."), config)
+    node: Any = config
+    for name in key.split("."):
+        node = getattr(node, name, None)
+    return node
 
 
 def check_values(config: Config) -> None:

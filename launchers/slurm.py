@@ -89,7 +89,7 @@ def submit(jobs: list[Job], scripts: list[Path]) -> list[str]:
     ids: list[str] = []
     try:
         for job, script in zip(jobs, scripts):
-            ids.append(submit_script(script, job.after and ids[jobs.index(job.after)]))
+            ids.append(submit_script(script, ids[jobs.index(job.after)] if job.after else None))
         stages: dict[Path, dict[str, Any]] = {}
         for job, job_id in zip(jobs, ids):
             for served in job.serves:

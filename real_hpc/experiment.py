@@ -10,6 +10,7 @@ from real_hpc.config import Config
 from real_hpc.data.prepare import Summary
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.models.families import shape_from_config
+from real_hpc.planning.profile import Profile
 from real_hpc.planning.workload import Lengths, Workload
 from real_hpc.run_folder import RunFolder
 from real_hpc.shapes import ExternalModel, ModelShape
@@ -121,11 +122,10 @@ class Experiment:
             stop = min(stop, self.inputs.data["train"].rows)
         return range((iteration - 1) * size, stop)
 
-    def memory_limit_bytes(self, reported_bytes: int | None = None) -> float | None:
+    def memory_limit_bytes(self, profile: Profile | None = None) -> float | None:
+        """What a plan may use of a device, if the config, the login node or the profile can tell."""
         cluster = self.config.cluster
-        total = (
-            cluster.device_memory_gb * 2**30
-            if cluster.device_memory_gb
-            else self.inputs.device_memory_bytes or reported_bytes
-        )
+        if cluster.device_memory_gb:
+            return cluster.device_memory_gb * 2**30 * cluster.usable_memory
+        total = self.inputs.device_memory_bytes or (profile.device_memory_bytes if profile else None)
         return total and total * cluster.usable_memory

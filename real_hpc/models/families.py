@@ -27,7 +27,7 @@ _ROTARY_SETTINGS = {
     "yarn": (("factor", _CONTEXT), ("attention_factor", "beta_fast", "beta_slow")),
 }
 # Settings that are supported at one value only.
-_FIXED = {
+_FIXED: Settings = {
     "quantization_config": None,
     "auto_map": None,
     "partial_rotary_factor": 1.0,

@@ -3,7 +3,7 @@
 import re
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -80,7 +80,7 @@ class StoredWeights:
 
     def __init__(self, folder: Path, shape: ModelShape) -> None:
         self._folder, self._shape = folder, shape
-        self._tensors = {}
+        self._tensors: dict[str, Any] = {}
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")

@@ -36,7 +36,7 @@ _UNTIMED = {
 
 def _shape_units(shape: ModelShape, tp: int) -> list[Unit]:
     share = dataclasses.asdict(shape) | _UNTIMED | {"rotary": shape.rotary is not None, "max_positions": 0}
-    share |= {name: -(-share[name] // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
+    share |= {name: -(-getattr(shape, name) // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
     layer = share | {"vocab": 1, "head": "value"}
     ends = share | {"ffn": 1, "heads": 1, "kv_heads": 1, "head": "lm" if shape.head == "lm" else "value"}
     return [

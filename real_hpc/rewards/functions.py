@@ -81,7 +81,7 @@ class FunctionPool:
                 if worker not in answered and time.monotonic() < deadline:
                     continue
                 del running[worker]
-                reply = (
+                reply: dict[str, Any] = (
                     worker.receive()
                     if worker in answered
                     else {"error": f"it timed out after {limit:g} s (reward.timeout_seconds)"}

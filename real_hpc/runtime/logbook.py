@@ -39,7 +39,7 @@ class Logbook:
                 name=self._folder.path.name,
                 id=hashlib.sha256(str(self._folder.path).encode()).hexdigest()[:16],
                 resume="allow",
-                mode=settings.wandb_mode,
+                mode="online" if settings.wandb_mode == "online" else "offline",
                 dir=self._folder.path,
                 settings=wandb.Settings(silent=True, console="off"),
             )
