@@ -192,12 +192,12 @@ def store_tokenizers(
             other.save_pretrained(folder.tokenizer(name))
             if source.external:
                 source.external["max_tokens"] = min(source.external["max_tokens"], other.model_max_length)
+    # Models of one family pad their vocabularies differently. A padding id reads as a zero embedding.
+    needed = min(len(tokenizer), main.config["vocab_size"])
     for name, source in sources.items():
-        reads_actors_tokens = source.external is None and not source.own_tokenizer and graph.generates
-        if reads_actors_tokens and source.config["vocab_size"] < main.config["vocab_size"]:
+        if source.external is None and not source.own_tokenizer and source.config["vocab_size"] < needed:
             raise UserError(
-                f"the {name} has {source.config['vocab_size']} tokens, "
-                f"fewer than the {main.config['vocab_size']} that the actor samples from"
+                f"the {name} has {source.config['vocab_size']} tokens, and must read the actor's {needed}"
             )
     return tokenizer, _stop_tokens(config, graph, main, tokenizer, folder)
 

@@ -77,8 +77,8 @@ def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]
 
 
 def check_format(path: Path, found: Any, newest: int) -> None:
-    if type(found) is not int or found < 1:
-        raise UserError(f'{path} needs "format": {newest}')
+    if type(found) not in (int, float) or not found >= 1:
+        raise UserError(f'{path} needs "format": {newest}, and has {json.dumps(found)}')
     if found > newest:
         raise UserError(f"{path} has format {found}, and this release reads up to {newest}; upgrade real-hpc")
 

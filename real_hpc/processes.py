@@ -5,11 +5,14 @@ import ctypes
 import os
 import signal
 
+# Loaded here, because loading a library between fork and exec can deadlock.
+_LIBC = ctypes.CDLL(None)
+
 
 def die_with_parent() -> None:
     """Have Linux kill this process when the thread that started it ends."""
     pr_set_pdeathsig, parent = 1, os.getppid()
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+    _LIBC.prctl(pr_set_pdeathsig, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 

@@ -71,7 +71,7 @@ def test_a_file_gives_the_same_prompts_however_it_was_saved(name):
 
 def test_plain_text_and_other_scripts():
     russian = ["Расскажи короткую историю о море и старом рыбаке.", "Почему небо голубое, а трава зелёная?"]
-    assert [row.prompt for row in load("a.txt", "\r\n\r\n".join(russian).encode("cp1251"))] == russian
+    assert [row.prompt for row in load("a.txt", " \r\n\r\n".join(russian).encode("cp1251"))] == russian
     assert [row.number for row in load("a.txt")] == [1, 3]
 
 

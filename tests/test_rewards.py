@@ -212,6 +212,13 @@ def test_models_that_cannot_serve_are_refused(assets, tmp_path):
         prepare(tmp_path / "run", [*tiny(assets), f"actor.path={penalised}"])
 
 
+def test_an_actor_may_pad_its_vocabulary_further_than_the_other_models(assets, tmp_path):
+    actor = save_model(tmp_path / "padded", vocab_size=VOCAB + 30)
+    folder = run(tmp_path / "run", [*tiny(assets), f"actor.path={actor}", "iterations=1"])
+    assert max(max(sample["response_ids"]) for sample in read_lines(folder.samples)) >= VOCAB
+    assert metrics_of(folder, "critic_skipped_updates") == [0]
+
+
 def test_any_transformers_classifier_is_a_reward(assets, tmp_path, device):
     config = transformers.DistilBertConfig(
         vocab_size=VOCAB,

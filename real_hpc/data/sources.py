@@ -64,7 +64,7 @@ def _text_rows(path: Path, suffix: str, settings: DataConfig, wanted: list[str])
             yield from csv_rows(lines_of(file, path), path, wanted, settings.delimiter)
         elif suffix in (".txt", ".text"):
             lines = enumerate(lines_of(file, path), 1)
-            yield from ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
+            yield from ((number, line.rstrip()) for number, line in lines if line.strip())
         else:
             yield from json_rows(file, path, one_a_line=suffix != ".json")
 

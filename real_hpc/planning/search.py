@@ -13,7 +13,7 @@ from real_hpc.planning.space import ACTIVE, STATE, WEIGHTS, Space
 # Fixed, so that a seed gives the same plan on any number of cores.
 CHAINS = 8
 TEMPERATURES = (0.03, 0.1, 0.01, 0.05)
-LEAST_ROUNDS = 4
+LEAST_MOVES, MOST_IDLE_ROUNDS = 6_400_000, 32
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ def search(
     best, best_rank, tried = min(
         (anneal(space, start, 1, 0.1, 0, free, free) for start in starts), key=lambda r: r[1]
     )
-    moves = int(np.clip(1500 * len(space.calls) * np.log2(2 * space.world_size) ** 1.5, 10_000, 200_000))
+    # On a small cluster, many short chains find the rare best basin sooner than a few long ones.
+    moves = int(np.clip(66 * len(space.calls) * np.log2(2 * space.world_size) ** 3, 10_000, 200_000))
+    least_rounds = min(MOST_IDLE_ROUNDS, LEAST_MOVES // (CHAINS * moves))
     began, rounds, last_gain = time.monotonic(), 0, 0
 
     def chain(number: int) -> tuple[np.ndarray, float, int]:
@@ -61,6 +63,6 @@ def search(
                 if rank < best_rank:
                     best, best_rank = choice, rank
             elapsed = time.monotonic() - began
-            stalled = rounds >= 2 * last_gain + LEAST_ROUNDS
+            stalled = rounds >= 2 * last_gain + least_rounds
             if elapsed * (rounds + 1) / rounds > budget_seconds or (early_stop and stalled):
                 return SearchResult(best, tried, elapsed)
