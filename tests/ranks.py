@@ -9,6 +9,7 @@ import traceback
 import uuid
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -21,7 +22,14 @@ from real_hpc.run_folder import RunFolder
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["tests.ranks", "real_hpc.runtime.rank", "real_hpc.report.html", "tests.models"]
+    [
+        "tests.ranks",
+        "real_hpc.runtime.rank",
+        "real_hpc.report.html",
+        "tests.models",
+        "torch._dynamo",
+        "torch.distributed.tensor",
+    ]
 )
 
 
@@ -85,7 +93,9 @@ def _execute_main(path, identity, environment):
     )
     os.dup2(log, 1)
     os.dup2(log, 2)
-    os._exit(execute.main(RunFolder(path)))
+    # Drawing the report takes longer than a tiny run. The command-line and report tests cover it.
+    with patch("real_hpc.report.html.write_reports_after_job"):
+        os._exit(execute.main(RunFolder(path)))
 
 
 class Execution:

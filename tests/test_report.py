@@ -35,6 +35,7 @@ def page_in_chromium(path):
 def test_a_run_s_report_shows_everything_and_keeps_text_as_text(assets, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": HOSTILE}))
     folder = run(tmp_path / "run", [*tiny(assets), "data.path=rows.jsonl"], ranks=2)
+    in_process("report", folder.path)
     page = page_in_chromium(folder.report)
     assert "<title>run · real-hpc</title>" in page and "<script" not in page and "<img" not in page
     assert html.escape(HOSTILE, quote=False) in page

@@ -137,12 +137,10 @@ class _Watch:
                 self._attempt.beat_file(self._attempt.rank).write_text("done")
         elif code < 0:
             hint = ", perhaps for running out of host memory" if code == -signal.SIGKILL else ""
-            self._attempt.record_failure(
-                f"the worker was killed by {signal.strsignal(-code)} (signal {-code}){hint}", str(self._step)
-            )
+            self._attempt.record_failure(f"the worker was killed by signal {-code}{hint}", str(self._step))
         elif not self._attempt.failure_file.exists():
             self._attempt.record_failure(f"the worker exited with status {code}", str(self._step))
-        if code > 0:
+        if code > 0 and self._attempt.world_size > 1:
             time.sleep(2.5)  # the launcher ends all ranks at the first exit, and they have stacks to print
         return code if code >= 0 else 1
 
