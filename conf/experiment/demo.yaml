@@ -4,7 +4,7 @@ actor:
   path: HuggingFaceTB/SmolLM2-135M
 reward:
   path: distilbert/distilbert-base-uncased-finetuned-sst-2-english
-iterations: 12
+iterations: 15
 batch_size: 32
 context_length: 32
 generation:
