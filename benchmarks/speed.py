@@ -8,6 +8,7 @@ import importlib.util
 import json
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -111,9 +112,11 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 steps, prompt_tokens = ours(name, setting, Path(scratch))
             seconds["ours"] += steps[1:]
+            print(name, "ours", steps, file=sys.stderr, flush=True)
             for label, peer in rivals.items():
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
                     seconds[label] += pool.apply(peer, (setting,))[1:]
+                print(name, label, seconds[label], file=sys.stderr, flush=True)
         medians = {label: statistics.median(values) for label, values in seconds.items()}
         if name == "grpo":
             medians["its matmuls alone"] = grpo_matmul_seconds(setting, prompt_tokens)
