@@ -28,12 +28,16 @@ PEERS = {
 
 
 def matmul_flops(device: str, dtype: str) -> float:
-    """The best rate seen on a large square product."""
-    a, rates = torch.randn(2048, 2048, device=device).to(getattr(torch, dtype)), []
-    for _ in range(4):
+    """The best rate seen on square products that grow until one is slow."""
+    rates = []
+    for size in (256, 512, 1024, 2048, 2048, 4096, 8192, 8192):
+        a = torch.randn(size, size, device=device).to(getattr(torch, dtype))
         began = time.perf_counter()
-        (a @ a).sum().item()
-        rates.append(2 * 2048**3 / (time.perf_counter() - began))
+        (a @ a.T).sum().item()
+        seconds = time.perf_counter() - began
+        rates.append(2 * size**3 / seconds)
+        if seconds > 0.5:
+            break
     return max(rates)
 
 
