@@ -10,7 +10,7 @@ from typing import Any
 from real_hpc.algorithms import build_graph
 from real_hpc.config import Config
 from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
-from real_hpc.data.sources import embedded_path, numbering
+from real_hpc.data.sources import embedded_path, row_place
 from real_hpc.data.store import RowStore
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
@@ -61,7 +61,7 @@ def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
     config, graph, folder = experiment.config, experiment.graph, experiment.folder
     settings, context = config.data, config.context_length
     kind = next((key for key in graph.data_keys if key != "prompt"), "prompt")
-    shapes = Experiment(folder, config, experiment.inputs).workload.shapes
+    shapes = experiment.shapes
     own_tokens = [shape for name, shape in shapes.items() if not experiment.inputs.models[name].own_tokenizer]
     vocab = min(
         (shape.vocab for shape in own_tokens if isinstance(shape, ModelShape)), default=len(tokenizer)
@@ -95,7 +95,7 @@ def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
             cells = dict.fromkeys(summary.columns) | row.cells
             count = experiment.config.algorithm.group_size
             ids = tokenizer.encode(text, add_special_tokens=False)
-            place = f"a trial response to {summary.source}, {numbering(summary.source)} {row.number}"
+            place = f"a trial response to {row_place(summary.source, row.number)}"
             pool.score(
                 [{"prompt": row.prompt, "texts": [text] * count, "ids": [ids] * count, "cells": cells}],
                 [place],

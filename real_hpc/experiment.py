@@ -68,14 +68,17 @@ class Experiment:
         return build_graph(self.config)
 
     @functools.cached_property
-    def workload(self) -> Workload:
-        config, cluster = self.config, self.config.cluster
-        shapes: dict[str, ModelShape | ExternalModel] = {
+    def shapes(self) -> dict[str, ModelShape | ExternalModel]:
+        return {
             name: shape_from_config(source.config, HEADS[name])
             if source.external is None
             else ExternalModel(**source.external)
             for name, source in self.inputs.models.items()
         }
+
+    @functools.cached_property
+    def workload(self) -> Workload:
+        config, cluster, shapes = self.config, self.config.cluster, self.shapes
         dtype_bytes = 4 if config.dtype == "float32" else 2
         return Workload(
             self.graph,

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from real_hpc.config import DataConfig
 from real_hpc.data.examples import BadRow, Example, ExampleReader
-from real_hpc.data.sources import numbering, read_rows
+from real_hpc.data.sources import read_rows, row_place
 from real_hpc.data.store import SCHEMA
 from real_hpc.data.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.data.tokenizing import encode, render_example, split_ids
@@ -67,7 +67,7 @@ def _rendered_chunks(
             example = reader.read(row)
             texts = render_example(tokenizer, example)
         except BadRow as error:
-            raise UserError(f"{source}, {numbering(source)} {number}: {error}") from None
+            raise UserError(f"{row_place(source, number)}: {error}") from None
         if len(texts[-1][0]) > MAX_ROW_CHARACTERS:
             raise row_too_long(source, number)
         cells = row if isinstance(row, dict) and kind == "prompt" else {}
@@ -118,7 +118,7 @@ def prepare(
                 elif max(map(max, (prompt, *responses))) >= limits.vocab:
                     problem = f"the tokenizer gives an id outside the model's {limits.vocab} tokens"
                 if problem:
-                    raise UserError(f"{source}, {numbering(source)} {number}: {problem}")
+                    raise UserError(f"{row_place(source, number)}: {problem}")
                 summary.add(prompt, responses)
                 kept.append((prompt, responses, number, stored))
             if kept:

@@ -31,9 +31,9 @@ def is_file_name(source: str) -> bool:
     return _suffix(source) in (*TEXT_SUFFIXES, ".parquet")
 
 
-def numbering(source: str) -> str:
-    """What a source's numbers count."""
-    return "line" if _suffix(source) in TEXT_SUFFIXES else "row"
+def row_place(source: str, number: int) -> str:
+    """How messages name a row: by its line in a text file, and otherwise by its count."""
+    return f"{source}, {'line' if _suffix(source) in TEXT_SUFFIXES else 'row'} {number}"
 
 
 def read_rows(source: str, split: str, settings: DataConfig, wanted: list[str]) -> Rows:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from real_hpc.data.sources import numbering
+from real_hpc.data.sources import row_place
 from real_hpc.data.store import Row, padded
 from real_hpc.data.tokenizing import load_tokenizer
 from real_hpc.engine.groups import Groups
@@ -70,7 +70,7 @@ class Scorer:
             self._model_scores(groups, micro_batches, decoded, prompt, response) * self._settings.model_weight
         )
         summary = self._experiment.inputs.data[split]
-        places = [f"{summary.source}, {numbering(summary.source)} {row.number}" for row in rows]
+        places = [row_place(summary.source, row.number) for row in rows]
         if spoilt := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
             raise UserError(f"the reward model's score is not finite for {places[spoilt[0]]}")
         if not self._settings.function:
