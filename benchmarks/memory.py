@@ -3,11 +3,14 @@
 python -m benchmarks.memory
 
 One rank of a layout runs against torch's fake process group, so no other rank is needed. A fake
-trace follows the CPU attention path, and leaves out the optimizer's step, which allocates nothing.
+trace makes CUDA's choices but for the flash kernel, in whose place it has SDPA on padded blocks. Traces
+leave out the optimizer's step, which allocates nothing.
 """
 
 import contextlib
+import dataclasses
 import weakref
+from collections.abc import Iterator
 from typing import Any
 from unittest.mock import patch
 
@@ -19,6 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.common import planned_experiment, print_table
+from real_hpc.backend import attention
+from real_hpc.backend.decode_attention import masked_attention
 from real_hpc.backend.device import DTYPES
 from real_hpc.backend.megatron import P2PCommunicator
 from real_hpc.config import OptimizerConfig
@@ -30,6 +35,7 @@ from real_hpc.engine.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
 from real_hpc.planning.cost import Strategy
 from real_hpc.planning.memory import call_memory
+from real_hpc.shapes import block_rows
 from real_hpc.sharding import Layout
 
 SMOL, GPT2 = "actor.path=HuggingFaceTB/SmolLM2-135M", "actor.path=distilbert/distilgpt2"
@@ -94,6 +100,17 @@ class Tracer(TorchDispatchMode):
         self.now -= size_bytes
 
 
+@contextlib.contextmanager
+def _choices_of_cuda() -> Iterator[None]:
+    with (
+        patch("real_hpc.backend.attention.matmul_attention", attention._sdpa),
+        patch("real_hpc.engine.kv_cache.decode_attention", masked_attention),
+        patch("real_hpc.models.vocabulary.block_rows", lambda width, **_: block_rows(width, on_cpu=False)),
+        patch("real_hpc.backend.megatron.block_rows", lambda *_, **__: 2**30),
+    ):
+        yield
+
+
 def trace(
     workload: Any, name: str, strategy: Strategy, stage_number: int, dtype: torch.dtype, fake: bool
 ) -> int:
@@ -110,6 +127,7 @@ def trace(
     tokens = largest * (lengths.max_prompt + call.responses * (lengths.max_response - 1))
     size = [-(-tokens // layout.tp) if call.kind == "train" else tokens, 1, shape.hidden]
     with (
+        _choices_of_cuda() if fake else contextlib.nullcontext(),
         Tracer(fake) as tracer,
         patch.object(P2PCommunicator, "_communicate_shapes", return_value=(size, size)),
     ):
@@ -128,6 +146,8 @@ def trace(
         elif call.kind == "infer":
             pipeline.run(prompt, response, count, lambda output, _: None)
         else:
+            packed = [] if fake else stage.matrices()
+            tracer.now += sum(weight.nbytes for weight in packed)  # a packed copy has no storage to count
             with torch.no_grad():
                 keys, settings = (
                     sequence_keys("", range(largest), call.responses),
@@ -157,6 +177,7 @@ def main() -> None:
             model, "cluster=dgx_h100", "algorithm.minibatches=1", *settings
         ).workload
         strategy, fake = Strategy(*layout, count, recompute), model in (L8, L70)
+        workload = dataclasses.replace(workload, on_cpu=not fake)
         stages = {0, min(1, layout[2] - 1), layout[2] - 1}
         traced = max(trace(workload, name, strategy, stage, DTYPES[dtype], fake) for stage in stages)
         memory = call_memory(workload, name, strategy)

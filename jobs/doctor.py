@@ -14,7 +14,7 @@ def main(folder: RunFolder) -> None:
         import torch
         import torch.distributed as dist
 
-        from real_hpc.engine.groups import exchange
+        from real_hpc.backend.collectives import exchange
         from real_hpc.runtime.control import barrier, join_ranks
 
         config, rank, world = folder.read_config(), attempt.rank, attempt.world_size

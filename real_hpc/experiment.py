@@ -88,6 +88,7 @@ class Experiment:
             dtype_bytes,
             cluster.nodes,
             cluster.node_size,
+            cluster.device == "cpu",
         )
 
     def _lengths(self) -> Lengths:

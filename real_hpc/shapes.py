@@ -80,6 +80,11 @@ CLASSIFIER_TOKENS = 4096
 BUCKET_BYTES = 2**26
 
 
+def block_rows(width: int, *, on_cpu: bool) -> int:
+    """How many rows of a large matrix are widened to float32 at once. A CPU's cache holds its block."""
+    return max(1, (2**17 if on_cpu else 2**24) // width)
+
+
 def logit_rows(vocab: int) -> int:
     """How many rows of logits exist at once."""
     return max(1, 2**26 // vocab)

@@ -9,6 +9,7 @@ from scipy import stats
 
 from real_hpc.backend.attention import FlashAttention, PaddedAttention, Segment, packed_attention
 from real_hpc.backend.capture import Granularity
+from real_hpc.backend.decode_attention import decode_attention, masked_attention
 from real_hpc.data.packing import balance, pack
 from real_hpc.data.store import padded
 from real_hpc.engine.decoder import Decoder
@@ -58,7 +59,7 @@ def test_rounding_noise_in_the_logits_changes_no_draw_on_a_real_vocabulary():
 def _generate_in_many_ways(device, folder):
     keys, settings = sequence_keys("test", range(5), 4), Sampling(30, stop_tokens=tuple(STOP_TOKENS))
     factory, results = GroupFactory(device), []
-    # The last is CUDA's: coarse shapes, and finished rows noticed late.
+    # The last is CUDA's: coarse shapes, finished rows noticed late, and masked attention.
     for layout, micro_batches, granularity in [
         (Layout(0, 1, 1, 1), 1, Granularity(1, 1, 1)),
         (Layout(0, 1, 2, 1), 2, Granularity(1, 1, 1)),
@@ -66,7 +67,9 @@ def _generate_in_many_ways(device, folder):
         (Layout(0, 1, 1, 2), 2, Granularity(4, 16, 3)),
     ]:
         if pipeline := load_shard(folder, layout, device, factory=factory):
+            attention = masked_attention if granularity.rows > 1 else decode_attention
             with (
+                patch("real_hpc.engine.kv_cache.decode_attention", attention),
                 patch("real_hpc.engine.decoder.decode_granularity", return_value=granularity),
                 patch("real_hpc.engine.decoder.PREFILL_TOKENS", 8 if micro_batches == 2 else 1000),
                 patch.object(KVCache, "decode", autospec=True, side_effect=KVCache.decode) as spy,
@@ -99,6 +102,7 @@ def _logprob_gradients(device, chunk_rows):
     weight.main_grad = torch.zeros_like(weight)
     with (
         patch.object(vocabulary, "logit_rows", return_value=chunk_rows),
+        patch.object(vocabulary, "block_rows", return_value=2),
         patch.object(vocabulary, "_logits", side_effect=vocabulary._logits) as spy,
     ):
         ours = vocabulary.LogProbs.apply(hidden, weight, targets, range(21), 0.7, group)

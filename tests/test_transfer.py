@@ -10,7 +10,8 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from real_hpc.engine.groups import GroupFactory, exchange
+from real_hpc.backend.collectives import exchanging
+from real_hpc.engine.groups import GroupFactory
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.shapes import ModelShape
@@ -75,7 +76,7 @@ def _reallocate(device, cases):
         )
         if old:
             old.load(read)
-        with patch("real_hpc.transfer.parameters.exchange", side_effect=exchange) as spy:
+        with patch("real_hpc.transfer.parameters.exchanging", side_effect=exchanging) as spy:
             Reallocation(parameter_routes(shape, source, target, 3), old, new, BUCKET_BYTES).run()
         rounds = [
             [sum(op.tensor.nbytes for op in each.args[0] if op.op is kind) for each in spy.call_args_list]

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from real_hpc.backend.matmul_attention import matmul_attention
+
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """(q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
 
@@ -103,10 +105,15 @@ def _similar_groups(segments: list[Segment]) -> list[list[Segment]]:
     return groups
 
 
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+
+
 class PaddedAttention:
-    """SDPA on blocks of segments, for CPU and for float32, which the flash kernel does not take."""
+    """Padded blocks of segments, for CPU and for float32, which the flash kernel does not take."""
 
     def __init__(self, segments: list[Segment], device: torch.device, dtype: torch.dtype) -> None:
+        self._kernel = _sdpa if dtype == torch.float32 else matmul_attention
         self._blocks = [_Block(group, device, dtype) for group in _similar_groups(segments)]
         slots = torch.cat([block.real for block in self._blocks]).nonzero()[:, 0]
         self._unpad = slots[torch.cat([block.tokens for block in self._blocks]).argsort()].to(device)
@@ -119,8 +126,6 @@ class PaddedAttention:
         keys, values = (x.index_select(0, self._keys).split(key_counts) for x in (k, v))
         outputs = []
         for block, *inputs in zip(self._blocks, queries, keys, values):
-            mask = block.mask(window)
             q, k, v = (x.unflatten(0, (block.rows, -1)).transpose(1, 2) for x in inputs)
-            output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            outputs.append(self._kernel(q, k, v, block.mask(window)).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._unpad)

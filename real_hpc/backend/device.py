@@ -1,6 +1,7 @@
 """Choosing the device, and the few operations whose best form depends on it."""
 
 import ctypes
+import os
 import platform
 import resource
 from collections.abc import Iterator
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from real_hpc.errors import UserError
@@ -22,6 +22,8 @@ def claim_device(kind: str, local_rank: int) -> torch.device:
         _reuse_freed_memory()
         torch.set_flush_denormal(True)
         return torch.device("cpu")
+    # Megatron's sequence parallelism overlaps a collective with a matmul only if kernels start in order.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if local_rank >= torch.cuda.device_count():
         raise UserError(
             f"cluster.device=cuda needs a GPU for local rank {local_rank}, but {platform.node()} shows "
@@ -73,15 +75,6 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without gradients."""
-    # With few rows, a CPU BLAS shares the work between threads only if the weight is on the left.
-    if x.device.type == "cpu" and 1 < len(x) <= 64 and torch.get_num_threads() > 1:
-        output = torch.mm(weight, x.T).T.contiguous()
-        return output if bias is None else output.add_(bias)
-    return F.linear(x, weight, bias)
 
 
 def host_buffer(size_bytes: int, device: torch.device) -> Tensor:

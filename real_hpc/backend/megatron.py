@@ -11,6 +11,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from real_hpc.backend import collectives
+from real_hpc.shapes import block_rows
+
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\..*")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
@@ -22,6 +25,7 @@ with warnings.catch_warnings():
         DistributedDataParallel,
         DistributedDataParallelConfig,
         finalize_model_grads,
+        param_and_grad_buffer,
     )
     from megatron.core.enums import ModelType
     from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
@@ -52,8 +56,11 @@ def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: T
     """Add a linear layer's weight gradient to its float32 total, in one pass where dtypes allow."""
     if inputs.dtype == total.dtype:
         total.addmm_(output_gradient.T, inputs)
-    else:
-        total.add_(output_gradient.T @ inputs)
+        return
+    # A CPU widens the whole addend before it adds.
+    rows = block_rows(total.shape[1], on_cpu=True) if total.is_cpu else len(total)
+    for part, addend in zip(total.split(rows), (output_gradient.T @ inputs).split(rows)):
+        part.add_(addend)
 
 
 # Megatron fuses this accumulation only through an Apex extension, which needs a compiler.
@@ -94,4 +101,9 @@ def megatron_scope(device: torch.device) -> Iterator[None]:
             stack.enter_context(patch("torch.zeros", _on_cpu(torch.zeros)))
             stack.enter_context(patch("torch.tensor", _on_cpu(torch.tensor)))
             stack.enter_context(patch.object(torch.Tensor, "type", _cuda_type_name))
+            for module in (layers, mappings, param_and_grad_buffer):
+                stack.enter_context(patch.object(module, "dist_all_gather_func", collectives.all_gather))
+                stack.enter_context(
+                    patch.object(module, "dist_reduce_scatter_func", collectives.reduce_scatter)
+                )
         yield

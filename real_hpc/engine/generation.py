@@ -6,8 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from real_hpc.backend.collectives import exchange
+from real_hpc.backend.linear import packed_weights
 from real_hpc.engine.decoder import Decoder
-from real_hpc.engine.groups import Groups, exchange
+from real_hpc.engine.groups import Groups
 from real_hpc.engine.sampling import Sampling
 from real_hpc.models.stage import Stage
 
@@ -25,14 +27,15 @@ def generate(
     prompt, stages = prompt.cpu(), groups.layout.pp
     # Prompts of similar length share a cache, which is as wide as its longest.
     chunks = (prompt >= 0).sum(1).argsort(stable=True).tensor_split(min(micro_batches, len(prompt)))
-    for start in range(0, len(chunks), stages):
-        wave = chunks[start : start + stages]
-        decoders = [Decoder(stage, prompt[rows], keys[rows], settings) for rows in wave]
-        _circulate(decoders, groups)
-        rows = torch.cat(wave).to(stage.device)
-        response[rows] = torch.cat([decoder.response for decoder in decoders]).view(-1, *size[1:])
-        logprobs[rows] = torch.cat([decoder.logprobs for decoder in decoders]).view(-1, *size[1:])
-        del decoders  # free these caches before the next are made
+    with packed_weights(stage.matrices()):
+        for start in range(0, len(chunks), stages):
+            wave = chunks[start : start + stages]
+            decoders = [Decoder(stage, prompt[rows], keys[rows], settings) for rows in wave]
+            _circulate(decoders, groups)
+            rows = torch.cat(wave).to(stage.device)
+            response[rows] = torch.cat([decoder.response for decoder in decoders]).view(-1, *size[1:])
+            logprobs[rows] = torch.cat([decoder.logprobs for decoder in decoders]).view(-1, *size[1:])
+            del decoders  # free these caches before the next are made
     if stages > 1:
         for result in (response, logprobs):
             dist.broadcast(result, groups.stage_rank(-1), groups.pp)

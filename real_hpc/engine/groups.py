@@ -35,12 +35,6 @@ class Groups:
         return collection
 
 
-def exchange(operations: list[dist.P2POp]) -> None:
-    """Run sends and receives as one batch, so that NCCL cannot deadlock on their order."""
-    for request in dist.batch_isend_irecv(operations) if operations else ():
-        request.wait()
-
-
 class GroupFactory:
     """Creates each set of ranks once. Every rank must ask for the same layouts in the same order."""
 

@@ -4,10 +4,10 @@ Prompts are aligned on the right, so every sequence writes its next token to the
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from real_hpc.backend.attention import Segment, additive_mask, packed_attention
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.decode_attention import decode_attention
 from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
 
@@ -42,20 +42,20 @@ class KVCache:
     def decode(self, first_columns: Tensor, column: Tensor, span: int) -> Attend:
         """Attention for one new token a row, at `column` [1], over the first `span` columns."""
         stage, rows = self._stage, len(first_columns)
-        columns = torch.arange(span, device=stage.device)
-        seen = (columns >= first_columns[:, None, None, None]) & (columns <= column)
-        masks = {
-            window: additive_mask(seen if window is None else seen & (columns > column - window), stage.dtype)
+        kernels = {
+            window: decode_attention(
+                first_columns if window is None else first_columns.maximum(column - window + 1),
+                column,
+                span,
+                stage.dtype,
+            )
             for window in {stage.shape.window(layer) for layer in stage.layer_numbers}
         }
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            cache = self._layers[layer][:, :rows]
-            cache.index_copy_(3, column, torch.stack([k, v]).unsqueeze(3))
-            keys, values = cache[:, :, :, :span]
-            # A KV head's query heads stand in for the query length, so the cache is read once.
-            folded = q.unflatten(1, (k.shape[1], -1))
-            return F.scaled_dot_product_attention(folded, keys, values, masks[stage.shape.window(layer)])
+            cache = self._layers[layer]
+            cache[:, :rows].index_copy_(3, column, torch.stack([k, v]).unsqueeze(3))
+            return kernels[stage.shape.window(layer)](q.unflatten(1, (k.shape[1], -1)), cache)
 
         return attend
 

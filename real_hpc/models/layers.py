@@ -12,10 +12,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from real_hpc.backend.device import project
+from real_hpc.backend.collectives import all_reduce
+from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, TransformerConfig
 from real_hpc.backend.norm import rms_norm
 from real_hpc.models.rotary import Angles, rotate
+from real_hpc.models.swiglu import swiglu
 from real_hpc.shapes import ModelShape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -39,8 +41,7 @@ class RowLinear(RowParallelLinear):
         if torch.is_grad_enabled():
             return super().forward(x)[0]
         x = project(x, self.weight)
-        if self.tp_group.size() > 1:
-            dist.all_reduce(x, group=self.tp_group)
+        all_reduce(x, self.tp_group)
         return x if self.bias is None else x.add_(self.bias)
 
 
@@ -93,6 +94,8 @@ class Layer(nn.Module):
         return attend(self.number, q, k, v).flatten(1)
 
     def _activate(self, x: Tensor) -> Tensor:
+        if self.shape.gated and self.shape.activation == "silu":
+            return swiglu(x)
         activation = ACTIVATIONS[self.shape.activation]
         if not self.shape.gated:
             return activation(x)

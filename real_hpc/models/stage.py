@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from real_hpc.backend.device import project
+from real_hpc.backend.collectives import all_gather, all_reduce
+from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import TransformerConfig, mappings
 from real_hpc.models.layers import Attend, Layer, Norm
 from real_hpc.models.rotary import RotaryTable
@@ -105,8 +106,8 @@ class Stage(nn.Module):
         if self._tokens_are_split:
             x = mappings.reduce_scatter_to_sequence_parallel_region(x, group=self.group)
             positions = positions.chunk(self.group.size())[self.group.rank()]
-        elif self.group.size() > 1:
-            dist.all_reduce(x, group=self.group)
+        else:
+            all_reduce(x, self.group)
         if self.rotary is None:
             x = x + Embed.apply(self.tables["positions"], positions, range(self.shape.max_positions))
         return x
@@ -124,6 +125,11 @@ class Stage(nn.Module):
     @property
     def _lm_head(self) -> Tensor:
         return self.tables["embedding" if self.shape.tied else "lm_head"]
+
+    def matrices(self) -> list[Tensor]:
+        """The weights that a decode step multiplies by."""
+        in_layers: list[Tensor] = [weight for weight in self.layers.parameters() if weight.dim() == 2]
+        return [*in_layers, self._lm_head] if self.last and self.shape.head == "lm" else in_layers
 
     def read_out(self, x: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """The head's float32 output at some rows: the targets' log-probabilities, or values."""
@@ -145,7 +151,7 @@ class Stage(nn.Module):
         logits = project(self.norm(x), self._lm_head)
         if self.group.size() > 1:
             parts = logits.new_empty(self.group.size() * len(x), logits.shape[1])
-            dist.all_gather_single(parts, logits, self.group)
+            all_gather(parts, logits, self.group)
             logits = parts.unflatten(0, (-1, len(x))).transpose(0, 1).flatten(1)
         return logits[:, : self.shape.vocab].float()
 

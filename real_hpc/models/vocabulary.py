@@ -7,11 +7,11 @@ vocabulary's size for every micro-batch would cost more than the work itself.
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_gather
 from real_hpc.backend.megatron import accumulate_weight_gradient
-from real_hpc.shapes import logit_rows
+from real_hpc.shapes import block_rows, logit_rows
 
 
 def _own_ids(ids: Tensor, span: range) -> tuple[Tensor, Tensor]:
@@ -40,54 +40,63 @@ class Embed(torch.autograd.Function):
 class LogProbs(torch.autograd.Function):
     """Log-probabilities of target tokens, from a bounded number of logit rows at a time.
 
-    A single chunk's softmax is kept for the backward pass. Several are computed again.
+    A single chunk's logits are kept for the backward pass. Several are computed again.
     """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, span: range, temperature: float, group: Any
     ) -> Tensor:
-        rows, own = _own_ids(targets, span)
-        chunk = logit_rows(len(weight))
-        peak, mass, target = hidden.new_zeros(3, len(hidden), dtype=torch.float32)
-        exponentials = None
-        for start in range(0, len(hidden), chunk):
-            at = slice(start, start + chunk)
-            del exponentials
-            exponentials = _logits(hidden[at], weight[: len(span)], temperature)
-            target[at] = exponentials.gather(1, rows[at, None])[:, 0] * own[at]
-            peak[at] = exponentials.amax(1)
-            mass[at] = exponentials.sub_(peak[at, None]).exp_().sum(1)
-        log_total = peak + mass.log()
+        columns, own = _own_ids(targets, span)
+        # Both at the target, or at a stand-in column where another rank holds the target.
+        logit, logprob = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
+        chunks, logits = _slices(len(hidden), logit_rows(len(weight))), None
+        for at in chunks:
+            del logits
+            logits = _logits(hidden[at], weight[: len(span)])
+            logit[at] = logits.gather(1, columns[at, None]).float() / temperature
+            for block in _blocks(logits):
+                widened = _widen(logits[block], temperature)
+                torch.gather(widened.log_softmax(1), 1, columns[at, None][block], out=logprob[at][block])
+        result, own_share = logprob[:, 0].clone(), torch.ones_like(logit[:, 0])
         if group.size() > 1 and len(hidden):
-            parts = target.new_empty(group.size(), 2, len(hidden))
-            dist.all_gather(list(parts), torch.stack([log_total, target]), group)
-            log_total, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+            own_total, parts = (logit - logprob)[:, 0], logit.new_empty(group.size() * 2, len(hidden))
+            all_gather(parts, torch.stack([own_total, logit[:, 0] * own]), group)
+            log_total = parts[0::2].logsumexp(0)
+            result, own_share = parts[1::2].sum(0) - log_total, (own_total - log_total).exp()
         ctx.weight, ctx.span, ctx.temperature = weight, span, temperature
-        ctx.save_for_backward(
-            hidden, rows, own, peak, log_total, exponentials if len(hidden) <= chunk else None
-        )
-        return target - log_total
+        ctx.save_for_backward(hidden, columns, own, own_share, logits if len(chunks) == 1 else None)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, rows, own, peak, log_total, kept = ctx.saved_tensors
+        hidden, columns, own, own_share, kept = ctx.saved_tensors
         weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
-        gradient = gradient / ctx.temperature
+        at_all, at_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
         hidden_gradient = torch.empty_like(hidden)
-        chunk = logit_rows(len(ctx.weight))
-        for start in range(0, len(hidden), chunk):
-            at = slice(start, start + chunk)
-            slope = kept
-            if slope is None:
-                slope = _logits(hidden[at], weight, ctx.temperature).sub_(peak[at, None]).exp_()
-            slope.mul_((-gradient[at] * (peak[at] - log_total[at]).exp())[:, None])
-            slope = slope.scatter_add_(1, rows[at, None], (gradient[at] * own[at])[:, None]).to(hidden.dtype)
+        for at in _slices(len(hidden), logit_rows(len(ctx.weight))):
+            # The logits' gradient takes their place.
+            slope = _logits(hidden[at], weight) if kept is None else kept
+            for block in _blocks(slope):
+                widened = _widen(slope[block], ctx.temperature).softmax(1).mul_(at_all[at][block])
+                slope[block] = widened.scatter_add_(1, columns[at, None][block], at_target[at][block])
             torch.mm(slope, weight, out=hidden_gradient[at])
             accumulate_weight_gradient(hidden[at], slope, total)
+            del slope, widened  # before the next chunk's exist
         return hidden_gradient, None, None, None, None, None
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    return _slices(len(logits), block_rows(logits.shape[1], on_cpu=logits.is_cpu))
+
+
+def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
+    return hidden @ weight.T
+
+
+def _widen(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature

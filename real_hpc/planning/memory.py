@@ -17,6 +17,7 @@ from real_hpc.shapes import (
     SAMPLED_ROWS,
     ExternalModel,
     ModelShape,
+    block_rows,
     logit_rows,
 )
 from real_hpc.sharding import stage_elements, stage_layers
@@ -50,11 +51,13 @@ def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory
         )
         return CallMemory(shape.parameters * size, 0.0, 0.0, data + 24 * shape.hidden * size * tokens)
 
-    model = _ModelMemory(shape, lengths, call.responses, strategy.tp, strategy.pp, size)
+    model = _ModelMemory(shape, lengths, call.responses, strategy.tp, strategy.pp, size, workload.on_cpu)
     elements = np.array(stage_elements(shape, strategy.tp, strategy.pp), dtype=float)
     largest, saved, state = -(-prompts // count), 0.0, 0.0
     if call.kind == "generate":
-        active = model.generate(largest, np.minimum(count, strategy.pp))
+        # A CPU decodes from a packed copy of the weights.
+        stages = model.generate(largest, np.minimum(count, strategy.pp))
+        active = [stage + workload.on_cpu * held * size for stage, held in zip(stages, elements)]
     elif call.kind == "infer":
         active = model.infer(largest)
     else:
@@ -79,6 +82,7 @@ class _ModelMemory:
     tp: int
     pp: int
     size: int
+    on_cpu: bool
 
     @property
     def _queries(self) -> float:
@@ -89,9 +93,14 @@ class _ModelMemory:
         return self.shape.kv_heads * self.shape.head_dim / self.tp
 
     @property
+    def _gate_up(self) -> float:
+        return (1 + self.shape.gated) * self.shape.ffn / self.tp
+
+    @property
     def _mlp(self) -> float:
-        """Values a token from the first matmul to the last one's input."""
-        return (4 if self.shape.gated else 2) * self.shape.ffn / self.tp
+        """Values a token from the first matmul to the last one's input. SwiGLU keeps no activated gate."""
+        unfused = self.shape.gated and self.shape.activation != "silu"
+        return self._gate_up + (1 + unfused) * self.shape.ffn / self.tp
 
     @property
     def _vocab(self) -> int:
@@ -121,15 +130,16 @@ class _ModelMemory:
         return np.maximum(np.maximum(attention, norm), tokens * (3 * hidden + self._mlp)) * self.size
 
     def _logits(self, prompts: Numbers) -> Numbers:
-        """Elements of the largest chunk of logits."""
-        reads = prompts * self.responses * self.lengths.max_response
-        return np.minimum(reads, logit_rows(self._vocab)) * self._vocab * (self.shape.head == "lm")
+        """Bytes of the largest chunk of logits, and of three float32 blocks of it."""
+        rows = np.minimum(prompts * self.responses * self.lengths.max_response, logit_rows(self._vocab))
+        widened = np.minimum(rows, block_rows(self._vocab, on_cpu=self.on_cpu))
+        return (rows * self.size + widened * 12) * self._vocab * (self.shape.head == "lm")
 
     def infer(self, prompts: Numbers) -> list[Numbers]:
         tokens, keys, shared = self._packed(prompts)
         hidden = tokens * self.shape.hidden * self.size
         layer = self._forward(tokens, keys)
-        head = 3 * hidden + self._logits(prompts) * (4 if self.size == 4 else 6)
+        head = 3 * hidden + self._logits(prompts)
         # Megatron keeps the previous micro-batch's output until the next is done.
         return [shared + layer + hidden] * (self.pp - 1) + [
             shared + np.maximum(layer, head + hidden * (self.pp > 1))
@@ -148,10 +158,10 @@ class _ModelMemory:
         kept = np.where(recompute, own, layer)
 
         # A weight's gradient in the compute dtype, and the placeholder that Megatron returns for it.
-        matrix = max(self._mlp / 2, self._queries + 2 * self._keys) * shape.hidden * size
+        matrix = max(self._gate_up, self._queries + 2 * self._keys) * shape.hidden * size
         gathered = 2 * whole * (tp > 1)
-        backward = recompute * layer + np.maximum(tokens * self._mlp / 2 * size, matrix) + 2 * own + gathered
-        head = 2 * own + 2 * whole + gathered / 2 + self._logits(prompts) * (4 if size == 4 else 6)
+        backward = recompute * layer + np.maximum(tokens * self._gate_up * size, matrix) + 2 * own + gathered
+        head = 2 * own + 2 * whole + gathered / 2 + self._logits(prompts)
         head = head + (size != 4 and shape.head == "lm") * self._vocab * shape.hidden * size
         stages = []
         for number, layers in enumerate(stage_layers(shape, self.pp)):

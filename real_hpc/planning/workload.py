@@ -25,6 +25,7 @@ class Workload:
     dtype_bytes: int
     nodes: int
     node_size: int
+    on_cpu: bool = False
 
     @property
     def world_size(self) -> int:

@@ -18,7 +18,7 @@ from real_hpc.planning.profile import Curve, Curves, Profile
 from real_hpc.shapes import ModelShape
 
 FORMAT = 1
-ENGINE_VERSION = 1
+ENGINE_VERSION = 2
 """Raise this when a change to the engine changes its speed."""
 
 Unit = dict[str, Any]

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from real_hpc.engine.groups import GroupFactory, exchange
+from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduce_scatter
+from real_hpc.engine.groups import GroupFactory
 from real_hpc.planning.profile import Curve, Curves
 from real_hpc.planning.workload import divisors
 from real_hpc.profiling.timing import Timer
@@ -42,9 +43,9 @@ def measure_collectives(device: torch.device, node_size: int, factory: GroupFact
         part = torch.zeros(size_bytes // 4 // group.size(), device=device)
         whole = part.repeat(group.size())
         return {
-            "all_reduce": lambda: dist.all_reduce(whole, group=group),
-            "reduce_scatter": lambda: dist.reduce_scatter_single(part, whole, group=group),
-            "all_gather": lambda: dist.all_gather_single(whole, part, group=group),
+            "all_reduce": lambda: all_reduce(whole, group),
+            "reduce_scatter": lambda: reduce_scatter(part, whole, group),
+            "all_gather": lambda: all_gather(whole, part, group),
         }[name]
 
     curves, timer = {"send": _round_trips(device, 1)}, Timer(device, together=True)

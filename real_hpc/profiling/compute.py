@@ -12,6 +12,7 @@ from torch import Tensor
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.capture import StepRunner
 from real_hpc.backend.device import host_buffer
+from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.engine.decoder import Decoder
 from real_hpc.engine.kv_cache import KVCache
@@ -94,7 +95,7 @@ class ComputeProfiler:
             return lambda: runner.run(lambda: (stage(x, zeros, attend),), (rows, 16))
 
         curves = self._passes("layer", packed, share=lambda _: 1 / depth)
-        with torch.no_grad():
+        with torch.no_grad(), packed_weights(stage.matrices()):
             return curves | {
                 "layer_decode": self._timer.curve(decode, 1, MOST_ROWS, share=lambda _: 1 / depth)
             }
@@ -152,7 +153,7 @@ class ComputeProfiler:
             return decoder.advance
 
         curves = self._passes("embed", embed, 64) | self._passes("head", head)
-        with torch.no_grad():
+        with torch.no_grad(), packed_weights(stage.matrices()):
             return curves | (
                 {"head_decode": self._timer.curve(decode, 1, MOST_ROWS)} if shape.head == "lm" else {}
             )

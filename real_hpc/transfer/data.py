@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from real_hpc.engine.groups import exchange
+from real_hpc.backend.collectives import exchange
 from real_hpc.interface import Batch
 from real_hpc.sharding import Layout, overlap
 from real_hpc.transfer.routing import Need, Piece, route

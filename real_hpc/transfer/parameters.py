@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from real_hpc.engine.groups import exchange
+from real_hpc.backend.collectives import exchanging
 from real_hpc.models.stage import Stage
 from real_hpc.shapes import BUCKET_BYTES, ModelShape
 from real_hpc.sharding import Layout, Parameter, overlap, stage_parameters
@@ -102,19 +102,22 @@ class Reallocation:
         self._rounds = [rounds[number] for number in sorted(rounds)]
 
     def run(self) -> None:
-        for sends, receives in self._rounds:
-            _run_round(sends, receives)
-        for source, target in self._copies:
-            target.copy_(source)
+        rounds = self._rounds or [([], [])]
+        for number, (sends, receives) in enumerate(rounds):
+            _run_round(sends, receives, self._copies[number :: len(rounds)])
 
 
-def _run_round(sends: list[_Message], receives: list[_Message]) -> None:
+def _run_round(sends: list[_Message], receives: list[_Message], copies: list[tuple[Tensor, Tensor]]) -> None:
+    """What the rank already holds is copied while the rest is on the wire."""
     landings = [
         tensor if tensor.is_contiguous() else torch.empty_like(tensor, memory_format=torch.contiguous_format)
         for _, tensor in receives
     ]
     operations = [dist.P2POp(dist.irecv, landing, peer) for (peer, _), landing in zip(receives, landings)]
-    exchange(operations + [dist.P2POp(dist.isend, tensor.contiguous(), peer) for peer, tensor in sends])
+    operations += [dist.P2POp(dist.isend, tensor.contiguous(), peer) for peer, tensor in sends]
+    with exchanging(operations):
+        for source, target in copies:
+            target.copy_(source)
     for (_, tensor), landing in zip(receives, landings):
         if landing is not tensor:
             tensor.copy_(landing)

@@ -1,0 +1,100 @@
+"""The collectives on the engine's hot path. All sum.
+
+On CUDA they are NCCL's. gloo's copy the whole tensor and hand it to another thread, which takes several
+times as long as the wire, so there they are batches of paired sends and receives.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.shapes import BUCKET_BYTES
+
+DIRECT_BYTES = 2**20
+"""Up to this much, one exchange of whole tensors is faster than two of parts."""
+
+
+@contextmanager
+def exchanging(operations: list[dist.P2POp]) -> Iterator[None]:
+    """Run sends and receives beside the block, as one batch, so that NCCL cannot deadlock on their order."""
+    requests = dist.batch_isend_irecv(operations) if operations else []
+    yield
+    for request in requests:
+        request.wait()
+
+
+def exchange(operations: list[dist.P2POp]) -> None:
+    with exchanging(operations):
+        pass
+
+
+class _Finished:
+    def wait(self) -> None:
+        """Megatron waits for what it started with `async_op`."""
+
+
+def _on_gloo(group: dist.ProcessGroup) -> bool:
+    return dist.get_backend(group) == "gloo"
+
+
+def _swap(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: dist.ProcessGroup) -> None:
+    """Send each other rank its entry of `outgoing`, and fill its entry of `incoming`."""
+    exchange(
+        [
+            dist.P2POp(operation, tensors[peer], group=group, group_peer=peer)
+            for operation, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for peer in range(group.size())
+            if peer != group.rank() and tensors[peer].numel()
+        ]
+    )
+
+
+def _add_others(parts: Sequence[Tensor], total: Tensor, group: dist.ProcessGroup) -> None:
+    """Add the other ranks' entries for this rank to `total`, a bucket at a time. All are flat."""
+    step = BUCKET_BYTES // group.size() // total.itemsize
+    for start in range(0, len(parts[0]), step):
+        own = total[start : start + step]
+        received = own.new_empty(group.size(), len(own)).unbind()
+        _swap([part[start : start + step] for part in parts], received, group)
+        for peer in range(group.size()):
+            if peer != group.rank():
+                own.add_(received[peer])
+
+
+def all_gather(whole: Tensor, part: Tensor, group: dist.ProcessGroup, async_op: bool = False) -> Any:
+    if not _on_gloo(group):
+        return dist.all_gather_single(whole, part, group, async_op)
+    parts = whole.detach().view(-1).tensor_split(group.size())
+    parts[group.rank()].copy_(part.detach().flatten())
+    _swap([parts[group.rank()]] * group.size(), parts, group)
+    return _Finished()
+
+
+def reduce_scatter(
+    part: Tensor, whole: Tensor, group: dist.ProcessGroup, async_op: bool = False, op: Any = dist.ReduceOp.SUM
+) -> Any:
+    if not _on_gloo(group) or op != dist.ReduceOp.SUM:
+        return dist.reduce_scatter_single(part, whole, op, group, async_op)
+    parts = whole.detach().flatten().tensor_split(group.size())
+    _add_others(parts, part.detach().view(-1).copy_(parts[group.rank()]), group)
+    return _Finished()
+
+
+def all_reduce(x: Tensor, group: dist.ProcessGroup) -> None:
+    """Every rank ends with the same bits."""
+    if group.size() == 1:
+        return
+    if not _on_gloo(group):
+        dist.all_reduce(x, group=group)
+    elif x.nbytes * (group.size() - 1) <= DIRECT_BYTES:
+        copies = x.new_empty(group.size(), *x.shape)
+        all_gather(copies, x, group)
+        torch.sum(copies, 0, out=x)
+    else:
+        parts = x.view(-1).tensor_split(group.size())
+        _add_others(parts, parts[group.rank()], group)
+        _swap([parts[group.rank()]] * group.size(), parts, group)

@@ -1,0 +1,67 @@
+"""Attention as batched matmuls, for bfloat16 on CPU, where SDPA misses the hardware's bfloat16 units.
+
+As in Transformers' eager attention, scores are rounded to bfloat16. They exist a tile of queries at a
+time and are computed again in the backward pass, so memory stays linear in the length.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TILE_QUERIES, TILE_SCORES = 128, 2**19
+
+
+def matmul_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Causal, with the last query at the last key. Tensors are [rows, heads, tokens, head_dim].
+
+    `mask` is additive, [rows, 1, queries, keys], and holds the causal part too.
+    """
+    # A KV head's query heads join the query length: [rows, KV heads, queries, group, head_dim].
+    folded = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(2, 3)
+    output = _Attention.apply(folded.contiguous(), k.contiguous(), v.contiguous(), mask)
+    return output.transpose(1, 2).flatten(2, 3).transpose(1, 2)
+
+
+def _tiles(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
+    """The index of some queries, the index of the keys that they can see, and their probabilities."""
+    rows, kv_heads, queries, group, _ = q.shape
+    for start in range(0, queries, TILE_QUERIES):
+        stop = min(start + TILE_QUERIES, queries)
+        keys = k.shape[2] - queries + stop
+        step = max(1, TILE_SCORES // (kv_heads * group * (stop - start) * keys))
+        for first in range(0, rows, step):
+            own = slice(first, first + step)
+            at, seen = (own, slice(None), slice(start, stop)), (own, slice(None), slice(keys))
+            scores = q[at].flatten(2, 3) @ k[seen].mT
+            by_query = scores.unflatten(2, (-1, group))
+            if mask is None:
+                future = scores.new_full((stop - start,) * 2, -torch.inf).triu_(1)
+                by_query[..., start - stop :].add_(future[:, None])
+            else:
+                by_query.add_(mask[own, :, start:stop, None, :keys])
+            yield at, seen, scores.softmax(-1)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        ctx.save_for_backward(q, k, v, mask)
+        output = torch.empty_like(q)
+        for at, seen, probabilities in _tiles(q, k, mask):
+            output[at] = (probabilities @ v[seen]).view_as(q[at])
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, mask = ctx.saved_tensors
+        q_gradient = torch.empty_like(q)
+        k_gradient, v_gradient = (torch.zeros_like(x, dtype=torch.float32) for x in (k, v))
+        for at, seen, probabilities in _tiles(q, k, mask):
+            incoming = gradient[at].flatten(2, 3)
+            v_gradient[seen].add_(probabilities.mT @ incoming)
+            slope = torch._softmax_backward_data(incoming @ v[seen].mT, probabilities, -1, q.dtype)
+            q_gradient[at] = (slope @ k[seen]).view_as(q[at])
+            k_gradient[seen].add_(slope.mT @ q[at].flatten(2, 3))
+        return q_gradient, k_gradient.to(k.dtype), v_gradient.to(v.dtype), None
