@@ -1,10 +1,14 @@
 """What the benchmarks share: tables, planning problems, and runs."""
 
+import functools
 import subprocess
 import sys
+import time
+import timeit
 from pathlib import Path
 from typing import Any
 
+from real_hpc.files import read_lines
 from real_hpc.run_folder import RunFolder
 
 REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
@@ -35,6 +39,58 @@ def real_hpc(*arguments: Any) -> str:
 def run(path: Path, *overrides: Any) -> RunFolder:
     real_hpc("run", *overrides, f"run_dir={path}")
     return RunFolder(path)
+
+
+def prepared_run(path: Path, overrides: list[str]) -> Any:
+    from real_hpc.launchers.compose import compose_points
+    from real_hpc.launchers.folders import new_folders
+    from real_hpc.launchers.prepare import prepare_run
+
+    points = compose_points([*overrides, f"run_dir={path}"])
+    with new_folders(points) as (_, [folder]):
+        return prepare_run(points[0].config, folder)
+
+
+def planned_run(path: Path, overrides: list[str]) -> Any:
+    """An experiment that has been through the stages before execution."""
+    from real_hpc.launchers.foreground import run_in_foreground
+    from real_hpc.launchers.stages import jobs_for
+
+    experiment = prepared_run(path, overrides)
+    if run_in_foreground(jobs_for([experiment])[:-1]):
+        raise RuntimeError("profiling or the search failed")
+    return experiment
+
+
+def first_iterations(folder: RunFolder, count: int) -> list[float]:
+    """Start a prepared run as the launcher does, and end it after `count` iterations. Gives their seconds."""
+    from real_hpc.launchers.local import start_ranks
+    from real_hpc.processes import kill_group
+
+    cluster = folder.read_config().cluster
+    ranks = start_ranks("execute", folder, cluster, cluster.nodes, ".")
+    try:
+        while len(lines := list(read_lines(folder.metrics))) < count:
+            if any(rank.poll() is not None for rank in ranks):
+                raise RuntimeError("".join(log.read_text() for log in folder.logs.iterdir()))
+            time.sleep(0.3)
+    finally:
+        for rank in ranks:
+            kill_group(rank.pid)
+            rank.wait()
+    return [line["seconds"] for line in lines[:count]]
+
+
+@functools.cache
+def best_dtype() -> str:
+    """bfloat16, unless this is a CPU that multiplies it more slowly than float32."""
+    import torch
+
+    def seconds(dtype: str) -> float:
+        x = torch.randn(256, 256).to(getattr(torch, dtype))
+        return min(timeit.repeat(lambda: x @ x.T, number=1, repeat=20))
+
+    return "bfloat16" if torch.cuda.is_available() else min(("float32", "bfloat16"), key=seconds)
 
 
 def planned_experiment(*overrides: str) -> Any:

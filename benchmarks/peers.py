@@ -16,6 +16,8 @@ import transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, NEW_TOKENS, STEPS = 4, 64, 4
+MOST_TOKENS = 256
+"""The limit where responses end by themselves."""
 
 
 @dataclass
@@ -87,6 +89,18 @@ def _update(optimizer: torch.optim.Optimizer) -> None:
 def plain_generate(setting: Setting) -> list[float]:
     model = setting.model()
     return _timed_steps(setting, lambda prompts: _generate(model, prompts))
+
+
+def plain_varied(setting: Setting) -> list[float]:
+    """Seconds for 1,000 tokens, because each side samples its own lengths."""
+    model, tokens = setting.model(), []
+
+    def step(prompts: Any) -> None:
+        ids = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=MOST_TOKENS)
+        ends = ids[:, prompts["input_ids"].shape[1] :] == model.generation_config.eos_token_id
+        tokens.append(int((ends.cumsum(1) == 0).sum() + ends.any(1).sum()))
+
+    return [1000 * seconds / count for seconds, count in zip(_timed_steps(setting, step), tokens)]
 
 
 def plain_grpo(setting: Setting) -> list[float]:

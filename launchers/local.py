@@ -1,5 +1,6 @@
 """Runs a stage's ranks as processes of this machine, and waits for stages that run in the foreground."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -19,6 +20,12 @@ SAVE_SECONDS = 20
 STACK_SECONDS = 4
 
 
+def _settle_in(cores: list[int]) -> None:
+    """CPU ranks keep to cores of their own, as under Slurm, which makes their messages faster."""
+    die_with_parent()
+    os.sched_setaffinity(0, cores)
+
+
 def start_ranks(
     stage: str, folder: RunFolder, cluster: ClusterConfig, nodes: int, work_dir: str
 ) -> list[subprocess.Popen[bytes]]:
@@ -28,9 +35,11 @@ def start_ranks(
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
     }
-    processes = []
+    cores, threads, processes = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster), []
+    pinned = cluster.device == "cpu" and 1 < ranks <= len(cores)
     for rank in range(ranks):
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
+        own_cores = cores[rank * threads : (rank + 1) * threads] if pinned else cores
         with (folder.logs / f"{stage}-{rank}.log").open("ab") as log:
             # In sessions of their own, so that Ctrl-C reaches the launcher alone.
             process = subprocess.Popen(
@@ -41,7 +50,7 @@ def start_ranks(
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=die_with_parent,
+                preexec_fn=functools.partial(_settle_in, own_cores),
             )
         processes.append(process)
     return processes

@@ -5,7 +5,7 @@ import os
 import platform
 import resource
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -20,6 +20,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 def claim_device(kind: str, local_rank: int) -> torch.device:
     if kind == "cpu":
         _reuse_freed_memory()
+        _let_threads_finish_their_turn()
         torch.set_flush_denormal(True)
         return torch.device("cpu")
     # Megatron's sequence parallelism overlaps a collective with a matmul only if kernels start in order.
@@ -40,6 +41,15 @@ def _reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, -1)
+
+
+def _let_threads_finish_their_turn() -> None:
+    """gloo's network thread spins on a lock, for milliseconds, if it has preempted the lock's holder.
+
+    Under this policy, which later threads inherit, a thread that wakes preempts no other.
+    """
+    with suppress(OSError):  # some sandboxes forbid the call
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def collective_backend(device: torch.device) -> str:

@@ -137,7 +137,9 @@ class ModelCost:
             lap = np.maximum(decode.sum(0), in_flight * decode.max(0))
             return (in_flight > 0) * (_pipelined(prefill, in_flight) + (lengths.max_response - 1) * lap)
 
-        return count // self.pp * wave(self.pp) + wave(count % self.pp)
+        weight_bytes = self.dtype_bytes * max(stage_elements(self.shape, self.tp, self.pp))
+        pack = self.device["pack"](weight_bytes) if "pack" in self.device else 0.0
+        return pack + count // self.pp * wave(self.pp) + wave(count % self.pp)
 
     def _tokens(self, prompts: Numbers) -> Numbers:
         return prompts * (self.lengths.mean_prompt + self.responses * self.lengths.mean_response)

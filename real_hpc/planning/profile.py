@@ -15,6 +15,7 @@ Curves of the devices:
 
     optimizer                              elements updated
     zero, copy, host_copy                  bytes
+    pack                                   bytes of weights that a CPU packs before it decodes
     all_reduce/N, reduce_scatter/N, all_gather/N    bytes of the whole tensor, on N ranks of a node
     send, send_between_nodes               bytes
 """

@@ -10,9 +10,13 @@ from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduc
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.planning.profile import Curve, Curves
 from real_hpc.planning.workload import divisors
-from real_hpc.profiling.timing import Timer
+from real_hpc.profiling.timing import AmidWorkTimer, Timer
 
 SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
+
+
+def _timer(device: torch.device) -> Timer:
+    return AmidWorkTimer(device) if device.type == "cpu" else Timer(device, together=True)
 
 
 def _round_trips(device: torch.device, distance: int) -> Curve:
@@ -31,7 +35,7 @@ def _round_trips(device: torch.device, distance: int) -> Curve:
 
         return there_and_back
 
-    return Timer(device, together=True).curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
+    return _timer(device).curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
 
 
 def measure_network(device: torch.device, node_size: int) -> Curves:
@@ -48,7 +52,7 @@ def measure_collectives(device: torch.device, node_size: int, factory: GroupFact
             "all_gather": lambda: all_gather(whole, part, group),
         }[name]
 
-    curves, timer = {"send": _round_trips(device, 1)}, Timer(device, together=True)
+    curves, timer = {"send": _round_trips(device, 1)}, _timer(device)
     for size in divisors(node_size)[1:]:
         group = factory.own_group(
             [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.capture import StepRunner
-from real_hpc.backend.device import host_buffer
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.engine.decoder import Decoder
@@ -20,7 +19,7 @@ from real_hpc.engine.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
 from real_hpc.planning.profile import Curves
 from real_hpc.profiling.cache import Unit
-from real_hpc.profiling.timing import Timer, difference
+from real_hpc.profiling.timing import Operation, Timer, difference
 from real_hpc.rewards.classifier import Classifier
 from real_hpc.shapes import ModelShape, Rotary
 from real_hpc.sharding import count_elements, layer_parameters
@@ -28,7 +27,6 @@ from real_hpc.sharding import count_elements, layer_parameters
 MOST_TOKENS, MOST_ROWS = 2**13, 2**9
 # One layer's weights would stay in a CPU's cache between repeats, which a real model's do not.
 UNCACHED_BYTES = 2**26
-Operation = Callable[[], object]
 
 
 class ComputeProfiler:
@@ -37,8 +35,6 @@ class ComputeProfiler:
         self._timer = Timer(device)
 
     def measure(self, unit: Unit) -> Curves:
-        if unit["kind"] == "device":
-            return self._device_curves()
         if unit["kind"] == "classifier":
             return self._classifier(unit)
         settings = unit["shape"] | {"windows": (), "max_positions": MOST_TOKENS}
@@ -167,28 +163,3 @@ class ComputeProfiler:
             lambda tokens: lambda: classifier.score([sequence] * (tokens // len(sequence))), 32, MOST_TOKENS
         )
         return {"classify": curve}
-
-    def _device_curves(self) -> Curves:
-        def buffer(size_bytes: int) -> Tensor:
-            return torch.ones(size_bytes // 4, device=self._device)
-
-        def optimizer(elements: int) -> Operation:
-            master = buffer(4 * elements)
-            gradient = master.grad = buffer(4 * elements)
-            adam, weights = torch.optim.AdamW([master], fused=True), master.to(self._dtype)
-            return lambda: (torch.dot(gradient, gradient), adam.step(), weights.copy_(master))
-
-        def to_host(size_bytes: int) -> Operation:
-            return functools.partial(
-                host_buffer(size_bytes, self._device).copy_, buffer(size_bytes).view(torch.uint8)
-            )
-
-        timer, sizes = self._timer, (2**20, 2**27)
-        return {
-            "optimizer": timer.curve(optimizer, 2**16, 2**25),
-            "zero": timer.curve(lambda size_bytes: buffer(size_bytes).zero_, *sizes),
-            "copy": timer.curve(
-                lambda size_bytes: functools.partial(buffer(size_bytes).copy_, buffer(size_bytes)), *sizes
-            ),
-            "host_copy": timer.curve(to_host, *sizes),
-        }

@@ -9,12 +9,13 @@ from real_hpc.planning.profile import Curves
 from real_hpc.profiling.cache import Unit, store_unit
 from real_hpc.profiling.collectives import measure_collectives, measure_network
 from real_hpc.profiling.compute import ComputeProfiler
+from real_hpc.profiling.memory_traffic import measure_memory_traffic
 
-SHARED_KINDS = ("collectives", "network")
+SHARED_KINDS = ("collectives", "network", "device")
 
 
 def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size: int) -> None:
-    """All ranks time communication together, and then share out the other units."""
+    """All ranks time communication and memory together, and then share out the other units."""
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
 
     def store(unit: Unit, curves: Curves) -> None:
@@ -25,12 +26,7 @@ def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size:
 
     for unit in units:
         if unit["kind"] in SHARED_KINDS:
-            network = unit["kind"] == "network"
-            curves = (
-                measure_network(device, node_size)
-                if network
-                else measure_collectives(device, node_size, factory)
-            )
+            curves = _measure_together(unit, device, node_size, factory)
             if rank == 0:
                 store(unit, curves)
     alone = factory.own_group([[each] for each in range(world)])
@@ -38,3 +34,23 @@ def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size:
     solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
     for unit in solo[rank::world]:
         store(unit, ComputeProfiler(alone, device, DTYPES[unit["context"]["dtype"]]).measure(unit))
+    _stay_busy_until_all_are_done(device)
+
+
+def _measure_together(unit: Unit, device: torch.device, node_size: int, factory: GroupFactory) -> Curves:
+    if unit["kind"] == "device":
+        return measure_memory_traffic(device, DTYPES[unit["context"]["dtype"]])
+    if unit["kind"] == "network":
+        return measure_network(device, node_size)
+    return measure_collectives(device, node_size, factory)
+
+
+def _stay_busy_until_all_are_done(device: torch.device) -> None:
+    """CPU ranks slow each other down, and in a real run the neighbours work too."""
+    done, x = (
+        dist.all_reduce(torch.zeros(1, device=device), async_op=True),
+        torch.ones(512, 512, device=device),
+    )
+    while device.type == "cpu" and not done.is_completed():
+        torch.mm(x, x)
+    done.wait()

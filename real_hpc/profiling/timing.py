@@ -1,10 +1,10 @@
 """Times an operation at sizes that double, until it gets slow or large."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -16,7 +16,8 @@ POINT_SECONDS = 0.02
 # From this size on, an operation that takes longer than a point has no fixed cost left to show.
 LARGE_SIZE = 1024
 
-Setup = Callable[[int], Callable[[], object]]
+Operation = Callable[[], object]
+Setup = Callable[[int], Operation]
 """From a size to the operation to time."""
 
 
@@ -25,7 +26,7 @@ class Timer:
         """With `together`, all ranks time the same sizes the same number of times, as collectives need."""
         self._device, self._together = device, together
 
-    def _time(self, operation: Callable[[], object], repeats: int) -> float:
+    def _time(self, operation: Operation, repeats: int) -> float:
         synchronize(self._device)
         start = time.perf_counter()
         for _ in range(repeats):
@@ -38,10 +39,11 @@ class Timer:
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         return slowest.item()
 
-    def seconds(self, operation: Callable[[], object]) -> float:
+    def seconds(self, operation: Operation) -> float:
+        self._time(operation, 1)  # a new size first loads kernels and touches fresh memory
         first = self._time(operation, 1)
-        if first > SLOW_SECONDS:
-            return min(first, self._time(operation, 1))
+        if first > POINT_SECONDS:
+            return first if first > SLOW_SECONDS / 2 else (first + self._time(operation, 1)) / 2
         # Repeats run back to back, so that a device's queue stays as full as in real work.
         repeats = max(1, min(50, int(POINT_SECONDS / 3 / first)))
         return statistics.median(self._time(operation, repeats) for _ in range(3))
@@ -61,7 +63,11 @@ class Timer:
         size = smallest
         while size <= largest:
             try:
-                elapsed = self.seconds(setup(size))
+                elapsed = self.seconds(operation := setup(size))
+                # Growth past the power is suspect, and the last point is extrapolated from.
+                if seconds and elapsed * share(size) > 1.15 * 2**power * seconds[-1]:
+                    elapsed = min(elapsed, self.seconds(operation))
+                del operation
             except RuntimeError as error:
                 if self._together or not sizes or not is_out_of_memory(error):
                     raise
@@ -71,11 +77,46 @@ class Timer:
             if elapsed > (POINT_SECONDS if size >= LARGE_SIZE else SLOW_SECONDS) and len(sizes) > 1:
                 break
             size *= 2
-        # More work is never faster, so a point above a later one was disturbed.
-        return Curve(sizes, np.minimum.accumulate(seconds[::-1])[::-1].tolist(), power)
+        return Curve(sizes, never_falling(seconds), power)
+
+
+class AmidWorkTimer(Timer):
+    """Times what a collective adds to a stream of matmuls.
+
+    Between matmuls a CPU's caches are cold, and its ranks drift apart and fall asleep. So a collective
+    takes several times as long there as when it is repeated back to back.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device, together=True)
+        self._x, self._weights = torch.ones(8, 1024), itertools.cycle(torch.ones(16, 1024, 1024))
+
+    def _work(self) -> None:
+        torch.mm(self._x, next(self._weights))
+
+    def seconds(self, operation: Operation) -> float:
+        alone = super().seconds(operation)
+        repeats = min(12, int(POINT_SECONDS / alone))
+        if repeats < 4:
+            return alone
+        added = [
+            self._time(lambda: (self._work(), operation()), repeats) - self._time(self._work, repeats)
+            for _ in range(3)
+        ]
+        return max(alone, statistics.mean(added))
+
+
+def never_falling(seconds: list[float]) -> list[float]:
+    """More work is never faster. Neighbours that say otherwise were disturbed, and share their median."""
+    pools: list[list[float]] = []
+    for value in seconds:
+        pools.append([value])
+        while len(pools) > 1 and statistics.median(pools[-2]) > statistics.median(pools[-1]):
+            pools[-2:] = [pools[-2] + pools[-1]]
+    return [statistics.median(pool) for pool in pools for _ in pool]
 
 
 def difference(total: Curve, part: Curve) -> Curve:
     """A backward pass cannot run alone, so it is the whole less the forward pass."""
     seconds = [max(whole - float(part(size)), whole / 4) for size, whole in zip(total.sizes, total.seconds)]
-    return Curve(total.sizes, seconds, total.power)
+    return Curve(total.sizes, never_falling(seconds), total.power)
