@@ -1,14 +1,13 @@
 """What the benchmarks share: tables, planning problems, and runs."""
 
 import functools
+import statistics
 import subprocess
 import sys
-import time
 import timeit
 from pathlib import Path
 from typing import Any
 
-from real_hpc.files import read_lines
 from real_hpc.run_folder import RunFolder
 
 REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
@@ -27,6 +26,11 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(cell, row)) + " |")
     print(flush=True)
+
+
+def median_ratio(numerators: list[float], denominators: list[float]) -> float:
+    """Of steps that were timed one after the other."""
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
 def real_hpc(*arguments: Any) -> str:
@@ -60,25 +64,6 @@ def planned_run(path: Path, overrides: list[str]) -> Any:
     if run_in_foreground(jobs_for([experiment])[:-1]):
         raise RuntimeError("profiling or the search failed")
     return experiment
-
-
-def first_iterations(folder: RunFolder, count: int) -> list[float]:
-    """Start a prepared run as the launcher does, and end it after `count` iterations. Gives their seconds."""
-    from real_hpc.launchers.local import start_ranks
-    from real_hpc.processes import kill_group
-
-    cluster = folder.read_config().cluster
-    ranks = start_ranks("execute", folder, cluster, cluster.nodes, ".")
-    try:
-        while len(lines := list(read_lines(folder.metrics))) < count:
-            if any(rank.poll() is not None for rank in ranks):
-                raise RuntimeError("".join(log.read_text() for log in folder.logs.iterdir()))
-            time.sleep(0.3)
-    finally:
-        for rank in ranks:
-            kill_group(rank.pid)
-            rank.wait()
-    return [line["seconds"] for line in lines[:count]]
 
 
 @functools.cache

@@ -5,20 +5,17 @@ A prompt counts once for its group, logits are taken at response positions only,
 
 import multiprocessing
 import os
-import statistics
-import time
 from typing import Any
 
 import torch
 import transformers
 
 from benchmarks.peers import MODEL, NEW_TOKENS, PROMPTS, Setting
-from real_hpc.backend.device import claim_device, synchronize
+from real_hpc.backend.device import claim_device
 from real_hpc.backend.linear import packed_weights, project
 
 
-def _share(setting: Setting, prompt_tokens: int, processes: int, together: Any) -> list[float]:
-    """Seconds for generation, the reference and training, on one of some processes that split the rows."""
+def _share(setting: Setting, prompt_tokens: int, processes: int, together: Any) -> None:
     device, config = claim_device(setting.device, 0), transformers.AutoConfig.from_pretrained(MODEL)
     torch.set_num_threads(len(os.sched_getaffinity(0)) // processes)
     hidden, ffn = config.hidden_size, config.intermediate_size
@@ -39,34 +36,24 @@ def _share(setting: Setting, prompt_tokens: int, processes: int, together: Any) 
         for weight, count in work:
             project(inputs[weight.shape[1]][:count], weight)
 
-    def train() -> None:
-        forward(passes)
-        for weight, count in passes:
-            gradient = inputs[len(weight)][:count]
-            torch.mm(gradient, weight)
-            torch.mm(gradient.T, inputs[weight.shape[1]][:count])
-
-    def seconds(work: Any, *arguments: Any) -> float:
-        times = []
-        for _ in range(4):
-            together.wait()
-            began = time.perf_counter()
-            work(*arguments)
-            synchronize(device)
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])
-
-    decode = [(weight, rows) for weight in (*layers, head)] * (NEW_TOKENS - 1)
-    with packed_weights([*layers, head]):
-        generation = seconds(forward, [(weight, prompts) for weight in layers] + [(head, rows)] + decode)
-    return [generation, seconds(forward, passes), seconds(train)]
+    packed = [weight.clone() for weight in (*layers, head)]
+    decode = [(weight, rows) for weight in packed] * (NEW_TOKENS - 1)
+    with packed_weights(packed):
+        while True:
+            forward([(weight, prompts) for weight in packed[:-1]] + [(packed[-1], rows)] + decode)
+            forward(passes * 2)  # the reference's, and training's
+            for weight, count in passes:
+                gradient = inputs[len(weight)][:count]
+                torch.mm(gradient, weight)
+                torch.mm(gradient.T, inputs[weight.shape[1]][:count])
+            if together.wait() == 0:
+                setting.end_step()
 
 
-def grpo_matmul_seconds(setting: Setting, prompt_tokens: int) -> float:
-    """Each call takes the faster of one process on all cores, and two that have half the rows each."""
-    context, ways = multiprocessing.get_context("spawn"), []
-    for processes in (1, 2) if setting.device == "cpu" else (1,):
-        with context.Manager() as manager, context.Pool(processes) as pool:
-            arguments = [(setting, prompt_tokens, processes, manager.Barrier(processes))] * processes
-            ways.append([statistics.mean(call) for call in zip(*pool.starmap(_share, arguments, 1))])
-    return sum(map(min, zip(*ways)))
+def grpo_matmuls(setting: Setting, prompt_tokens: int, processes: int) -> None:
+    """The processes split the cores and the rows."""
+    context = multiprocessing.get_context("spawn")
+    arguments = (setting, prompt_tokens, processes, context.Barrier(processes))
+    for _ in range(processes - 1):
+        context.Process(target=_share, args=arguments).start()
+    _share(*arguments)

@@ -1,4 +1,4 @@
-"""What people run without us: plain Transformers loops, and TRL. Each returns its steps' seconds.
+"""What people run without us: plain Transformers loops, and TRL.
 
 All take the same questions, lengths and dtype as our runs, include the optimizer's step, and get
 their faster settings: SDPA, fused AdamW, no gradient checkpointing, logits at response positions only.
@@ -6,13 +6,15 @@ their faster settings: SDPA, fused AdamW, no gradient checkpointing, logits at r
 
 import copy
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+
+from real_hpc.files import append_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, NEW_TOKENS, STEPS = 4, 64, 4
@@ -25,6 +27,7 @@ class Setting:
     rows: list[dict[str, str]]
     device: str
     dtype: str
+    log: Path
     responses: int = 8
 
     def model(self) -> Any:
@@ -32,24 +35,23 @@ class Setting:
             self.device
         )
 
+    def end_step(self, response_length: float | None = None) -> None:
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        append_lines(self.log, [{"response_length": response_length}])
+
     def chats(self) -> list[list[dict[str, str]]]:
         return [[{"role": "user", "content": row["question"]}] for row in self.rows]
 
 
-def _timed_steps(setting: Setting, step: Callable[[Any], None]) -> list[float]:
-    tokenizer, seconds = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left"), []
+def _run_steps(setting: Setting, step: Callable[[Any], float | None]) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     for start in range(0, STEPS * PROMPTS, PROMPTS):
-        began = time.perf_counter()
         chats = [chat for chat in setting.chats()[start : start + PROMPTS] for _ in range(setting.responses)]
-        step(
-            tokenizer.apply_chat_template(
-                chats, add_generation_prompt=True, padding=True, return_tensors="pt"
-            ).to(setting.device)
+        prompts = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, padding=True, return_tensors="pt"
         )
-        if setting.device == "cuda":
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - began)
-    return seconds
+        setting.end_step(step(prompts.to(setting.device)))
 
 
 def _generate(model: Any, prompts: Any) -> dict[str, torch.Tensor]:
@@ -86,24 +88,27 @@ def _update(optimizer: torch.optim.Optimizer) -> None:
     optimizer.zero_grad()
 
 
-def plain_generate(setting: Setting) -> list[float]:
+def plain_generate(setting: Setting) -> None:
     model = setting.model()
-    return _timed_steps(setting, lambda prompts: _generate(model, prompts))
-
-
-def plain_varied(setting: Setting) -> list[float]:
-    """Seconds for 1,000 tokens, because each side samples its own lengths."""
-    model, tokens = setting.model(), []
 
     def step(prompts: Any) -> None:
+        _generate(model, prompts)
+
+    _run_steps(setting, step)
+
+
+def plain_varied(setting: Setting) -> None:
+    model = setting.model()
+
+    def mean_length(prompts: Any) -> float:
         ids = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=MOST_TOKENS)
         ends = ids[:, prompts["input_ids"].shape[1] :] == model.generation_config.eos_token_id
-        tokens.append(int((ends.cumsum(1) == 0).sum() + ends.any(1).sum()))
+        return int((ends.cumsum(1) == 0).sum() + ends.any(1).sum()) / len(ids)
 
-    return [1000 * seconds / count for seconds, count in zip(_timed_steps(setting, step), tokens)]
+    _run_steps(setting, mean_length)
 
 
-def plain_grpo(setting: Setting) -> list[float]:
+def plain_grpo(setting: Setting) -> None:
     model, reference = setting.model(), setting.model()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
 
@@ -117,10 +122,10 @@ def plain_grpo(setting: Setting) -> list[float]:
             (loss.mean() / PROMPTS).backward()
         _update(optimizer)
 
-    return _timed_steps(setting, step)
+    _run_steps(setting, step)
 
 
-def plain_ppo(setting: Setting) -> list[float]:
+def plain_ppo(setting: Setting) -> None:
     """One minibatch, so the old log-probabilities are the new ones, detached, and cost no pass."""
     actor, reference = setting.model(), setting.model()
     critic = torch.nn.ModuleList(
@@ -151,20 +156,18 @@ def plain_ppo(setting: Setting) -> list[float]:
         for optimizer in optimizers:
             _update(optimizer)
 
-    return _timed_steps(setting, step)
+    _run_steps(setting, step)
 
 
 def _trl_steps(
     setting: Setting, name: str, rows: list[dict[str, Any]], options: dict[str, Any], **arguments: Any
-) -> list[float]:
+) -> None:
     import datasets
     import trl
 
-    ends = []
-
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            ends.append(time.perf_counter())
+            setting.end_step()
 
     with tempfile.TemporaryDirectory() as scratch:
         common = {
@@ -189,9 +192,7 @@ def _trl_steps(
             callbacks=[Clock()],
             **arguments,
         )
-        ends.append(time.perf_counter())
         trainer.train()
-    return [end - start for start, end in zip(ends, ends[1:])]
 
 
 def odd_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -199,7 +200,7 @@ def odd_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]
 
 
-def trl_grpo(setting: Setting) -> list[float]:
+def trl_grpo(setting: Setting) -> None:
     options = {
         "num_generations": setting.responses,
         "per_device_train_batch_size": setting.responses,
@@ -211,7 +212,7 @@ def trl_grpo(setting: Setting) -> list[float]:
         "beta": 0.04,
         "shuffle_dataset": False,
     }
-    return _trl_steps(
+    _trl_steps(
         setting, "GRPO", [{"prompt": chat} for chat in setting.chats()], options, reward_funcs=odd_share
     )
 
@@ -225,10 +226,10 @@ def pairs_of(setting: Setting) -> list[dict[str, Any]]:
     ]
 
 
-def trl_dpo(setting: Setting) -> list[float]:
+def trl_dpo(setting: Setting) -> None:
     options = {
         "per_device_train_batch_size": 1,
         "gradient_accumulation_steps": PROMPTS,
         "train_sampling_strategy": "sequential",
     }
-    return _trl_steps(setting, "DPO", pairs_of(setting), options)
+    _trl_steps(setting, "DPO", pairs_of(setting), options)

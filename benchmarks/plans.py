@@ -1,8 +1,8 @@
 """Plans really run on two ranks: estimated against measured, and searched against heuristic.
 
-python -m benchmarks.plans [--only distilgpt2-ppo-short ...] [--plans 4] [--rounds 1] [--calls]
+python -m benchmarks.plans [--only distilgpt2-ppo-short ...] [--plans 4] [--cache DIR]
 
-A setting is profiled anew. Its plans are the searched one, the heuristic, and then random ones.
+A setting is profiled anew. The heuristic, and then random plans, take turns with the searched one.
 """
 
 import argparse
@@ -11,22 +11,24 @@ import random
 import statistics
 import sys
 import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from scipy.stats import spearmanr
 
-from benchmarks.common import best_dtype, first_iterations, prepared_run, print_table
+from benchmarks.common import best_dtype, median_ratio, prepared_run, print_table
+from benchmarks.turns import Contestant, our_run
 from real_hpc.experiment import Experiment
-from real_hpc.files import read_lines, write_json
+from real_hpc.files import write_json
 from real_hpc.launchers.plan_only import profile_to_plan_with
-from real_hpc.planning.plan import CallPlan, Plan, plan_from_json
+from real_hpc.planning.plan import CallPlan, Plan
 from real_hpc.planning.planner import describe_plan, make_plan
 from real_hpc.planning.workload import Workload
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 CONTEXTS = {"short": 32, "long": 256}
-TOKENS, ITERATIONS = 512, 4
+TOKENS, TIMED_ITERATIONS = 512, 3
 SETTINGS = ["-".join(words) for words in itertools.product(MODELS, ("ppo", "remax"), CONTEXTS)]
 
 
@@ -61,35 +63,33 @@ def documents_of(experiment: Experiment, count: int) -> dict[str, dict[str, Any]
         documents[settings.name] = make_plan(settings, workload, profile, limit_bytes)
     for number in range(1, count - 1):
         plan = random_plan(chance, workload)
-        documents[f"random {number}"] = describe_plan(plan, workload, profile, limit_bytes)
+        documents[f"random{number}"] = describe_plan(plan, workload, profile, limit_bytes)
     return documents
 
 
-def print_calls(label: str, document: dict[str, Any], timeline: list[dict[str, Any]]) -> None:
-    """A call's measured time includes its first rank's wait for the others."""
-    rows = []
-    for name, call in plan_from_json(document["calls"]).items():
-        steps = [s for line in timeline for s in line["steps"] if (s["kind"], s["call"]) == ("call", name)]
-        layout = f"{call.first_rank}: {call.dp}/{call.tp}/{call.pp} x{call.micro_batches}"
-        measured = statistics.median(step["end"] - step["start"] for step in steps)
-        rows.append([name, layout, document["estimate"]["calls"][name]["seconds"], measured])
-    print_table([label, "rank: dp/tp/pp", "estimated s", "measured s"], rows)
-
-
 def measure(setting: str, scratch: Path, options: argparse.Namespace) -> list[list[Any]]:
-    """A row of label, estimated and measured seconds for each plan."""
+    """For each plan: its label, its estimated and measured seconds, and its time over the searched plan's."""
     cache = options.cache or scratch / "profiles"
     documents = documents_of(prepared(setting, scratch / "planning", cache), options.plans)
-    seconds: dict[str, list[float]] = {label: [] for label in documents}
-    for number, (label, document) in itertools.product(range(options.rounds), documents.items()):
-        folder = prepared(setting, scratch / f"{label}-{number}".replace(" ", "-"), cache).folder
-        write_json(folder.plan, document)
-        seconds[label] += first_iterations(folder, ITERATIONS)[1:]
-        print(setting, label, seconds[label], file=sys.stderr, flush=True)
-        if options.calls:
-            print_calls(label, document, list(read_lines(folder.timeline))[1:])
+
+    def start(label: str) -> AbstractContextManager[Contestant]:
+        folder = prepared(setting, scratch / label, cache).folder
+        write_json(folder.plan, documents[label])
+        return our_run(folder)
+
+    seconds: dict[str, list[float]] = {"search": []}
+    ratios = {"search": 1.0}
+    with start("search") as searched:
+        for label in list(documents)[1:]:
+            with start(label) as rival:
+                own, seconds[label] = map(
+                    list, zip(*((searched.step(), rival.step()) for _ in range(TIMED_ITERATIONS)))
+                )
+            seconds["search"] += own
+            ratios[label] = median_ratio(seconds[label], own)
+            print(setting, label, [f"{a:.2f}/{b:.2f}" for a, b in zip(seconds[label], own)], file=sys.stderr)
     return [
-        [label, document["estimate"]["iteration_seconds"], statistics.median(seconds[label])]
+        [label, document["estimate"]["iteration_seconds"], statistics.median(seconds[label]), ratios[label]]
         for label, document in documents.items()
     ]
 
@@ -98,22 +98,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=SETTINGS, choices=SETTINGS)
     parser.add_argument("--plans", type=int, default=4, help="for each setting; at least 2")
-    parser.add_argument("--rounds", type=int, default=1, help="how often each plan runs, in turn")
-    parser.add_argument("--calls", action="store_true", help="also compare each call's time")
     parser.add_argument("--cache", type=Path, help="reuse the profiles in this folder")
     options, summary, everything = parser.parse_args(), [], []
     for setting in options.only:
         with tempfile.TemporaryDirectory() as scratch:
             rows = measure(setting, Path(scratch), options)
         print_table(
-            [setting, "estimated s", "measured s", "error %"],
+            [setting, "estimated s", "measured s", "over the searched", "error %"],
             [[*row, 100 * (row[1] / row[2] - 1)] for row in rows],
         )
-        searched, heuristic, *_ = times = [row[2] for row in rows]
-        summary.append([setting, searched, heuristic / searched, searched / min(times)])
+        ratios = [row[3] for row in rows]
+        summary.append([setting, rows[0][2], ratios[1], 1 / min(ratios)])
         everything += rows
     print_table([best_dtype(), "searched, s", "heuristic / searched", "searched / fastest tried"], summary)
-    _, estimates, times = zip(*everything)
+    _, estimates, times, _ = zip(*everything)
     errors = [100 * abs(estimate / time - 1) for estimate, time in zip(estimates, times)]
     print(
         f"{len(errors)} plans: median error {statistics.median(errors):.1f}%, worst {max(errors):.1f}%, "

@@ -1,4 +1,4 @@
-"""Our step beside its peers', on the same cores and in turn, with ours first and last.
+"""Our step beside its peers', on the same cores and taking turns step by step.
 
 python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL]
 
@@ -6,22 +6,27 @@ Each run has four steps, and the first is dropped.
 """
 
 import argparse
+import dataclasses
 import importlib.util
+import itertools
 import json
-import multiprocessing
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 
 from benchmarks import peers
-from benchmarks.common import best_dtype, first_iterations, planned_run, print_table
-from benchmarks.matmuls import grpo_matmul_seconds
+from benchmarks.common import best_dtype, median_ratio, planned_run, print_table
+from benchmarks.matmuls import grpo_matmuls
+from benchmarks.turns import our_run, program
 from real_hpc.backend.device import claim_device
+from real_hpc.data.store import RowStore
 from real_hpc.files import read_lines
+from real_hpc.run_folder import RunFolder
 
 PEERS = {
     "grpo": {"TRL": peers.trl_grpo, "plain loop": peers.plain_grpo},
@@ -52,41 +57,48 @@ def overrides_of(name: str, setting: peers.Setting, scratch: Path) -> list[str]:
     return overrides.split()
 
 
-def ours(name: str, setting: peers.Setting) -> tuple[list[float], int]:
-    """The steps' seconds under the searched plan, and the mean prompt tokens of a timed step."""
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = planned_run(Path(scratch, "run"), overrides_of(name, setting, Path(scratch))).folder
-        seconds = first_iterations(folder, peers.STEPS)
-        lines, samples = list(read_lines(folder.metrics)), list(read_lines(folder.samples))
-    if name == "varied":
-        print("lengths", sorted(len(sample["response_ids"]) for sample in samples), file=sys.stderr)
-        responses = peers.PROMPTS * setting.responses
-        seconds = [1000 * time / (responses * line["response_length"]) for time, line in zip(seconds, lines)]
-    timed = [len(sample["prompt_ids"]) for sample in samples if 1 < sample["iteration"] <= peers.STEPS]
-    return seconds, sum(timed) // (setting.responses * (peers.STEPS - 1))
-
-
-def _with_our_allocator(peer: Callable[[peers.Setting], list[float]], setting: peers.Setting) -> list[float]:
+def _with_our_allocator(peer: Callable[..., None], setting: peers.Setting, *arguments: int) -> None:
     """Reusing freed memory speeds any CPU program up, so the peers get it too."""
     claim_device(setting.device, 0)
-    return peer(setting)
+    peer(setting, *arguments)
+
+
+def _timed_prompt_tokens(folder: RunFolder) -> int:
+    rows = RowStore(folder.rows("train"), None).take(range(peers.PROMPTS, peers.STEPS * peers.PROMPTS))
+    return sum(len(row.prompt_ids) for row in rows) // (peers.STEPS - 1)
 
 
 def compare(name: str, setting: peers.Setting, without: list[str]) -> list[list[object]]:
-    def median(label: str, seconds: list[float]) -> float:
-        print(name, label, [round(each, 2) for each in seconds], file=sys.stderr, flush=True)
-        return statistics.median(seconds)
-
-    before, prompt_tokens = ours(name, setting)
-    medians = {}
-    for label, peer in PEERS[name].items():
-        if label not in without:
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                medians[label] = median(label, pool.apply(_with_our_allocator, (peer, setting))[1:])
-    if name == "grpo":
-        medians["matmuls alone"] = median("matmuls", [grpo_matmul_seconds(setting, prompt_tokens)])
-    own = median("ours", before[1:] + ours(name, setting)[0][1:])
-    return [[name, own, label, value, value / own] for label, value in medians.items()]
+    with tempfile.TemporaryDirectory() as path, ExitStack() as stack:
+        scratch = Path(path)
+        folder = planned_run(scratch / "run", overrides_of(name, setting, scratch)).folder
+        rivals = {label: (peer,) for label, peer in PEERS[name].items() if label not in without}
+        if name == "grpo":
+            for processes in (1, 2) if setting.device == "cpu" else (1,):
+                label = f"matmuls alone, in {processes}"
+                rivals[label] = grpo_matmuls, _timed_prompt_tokens(folder), processes
+        contestants = {"ours": stack.enter_context(our_run(folder))}
+        for label, (peer, *arguments) in rivals.items():
+            own = dataclasses.replace(setting, log=scratch / label)
+            contestants[label] = stack.enter_context(
+                program(own.log, _with_our_allocator, peer, own, *arguments)
+            )
+        seconds: dict[str, list[float]] = {label: [] for label in contestants}
+        for _, (label, contestant) in itertools.product(range(peers.STEPS - 1), contestants.items()):
+            seconds[label].append(contestant.step())
+            if name == "varied":  # each side samples its own lengths
+                tokens = contestant.lines[-1]["response_length"] * peers.PROMPTS * setting.responses
+                seconds[label][-1] *= 1000 / tokens
+        if name == "varied":
+            lengths = [len(sample["response_ids"]) for sample in read_lines(folder.samples)]
+            print("deciles of the lengths", statistics.quantiles(lengths, n=10), file=sys.stderr)
+    for label, values in seconds.items():
+        print(name, label, [round(value, 2) for value in values], file=sys.stderr, flush=True)
+    ours = seconds.pop("ours")
+    return [
+        [name, statistics.median(ours), label, statistics.median(values), median_ratio(values, ours)]
+        for label, values in seconds.items()
+    ]
 
 
 def main() -> None:
@@ -98,7 +110,7 @@ def main() -> None:
     options = parser.parse_args()
     without = options.without + ["TRL"] * (importlib.util.find_spec("trl") is None)
     rows = list(read_lines(options.file))[options.skip :][: peers.STEPS * peers.PROMPTS]
-    setting = peers.Setting(rows, "cuda" if torch.cuda.is_available() else "cpu", best_dtype())
+    setting = peers.Setting(rows, "cuda" if torch.cuda.is_available() else "cpu", best_dtype(), Path())
     table = [row for name in options.only for row in compare(name, setting, without)]
     print(f"{setting.device}, {setting.dtype}. `varied` is in seconds for 1,000 generated tokens.\n")
     print_table(["step", "ours, s", "peer", "peer, s", "peer / ours"], table)
