@@ -14,7 +14,7 @@ def main(folder: RunFolder) -> None:
         import torch
         import torch.distributed as dist
 
-        from real_hpc.backend.collectives import exchange
+        from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduce_scatter
         from real_hpc.runtime.control import barrier, join_ranks
 
         config, rank, world = folder.read_config(), attempt.rank, attempt.world_size
@@ -22,9 +22,11 @@ def main(folder: RunFolder) -> None:
         ranks = torch.arange(world, dtype=torch.float32, device=device)
         own, summed, gathered = ranks[rank : rank + 1], ranks.clone(), torch.empty_like(ranks)
         scattered, received = own.clone(), own.clone()
-        dist.all_reduce(summed)
-        dist.all_gather_single(gathered, own)
-        dist.reduce_scatter_single(scattered, ranks)
+        group = dist.group.WORLD
+        assert group is not None
+        all_reduce(summed, group)
+        all_gather(gathered, own, group)
+        reduce_scatter(scattered, ranks, group)
         if world > 1:
             exchange(
                 [

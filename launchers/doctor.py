@@ -22,8 +22,9 @@ from real_hpc.launchers.compose import Point, compose_points
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.prepare import prepare_run
 from real_hpc.launchers.scripts import render_stage, stage_setting
-from real_hpc.launchers.settings import STAGES, settle
+from real_hpc.launchers.settings import settle
 from real_hpc.launchers.slurm_queue import ask_slurm, queued_jobs
+from real_hpc.launchers.value_checks import STAGES
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.attempt import describe_failure
 

@@ -15,9 +15,10 @@ from real_hpc.data.store import RowStore
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.files import write_json
-from real_hpc.launchers.fetch import find_models, store_tokenizers
+from real_hpc.launchers.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.machines import describe_hardware
 from real_hpc.launchers.settings import settle, settle_lengths
+from real_hpc.launchers.tokenizer_files import store_tokenizers
 from real_hpc.planning.feasibility import check_anything_fits, overflow_message
 from real_hpc.planning.planner import describe_plan, fixed_plan
 from real_hpc.planning.simulator import estimate_memory
@@ -38,6 +39,8 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
+    for source in inputs.models.values():
+        source.fingerprint = source.folder and weights_fingerprint(source.folder)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
@@ -92,7 +95,7 @@ def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
     try:
         for split, summary in experiment.inputs.data.items():
             [row] = RowStore(experiment.folder.rows(split), None).take(range(1))
-            cells = dict.fromkeys(summary.columns) | row.cells
+            cells = summary.all_cells(row.cells)
             count = experiment.config.algorithm.group_size
             ids = tokenizer.encode(text, add_special_tokens=False)
             place = f"a trial response to {row_place(summary.source, row.number)}"

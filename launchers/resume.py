@@ -15,11 +15,13 @@ from real_hpc.experiment import Experiment
 from real_hpc.files import last_lines, read_json, write_json
 from real_hpc.launchers.chain import queue, see_through
 from real_hpc.launchers.compose import config_keys, override_config
+from real_hpc.launchers.fetch import weights_fingerprint
 from real_hpc.launchers.machines import describe_hardware
 from real_hpc.launchers.prepare import file_digest, plan_before_queueing
-from real_hpc.launchers.settings import settle, value_of
+from real_hpc.launchers.settings import settle
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
+from real_hpc.launchers.value_checks import value_of
 from real_hpc.planning.plan import read_plan
 from real_hpc.planning.planner import describe_plan, plan_checksum
 from real_hpc.profiling.cache import cached_profile
@@ -97,8 +99,15 @@ def _report_changed_inputs(experiment: Experiment) -> None:
             )
     for name, source in experiment.inputs.models.items():
         loaded_again = name not in experiment.graph.trainers or not experiment.folder.saved_checkpoints()
-        if source.folder and loaded_again and not Path(source.folder).is_dir():
+        if not (source.folder and loaded_again):
+            continue
+        if not Path(source.folder).is_dir():
             raise UserError(f"the {name} was in {source.folder}, which is gone; put it back there")
+        if source.fingerprint not in (None, weights_fingerprint(source.folder)):
+            warn(
+                f"the {name}'s weights in {source.folder} have changed since the run began; "
+                "the run goes on with the new ones"
+            )
 
 
 def _next_plan(experiment: Experiment, replan: bool) -> dict[str, Any] | None:

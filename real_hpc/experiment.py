@@ -25,6 +25,8 @@ class ModelSource:
     """The fields of an ExternalModel, for a reward that is not one of our sharded models."""
     label: int | None = None
     own_tokenizer: bool = False
+    fingerprint: str | None = None
+    """Of the weight files, so that `resume` can tell if they were replaced."""
 
 
 @dataclass

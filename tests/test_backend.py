@@ -11,7 +11,7 @@ import torch.distributed as dist
 from real_hpc.backend import collectives
 from real_hpc.backend.attention import PaddedAttention, Segment
 from real_hpc.backend.capture import StepRunner
-from real_hpc.backend.decode_attention import decode_attention, masked_attention
+from real_hpc.backend.decode_attention import Sight, decode_attention, masked_attention
 from real_hpc.backend.linear import packed_weights, project
 from real_hpc.backend.megatron import accumulate_weight_gradient
 from tests.ranks import on_ranks
@@ -57,14 +57,24 @@ def test_bfloat16_attention_and_its_gradients_in_many_tiles(window):
 @pytest.mark.parametrize("make", [decode_attention, masked_attention])
 def test_decode_attention_sees_each_row_s_own_columns(make, dtype, device):
     q, cache = torch.randn(4, 2, 3, 24).to(dtype), torch.randn(2, 5, 2, 16, 24).to(dtype)
-    starts, column = torch.tensor([0, 3, 8, 9]), torch.tensor([9])
-    ours = make(starts.to(device), column.to(device), 16, dtype)(q.to(device), cache.to(device)).cpu()
+    starts, column, prompts = torch.tensor([0, 3, 8, 9]), torch.tensor([9]), torch.tensor([4, 4, 4, 1])
+    cache[:, 1:3, :, :5] = cache[:, :1, :, :5]
+    q[0, 0] *= 50  # some weights underflow
+    sight = Sight(starts.to(device), column.to(device), 16, prompts.to(device), 5)
+    ours = make(sight, dtype)(q.to(device), cache.to(device)).cpu()
     for row, start in enumerate(starts):
         k, v = cache[:, row].transpose(1, 2).double()
         seen = (torch.arange(16) >= start) & (torch.arange(16) <= column)
         exact = plain_attention(q[row].flatten(0, 1)[None].double(), k, v, seen[None])
         tolerance = 1e-5 if dtype == torch.float32 else 0.02
         torch.testing.assert_close(ours[row].double().view_as(exact), exact, atol=tolerance, rtol=0)
+
+
+def test_decode_attention_does_not_hide_a_nan():
+    cache, zero = torch.ones(2, 1, 2, 16, 24), torch.zeros(1, dtype=torch.long)
+    cache[0, 0, 1, 3, 0] = torch.nan
+    ours = decode_attention(Sight(zero, zero + 9, 16, zero, 0), cache.dtype)(torch.ones(1, 2, 3, 24), cache)
+    assert ours[0, 0].allclose(torch.ones(())) and ours[0, 1].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 from real_hpc.errors import UserError
-from real_hpc.files import read_json
+from real_hpc.files import read_json, read_lines
 from real_hpc.launchers.resume import prepare_resume
-from tests.models import load_reference
+from real_hpc.planning.plan import plan_from_json
+from real_hpc.report.timeline import bars_of
+from tests.models import load_reference, save_model
 from tests.ranks import Execution, wait_until
 from tests.runs import (
     assert_same_run,
@@ -83,6 +85,17 @@ def test_a_run_resumes_on_other_devices_under_another_plan(ranks, unbroken, tmp_
         stopped_copy(unbroken, tmp_path / "run", 2), f"cluster.devices_per_node={ranks}", f"plan.file={plan}"
     )
     assert_same_run(folder, unbroken)
+    plan_now = plan_from_json(read_json(folder.plan)["calls"])
+    drawn = [bars_of(line["steps"], plan_now) for line in read_lines(folder.timeline)]
+    assert [max(bar.ranks.stop for bar in bars) for bars in drawn] == [4, 4, ranks, ranks]
+
+
+def test_resume_says_when_a_frozen_model_s_weights_were_replaced(assets, tmp_path, capsys):
+    reference = shutil.copytree(assets / "actor", tmp_path / "reference")
+    folder = prepare(tmp_path / "run", [*tiny(assets, "dpo"), f"reference.path={reference}"])
+    assert prepare_resume([folder], []) and "changed" not in capsys.readouterr().err
+    save_model(reference, seed=5)
+    assert prepare_resume([folder], []) and "reference's weights" in capsys.readouterr().err
 
 
 def test_damaged_checkpoints_are_named_and_an_earlier_one_is_used(unbroken, tmp_path):

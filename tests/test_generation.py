@@ -77,7 +77,7 @@ def _generate_in_many_ways(device, folder):
                 response, logprobs = generate(
                     pipeline.stage, pipeline.groups, PROMPTS, keys, settings, micro_batches
                 )
-            rows_decoded = sum(len(each.args[1]) for each in spy.call_args_list)
+            rows_decoded = sum(len(each.args[1].starts) for each in spy.call_args_list)
             results.append(
                 (response.cpu(), logprobs.cpu(), pipeline.infer(PROMPTS, response, 2).cpu(), rows_decoded)
             )

@@ -26,6 +26,7 @@ from real_hpc.planning.simulator import estimate_memory, simulate
 from real_hpc.planning.space import SIZE, build_space, to_plan
 from real_hpc.planning.steps import compile_steps
 from real_hpc.planning.workload import Lengths
+from real_hpc.profiling.timing import never_falling
 from real_hpc.run_folder import RunFolder
 from tests.runs import assert_same_run, call, run, tiny
 
@@ -177,6 +178,10 @@ def test_costs_follow_what_they_should():
 def test_a_curve_interpolates_and_extrapolates():
     assert Curve([2, 4], [1, 3])([1, 3, 8]).tolist() == [1, 2, 6]
     assert Curve([2, 4], [1, 4], power=2)(8) == 16
+
+
+def test_a_disturbed_point_does_not_make_a_curve_fall():
+    assert never_falling([1, 1, 9, 2, 2, 4, 8]) == [1, 1, 2, 2, 2, 4, 8]
 
 
 def test_when_nothing_fits_the_call_the_excess_and_the_remedy_are_named():

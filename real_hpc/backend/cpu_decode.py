@@ -1,17 +1,33 @@
 """Attention of one new token a row over a KV cache, on CPU.
 
-torch's kernel spends BLAS calls on every head of every row, and takes over twice as long.
+torch's kernel spends BLAS calls on every head of every row, and takes several times as long.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from torch import Tensor
 
 # Sums may be reordered, so that they vectorise. NaNs and infinities keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
+_TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in reversed(range(8)))
+
+
+@intrinsic(prefer_literal=True)
+def _registers(typing_context: Any, count: Any) -> Any:
+    """Floats on the stack. Unlike an array's, the compiler may keep them in registers."""
+
+    def allocate(context: Any, builder: Any, *_: Any) -> Any:
+        return cgutils.alloca_once(builder, context.get_data_type(types.float32), count.literal_value)
+
+    return types.CPointer(types.float32)(count), allocate
 
 
 @numba.njit(inline="always")
@@ -20,32 +36,70 @@ def _value(bits: np.ndarray, column: int, i: int) -> Any:
     return np.uint32(np.uint32(bits[column, i]) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
-def _kernel(q: np.ndarray, cache: np.ndarray, starts: np.ndarray, stop: int) -> np.ndarray:
-    output, weights, head_dim = np.zeros_like(q), np.empty(stop, np.float32), q.shape[3]
-    for row, head, member in np.ndindex(q.shape[:3]):
-        keys, values = cache[0, row, head, starts[row] : stop], cache[1, row, head, starts[row] : stop]
-        query, total = q[row, head, member], output[row, head, member]
-        peak, mass, scale = np.float32(-np.inf), np.float32(0), np.float32(head_dim**-0.5)
-        for column in range(len(keys)):
-            score = np.float32(0)
-            for i in range(head_dim):
-                score += query[i] * _value(keys, column, i)
-            weights[column], peak = score, max(peak, score)
-        for column in range(len(keys)):
-            weight = np.exp((weights[column] - peak) * scale)
-            weights[column], mass = weight, mass + weight
-        # Two columns a pass, because the total goes through memory in each.
-        for column in range(0, len(keys), 2):
-            other = min(column + 1, len(keys) - 1)
-            a, b = weights[column] / mass, weights[other] / mass * np.float32(other - column)
-            for i in range(head_dim):
-                total[i] += a * _value(values, column, i) + b * _value(values, other, i)
-    return output
+@numba.njit(inline="always")
+def _exp2(x: Any) -> Any:
+    """For x up to 0, to float32's precision. A call to libm would not vectorise."""
+    x = np.float32(-126) if x < -126 else x
+    whole, power = np.floor(x + np.float32(0.5)), np.float32(0)
+    for coefficient in _TAYLOR:
+        power = power * (x - whole) + coefficient
+    return power * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
 
 
-def attend(q: Tensor, cache: Tensor, starts: Tensor, stop: int) -> Tensor:
-    """Each row of q [rows, KV heads, group, head_dim] sees its columns from `starts` to `stop`."""
+@functools.cache
+def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
+    """With constant sizes, a key or a value is loaded once for its whole group of query heads."""
+    size, scale = group * head_dim, np.float32(math.log2(math.e) / math.sqrt(head_dim))
+
+    def kernel(q: Any, cache: Any, starts: Any, stop: int, prompts: Any, prompt_stop: int) -> np.ndarray:
+        output, weights = np.empty_like(q), np.empty((group, stop), np.float32)
+        query, total = _registers(size), _registers(size)
+        peak, mass = _registers(group), _registers(group)
+        for head in range(q.shape[1]):
+            first = 0
+            for row in range(len(q)):
+                # Neighbours with one prompt read the first one's copy, which is then in the CPU's cache.
+                first = first if prompts[first] == prompts[row] else row
+                start, seam = starts[row], max(starts[row], prompt_stop)
+                spans = ((np.int64(first), start, seam), (np.int64(row), seam, stop))
+                for member in range(group):
+                    peak[member] = -np.inf
+                    for i in range(head_dim):
+                        query[member * head_dim + i] = q[row, head, member, i] * scale
+                        total[member * head_dim + i] = 0
+                for holder, begin, end in spans:
+                    keys = cache[0, holder, head]
+                    for column in range(np.uint64(begin), np.uint64(end)):
+                        for member in range(group):
+                            score = np.float32(0)
+                            for i in range(head_dim):
+                                score += query[member * head_dim + i] * _value(keys, column, i)
+                            weights[member, column], peak[member] = score, max(peak[member], score)
+                for member in range(group):
+                    own, mass[member] = weights[member, start:stop], 0
+                    for column in range(len(own)):
+                        own[column] = _exp2(own[column] - peak[member])
+                        mass[member] += own[column]
+                for holder, begin, end in spans:
+                    values = cache[1, holder, head]
+                    for column in range(np.uint64(begin), np.uint64(end)):
+                        for member in range(group):
+                            weight = weights[member, column]
+                            for i in range(head_dim):
+                                total[member * head_dim + i] += weight * _value(values, column, i)
+                for member in range(group):
+                    for i in range(head_dim):
+                        output[row, head, member, i] = total[member * head_dim + i] / mass[member]
+        return output
+
+    # Numba's cache mixes up the machine code of closures that share a name.
+    kernel.__qualname__ = f"decode_{group}x{head_dim}"
+    return numba.njit(kernel, cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+
+
+def attend(
+    q: Tensor, cache: Tensor, starts: np.ndarray, stop: int, prompts: np.ndarray, prompt_stop: int
+) -> Tensor:
     bits = cache.view(torch.uint16 if cache.dtype == torch.bfloat16 else torch.uint32).numpy()
-    output = _kernel(q.float().contiguous().numpy(), bits, starts.numpy(), stop)
+    output = _kernel(*q.shape[2:])(q.float().contiguous().numpy(), bits, starts, stop, prompts, prompt_stop)
     return torch.from_numpy(output).to(q.dtype)

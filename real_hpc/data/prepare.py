@@ -43,6 +43,10 @@ class Summary:
     chat: bool = False
     sha256: str | None = None
 
+    def all_cells(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """A row's cells, with None in each column that only other rows have."""
+        return dict.fromkeys(self.columns) | cells
+
     def add(self, prompt: list[int], responses: list[list[int]]) -> None:
         self.rows += 1
         self.prompt_tokens += len(prompt)

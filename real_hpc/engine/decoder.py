@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.backend.capture import StepRunner, decode_granularity
+from real_hpc.backend.decode_attention import Sight
 from real_hpc.engine.kv_cache import KVCache
 from real_hpc.engine.sampling import Sampling, sample
 from real_hpc.models.stage import Stage
@@ -109,7 +110,9 @@ class Decoder:
         first_columns = self._first_columns[:rows]
         positions = column - first_columns
         x = stage.embed(self._tokens[:rows], positions) if stage.first else self._hidden[:rows]
-        x = stage(x, positions, self._cache.decode(first_columns, column, span))
+        prompts = self._origins[:rows] // self._responses
+        sight = Sight(first_columns, column, span, prompts, self._prompt_columns)
+        x = stage(x, positions, self._cache.decode(sight))
         return self._sample(x) if stage.last else (x,)
 
     def _sample(self, x: Tensor) -> tuple[Tensor, ...]:

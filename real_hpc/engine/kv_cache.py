@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
-from real_hpc.backend.decode_attention import decode_attention
+from real_hpc.backend.decode_attention import Sight, decode_attention
 from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
 
@@ -39,18 +39,13 @@ class KVCache:
 
         return attend
 
-    def decode(self, first_columns: Tensor, column: Tensor, span: int) -> Attend:
-        """Attention for one new token a row, at `column` [1], over the first `span` columns."""
-        stage, rows = self._stage, len(first_columns)
-        kernels = {
-            window: decode_attention(
-                first_columns if window is None else first_columns.maximum(column - window + 1),
-                column,
-                span,
-                stage.dtype,
-            )
-            for window in {stage.shape.window(layer) for layer in stage.layer_numbers}
-        }
+    def decode(self, sight: Sight) -> Attend:
+        """Attention for one new token a row, whose key and value it writes to `sight.column`."""
+        stage, rows, column = self._stage, len(sight.starts), sight.column
+        kernels = {}
+        for window in {stage.shape.window(layer) for layer in stage.layer_numbers}:
+            starts = sight.starts if window is None else sight.starts.maximum(column - window + 1)
+            kernels[window] = decode_attention(sight._replace(starts=starts), stage.dtype)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             cache = self._layers[layer]

@@ -114,7 +114,7 @@ def describe_plan(
         estimate["device_memory_bytes"] = profile.device_memory_bytes
         for name, seconds in simulated.call_seconds.items():
             estimate["calls"][name]["seconds"] = seconds
-        estimate["timeline"] = [step.record(start, end) for step, start, end in simulated.timeline]
+        estimate["timeline"] = [step.record(plan, start, end) for step, start, end in simulated.timeline]
     edges = {"levels": graph.levels, "data": graph.parents, "versions": graph.version_edges()}
     return {
         "format": FORMAT,

@@ -3,6 +3,7 @@
 Every worker takes its own steps in this one order, so overlapping meshes cannot deadlock.
 """
 
+import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -26,9 +27,10 @@ class Step:
     def layouts(self, plan: Plan) -> list[Layout]:
         return [plan[name].layout for name in (self.call, self.source) if name is not None]
 
-    def record(self, start: float, end: float) -> dict[str, Any]:
-        """The step as a timeline stores it."""
-        return {"kind": self.kind, "call": self.call, "source": self.source, "start": start, "end": end}
+    def record(self, plan: Plan, start: float, end: float) -> dict[str, Any]:
+        """The step as a timeline stores it. It names its ranks, because a resumed run may change plan."""
+        meshes = [[layout.first_rank, layout.size] for layout in self.layouts(plan)]
+        return dataclasses.asdict(self) | {"meshes": meshes, "start": start, "end": end}
 
     @property
     def label(self) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.capture import StepRunner
+from real_hpc.backend.decode_attention import Sight
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.engine.decoder import Decoder
@@ -87,7 +88,10 @@ class ComputeProfiler:
 
         def decode(rows: int) -> Operation:
             x, zeros, cache = self._random(rows, shape.hidden), self._ids(rows, 1), KVCache(stage, rows, 16)
-            attend, runner = cache.decode(zeros, zeros[:1], 16), StepRunner(self._device, self._group)
+            attend, runner = (
+                cache.decode(Sight(zeros, zeros[:1], 16, zeros, 0)),
+                StepRunner(self._device, self._group),
+            )
             return lambda: runner.run(lambda: (stage(x, zeros, attend),), (rows, 16))
 
         curves = self._passes("layer", packed, share=lambda _: 1 / depth)
@@ -116,7 +120,9 @@ class ComputeProfiler:
         def decode(cached: int) -> Operation:
             span = min(max(16, cached // 16), 1024)
             zeros, inputs = self._ids(cached // span, 1), qkv(cached // span)
-            attend = KVCache(stage, len(zeros), span).decode(zeros, zeros[:1] + span - 1, span)
+            attend = KVCache(stage, len(zeros), span).decode(
+                Sight(zeros, zeros[:1] + span - 1, span, zeros, 0)
+            )
             runner = StepRunner(self._device, self._group)
             return lambda: runner.run(
                 lambda: tuple(attend(layer, *inputs) for layer in range(depth)), (cached, span)

@@ -22,13 +22,20 @@ def _step(record: dict[str, Any]) -> Step:
     return Step(record["kind"], record["call"], record["source"])
 
 
+def _meshes(record: dict[str, Any], plan: Plan) -> list[range]:
+    """The step's own ranks come first. A record need not name them."""
+    if "meshes" in record:
+        return [range(first, first + size) for first, size in record["meshes"]]
+    return [layout.ranks for layout in _step(record).layouts(plan)]
+
+
 def bars_of(records: list[dict[str, Any]], plan: Plan) -> list[Bar]:
     """Seconds count from the first step. A transfer has a bar on each of its meshes."""
     origin = min((record["start"] for record in records), default=0.0)
     return [
         Bar(_step(record), ranks, record["start"] - origin, record["end"] - origin)
         for record in records
-        for ranks in {layout.ranks for layout in _step(record).layouts(plan)}
+        for ranks in set(_meshes(record, plan))
     ]
 
 
@@ -45,7 +52,7 @@ def trace_events(iterations: list[dict[str, Any]], plan: Plan) -> dict[str, Any]
     for line in iterations:
         for record in line["steps"]:
             step = _step(record)
-            pid = meshes.setdefault(plan[step.call].layout.ranks, len(meshes) + 1)
+            pid = meshes.setdefault(_meshes(record, plan)[0], len(meshes) + 1)
             tid = tracks.setdefault((pid, step.label), len(tracks) + 1000)
             times = {
                 "ts": round((record["start"] - origin) * 1e6),

@@ -162,7 +162,7 @@ class Master:
         for (step, split, rows), report in zip(order.steps.values(), reports):
             if split == "train":
                 metrics |= report.get("metrics", {})
-                timeline.append(step.record(report["start"], report["end"]))
+                timeline.append(step.record(self._plan, report["start"], report["end"]))
                 if "state" in report:
                     self._states[step.call] = report["state"]
                 continue

@@ -43,6 +43,9 @@ class Scorer:
     def __init__(self, experiment: Experiment, hosted: HostedModel, device: torch.device) -> None:
         self._experiment, self._hosted, self._device = experiment, hosted, device
         self._settings, self._shape = experiment.config.reward, experiment.workload.shapes["reward"]
+        # A chat is rendered again, because reward models are trained on the template's closing tokens too.
+        inputs = experiment.inputs
+        self._model_reads_text = inputs.data["train"].chat or inputs.models["reward"].own_tokenizer
         runs_functions = any(groups.place[1:] == (0, 0) for groups in hosted.groups.values())
         self._pool = FunctionPool(self._settings) if self._settings.function and runs_functions else None
 
@@ -65,7 +68,8 @@ class Scorer:
         response: Tensor,
     ) -> tuple[Tensor, float]:
         """Scores [prompts, responses], and the number of function calls that failed on all replicas."""
-        decoded = decode_groups(self._experiment, rows, response)
+        reads_text = self._settings.function or self._model_reads_text
+        decoded = decode_groups(self._experiment, rows, response) if reads_text else []
         scores = (
             self._model_scores(groups, micro_batches, decoded, prompt, response) * self._settings.model_weight
         )
@@ -78,7 +82,7 @@ class Scorer:
         added, failures = torch.zeros_like(scores), torch.zeros((), device=self._device)
         if groups.place[1:] == (0, 0) and self._pool and rows:
             for group in decoded:
-                group["cells"] = dict.fromkeys(summary.columns) | group["cells"]
+                group["cells"] = summary.all_cells(group["cells"])
             totals, failed = self._pool.score(decoded, places)
             added, failures = torch.tensor(totals, device=self._device), failures + failed
         for sharers in (groups.tp, groups.pp):
@@ -98,10 +102,8 @@ class Scorer:
                 self._retokenize(decoded, self._shape.max_tokens, sharded=False)
             ).view(size)
         pipeline = hosted.pipelines[groups.layout]
-        chat = self._experiment.inputs.data["train"].chat
-        if not chat and not self._experiment.inputs.models["reward"].own_tokenizer:
+        if not self._model_reads_text:
             return pipeline.infer(prompt, response, micro_batches)
-        # A chat is rendered again, because reward models are trained on the template's closing tokens too.
         sequences = self._retokenize(decoded, self._shape.max_positions, sharded=True)
         whole = padded(sequences, max(map(len, sequences), default=1))
         return pipeline.infer(whole[:, :1], whole[:, None, 1:], micro_batches * size[1]).view(size)
