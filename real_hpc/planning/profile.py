@@ -41,7 +41,10 @@ class Curve:
             np.asarray(size, dtype=float) ** self.power,
             np.asarray(self.sizes, dtype=float) ** self.power,
         )
-        return np.interp(work, known, self.seconds) * np.maximum(1.0, work / known[-1])
+        # The first point stands for the fixed cost, which larger work does not pay again.
+        fixed = self.seconds[0] - self.seconds[-1] * known[0] / known[-1]
+        rate = (self.seconds[-1] - np.clip(fixed, 0, self.seconds[-1] / 2)) / known[-1]
+        return np.interp(work, known, self.seconds) + rate * np.maximum(0.0, work - known[-1])
 
 
 Curves = dict[str, Curve]
