@@ -1,8 +1,10 @@
 """Finds, fetches and checks the models on the login node. Compute nodes have no internet."""
 
 import dataclasses
+import functools
 import hashlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +21,32 @@ _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
 
 
+def _has_weights(fetch: Callable[..., str]) -> bool:
+    try:
+        return any(Path(fetch(local_files_only=True)).glob("*.safetensors"))
+    except Exception:  # the hub client raises many unrelated types
+        return False
+
+
 def _local_folder(key: str, name: str, *, weights: bool) -> Path:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise UserError(f"{key}: {name} is not a folder")
         return Path(name)
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-    if not sys.stderr.isatty():
-        disable_progress_bars()
+    files: Any = {
+        "allow_patterns": _HUB_FILES if weights else ["config.json"],
+        "ignore_patterns": _OTHER_FORMATS,
+    }
+    fetch: Any = functools.partial(snapshot_download, name, **files)
+    # The hub draws three bars even when it has nothing to download.
+    disable_progress_bars()
+    if weights and sys.stderr.isatty() and not _has_weights(fetch):
+        enable_progress_bars()
     try:
-        return Path(
-            snapshot_download(
-                name,
-                allow_patterns=_HUB_FILES if weights else ["config.json"],
-                ignore_patterns=_OTHER_FORMATS,
-            )
-        )
+        return Path(fetch())
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
             f"{key}={name} is no folder here, and the hub did not give it ({type(error).__name__}). "

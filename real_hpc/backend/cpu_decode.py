@@ -11,7 +11,8 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numba.core import cgutils, types
+from numba.core import cgutils
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -25,9 +26,9 @@ def _registers(typing_context: Any, count: Any) -> Any:
     """Floats on the stack. Unlike an array's, the compiler may keep them in registers."""
 
     def allocate(context: Any, builder: Any, *_: Any) -> Any:
-        return cgutils.alloca_once(builder, context.get_data_type(types.float32), count.literal_value)
+        return cgutils.alloca_once(builder, context.get_data_type(numba.float32), count.literal_value)
 
-    return types.CPointer(types.float32)(count), allocate
+    return CPointer(numba.float32)(count), allocate
 
 
 @numba.njit(inline="always")

@@ -91,8 +91,8 @@ class AmidWorkTimer(Timer):
         super().__init__(device, together=True)
         self._x, self._weights = torch.ones(8, 1024), itertools.cycle(torch.ones(16, 1024, 1024))
 
-    def _work(self) -> None:
-        torch.mm(self._x, next(self._weights))
+    def _work(self) -> torch.Tensor:
+        return torch.mm(self._x, next(self._weights))
 
     def seconds(self, operation: Operation) -> float:
         alone = super().seconds(operation)
