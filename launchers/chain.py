@@ -46,7 +46,8 @@ def queue(root: Path, jobs: list[Job]) -> tuple[bool, list[Path] | None]:
     if all(slurm.uses_current_allocation(cluster) for cluster in clusters):
         return False, scripts
     for job, job_id in zip(jobs, slurm.submit(jobs, scripts)):
-        print(f"submitted {job.stage} job {job_id} for {job.experiment.folder.path.name}")
+        served = job.experiment.folder.path.name if len(job.serves) == 1 else f"{len(job.serves)} points"
+        print(f"submitted {job.stage} job {job_id} for {served}")
     print(f"Follow it with: real-hpc status {root}")
     return True, scripts
 

@@ -21,10 +21,13 @@ from real_hpc.planning.analytic import analytic_profile
 from real_hpc.planning.feasibility import NoFit, check_anything_fits
 from real_hpc.planning.planner import describe_plan, fixed_plan, make_plan
 from real_hpc.planning.profile import Profile
+from real_hpc.planning.workload import Workload
 from real_hpc.profiling.cache import cached_profile, load_profile
 from real_hpc.report.html import write_reports
 from real_hpc.report.terminal import print_plan, print_sweep
 from real_hpc.run_folder import RunFolder
+from real_hpc.shapes import ModelShape
+from real_hpc.sharding import stage_elements
 
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
@@ -82,6 +85,19 @@ def _plan(experiment: Experiment, label: str) -> None:
     write_json(experiment.folder.plan, document)
 
 
+def _what_was_planned(workload: Workload, config: Config) -> str:
+    """Defaults decide much of a plan, such as a critic as large as the actor."""
+    sizes = {
+        name: stage_elements(shape, 1, 1)[0] if isinstance(shape, ModelShape) else shape.parameters
+        for name, shape in workload.shapes.items()
+    }
+    models = ", ".join(f"{name} {size / 1e9:.3g}B" for name, size in sizes.items() if size)
+    return (
+        f"{config.algorithm.name} with {models}; "
+        f"batch_size={config.batch_size}, context_length={config.context_length}"
+    )
+
+
 def plan_points(points: list[Point]) -> int:
     with new_folders(points) as (root, folders):
         experiments = []
@@ -100,6 +116,10 @@ def plan_points(points: list[Point]) -> int:
                         experiment.folder.failure,
                         {"stage": "search", "cause": str(error), "does_not_fit": True},
                     )
-    print_sweep(root) if len(points) > 1 else print_plan(read_json(folders[0].plan))
+    if len(points) > 1:
+        print_sweep(root)
+    else:
+        print(_what_was_planned(experiments[0].workload, points[0].config))
+        print_plan(read_json(folders[0].plan))
     print(f"Written: {write_reports(root)}" + f" and {folders[0].plan}" * (len(points) == 1))
     return 0

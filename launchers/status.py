@@ -139,7 +139,9 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
     for name, stage in status["stages"].items():
         notes = {
             "job {}": stage["job_id"],
-            "waiting for: {}": stage.get("reason"),
+            "waiting for: {}": "the stage before"
+            if stage.get("reason") == "Dependency"
+            else stage.get("reason"),
             "{} left in the job": stage.get("job_time_left"),
         }
         print(

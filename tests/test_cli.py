@@ -201,6 +201,13 @@ def test_plan_needs_no_weights_and_a_sweep_ends_in_one_table(capsys, tmp_path):
     assert small / 2.5 < large < small
 
 
+def test_plan_says_what_its_defaults_made_of_the_request(capsys):
+    in_process("plan", "model@actor=llama3_8b", "cluster=dgx_h100", "plan=heuristic", "cluster.nodes=2")
+    assert capsys.readouterr().out.startswith(
+        "ppo with actor 8.03B, reward 7.5B, reference 8.03B, critic 7.5B; batch_size=64, context_length=1024"
+    )
+
+
 def test_the_custom_example_runs_from_outside_the_checkout(assets, tmp_path):
     source = (ROOT / "examples/best_of_n.py").read_text()
     (tmp_path / "mine.py").write_text(source)

@@ -20,12 +20,16 @@ def _number(value: float | None, form: str = ".3g", unit: float = 1) -> str:
     )
 
 
+def rank_span(ranks: range) -> str:
+    return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
+
+
 def call_table(document: dict[str, Any]) -> Table:
     figures = (document.get("estimate") or {}).get("calls", {})
     rows = []
     for name, call in plan_from_json(document["calls"]).items():
         ranks, own = call.layout.ranks, figures.get(name, {})
-        layout = [f"{ranks[0]}-{ranks[-1]}", *map(str, (call.dp, call.tp, call.pp, call.micro_batches))]
+        layout = [rank_span(ranks), *map(str, (call.dp, call.tp, call.pp, call.micro_batches))]
         options = ", ".join(option for option in ("recompute", "offload") if getattr(call, option))
         rows.append(
             [
@@ -59,6 +63,9 @@ def estimate_summary(document: dict[str, Any]) -> list[str]:
         )
         bound = f" No plan can beat {_number(low)} s." if (low := estimate.get("lower_bound_seconds")) else ""
         sentences.append(f"Simulated: {_number(seconds)} s an iteration{rate}.{bound}")
+        span = max((step["end"] for step in estimate.get("timeline", [])), default=0)
+        if span > 1.02 * seconds:
+            sentences.append("The timeline is longer, because an iteration starts before the last has ended.")
     if peak := estimate.get("peak_memory_bytes"):
         limit = estimate.get("memory_limit_bytes")
         sentences.append(

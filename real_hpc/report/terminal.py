@@ -17,6 +17,7 @@ from real_hpc.report.tables import (
     call_table,
     estimate_summary,
     profile_note,
+    rank_span,
     sweep_table,
 )
 from real_hpc.report.timeline import bars_of
@@ -52,7 +53,7 @@ def _timeline_lines(document: dict[str, Any]) -> list[str]:
         cells = "".join(
             "." if step is None else letters[step.call] if step.kind == "call" else "~" for step in steps
         )
-        lines.append(f"{f'{start}-{stop - 1}':>10} {cells}")
+        lines.append(f"{rank_span(range(start, stop)):>10} {cells}")
     axis = f"{'ranks':>10} 0 s{f'{total:.3g} s':>{TIMELINE_COLUMNS - 3}}"
     return [
         axis,

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from real_hpc.files import read_lines
 from real_hpc.planning.plan import Plan
 from real_hpc.planning.steps import Step
+from real_hpc.report.tables import rank_span
 from real_hpc.run_folder import RunFolder
 
 TRACED_ITERATIONS = 200
@@ -70,7 +71,8 @@ def trace_events(iterations: list[dict[str, Any]], plan: Plan) -> dict[str, Any]
                 }
             )
     events += [
-        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"ranks {r[0]}-{r[-1]}"}}
+        # Perfetto writes the pid after the name.
+        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"ranks {rank_span(r)}, mesh"}}
         for r, pid in meshes.items()
     ]
     events += [
