@@ -26,6 +26,7 @@ CONTEXT.set_forkserver_preload(
         "tests.ranks",
         "real_hpc.runtime.rank",
         "real_hpc.report.html",
+        "real_hpc.backend.cpu_decode",
         "tests.models",
         "torch._dynamo",
         "torch.distributed.tensor",
