@@ -30,12 +30,13 @@ def start_ranks(
     stage: str, folder: RunFolder, cluster: ClusterConfig, nodes: int, work_dir: str
 ) -> list[subprocess.Popen[bytes]]:
     ranks, job = 1 if stage == "search" else nodes * cluster.node_size, uuid.uuid4().hex[:12]
+    cores, threads = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster)
     shared = {
-        "OMP_NUM_THREADS": str(threads_per_rank(cluster)),
+        "OMP_NUM_THREADS": str(threads),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
     }
-    cores, threads, processes = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster), []
+    processes = []
     pinned = cluster.device == "cpu" and 1 < ranks <= len(cores)
     for rank in range(ranks):
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}

@@ -1,6 +1,7 @@
 """Everything that can be known before queueing is checked here, and stored in the run folder."""
 
 import dataclasses
+import functools
 import hashlib
 import importlib.util
 import os
@@ -39,8 +40,9 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
+    fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
-        source.fingerprint = source.folder and weights_fingerprint(source.folder)
+        source.fingerprint = source.folder and fingerprint(source.folder)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)

@@ -54,7 +54,7 @@ class LogProbs(torch.autograd.Function):
         for at in chunks:
             del logits
             logits = _logits(hidden[at], weight[: len(span)])
-            logit[at] = logits.gather(1, columns[at, None]).float() / temperature
+            logit[at] = _widen(logits.gather(1, columns[at, None]), temperature)
             for block in _blocks(logits):
                 widened = _widen(logits[block], temperature)
                 torch.gather(widened.log_softmax(1), 1, columns[at, None][block], out=logprob[at][block])

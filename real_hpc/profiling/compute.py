@@ -88,10 +88,8 @@ class ComputeProfiler:
 
         def decode(rows: int) -> Operation:
             x, zeros, cache = self._random(rows, shape.hidden), self._ids(rows, 1), KVCache(stage, rows, 16)
-            attend, runner = (
-                cache.decode(Sight(zeros, zeros[:1], 16, zeros, 0)),
-                StepRunner(self._device, self._group),
-            )
+            attend = cache.decode(Sight(zeros, zeros[:1], 16, zeros, 0))
+            runner = StepRunner(self._device, self._group)
             return lambda: runner.run(lambda: (stage(x, zeros, attend),), (rows, 16))
 
         curves = self._passes("layer", packed, share=lambda _: 1 / depth)

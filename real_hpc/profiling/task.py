@@ -47,10 +47,10 @@ def _measure_together(unit: Unit, device: torch.device, node_size: int, factory:
 
 def _stay_busy_until_all_are_done(device: torch.device) -> None:
     """CPU ranks slow each other down, and in a real run the neighbours work too."""
-    done, x = (
-        dist.all_reduce(torch.zeros(1, device=device), async_op=True),
-        torch.ones(512, 512, device=device),
-    )
-    while device.type == "cpu" and not done.is_completed():
+    if device.type != "cpu":
+        return
+    done = dist.all_reduce(torch.zeros(1), async_op=True)
+    x = torch.ones(512, 512)
+    while not done.is_completed():
         torch.mm(x, x)
     done.wait()
