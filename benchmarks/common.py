@@ -87,7 +87,7 @@ def planned_experiment(*overrides: str) -> Any:
 
 def paper_setting(actor: str, gpus: int, *overrides: str) -> tuple[Any, Any, Any]:
     """The workload, an analytic H100 profile and the memory limit, with an 8B critic and reward."""
-    from real_hpc.planning.analytic import analytic_profile
+    from real_hpc.estimate.analytic import analytic_profile
 
     models = [f"model@actor=llama3_{actor}", "model@critic=llama3_8b"]
     sizes = [

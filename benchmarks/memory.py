@@ -31,10 +31,10 @@ from real_hpc.engine import decoder
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
-from real_hpc.engine.sampling import Sampling, sequence_keys
+from real_hpc.estimate.cost import Strategy
+from real_hpc.estimate.memory import call_memory
+from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
-from real_hpc.planning.cost import Strategy
-from real_hpc.planning.memory import call_memory
 from real_hpc.shapes import block_rows
 from real_hpc.sharding import Layout
 

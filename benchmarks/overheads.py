@@ -24,7 +24,7 @@ from real_hpc.data.prepare import Summary
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.files import read_lines
 from real_hpc.models.stage import Stage
-from real_hpc.planning.plan import CallPlan
+from real_hpc.plans.plan import CallPlan
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.control import NO_TIMEOUT, Channel, barrier, serve

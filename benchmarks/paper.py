@@ -11,11 +11,11 @@ import numpy as np
 
 from benchmarks.common import paper_setting, print_table
 from real_hpc.config import PlanConfig
-from real_hpc.planning.baselines import RULES
-from real_hpc.planning.feasibility import NoFit
-from real_hpc.planning.plan import plan_from_json
-from real_hpc.planning.planner import make_plan
-from real_hpc.planning.simulator import simulate
+from real_hpc.estimate.simulator import simulate
+from real_hpc.plans.plan import plan_from_json
+from real_hpc.search.baselines import RULES
+from real_hpc.search.feasibility import NoFit
+from real_hpc.search.planner import make_plan
 
 WEAK_SCALING = (("8b", 16), ("13b", 32), ("34b", 64), ("70b", 128))
 

@@ -22,9 +22,9 @@ from benchmarks.turns import Contestant, our_run
 from real_hpc.experiment import Experiment
 from real_hpc.files import write_json
 from real_hpc.launchers.plan_only import profile_to_plan_with
-from real_hpc.planning.plan import CallPlan, Plan
-from real_hpc.planning.planner import describe_plan, make_plan
-from real_hpc.planning.workload import Workload
+from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.workload import Workload
+from real_hpc.search.planner import describe_plan, make_plan
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
 CONTEXTS = {"short": 32, "long": 256}

@@ -14,10 +14,10 @@ from omegaconf import OmegaConf
 from benchmarks.common import print_table
 from real_hpc.config import HardwareConfig
 from real_hpc.errors import UserError, exit_on_user_error
+from real_hpc.estimate.analytic import CONSTANTS, ENGINES, OUR_OVERHEAD, Constants, HostOverhead, Roofline
+from real_hpc.estimate.cost import ModelCost
 from real_hpc.files import read_json
-from real_hpc.planning.analytic import CONSTANTS, ENGINES, OUR_OVERHEAD, Constants, HostOverhead, Roofline
-from real_hpc.planning.cost import ModelCost
-from real_hpc.planning.workload import Lengths
+from real_hpc.plans.workload import Lengths
 from real_hpc.shapes import ModelShape
 
 FILE = Path(__file__).with_suffix(".json")

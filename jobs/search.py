@@ -11,9 +11,9 @@ def main(folder: RunFolder) -> None:
     with recorded_failures(Attempt.from_environment(folder, "search")):
         from real_hpc.experiment import Experiment
         from real_hpc.files import write_json
-        from real_hpc.planning.planner import make_plan
         from real_hpc.profiling.cache import load_profile
         from real_hpc.report.terminal import print_plan
+        from real_hpc.search.planner import make_plan
 
         experiment = Experiment.load(folder)
         profile = load_profile(experiment)

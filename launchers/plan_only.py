@@ -7,6 +7,8 @@ from rich.console import Console
 from real_hpc.algorithms import build_graph
 from real_hpc.config import Config
 from real_hpc.errors import UserError
+from real_hpc.estimate.analytic import analytic_profile
+from real_hpc.estimate.profile import Profile
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.files import read_json, write_json
 from real_hpc.launchers.chain import naming
@@ -17,15 +19,13 @@ from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.machines import describe_hardware
 from real_hpc.launchers.settings import settle, settle_lengths
 from real_hpc.launchers.stages import jobs_for
-from real_hpc.planning.analytic import analytic_profile
-from real_hpc.planning.feasibility import NoFit, check_anything_fits
-from real_hpc.planning.planner import describe_plan, fixed_plan, make_plan
-from real_hpc.planning.profile import Profile
-from real_hpc.planning.workload import Workload
+from real_hpc.plans.workload import Workload
 from real_hpc.profiling.cache import cached_profile, load_profile
 from real_hpc.report.html import write_reports
 from real_hpc.report.terminal import print_plan, print_sweep
 from real_hpc.run_folder import RunFolder
+from real_hpc.search.feasibility import NoFit, check_anything_fits
+from real_hpc.search.planner import describe_plan, fixed_plan, make_plan
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import stage_elements
 

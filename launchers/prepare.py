@@ -14,18 +14,18 @@ from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
 from real_hpc.data.sources import embedded_path, row_place
 from real_hpc.data.store import RowStore
 from real_hpc.errors import UserError, warn
+from real_hpc.estimate.simulator import estimate_memory
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.files import write_json
 from real_hpc.launchers.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.machines import describe_hardware
 from real_hpc.launchers.settings import settle, settle_lengths
 from real_hpc.launchers.tokenizer_files import store_tokenizers
-from real_hpc.planning.feasibility import check_anything_fits, overflow_message
-from real_hpc.planning.planner import describe_plan, fixed_plan
-from real_hpc.planning.simulator import estimate_memory
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.run_folder import RunFolder
+from real_hpc.search.feasibility import check_anything_fits, overflow_message
+from real_hpc.search.planner import describe_plan, fixed_plan
 from real_hpc.shapes import ModelShape
 
 SYNTHETIC_BATCHES = 4

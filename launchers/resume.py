@@ -22,11 +22,11 @@ from real_hpc.launchers.settings import settle
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
 from real_hpc.launchers.value_checks import value_of
-from real_hpc.planning.plan import read_plan
-from real_hpc.planning.planner import describe_plan, plan_checksum
+from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder, runs_in
+from real_hpc.search.planner import describe_plan, plan_checksum
 
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (

@@ -8,10 +8,10 @@ from typing import Any
 from real_hpc.algorithms import build_graph
 from real_hpc.config import Config
 from real_hpc.data.prepare import Summary
+from real_hpc.estimate.profile import Profile
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.models.families import shape_from_config
-from real_hpc.planning.profile import Profile
-from real_hpc.planning.workload import Lengths, Workload
+from real_hpc.plans.workload import Lengths, Workload
 from real_hpc.run_folder import RunFolder
 from real_hpc.shapes import ExternalModel, ModelShape
 

@@ -26,7 +26,7 @@ CONTEXT.set_forkserver_preload(
         "tests.ranks",
         "real_hpc.runtime.rank",
         "real_hpc.report.html",
-        "real_hpc.backend.cpu_decode",
+        "real_hpc.backend.cpu.decode",
         "tests.models",
         "torch._dynamo",
         "torch.distributed.tensor",

@@ -45,7 +45,7 @@ def test_bfloat16_attention_and_its_gradients_in_many_tiles(window):
             seen[token, [*prefix, *tokens[:count]][-(window or 32) :]] = True
     inputs = [torch.randn(32, heads, 16).bfloat16().requires_grad_() for heads in (6, 2, 2)]
     incoming = torch.randn(32, 6, 16).bfloat16()
-    with patch.multiple("real_hpc.backend.matmul_attention", TILE_QUERIES=4, TILE_SCORES=300):
+    with patch.multiple("real_hpc.backend.cpu.matmul_attention", TILE_QUERIES=4, TILE_SCORES=300):
         ours = PaddedAttention(segments, torch.device("cpu"), torch.bfloat16)(*inputs, window)
         gradients = torch.autograd.grad(ours, inputs, incoming)
     exact = plain_attention(*(x.double() for x in inputs), seen)

@@ -12,7 +12,7 @@ import torch
 from real_hpc.errors import UserError
 from real_hpc.files import read_json, read_lines
 from real_hpc.launchers.resume import prepare_resume
-from real_hpc.planning.plan import plan_from_json
+from real_hpc.plans.plan import plan_from_json
 from real_hpc.report.timeline import bars_of
 from tests.models import load_reference, save_model
 from tests.ranks import Execution, wait_until

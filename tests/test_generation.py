@@ -16,7 +16,7 @@ from real_hpc.engine.decoder import Decoder
 from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.kv_cache import KVCache
-from real_hpc.engine.sampling import Sampling, sample, sequence_keys
+from real_hpc.generation.sampling import Sampling, sample, sequence_keys
 from real_hpc.models import vocabulary
 from real_hpc.models.stage import Stage
 from real_hpc.sharding import Layout

@@ -15,10 +15,10 @@ from real_hpc.data.store import padded
 from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
-from real_hpc.engine.sampling import Sampling, sequence_keys
 from real_hpc.engine.training import Minibatch, measure_loss
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
+from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.export import Export
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.weights import StoredWeights

@@ -10,24 +10,24 @@ import numpy as np
 import pytest
 
 from real_hpc.errors import UserError
+from real_hpc.estimate.analytic import analytic_profile
+from real_hpc.estimate.profile import Curve
+from real_hpc.estimate.simulator import estimate_memory, simulate
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.plan_only import experiment_to_plan
-from real_hpc.planning.analytic import analytic_profile
-from real_hpc.planning.baselines import BASELINES, best_baseline
-from real_hpc.planning.bounds import lower_bound
-from real_hpc.planning.exact import solve_exactly
-from real_hpc.planning.fast_cost import evaluate, new_scratch
-from real_hpc.planning.feasibility import NoFit, check_anything_fits
-from real_hpc.planning.plan import CallPlan, check_plan, plan_to_json, read_plan
-from real_hpc.planning.planner import make_plan
-from real_hpc.planning.profile import Curve
-from real_hpc.planning.search import search
-from real_hpc.planning.simulator import estimate_memory, simulate
-from real_hpc.planning.space import SIZE, build_space, to_plan
-from real_hpc.planning.steps import compile_steps
-from real_hpc.planning.workload import Lengths
+from real_hpc.plans.plan import CallPlan, check_plan, plan_to_json, read_plan
+from real_hpc.plans.steps import compile_steps
+from real_hpc.plans.workload import Lengths
 from real_hpc.profiling.timing import never_falling
 from real_hpc.run_folder import RunFolder
+from real_hpc.search.baselines import BASELINES, best_baseline
+from real_hpc.search.bounds import lower_bound
+from real_hpc.search.exact import solve_exactly
+from real_hpc.search.fast_cost import evaluate, new_scratch
+from real_hpc.search.feasibility import NoFit, check_anything_fits
+from real_hpc.search.planner import make_plan
+from real_hpc.search.search import search
+from real_hpc.search.space import SIZE, build_space, to_plan
 from tests.runs import assert_same_run, call, run, tiny
 
 H100 = ("cluster=dgx_h100", "model@actor=llama3_8b", "batch_size=512", "context_length=2048")

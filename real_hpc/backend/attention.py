@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from real_hpc.backend.matmul_attention import matmul_attention
+from real_hpc.backend.cpu.matmul_attention import matmul_attention
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """(q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""

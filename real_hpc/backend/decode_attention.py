@@ -31,7 +31,9 @@ class Sight(NamedTuple):
 def decode_attention(sight: Sight, dtype: torch.dtype) -> Kernel:
     if not sight.starts.is_cpu:
         return masked_attention(sight, dtype)
-    from real_hpc.backend import cpu_decode  # Numba takes time to import, and GPU ranks have no use for it
+    from real_hpc.backend.cpu import (
+        decode as cpu_decode,  # Numba takes time to import, and GPU ranks have no use for it
+    )
 
     rows = sight.starts.numpy(), int(sight.column) + 1, sight.prompts.numpy(), sight.prompt_columns
     return lambda q, cache: cpu_decode.attend(q, cache, *rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 from real_hpc.backend.capture import StepRunner, decode_granularity
 from real_hpc.backend.decode_attention import Sight
 from real_hpc.engine.kv_cache import KVCache
-from real_hpc.engine.sampling import Sampling, sample
+from real_hpc.generation.sampling import Sampling, sample
 from real_hpc.models.stage import Stage
 from real_hpc.shapes import PREFILL_TOKENS, SAMPLED_ROWS
 

@@ -10,7 +10,7 @@ from real_hpc.backend.collectives import exchange
 from real_hpc.backend.linear import packed_weights
 from real_hpc.engine.decoder import Decoder
 from real_hpc.engine.groups import Groups
-from real_hpc.engine.sampling import Sampling
+from real_hpc.generation.sampling import Sampling
 from real_hpc.models.stage import Stage
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.errors import UserError, warn
+from real_hpc.estimate.profile import Curve, Curves, Profile
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json, write_json
-from real_hpc.planning.profile import Curve, Curves, Profile
 from real_hpc.shapes import ModelShape
 
 FORMAT = 1

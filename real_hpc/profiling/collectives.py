@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduce_scatter
 from real_hpc.engine.groups import GroupFactory
-from real_hpc.planning.profile import Curve, Curves
-from real_hpc.planning.workload import divisors
+from real_hpc.estimate.profile import Curve, Curves
+from real_hpc.plans.workload import divisors
 from real_hpc.profiling.timing import AmidWorkTimer, Timer
 
 SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26

@@ -16,9 +16,9 @@ from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.engine.decoder import Decoder
 from real_hpc.engine.kv_cache import KVCache
-from real_hpc.engine.sampling import Sampling, sequence_keys
+from real_hpc.estimate.profile import Curves
+from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
-from real_hpc.planning.profile import Curves
 from real_hpc.profiling.cache import Unit
 from real_hpc.profiling.timing import Operation, Timer, difference
 from real_hpc.rewards.classifier import Classifier

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from real_hpc.backend.device import host_buffer
 from real_hpc.backend.linear import packed_weights
-from real_hpc.planning.profile import Curves
+from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.timing import Operation, Timer
 
 

@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
 from real_hpc.engine.groups import GroupFactory
-from real_hpc.planning.profile import Curves
+from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.cache import Unit, store_unit
 from real_hpc.profiling.collectives import measure_collectives, measure_network
 from real_hpc.profiling.compute import ComputeProfiler

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from real_hpc.backend.device import is_out_of_memory, synchronize
-from real_hpc.planning.profile import Curve
+from real_hpc.estimate.profile import Curve
 
 SLOW_SECONDS = 0.15
 POINT_SECONDS = 0.02

@@ -10,7 +10,7 @@ import jinja2
 
 from real_hpc.errors import warn
 from real_hpc.files import read_json, read_lines, write_atomically
-from real_hpc.planning.plan import plan_from_json
+from real_hpc.plans.plan import plan_from_json
 from real_hpc.report import charts
 from real_hpc.report.progress import sweep_rows
 from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from real_hpc.planning.plan import plan_from_json
+from real_hpc.plans.plan import plan_from_json
 
 GIB = 2**30
 

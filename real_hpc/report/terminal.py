@@ -9,7 +9,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
-from real_hpc.planning.plan import plan_from_json
+from real_hpc.plans.plan import plan_from_json
 from real_hpc.report.progress import read_estimate, scaling_advice, sweep_rows
 from real_hpc.report.tables import (
     Table,

@@ -4,8 +4,8 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from real_hpc.files import read_lines
-from real_hpc.planning.plan import Plan
-from real_hpc.planning.steps import Step
+from real_hpc.plans.plan import Plan
+from real_hpc.plans.steps import Step
 from real_hpc.report.tables import rank_span
 from real_hpc.run_folder import RunFolder
 

@@ -14,13 +14,13 @@ from real_hpc.data.store import Row
 from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import lr_ratio
-from real_hpc.engine.sampling import Sampling, sequence_keys
 from real_hpc.engine.training import Minibatch, measure_loss, update
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
+from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.graph import ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss
-from real_hpc.planning.plan import CallPlan
+from real_hpc.plans.plan import CallPlan
 from real_hpc.runtime.hosted import HostedModel, sampling_temperature
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS

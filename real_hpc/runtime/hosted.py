@@ -12,8 +12,8 @@ from real_hpc.engine.pipeline import Pipeline
 from real_hpc.experiment import Experiment
 from real_hpc.models.stage import Reader, Stage
 from real_hpc.models.weights import RandomWeights, StoredWeights
-from real_hpc.planning.plan import Plan
-from real_hpc.planning.steps import offloaded_models
+from real_hpc.plans.plan import Plan
+from real_hpc.plans.steps import offloaded_models
 from real_hpc.rewards.classifier import Classifier
 from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.shapes import ModelShape

@@ -10,8 +10,8 @@ from typing import Any
 
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.planning.plan import Plan
-from real_hpc.planning.steps import Step, compile_steps, save_steps
+from real_hpc.plans.plan import Plan
+from real_hpc.plans.steps import Step, compile_steps, save_steps
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.checkpoints import Checkpoint, commit, draft_path
 from real_hpc.runtime.control import Channel

@@ -12,7 +12,7 @@ from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
 from real_hpc.models.export import Export
-from real_hpc.planning.plan import read_plan
+from real_hpc.plans.plan import read_plan
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.checkpoints import Checkpoint, newest_sound_checkpoint
 from real_hpc.runtime.control import Channel, barrier, connect, join_ranks

@@ -11,8 +11,8 @@ from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.experiment import Experiment
 from real_hpc.interface import Batch
-from real_hpc.planning.plan import Plan
-from real_hpc.planning.steps import Step
+from real_hpc.plans.plan import Plan
+from real_hpc.plans.steps import Step
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.call import Round, RunningCall
 from real_hpc.runtime.checkpoints import Checkpoint, draft_path, save_part

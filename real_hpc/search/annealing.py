@@ -5,8 +5,8 @@ Costs are logarithms, so a temperature is a share of the iteration's time at any
 
 import numpy as np
 
-from real_hpc.planning.fast_cost import compiled, compiled_leaf, new_scratch, score
-from real_hpc.planning.space import HOME, LEVEL, PP, SIZE, TP, Space
+from real_hpc.search.fast_cost import compiled, compiled_leaf, new_scratch, score
+from real_hpc.search.space import HOME, LEVEL, PP, SIZE, TP, Space
 
 FINAL_TEMPERATURE = 2e-4
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from real_hpc.errors import UserError, suggestion
 from real_hpc.files import read_json
-from real_hpc.planning.workload import Workload
+from real_hpc.plans.workload import Workload
 from real_hpc.sharding import Layout
 
 FORMAT = 1

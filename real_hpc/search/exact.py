@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from real_hpc.planning.bounds import BETWEEN, IN_TURN, find_cycles
-from real_hpc.planning.fast_cost import compiled, compiled_leaf, evaluate, new_scratch
-from real_hpc.planning.space import (
+from real_hpc.plans.workload import Workload
+from real_hpc.search.bounds import BETWEEN, IN_TURN, find_cycles
+from real_hpc.search.fast_cost import compiled, compiled_leaf, evaluate, new_scratch
+from real_hpc.search.space import (
     ACTIVE,
     DP,
     HOME,
@@ -24,7 +25,6 @@ from real_hpc.planning.space import (
     WEIGHTS,
     Space,
 )
-from real_hpc.planning.workload import Workload
 
 
 def solve_exactly(

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from real_hpc.planning.cost import Strategy
-from real_hpc.planning.profile import Numbers
-from real_hpc.planning.workload import Lengths, Workload
+from real_hpc.estimate.cost import Strategy
+from real_hpc.estimate.profile import Numbers
+from real_hpc.plans.workload import Lengths, Workload
 from real_hpc.shapes import (
     CLASSIFIER_TOKENS,
     PREFILL_TOKENS,

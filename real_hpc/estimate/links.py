@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numba.extending import register_jitable
 
-from real_hpc.planning.profile import Profile
+from real_hpc.estimate.profile import Profile
 
 LARGE_BYTES = 2**26
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from real_hpc.planning.links import data_seconds, reallocation_seconds
-from real_hpc.planning.simulator import ITERATIONS
-from real_hpc.planning.space import (
+from real_hpc.estimate.links import data_seconds, reallocation_seconds
+from real_hpc.estimate.simulator import ITERATIONS
+from real_hpc.search.space import (
     ACTIVE,
     DP,
     EXTERNAL,

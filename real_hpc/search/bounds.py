@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from real_hpc.planning.space import SECONDS, SIZE, Space
-from real_hpc.planning.workload import Workload
+from real_hpc.plans.workload import Workload
+from real_hpc.search.space import SECONDS, SIZE, Space
 
 # A call's part in a cycle.
 IN_TURN, BETWEEN = 1, 2

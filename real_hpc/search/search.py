@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import psutil
 
-from real_hpc.planning.annealing import anneal
-from real_hpc.planning.space import ACTIVE, STATE, WEIGHTS, Space
+from real_hpc.search.annealing import anneal
+from real_hpc.search.space import ACTIVE, STATE, WEIGHTS, Space
 
 # Fixed, so that a seed gives the same plan on any number of cores.
 CHAINS = 8

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from real_hpc.planning.cost import Strategy, call_seconds
-from real_hpc.planning.links import data_seconds, links_of, reallocation_seconds
-from real_hpc.planning.memory import CallMemory, call_memory
-from real_hpc.planning.plan import CallPlan, Plan
-from real_hpc.planning.profile import Profile
-from real_hpc.planning.steps import Step, compile_steps, needs_reallocation, offloaded_models
-from real_hpc.planning.workload import Workload
+from real_hpc.estimate.cost import Strategy, call_seconds
+from real_hpc.estimate.links import data_seconds, links_of, reallocation_seconds
+from real_hpc.estimate.memory import CallMemory, call_memory
+from real_hpc.estimate.profile import Profile
+from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.steps import Step, compile_steps, needs_reallocation, offloaded_models
+from real_hpc.plans.workload import Workload
 from real_hpc.shapes import BUCKET_BYTES
 
 ITERATIONS = 3

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from real_hpc.graph import ModelFunctionCallDef
-from real_hpc.planning.annealing import anneal
-from real_hpc.planning.fast_cost import evaluate, new_scratch
-from real_hpc.planning.space import ACTIVE, OFFLOAD, PP, SECONDS, STATE, TP, WEIGHTS, Space
-from real_hpc.planning.workload import Workload, divisors
+from real_hpc.plans.workload import Workload, divisors
+from real_hpc.search.annealing import anneal
+from real_hpc.search.fast_cost import evaluate, new_scratch
+from real_hpc.search.space import ACTIVE, OFFLOAD, PP, SECONDS, STATE, TP, WEIGHTS, Space
 
 MOST_CUTS = 16
 

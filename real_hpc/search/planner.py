@@ -8,15 +8,15 @@ from typing import Any
 
 from real_hpc.config import PlanConfig
 from real_hpc.errors import UserError
-from real_hpc.planning.baselines import BASELINES, best_baseline
-from real_hpc.planning.bounds import lower_bound
-from real_hpc.planning.feasibility import REMEDIES, NoFit, overflow_message
-from real_hpc.planning.plan import FORMAT, CallPlan, Plan, check_plan, plan_to_json, read_plan
-from real_hpc.planning.profile import Profile
-from real_hpc.planning.search import search
-from real_hpc.planning.simulator import estimate_memory, simulate
-from real_hpc.planning.space import build_space, to_plan
-from real_hpc.planning.workload import Workload
+from real_hpc.estimate.profile import Profile
+from real_hpc.estimate.simulator import estimate_memory, simulate
+from real_hpc.plans.plan import FORMAT, CallPlan, Plan, check_plan, plan_to_json, read_plan
+from real_hpc.plans.workload import Workload
+from real_hpc.search.baselines import BASELINES, best_baseline
+from real_hpc.search.bounds import lower_bound
+from real_hpc.search.feasibility import REMEDIES, NoFit, overflow_message
+from real_hpc.search.search import search
+from real_hpc.search.space import build_space, to_plan
 from real_hpc.shapes import ModelShape
 
 

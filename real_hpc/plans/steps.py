@@ -8,8 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from real_hpc.planning.plan import Plan
-from real_hpc.planning.workload import Workload
+from real_hpc.plans.plan import Plan
+from real_hpc.plans.workload import Workload
 from real_hpc.shapes import ExternalModel
 from real_hpc.sharding import Layout
 

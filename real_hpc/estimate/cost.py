@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from real_hpc.estimate.profile import Curves, Numbers, Profile
 from real_hpc.graph import ModelFunctionCallDef
-from real_hpc.planning.profile import Curves, Numbers, Profile
-from real_hpc.planning.workload import Lengths, Workload, divisors
+from real_hpc.plans.workload import Lengths, Workload, divisors
 from real_hpc.shapes import ExternalModel, ModelShape
 from real_hpc.sharding import stage_elements, stage_layers
 

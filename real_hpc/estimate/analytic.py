@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from real_hpc.config import HardwareConfig
-from real_hpc.planning.profile import Curve, Curves, Numbers, Profile
-from real_hpc.planning.workload import Workload, divisors
+from real_hpc.estimate.profile import Curve, Curves, Numbers, Profile
+from real_hpc.plans.workload import Workload, divisors
 from real_hpc.shapes import ExternalModel, ModelShape
 from real_hpc.sharding import count_elements, layer_parameters
 

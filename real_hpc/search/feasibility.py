@@ -3,10 +3,10 @@
 import numpy as np
 
 from real_hpc.errors import UserError
-from real_hpc.planning.cost import Strategy
-from real_hpc.planning.memory import call_memory
-from real_hpc.planning.simulator import MemoryEstimate
-from real_hpc.planning.workload import Workload
+from real_hpc.estimate.cost import Strategy
+from real_hpc.estimate.memory import call_memory
+from real_hpc.estimate.simulator import MemoryEstimate
+from real_hpc.plans.workload import Workload
 
 GIB = 2**30
 REMEDIES = (

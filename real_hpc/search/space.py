@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from real_hpc.planning.cost import Strategy, call_seconds
-from real_hpc.planning.links import Links, links_of
-from real_hpc.planning.memory import call_memory
-from real_hpc.planning.plan import CallPlan, Plan
-from real_hpc.planning.profile import Profile
-from real_hpc.planning.workload import Workload
+from real_hpc.estimate.cost import Strategy, call_seconds
+from real_hpc.estimate.links import Links, links_of
+from real_hpc.estimate.memory import call_memory
+from real_hpc.estimate.profile import Profile
+from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.workload import Workload
 from real_hpc.shapes import ExternalModel
 
 # Columns of Space.rows and Space.costs.

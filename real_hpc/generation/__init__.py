@@ -1,0 +1,1 @@
+"""Samples responses with a continuous batcher over a pool of KV pages."""

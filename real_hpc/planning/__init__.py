@@ -1,1 +1,0 @@
-"""Meshes, plans, their cost and memory, and the search. Imports no torch."""

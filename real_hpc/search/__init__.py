@@ -1,0 +1,1 @@
+"""Finds a fast plan that fits. Needs no torch."""
