@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH ?= 2.13.0
+# One environment per version: .venv-cuda for the default, and .venv-cuda-VERSION for another.
+CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 
-.PHONY: install run test lint
+.PHONY: install run test test-cuda lint
 
 install: .venv/installed
 
@@ -17,6 +20,20 @@ run: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+# Three equals signs rule out local versions such as +cpu, which leaves the CUDA build.
+$(CUDA_VENV)/installed: setup.cfg
+	test -x $(CUDA_VENV)/bin/pip || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet 'torch===$(TORCH)' --editable '.[dev]'
+	touch $@
+
+test-cuda: export PATH := $(CURDIR)/$(CUDA_VENV)/bin:$(PATH)
+test-cuda: export REQUIRE_CUDA := 1
+test-cuda: $(CUDA_VENV)/installed
+	if ! command -v g++ >/dev/null && [ "$$(id -u)" = 0 ]; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ >/dev/null; \
+	fi
+	$$(nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo tests/standin/run) pytest tests/cuda $(ARGS)
 
 # mypy and import-linter ignore package_dir, so they read a copy in the installed shape.
 lint: install
