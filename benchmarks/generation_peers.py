@@ -1,0 +1,182 @@
+"""Other generation engines on CPU: llama.cpp's server, Transformers' continuous batching, and our release.
+
+The first two take each step's prompts and lengths from our run's samples and ignore EOS, so they do the
+same work as we did, although they sample other tokens.
+"""
+
+import contextlib
+import http.client
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import transformers
+
+from benchmarks.peers import MODEL
+from benchmarks.turns import Contestant
+from real_hpc.backend.device import claim_device
+from real_hpc.files import append_lines, read_lines
+from real_hpc.processes import die_with_parent
+from real_hpc.run_folder import RunFolder
+
+RELEASE = "2711d0f"
+RESPONSES, MOST_PROMPT_TOKENS = 8, 256
+PAGE_TOKENS = 16
+_OUTER_PACKAGES = ("conf", "jobs", "launchers", "sbatch_templates")
+
+
+@dataclass
+class Replay:
+    folder: RunFolder
+    """Our run, which takes its turn first."""
+    prompts: int
+    limit: int
+    log: Path
+
+    def steps(self) -> Iterator[list[dict[str, Any]]]:
+        """Our samples of each step. The step has ended when the next is asked for."""
+        for iteration in itertools.count(1):
+            while len(samples := samples_of(self.folder, iteration)) < self.prompts * RESPONSES:
+                time.sleep(0.01)
+            yield samples
+            lengths = [len(sample["response_ids"]) for sample in samples]
+            append_lines(self.log, [{"response_length": sum(lengths) / len(lengths)}])
+
+
+def samples_of(folder: RunFolder, iteration: int) -> list[dict[str, Any]]:
+    return [sample for sample in read_lines(folder.samples) if sample["iteration"] == iteration]
+
+
+def _ask(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        response = connection.getresponse()
+        if response.status != 200:
+            raise ConnectionError(response.read().decode())
+        return json.load(response)
+
+
+def _start_llama_server(command: list[str], log: Path) -> int:
+    """Returns its port. It joins this process's group, and so is suspended between turns too."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with log.open("w") as output:
+        server = subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            stdout=output,
+            stderr=output,
+            preexec_fn=die_with_parent,
+        )
+    while server.poll() is None:
+        with contextlib.suppress(ConnectionError):
+            _ask(port, "/health")
+            return port
+        time.sleep(0.1)
+    raise RuntimeError(log.read_text())
+
+
+def llama_cpp(replay: Replay, server: Path, gguf: Path, more_flags: str) -> None:
+    """For responses of one length. With `n_cmpl`, a group's prompt is run once."""
+    slots = replay.prompts * RESPONSES
+    # No prompt comes twice, so saving the finished ones in host memory would only cost it time.
+    # One cache for all slots decodes faster than a cache per slot. It stays in float16, which is faster too.
+    flags = f"""--threads {len(os.sched_getaffinity(0))} --parallel {slots} --cache-ram 0 --offline --no-ui
+        --kv-unified --ctx-size {slots * (MOST_PROMPT_TOKENS + replay.limit)} {more_flags}"""
+    port = _start_llama_server(
+        [str(server), "--model", str(gguf), *flags.split()], replay.log.with_name(f"{replay.log.name}.log")
+    )
+    request = {"n_cmpl": RESPONSES, "n_predict": replay.limit, "ignore_eos": True}
+    request |= {"samplers": ["temperature"], "temperature": 1.0, "response_fields": ["tokens_predicted"]}
+    for samples in replay.steps():
+        prompts = [sample["prompt_ids"] for sample in samples[::RESPONSES]]
+        results = _ask(port, "/completion", request | {"prompt": prompts})
+        assert [result["tokens_predicted"] for result in results] == [replay.limit] * slots
+
+
+def generate_batch(replay: Replay, cache_tokens: int, rows: int) -> None:
+    """Through the manager that `generate_batch` wraps, because only that takes a length per request."""
+    claim_device("cpu", 0)  # our allocator settings speed any CPU program up
+    transformers.logging.disable_progress_bar()  # its lock would be left behind when this process is killed
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    sampling = transformers.GenerationConfig(
+        do_sample=True, temperature=1.0, top_k=0, top_p=1.0, eos_token_id=-1, max_new_tokens=replay.limit
+    )
+    # On CPU every query meets the keys of the whole batch under a mask, so very large batches are slower.
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=PAGE_TOKENS,
+        num_blocks=cache_tokens // PAGE_TOKENS,
+        max_requests_per_batch=rows,
+        max_batch_tokens=MOST_PROMPT_TOKENS,
+    )
+    with model.continuous_batching_context_manager(sampling, continuous_batching_config=batching) as manager:
+        for samples in replay.steps():
+            lengths = {}
+            for sample in samples:
+                length = len(sample["response_ids"])
+                lengths[manager.add_request(sample["prompt_ids"], max_new_tokens=length)] = length
+            while lengths:
+                if result := manager.get_result(timeout=1):
+                    assert len(result.generated_tokens) == lengths.pop(result.request_id), result.error
+                assert manager.is_running()
+
+
+def extract_release(path: Path) -> None:
+    """Laid out as a wheel is. In a checkout's layout, an editable install would supply the outer packages."""
+    archive = subprocess.check_output(
+        ["git", "archive", RELEASE, "real_hpc", *_OUTER_PACKAGES], cwd=Path(__file__).parents[1]
+    )
+    subprocess.run(["tar", "-x", "-C", path], input=archive, check=True)
+    for name in _OUTER_PACKAGES:
+        (path / name).rename(path / "real_hpc" / name)
+
+
+def _assert_runs_from(code: Path, process: psutil.Process) -> None:
+    """Finds every package of the release as that process does."""
+    names = ["real_hpc", *(f"real_hpc.{file.parent.name}" for file in code.glob("real_hpc/*/__init__.py"))]
+    script = f"import importlib.util\nfor name in {names}: print(importlib.util.find_spec(name).origin)"
+    origins = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=process.cwd(), env=process.environ(), text=True
+    )
+    assert all(Path(origin).is_relative_to(code) for origin in origins.splitlines()), origins
+
+
+@contextlib.contextmanager
+def release_run(code: Path, folder: RunFolder, overrides: list[str]) -> Iterator[Contestant]:
+    """`real-hpc run` of the release that was extracted to `code`, after its first iteration."""
+    log = folder.path.with_name("launcher.log")
+    with log.open("w") as output:
+        launcher = subprocess.Popen(
+            [sys.executable, "-m", "real_hpc.launchers", "run", *overrides, f"run_dir={folder.path}"],
+            cwd=code,
+            env=os.environ | {"PYTHONPATH": str(code)},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+    leaders = [launcher.pid]
+    contestant = Contestant(
+        leaders, folder.metrics, lambda: None if launcher.poll() is None else log.read_text()
+    )
+    try:
+        contestant.step()
+        # The ranks lead groups of their own, and are known only now.
+        ranks = psutil.Process(launcher.pid).children()
+        leaders += [rank.pid for rank in ranks]
+        contestant.signal(signal.SIGSTOP)
+        _assert_runs_from(code, ranks[0])
+        yield contestant
+    finally:
+        contestant.signal(signal.SIGKILL)
+        launcher.wait()
