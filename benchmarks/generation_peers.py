@@ -60,7 +60,7 @@ def samples_of(folder: RunFolder, iteration: int) -> list[dict[str, Any]]:
 
 def _ask(port: int, path: str, body: dict[str, Any] | None = None) -> Any:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
         response = connection.getresponse()
         if response.status != 200:
             raise ConnectionError(response.read().decode())
@@ -96,7 +96,7 @@ def llama_cpp(replay: Replay, server: Path, gguf: Path, more_flags: str) -> None
     port = _start_llama_server(
         [str(server), "--model", str(gguf), *flags.split()], replay.log.with_name(f"{replay.log.name}.log")
     )
-    request = {"n_cmpl": RESPONSES, "n_predict": replay.limit, "ignore_eos": True}
+    request: dict[str, Any] = {"n_cmpl": RESPONSES, "n_predict": replay.limit, "ignore_eos": True}
     request |= {"samplers": ["temperature"], "temperature": 1.0, "response_fields": ["tokens_predicted"]}
     for samples in replay.steps():
         prompts = [sample["prompt_ids"] for sample in samples[::RESPONSES]]
