@@ -6,6 +6,7 @@ python -m benchmarks.published_runs [FILE] [--json]
 import argparse
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from real_hpc.errors import UserError, exit_on_user_error
 from real_hpc.estimate.analytic import CONSTANTS, ENGINES, OUR_OVERHEAD, Constants, HostOverhead, Roofline
 from real_hpc.estimate.cost import ModelCost
 from real_hpc.files import read_json
+from real_hpc.paging import CUDA_PAGING
 from real_hpc.plans.workload import Lengths
 from real_hpc.shapes import ModelShape
 
@@ -56,8 +58,7 @@ def predict(
         shape, *curves, Lengths(prompt, response, prompt, response), 1, tp, pp, NODE_SIZE, 2, True
     )
     if row["kind"] == "generate":
-        count = min(pp, -(-row["batch"] // dp))
-        return float(cost.generate(row["batch"] / dp / count, count, dp))
+        return float(cost.generate(row["batch"] / dp, dp, CUDA_PAGING, math.inf))
     # With context parallelism a GPU has a share of each sequence, and joins the gradient reduction.
     count = row["global_batch"] // (dp * row["micro_batch"])
     return float(cost.update(row["micro_batch"] / cp, count, dp * cp, 0, row.get("virtual_pp") or 1))

@@ -18,7 +18,7 @@ def main(folder: RunFolder) -> None:
         from real_hpc.runtime.control import barrier, join_ranks
 
         config, rank, world = folder.read_config(), attempt.rank, attempt.world_size
-        device, _store = join_ranks(attempt, config.cluster.device, config.runtime.startup_seconds)
+        device, _store = join_ranks(attempt, config)
         ranks = torch.arange(world, dtype=torch.float32, device=device)
         own, summed, gathered = ranks[rank : rank + 1], ranks.clone(), torch.empty_like(ranks)
         scattered, received = own.clone(), own.clone()

@@ -16,7 +16,7 @@ def main(folder: RunFolder, task: int | None) -> None:
 
         config, tasks = folder.read_config(), read_json(folder.profile_tasks, newest_format=FORMAT)["tasks"]
         units = [unit for units in tasks for unit in units] if task is None else tasks[task]
-        device, _store = join_ranks(attempt, config.cluster.device, config.runtime.startup_seconds)
+        device, _store = join_ranks(attempt, config)
         run_task(units, config.profile.cache_dir, device, config.cluster.node_size)
         barrier(device)
 

@@ -39,3 +39,13 @@ def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int 
     nodes = note.read_text() if note.exists() else ""
     memory_bytes = on_cpu * host_memory_gb(cluster, "execute") * 2**30 // cluster.node_size
     return f"{request}: {nodes}", memory_bytes or None
+
+
+def node_memory_bytes(cluster: ClusterConfig) -> int | None:
+    """The host memory beside a node's GPUs, if it is known. On CPU, the devices' own limit covers it."""
+    if cluster.device == "cpu" or any(name.startswith("mem") for name in cluster.execute.directives):
+        return None
+    if cluster.launcher == "local" and cluster.hardware is None:
+        return psutil.virtual_memory().total // cluster.nodes
+    requested = host_memory_gb(cluster, "execute") if cluster.launcher == "slurm" else 0
+    return int((requested or (cluster.hardware and cluster.hardware.host_memory_gb) or 0) * 2**30) or None

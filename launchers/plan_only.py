@@ -16,7 +16,7 @@ from real_hpc.launchers.compose import Point
 from real_hpc.launchers.fetch import find_models
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
-from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.machines import describe_hardware, node_memory_bytes
 from real_hpc.launchers.settings import settle, settle_lengths
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.plans.workload import Workload
@@ -43,6 +43,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
         inputs.models = find_models(config, graph, for_planning=True)  # a classifier is timed as it is
     if measures_here or cluster.launcher == "slurm":
         inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
+    inputs.node_memory_bytes = node_memory_bytes(cluster)
     return Experiment(folder, config, inputs)
 
 

@@ -14,17 +14,16 @@ from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
 from real_hpc.data.sources import embedded_path, row_place
 from real_hpc.data.store import RowStore
 from real_hpc.errors import UserError, warn
-from real_hpc.estimate.simulator import estimate_memory
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.files import write_json
 from real_hpc.launchers.fetch import find_models, weights_fingerprint
-from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.machines import describe_hardware, node_memory_bytes
 from real_hpc.launchers.settings import settle, settle_lengths
 from real_hpc.launchers.tokenizer_files import store_tokenizers
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.run_folder import RunFolder
-from real_hpc.search.feasibility import check_anything_fits, overflow_message
+from real_hpc.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.search.planner import describe_plan, fixed_plan
 from real_hpc.shapes import ModelShape
 
@@ -44,6 +43,7 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     for source in inputs.models.values():
         source.fingerprint = source.folder and fingerprint(source.folder)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
+    inputs.node_memory_bytes = node_memory_bytes(config.cluster)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
     inputs.data = _prepare_data(experiment, tokenizer)
@@ -118,10 +118,5 @@ def plan_before_queueing(experiment: Experiment) -> dict[str, Any] | None:
             check_anything_fits(workload, limit_bytes)
         return None
     plan = fixed_plan(experiment.config.plan, workload)
-    if limit_bytes and (problem := overflow_message(estimate_memory(workload, plan), limit_bytes)):
-        raise UserError(
-            f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, "
-            "or recompute or offload; "
-            "or use plan=search; or raise cluster.usable_memory to try it anyway"
-        )
+    check_given_plan(workload, plan, limit_bytes, experiment.config.cluster.usable_share)
     return describe_plan(plan, workload, profile, limit_bytes)

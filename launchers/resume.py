@@ -16,7 +16,7 @@ from real_hpc.files import last_lines, read_json, write_json
 from real_hpc.launchers.chain import queue, see_through
 from real_hpc.launchers.compose import config_keys, override_config
 from real_hpc.launchers.fetch import weights_fingerprint
-from real_hpc.launchers.machines import describe_hardware
+from real_hpc.launchers.machines import describe_hardware, node_memory_bytes
 from real_hpc.launchers.prepare import file_digest, plan_before_queueing
 from real_hpc.launchers.settings import settle
 from real_hpc.launchers.stages import jobs_for
@@ -79,6 +79,7 @@ def _changed_experiment(
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
+    inputs.node_memory_bytes = node_memory_bytes(config.cluster)
     if replan and (
         lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
     ):

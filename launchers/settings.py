@@ -56,6 +56,8 @@ def settle(config: Config, *, needs_devices: bool = True) -> None:
 def _settle_devices(config: Config, needs_devices: bool) -> None:
     import torch
 
+    from real_hpc.backend.device import check_device_supports
+
     cluster = config.cluster
     if cluster.launcher == "slurm":
         if cluster.device == "auto" or cluster.devices_per_node is None:
@@ -74,7 +76,10 @@ def _settle_devices(config: Config, needs_devices: bool) -> None:
                 f"cluster.device=cuda needs {cluster.world_size} GPUs, and this machine has {gpus}; "
                 "use cluster.device=cpu or fewer devices"
             )
+    cluster.usable_memory = cluster.usable_share
     config.dtype = config.dtype or ("bfloat16" if cluster.device == "cuda" else "float32")
+    if cluster.launcher == "local" and needs_devices:
+        check_device_supports(cluster.device, config.dtype)
 
 
 def settle_lengths(config: Config, graph: DataflowGraph) -> None:

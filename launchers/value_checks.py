@@ -29,9 +29,10 @@ _POSITIVE = """
     algorithm.clip algorithm.clip_high reward.timeout_seconds reward.workers optimizer.eps
     cluster.nodes cluster.devices_per_node cluster.device_memory_gb cluster.usable_memory
     cluster.time_minutes cluster.signal_seconds plan.seconds plan.tp plan.pp plan.micro_batches
+    plan.cache_tokens
     checkpoint.keep evaluation.every runtime.stuck_seconds runtime.silence_seconds runtime.startup_seconds
     cluster.hardware.tflops cluster.hardware.memory_gb_per_s cluster.hardware.link_gb_per_s
-    cluster.hardware.network_gb_per_s cluster.hardware.host_gb_per_s"""
+    cluster.hardware.network_gb_per_s cluster.hardware.host_gb_per_s cluster.hardware.host_memory_gb"""
 _NOT_NEGATIVE = """
     seed plan.seed generation.temperature generation.top_k algorithm.kl_coef algorithm.gamma
     algorithm.gae_lambda optimizer.lr optimizer.critic_lr optimizer.weight_decay optimizer.max_grad_norm

@@ -186,6 +186,8 @@ class HardwareConfig:
     """One device's share of the bandwidth to other nodes, in one direction."""
     host_gb_per_s: float = 25.0
     """Bandwidth between a device and host memory."""
+    host_memory_gb: float | None = None
+    """A node's host memory in GiB. It limits offloading for a job that asks for all, with `memory_gb=0`."""
 
 
 @dataclass
@@ -200,8 +202,8 @@ class ClusterConfig:
     """`cpu` or `cuda`; `local` also has `auto`."""
     device_memory_gb: float | None = None
     """In GiB. By default, what this machine or the profile reports."""
-    usable_memory: float = 0.9
-    """The share that a plan may fill. The rest is for the CUDA context, NCCL and fragmentation."""
+    usable_memory: float | None = None
+    """The share that a plan may fill: by default 0.95 of a GPU, with its context and NCCL, or 0.9 on CPU."""
     hardware: HardwareConfig | None = None
     """A data sheet, which lets `real-hpc plan` work without a measured profile."""
     partition: str | None = None
@@ -242,6 +244,10 @@ class ClusterConfig:
         return self.devices_per_node
 
     @property
+    def usable_share(self) -> float:
+        return self.usable_memory or (0.95 if self.device == "cuda" else 0.9)
+
+    @property
     def world_size(self) -> int:
         return self.nodes * self.node_size
 
@@ -266,6 +272,8 @@ class PlanConfig:
     """`symmetric`: micro-batches."""
     recompute: bool = False
     """`symmetric`: recompute activations in training."""
+    cache_tokens: int | None = None
+    """`symmetric`: tokens in the KV cache of one generation replica. By default `micro_batches` sets it."""
 
     @property
     def needs_profile(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +44,7 @@ class Inputs:
     work_dir: str = "."
     measured_response: float | None = None
     """The mean response length so far, when a run is planned again."""
+    node_memory_bytes: int | None = None
 
 
 @dataclass
@@ -91,6 +93,7 @@ class Experiment:
             cluster.nodes,
             cluster.node_size,
             cluster.device == "cpu",
+            self.inputs.node_memory_bytes or math.inf,
         )
 
     def _lengths(self) -> Lengths:
@@ -128,10 +131,18 @@ class Experiment:
             stop = min(stop, self.inputs.data["train"].rows)
         return range((iteration - 1) * size, stop)
 
+    def batch_sizes(self) -> list[int]:
+        """The sizes of this run's batches. The last of a single pass or of an evaluation may be short."""
+        size = self.config.batch_size
+        sizes = {size, len(self.batch_positions(self.iterations))}
+        if "eval" in self.inputs.data:
+            sizes.add(self.inputs.data["eval"].rows % size or size)
+        return sorted(sizes)
+
     def memory_limit_bytes(self, profile: Profile | None = None) -> float | None:
         """What a plan may use of a device, if the config, the login node or the profile can tell."""
         cluster = self.config.cluster
         if cluster.device_memory_gb:
-            return cluster.device_memory_gb * 2**30 * cluster.usable_memory
+            return cluster.device_memory_gb * 2**30 * cluster.usable_share
         total = self.inputs.device_memory_bytes or (profile.device_memory_bytes if profile else None)
-        return total and total * cluster.usable_memory
+        return total and total * cluster.usable_share

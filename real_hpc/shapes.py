@@ -74,10 +74,14 @@ class ExternalModel:
 
 
 # Limits that the engine keeps to and the memory estimate counts on.
-PREFILL_TOKENS = 8192
-SAMPLED_ROWS = 128
 CLASSIFIER_TOKENS = 4096
 BUCKET_BYTES = 2**26
+FLASH_HEAD_MULTIPLE = 8
+"""The flash kernel's head sizes are multiples of this. Others are padded."""
+
+
+def flash_takes(head_dim: int, dtype_bytes: int) -> bool:
+    return dtype_bytes == 2 and head_dim <= 256
 
 
 def block_rows(width: int, *, on_cpu: bool) -> int:

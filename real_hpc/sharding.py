@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from real_hpc.shapes import ModelShape
+from real_hpc.shapes import BUCKET_BYTES, ModelShape
 
 
 class Place(NamedTuple):
@@ -74,6 +74,14 @@ class Parameter:
 
     def elements(self, span: range) -> int:
         return math.prod(self.shape_of(span))
+
+    def pieces(self, span: range) -> list[range]:
+        """Spans that are read in turn, so that the host never holds a vocabulary's whole table.
+
+        Each is a run of consecutive elements, so a matrix that is split by columns stays whole.
+        """
+        step = len(span) if self.dim else max(1, BUCKET_BYTES // 4 // self.elements(range(1)))
+        return [span[start : start + step] for start in range(0, len(span), step)]
 
 
 def overlap(a: range, b: range) -> range:

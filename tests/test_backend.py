@@ -1,17 +1,16 @@
-"""The device-specific kernels and collectives against plain torch, and graph capture against a stand-in."""
+"""The device-specific kernels and collectives against plain torch."""
 
-import contextlib
-import warnings
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
+from transformers.models.llama.modeling_llama import rotate_half
 
-from real_hpc.backend import collectives
-from real_hpc.backend.attention import PaddedAttention, Segment
-from real_hpc.backend.capture import StepRunner
-from real_hpc.backend.decode_attention import Sight, decode_attention, masked_attention
+from real_hpc.backend import collectives, pointwise
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.decode_attention import decode_attention, gathered_attention
+from real_hpc.backend.device import host_buffers
 from real_hpc.backend.linear import packed_weights, project
 from real_hpc.backend.megatron import accumulate_weight_gradient
 from tests.ranks import on_ranks
@@ -31,8 +30,9 @@ def plain_attention(q, k, v, seen):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), v)
 
 
-@pytest.mark.parametrize("window", [None, 4])
-def test_bfloat16_attention_and_its_gradients_in_many_tiles(window):
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window, head_dim", [(None, 16), (4, 16), (None, 4), (4, 20), (None, 264)])
+def test_packed_attention_and_its_gradients(window, head_dim, dtype, device):
     segments = [
         Segment(range(5)),
         Segment(range(5, 12), range(5)),
@@ -43,38 +43,70 @@ def test_bfloat16_attention_and_its_gradients_in_many_tiles(window):
     for tokens, prefix in segments:
         for count, token in enumerate(tokens, 1):
             seen[token, [*prefix, *tokens[:count]][-(window or 32) :]] = True
-    inputs = [torch.randn(32, heads, 16).bfloat16().requires_grad_() for heads in (6, 2, 2)]
-    incoming = torch.randn(32, 6, 16).bfloat16()
+    inputs = [torch.randn(32, heads, head_dim).to(device, dtype).requires_grad_() for heads in (6, 2, 2)]
+    incoming = torch.randn(32, 6, head_dim).to(device, dtype)
     with patch.multiple("real_hpc.backend.cpu.matmul_attention", TILE_QUERIES=4, TILE_SCORES=300):
-        ours = PaddedAttention(segments, torch.device("cpu"), torch.bfloat16)(*inputs, window)
+        ours = packed_attention(segments, head_dim, incoming.device, dtype)(*inputs, window)
         gradients = torch.autograd.grad(ours, inputs, incoming)
-    exact = plain_attention(*(x.double() for x in inputs), seen)
-    expected = (exact.bfloat16(), *torch.autograd.grad(exact, inputs, incoming.double()))
-    torch.testing.assert_close((ours, *gradients), expected, atol=0.03, rtol=0.02)
+    exact = plain_attention(*(x.cpu().double() for x in inputs), seen)
+    expected = (exact.to(device, dtype), *torch.autograd.grad(exact, inputs, incoming.cpu().double()))
+    tolerance = {"atol": 1e-5, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 0.03, "rtol": 0.02}
+    torch.testing.assert_close((ours, *gradients), expected, **tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("make", [decode_attention, masked_attention])
-def test_decode_attention_sees_each_row_s_own_columns(make, dtype, device):
-    q, cache = torch.randn(4, 2, 3, 24).to(dtype), torch.randn(2, 5, 2, 16, 24).to(dtype)
-    starts, column, prompts = torch.tensor([0, 3, 8, 9]), torch.tensor([9]), torch.tensor([4, 4, 4, 1])
-    cache[:, 1:3, :, :5] = cache[:, :1, :, :5]
-    q[0, 0] *= 50  # some weights underflow
-    sight = Sight(starts.to(device), column.to(device), 16, prompts.to(device), 5)
-    ours = make(sight, dtype)(q.to(device), cache.to(device)).cpu()
-    for row, start in enumerate(starts):
-        k, v = cache[:, row].transpose(1, 2).double()
-        seen = (torch.arange(16) >= start) & (torch.arange(16) <= column)
-        exact = plain_attention(q[row].flatten(0, 1)[None].double(), k, v, seen[None])
+@pytest.mark.parametrize("make", [decode_attention, gathered_attention])
+@pytest.mark.parametrize("window, head_dim", [(None, 24), (70, 24), (None, 4)])
+def test_decode_attention_sees_each_row_s_own_pages(make, window, head_dim, dtype, device):
+    q, pages = torch.randn(4, 6, head_dim).to(dtype), torch.randn(2, 7, 256, 2, head_dim).to(dtype)
+    table = torch.tensor([[5, 0, 3], [5, 1, 6], [2, 6, 6], [4, 6, 6]], dtype=torch.int32)
+    lengths = torch.tensor([600, 257, 256, 1], dtype=torch.int32)
+    q[0, 0] *= 20  # some weights underflow
+    with patch("real_hpc.backend.decode_attention.GATHERED_TOKENS", 3 * 768):
+        kernel = make(table.to(device), lengths.to(device), window, pages.to(device))
+    ours = kernel(q.to(device), pages.to(device)).cpu()
+    for row, length in enumerate(lengths):
+        k, v = pages[:, table[row]].flatten(1, 2)[:, :length][:, -(window or length) :].double()
+        exact = plain_attention(q[row, None].double(), k, v, torch.ones(1, len(k), dtype=torch.bool))
         tolerance = 1e-5 if dtype == torch.float32 else 0.02
-        torch.testing.assert_close(ours[row].double().view_as(exact), exact, atol=tolerance, rtol=0)
+        torch.testing.assert_close(ours[row, None].double(), exact, atol=tolerance, rtol=0)
 
 
 def test_decode_attention_does_not_hide_a_nan():
-    cache, zero = torch.ones(2, 1, 2, 16, 24), torch.zeros(1, dtype=torch.long)
-    cache[0, 0, 1, 3, 0] = torch.nan
-    ours = decode_attention(Sight(zero, zero + 9, 16, zero, 0), cache.dtype)(torch.ones(1, 2, 3, 24), cache)
-    assert ours[0, 0].allclose(torch.ones(())) and ours[0, 1].isnan().all()
+    pages, table = torch.ones(2, 1, 16, 2, 24), torch.zeros(1, 1, dtype=torch.int32)
+    pages[0, 0, 3, 1, 0] = torch.nan
+    ours = decode_attention(table, table[0] + 10, None, pages)(torch.ones(1, 6, 24), pages)
+    assert ours[0, :3].allclose(torch.ones(())) and ours[0, 3:].isnan().all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_rotary_and_swiglu_and_their_gradients_are_those_of_transformers(dtype, device):
+    x = torch.randn(5, 4, 12).to(device, dtype).requires_grad_()
+    phase = torch.randn(5, 1, 6).to(device, dtype)
+    cos, sin = phase.cos().repeat(1, 1, 2), phase.sin().repeat(1, 1, 2)
+    signed_sin = torch.cat([-phase.sin(), phase.sin()], -1)
+    gate, up = x.float().flatten(1).chunk(2, 1)
+    pairs = [
+        (
+            pointwise.rotate(x[:, :3], cos, signed_sin),
+            x[:, :3].float() * cos + rotate_half(x[:, :3].float()) * sin,
+        ),
+        (pointwise.swiglu(x.flatten(1)), torch.nn.functional.silu(gate) * up),
+    ]
+    tolerance = 1e-5 if dtype == torch.float32 else 0.03
+    for ours, plain in pairs:
+        incoming = torch.randn_like(ours)
+        actual, expected = (
+            (y.to(dtype), *torch.autograd.grad(y.to(dtype), x, incoming)) for y in (ours, plain)
+        )
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+    assert device == "cpu" or pointwise.fused_kernels_work(x.device, dtype)
+
+
+@pytest.mark.parametrize("size", [0, 1000, 2**20, 5 * 2**20 + 3])
+def test_host_buffers_lose_under_a_mebibyte_to_rounding(size):
+    sizes = [len(buffer) for buffer in host_buffers(size, torch.device("cpu"))]
+    assert sum(sizes) == size and sum(1 << (each - 1).bit_length() for each in sizes) < size + 2**20
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -86,11 +118,11 @@ def test_packed_weights_give_the_same_product_and_do_not_outlive_their_block(dty
     assert not project(x, weight.zero_()).any()
 
 
-def test_bfloat16_weight_gradients_add_up_in_float32():
+def test_bfloat16_weight_gradients_add_up_in_float32(device):
     inputs, gradient = torch.randint(3, (4, 600)).bfloat16(), torch.randint(3, (4, 500)).bfloat16()
-    total = torch.full((500, 600), 0.001)
-    accumulate_weight_gradient(inputs, gradient, total)
-    assert total.equal(0.001 + gradient.float().T @ inputs.float())
+    total = torch.full((500, 600), 0.001, device=device)
+    accumulate_weight_gradient(inputs.to(device), gradient.to(device), total)
+    assert total.cpu().equal(0.001 + gradient.float().T @ inputs.float())
 
 
 def _collectives(device):
@@ -114,40 +146,3 @@ def _collectives(device):
 def test_collectives_sum_and_leave_every_rank_the_same_bits(device):
     first, *others = on_ranks(3, device, _collectives)
     assert others == [first, first]
-
-
-def _steps_under_a_stand_in_graph(device, fault):
-    """Like CUDA's, this graph computes nothing while it is captured, and replays into fixed outputs."""
-    source, output, log, capturing = torch.zeros(1), torch.zeros(1), [], []
-    faulty = dist.get_rank() == 1
-
-    class Graph:
-        def replay(self):
-            log.append("replay")
-            output.copy_(2 * source + (faulty and fault == "differs"))
-
-    @contextlib.contextmanager
-    def capture(graph, **options):
-        log.append("capture")
-        if faulty and fault == "raises":
-            raise RuntimeError("operation not permitted when stream is capturing")
-        capturing.append(graph)
-        yield
-        capturing.clear()
-
-    runner, results = StepRunner(device, dist.group.WORLD), []
-    runner._capturing = True
-    with (
-        patch.multiple(torch.cuda, CUDAGraph=Graph, graph=capture),
-        warnings.catch_warnings(record=True) as said,
-    ):
-        warnings.simplefilter("always")
-        for value, rows in enumerate((8, 8, 8, 4, 4), 1):
-            source.fill_(value)
-            results += runner.run(lambda: (output if capturing else 2 * source,), (rows, 16))[0].tolist()
-    return results, log.count("capture"), log.count("replay"), len(said)
-
-
-@pytest.mark.parametrize("fault, counts", [(None, (2, 6, 0)), ("raises", (1, 0, 1)), ("differs", (1, 1, 1))])
-def test_a_graph_is_checked_once_and_all_ranks_fall_back_if_one_must(fault, counts):
-    assert on_ranks(2, "cpu", _steps_under_a_stand_in_graph, fault) == [([2, 4, 6, 8, 10], *counts)] * 2

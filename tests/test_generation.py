@@ -1,5 +1,6 @@
-"""Sampling, decoding, and the CUDA branches as far as they run without a GPU."""
+"""Sampling and paged decoding, against Transformers and against each other."""
 
+import dataclasses
 from unittest.mock import patch
 
 import pytest
@@ -7,20 +8,17 @@ import torch
 import transformers
 from scipy import stats
 
-from real_hpc.backend.attention import FlashAttention, PaddedAttention, Segment, packed_attention
-from real_hpc.backend.capture import Granularity
-from real_hpc.backend.decode_attention import decode_attention, masked_attention
-from real_hpc.data.packing import balance, pack
+from real_hpc.data.packing import balance, pack, packed_lengths
 from real_hpc.data.store import padded
-from real_hpc.engine.decoder import Decoder
-from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import GroupFactory
-from real_hpc.engine.kv_cache import KVCache
+from real_hpc.generation.interface import Request, generate_groups
+from real_hpc.generation.paged import PagedGenerator
+from real_hpc.generation.runner import Runner
 from real_hpc.generation.sampling import Sampling, sample, sequence_keys
 from real_hpc.models import vocabulary
-from real_hpc.models.stage import Stage
+from real_hpc.paging import Paging
 from real_hpc.sharding import Layout
-from tests.models import STOP_TOKENS, VOCAB, load_shard
+from tests.models import STOP_TOKENS, VOCAB, load_reference, load_shard, save_model
 from tests.ranks import on_ranks
 from tests.test_transfer import SHAPE
 
@@ -56,43 +54,79 @@ def test_rounding_noise_in_the_logits_changes_no_draw_on_a_real_vocabulary():
     assert first.equal(second)
 
 
+KEYS = sequence_keys("test", range(5), 4)
+SETTINGS = Sampling(30, stop_tokens=tuple(STOP_TOKENS))
+SMALL_PAGES = Paging(page_tokens=2, prefill_tokens=5, burst_steps=1, pads_rows=False)
+IN_BURSTS = Paging(page_tokens=4, prefill_tokens=16, burst_steps=3, pads_rows=True)
+
+
+def sampled_with_transformers(folder):
+    """One response at a time, with no cache."""
+    model, response = load_reference(folder), torch.full((5, 4, 30), -1)
+    logprobs = torch.zeros(response.shape)
+    for at in ((row, member) for row in range(5) for member in range(4)):
+        ids = PROMPTS[at[0]][PROMPTS[at[0]] >= 0]
+        for position in range(30):
+            logits = model(ids[None]).logits[:, -1].detach()
+            token, logprob = sample(logits, KEYS[at][None], torch.tensor([position]), SETTINGS)
+            response[at][position], logprobs[at][position], ids = token, logprob, torch.cat([ids, token])
+            if token in STOP_TOKENS:
+                break
+    return response, logprobs
+
+
 def _generate_in_many_ways(device, folder):
-    keys, settings = sequence_keys("test", range(5), 4), Sampling(30, stop_tokens=tuple(STOP_TOKENS))
     factory, results = GroupFactory(device), []
-    # The last is CUDA's: coarse shapes, finished rows noticed late, and masked attention.
-    for layout, micro_batches, granularity in [
-        (Layout(0, 1, 1, 1), 1, Granularity(1, 1, 1)),
-        (Layout(0, 1, 2, 1), 2, Granularity(1, 1, 1)),
-        (Layout(0, 1, 1, 3), 5, Granularity(1, 1, 1)),
-        (Layout(0, 1, 1, 2), 2, Granularity(4, 16, 3)),
+    # A cache of 1 token is raised to one response's worth.
+    for layout, cache_tokens, paging in [
+        (Layout(0, 1, 1, 1), 10_000, None),
+        (Layout(0, 1, 1, 1), 1, SMALL_PAGES),
+        (Layout(0, 1, 2, 1), 60, SMALL_PAGES),
+        (Layout(0, 1, 1, 3), 80, IN_BURSTS),
+        (Layout(0, 1, 1, 2), 1, IN_BURSTS),
     ]:
         if pipeline := load_shard(folder, layout, device, factory=factory):
-            attention = masked_attention if granularity.rows > 1 else decode_attention
-            with (
-                patch("real_hpc.engine.kv_cache.decode_attention", attention),
-                patch("real_hpc.engine.decoder.decode_granularity", return_value=granularity),
-                patch("real_hpc.engine.decoder.PREFILL_TOKENS", 8 if micro_batches == 2 else 1000),
-                patch.object(KVCache, "decode", autospec=True, side_effect=KVCache.decode) as spy,
-            ):
-                response, logprobs = generate(
-                    pipeline.stage, pipeline.groups, PROMPTS, keys, settings, micro_batches
-                )
-            rows_decoded = sum(len(each.args[1].starts) for each in spy.call_args_list)
-            results.append(
-                (response.cpu(), logprobs.cpu(), pipeline.infer(PROMPTS, response, 2).cpu(), rows_decoded)
-            )
+            pipeline.groups.open(device, "generate")
+            generator = PagedGenerator(pipeline.stage, pipeline.groups, cache_tokens, paging)
+            with patch.object(Runner, "decode", autospec=True, side_effect=Runner.decode) as spy:
+                response, logprobs = generate_groups(generator, PROMPTS, KEYS, SETTINGS)
+            rows_decoded = sum(len(each.args[1].work.sequences) for each in spy.call_args_list)
+            results.append((response, logprobs, rows_decoded))
     return results
 
 
-def test_generation_is_the_same_however_it_runs_and_finished_rows_stop_costing(assets, device):
-    results = on_ranks(3, device, _generate_in_many_ways, assets / "actor")[0]
-    expected, _, _, rows_decoded = results[0]
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
+def test_any_cache_and_layout_sample_what_transformers_logits_give(name, tmp_path, device):
+    """qwen2 has sliding windows in some layers, and gpt2 has learned positions."""
+    folder = save_model(tmp_path / name, name)
+    expected, expected_logprobs = sampled_with_transformers(folder)
     lengths = (expected >= 0).sum(2)
     assert lengths.min() < 4 and lengths.max() > 15 and expected.max() < VOCAB
-    assert device == "cuda" or rows_decoded <= lengths.sum()
-    for response, logprobs, inferred, _ in results:
+    first, *others = on_ranks(3, device, _generate_in_many_ways, folder)
+    for response, logprobs, _ in (result for rank in (first, *others) for result in rank):
         assert response.equal(expected)
-        torch.testing.assert_close(logprobs, inferred, atol=1e-4, rtol=0)
+        torch.testing.assert_close(logprobs, expected_logprobs, atol=1e-4, rtol=0)
+    # Finished responses cost nothing, and a pause samples nothing twice.
+    assert first[1][2] == first[2][2] == lengths.sum()
+
+
+def _generate_in_two_parts(device, folder):
+    pipeline = load_shard(folder, Layout(0, 1, 1, 1), device)
+    generator = PagedGenerator(pipeline.stage, pipeline.groups, 100, IN_BURSTS)
+    requests, settings = [Request((4, 8, 15, 16), key) for key in range(4)], Sampling(20)
+    whole = [tuple(each.tokens) for each in generator.generate(requests, settings)]
+    halves = [
+        dataclasses.replace(request, response=tokens[:cut])
+        for request, tokens, cut in zip(requests, whole, (11, 0, 3, 20))
+    ]
+    return whole, [
+        half.response + tuple(rest.tokens) for half, rest in zip(halves, generator.generate(halves, settings))
+    ]
+
+
+def test_a_half_written_response_goes_on_as_if_unbroken(assets, device):
+    [(whole, resumed)] = on_ranks(1, device, _generate_in_two_parts, assets / "actor")
+    assert resumed == whole and len(set(whole)) == 4
 
 
 def _logprob_gradients(device, chunk_rows):
@@ -125,74 +159,9 @@ def test_pad_equal_to_eos_keeps_every_loss_token():
     packed = pack(torch.tensor([[1, 5, 2, 6]]), response, SHAPE, 4, torch.device("cpu"))
     assert packed.unpack(torch.ones(6)).sum(2).tolist() == [[2, 4]]
     assert packed.tokens.tolist() == [1, 5, 2, 6, 7, 7, 8, 9]  # the shared prompt comes once
+    assert packed_lengths(torch.tensor([[1, 5, 2, 6]]), response, SHAPE) == [8]
 
 
 def test_micro_batches_are_balanced_by_tokens():
     assert balance([30, 1, 2, 7, 20, 3], 2) == [[0, 1, 2], [3, 4, 5]]
     assert balance([], 4) == [[]]
-
-
-SEGMENTS = [
-    Segment(range(5)),
-    Segment(range(5, 8), range(5)),
-    Segment(range(8, 14), range(5)),
-    Segment(range(14, 16)),
-]
-
-
-def _flash_by_its_definition(
-    q, k, v, query_offsets, key_offsets, most_queries, most_keys, *, window_size, enable_gqa
-):
-    """FlashAttention 2.1 and later align the window at the last query and the last key."""
-    outputs = []
-    for n in range(len(query_offsets) - 1):
-        own_q, own_k, own_v = (
-            q[query_offsets[n] : query_offsets[n + 1]],
-            *(x[key_offsets[n] : key_offsets[n + 1]] for x in (k, v)),
-        )
-        assert len(own_q) <= most_queries and len(own_k) <= most_keys and window_size[1] == 0
-        back = torch.arange(len(own_q))[:, None] + len(own_k) - len(own_q) - torch.arange(len(own_k))
-        mask = (back >= 0) & ((back <= window_size[0]) | (window_size[0] < 0))
-        heads_first = (x.transpose(0, 1) for x in (own_q, own_k, own_v))
-        outputs.append(
-            torch.nn.functional.scaled_dot_product_attention(
-                *heads_first, mask, enable_gqa=enable_gqa
-            ).transpose(0, 1)
-        )
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("window", [None, 4])
-def test_the_flash_path_agrees_with_the_padded_one(window, device):
-    q, k, v = (torch.randn(16, heads, 64) for heads in (4, 2, 2))
-    expected = PaddedAttention(SEGMENTS, q.device, q.dtype)(q, k, v, window)
-    if device == "cuda":
-        actual = FlashAttention(SEGMENTS, torch.device(device))(
-            *(x.cuda().bfloat16() for x in (q, k, v)), window
-        )
-        torch.testing.assert_close(actual.float().cpu(), expected, atol=0.05, rtol=0)
-    else:
-        with patch("real_hpc.backend.attention.varlen_attn", _flash_by_its_definition):
-            torch.testing.assert_close(FlashAttention(SEGMENTS, q.device)(q, k, v, window), expected)
-
-
-def _cuda_branches_on_meta(device):
-    """A meta tensor has no values, so any wait for the device would raise."""
-    meta = torch.device("meta")
-    q, k, v = (
-        torch.empty(16, heads, 64, device=meta, dtype=torch.bfloat16, requires_grad=True)
-        for heads in (4, 2, 2)
-    )
-    kernel = packed_attention(SEGMENTS, meta, torch.bfloat16)
-    kernel(q, k, v, 4).sum().backward()
-    stage = Stage(SHAPE, GroupFactory(device).groups(Layout(0, 1, 1, 1)).tp, 1, 0, meta, torch.bfloat16)
-    with torch.no_grad():
-        decoder = Decoder(
-            stage, PROMPTS, sequence_keys("", range(5), 2), Sampling(40, 0.7, 5, 0.9, stop_tokens=(2,))
-        )
-        shapes = [decoder.advance()[0].shape for _ in range(5)]
-    return type(kernel).__name__, k.grad.shape, shapes
-
-
-def test_flash_attention_and_decode_steps_run_without_reading_the_device():
-    assert on_ranks(1, "cpu", _cuda_branches_on_meta) == [("FlashAttention", (16, 2, 64), [(10,)] * 5)]

@@ -35,7 +35,7 @@ RESPONSES = [[[7, 2], [7, 8, 9, 2]], [[5], list(range(20, 50))], [[3] * 7, [60, 
 def all_logits(pipeline, ids):
     stage, groups = pipeline.stage, pipeline.groups
     positions = torch.arange(len(ids), device=stage.device)
-    kernel = packed_attention([Segment(range(len(ids)))], stage.device, stage.dtype)
+    kernel = packed_attention([Segment(range(len(ids)))], stage.shape.head_dim, stage.device, stage.dtype)
     x = torch.empty(len(ids), stage.shape.hidden, device=stage.device)
     if stage.first:
         x = stage.embed(torch.tensor(ids, device=stage.device), positions)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from real_hpc.backend.cpu.matmul_attention import matmul_attention
+from real_hpc.backend.cuda.flash import FlashAttention
+from real_hpc.backend.device import upload
+from real_hpc.shapes import flash_takes
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """(q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
@@ -21,36 +23,16 @@ class Segment(NamedTuple):
     prefix: range = range(0)
 
 
-def packed_attention(segments: list[Segment], device: torch.device, dtype: torch.dtype) -> Kernel:
-    """Index one micro-batch for all layers. The segments cover its tokens in order."""
-    if device.type != "cpu" and dtype != torch.float32:
+def packed_attention(
+    segments: list[Segment], head_dim: int, device: torch.device, dtype: torch.dtype
+) -> Kernel:
+    """Index one micro-batch for all layers.
+
+    The segments cover the queries in order. Keys may go on past the queries, with prefixes that are cached.
+    """
+    if device.type == "cuda" and flash_takes(head_dim, dtype.itemsize):
         return FlashAttention(segments, device)
     return PaddedAttention(segments, device, dtype)
-
-
-class FlashAttention:
-    """torch's variable-length kernel. Its causal mask ends at the last key, which is what a prefix needs."""
-
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        queries = torch.tensor([0] + [len(segment.tokens) for segment in segments])
-        keys = queries + torch.tensor([0] + [len(segment.prefix) for segment in segments])
-        self._longest = int(queries.max()), int(keys.max())
-        self._offsets = [lengths.cumsum(0).to(device, torch.int32) for lengths in (queries, keys)]
-        self._key_index = None
-        if any(segment.prefix for segment in segments):
-            spans = [span for segment in segments for span in (segment.prefix, segment.tokens)]
-            self._key_index = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(device)
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
-        if self._key_index is not None:
-            k, v = k.index_select(0, self._key_index), v.index_select(0, self._key_index)
-        reach = (-1 if window is None else window - 1, 0)
-        (query_offsets, key_offsets), (queries, keys) = self._offsets, self._longest
-        output = varlen_attn(
-            q, k, v, query_offsets, key_offsets, queries, keys, window_size=reach, enable_gqa=True
-        )
-        assert isinstance(output, Tensor)
-        return output
 
 
 class _Block:
@@ -65,9 +47,9 @@ class _Block:
         queries = start + torch.minimum(own, length - 1)
         self.real = (own < length).flatten()
         self.tokens = queries.flatten()[self.real]
-        self.queries = queries.flatten().to(device)
-        self.keys = torch.cat([(prefix_stop + back).clamp(min=0), queries], dim=1).flatten().to(device)
-        self._prefix_length, self._dtype = prefix_length.to(device), dtype
+        self.queries = upload(queries.flatten(), device)
+        self.keys = upload(torch.cat([(prefix_stop + back).clamp(min=0), queries], dim=1).flatten(), device)
+        self._prefix_length, self._dtype = upload(prefix_length.contiguous(), device), dtype
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None) -> Tensor | None:
@@ -106,17 +88,20 @@ def _similar_groups(segments: list[Segment]) -> list[list[Segment]]:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    if q.is_cuda:
+        # With grouped heads, CUDA would fall back to a kernel that keeps every head's scores.
+        k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
 
 
 class PaddedAttention:
-    """Padded blocks of segments, for CPU and for float32, which the flash kernel does not take."""
+    """Padded blocks of segments, for CPU and for what the flash kernel does not take."""
 
     def __init__(self, segments: list[Segment], device: torch.device, dtype: torch.dtype) -> None:
-        self._kernel = _sdpa if dtype == torch.float32 else matmul_attention
+        self._kernel = matmul_attention if device.type == "cpu" and dtype != torch.float32 else _sdpa
         self._blocks = [_Block(group, device, dtype) for group in _similar_groups(segments)]
         slots = torch.cat([block.real for block in self._blocks]).nonzero()[:, 0]
-        self._unpad = slots[torch.cat([block.tokens for block in self._blocks]).argsort()].to(device)
+        self._unpad = upload(slots[torch.cat([block.tokens for block in self._blocks]).argsort()], device)
         self._queries = torch.cat([block.queries for block in self._blocks])
         self._keys = torch.cat([block.keys for block in self._blocks])
 

@@ -1,10 +1,10 @@
-"""The collectives on the engine's hot path. All sum.
+"""The collectives on the engine's hot path.
 
 On CUDA they are NCCL's. gloo's copy the whole tensor and hand it to another thread, which takes several
 times as long as the wire, so there they are batches of paired sends and receives.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,10 @@ from real_hpc.shapes import BUCKET_BYTES
 
 DIRECT_BYTES = 2**20
 """Up to this much, one exchange of whole tensors is faster than two of parts."""
+
+# torch 2.13 renamed both, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @contextmanager
@@ -30,6 +34,21 @@ def exchanging(operations: list[dist.P2POp]) -> Iterator[None]:
 def exchange(operations: list[dist.P2POp]) -> None:
     with exchanging(operations):
         pass
+
+
+def open_links(
+    pairs: Iterable[tuple[int, int]], group: dist.ProcessGroup | None, device: torch.device
+) -> None:
+    """Send one value over each (sender, receiver) pair that this rank is in."""
+    rank = dist.get_rank()
+    exchange(
+        [
+            dist.P2POp(operation, torch.zeros(1, device=device), peer, group)
+            for sender, receiver in pairs
+            for operation, own, peer in ((dist.isend, sender, receiver), (dist.irecv, receiver, sender))
+            if own == rank != peer
+        ]
+    )
 
 
 class _Finished:
@@ -67,7 +86,7 @@ def _add_others(parts: Sequence[Tensor], total: Tensor, group: dist.ProcessGroup
 
 def all_gather(whole: Tensor, part: Tensor, group: dist.ProcessGroup, async_op: bool = False) -> Any:
     if not _on_gloo(group):
-        return dist.all_gather_single(whole, part, group, async_op)
+        return _all_gather(whole, part, group, async_op)
     parts = whole.detach().view(-1).tensor_split(group.size())
     parts[group.rank()].copy_(part.detach().flatten())
     _swap([parts[group.rank()]] * group.size(), parts, group)
@@ -78,23 +97,28 @@ def reduce_scatter(
     part: Tensor, whole: Tensor, group: dist.ProcessGroup, async_op: bool = False, op: Any = dist.ReduceOp.SUM
 ) -> Any:
     if not _on_gloo(group) or op != dist.ReduceOp.SUM:
-        return dist.reduce_scatter_single(part, whole, op, group, async_op)
+        return _reduce_scatter(part, whole, op, group, async_op)
     parts = whole.detach().flatten().tensor_split(group.size())
     _add_others(parts, part.detach().view(-1).copy_(parts[group.rank()]), group)
     return _Finished()
 
 
-def all_reduce(x: Tensor, group: dist.ProcessGroup) -> None:
-    """Every rank ends with the same bits."""
+def all_reduce(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM) -> None:
+    """Every rank ends with the same bits. A group of one rank opens no communicator."""
     if group.size() == 1:
         return
-    if not _on_gloo(group):
-        dist.all_reduce(x, group=group)
+    if not _on_gloo(group) or op != dist.ReduceOp.SUM:
+        dist.all_reduce(x, op, group)
     elif x.nbytes * (group.size() - 1) <= DIRECT_BYTES:
         copies = x.new_empty(group.size(), *x.shape)
         all_gather(copies, x, group)
-        torch.sum(copies, 0, out=x)
+        torch.sum(copies, 0, dtype=x.dtype, out=x)
     else:
         parts = x.view(-1).tensor_split(group.size())
         _add_others(parts, parts[group.rank()], group)
         _swap([parts[group.rank()]] * group.size(), parts, group)
+
+
+def world_group() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD

@@ -1,51 +1,60 @@
-"""Attention of one new token a row over a KV cache."""
+"""Attention of one new token per row over a paged KV cache."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from real_hpc.backend.attention import additive_mask
+from real_hpc.backend.cuda.flash import paged_flash, paged_flash_obstacle
+from real_hpc.errors import warn
+from real_hpc.paging import GATHERED_TOKENS
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
-"""From q [rows, KV heads, group, head_dim] and a cache [2, rows, KV heads, columns, head_dim].
+"""From q [rows, heads, head_dim] and one layer's pages [2, pages, page tokens, KV heads, head_dim]."""
 
-A KV head's query heads stand in for the query length, so the cache is read once. The cache comes
-whole, with its finished rows at the end: the CPU kernel vectorises only on a contiguous array.
-"""
+_warn_once = functools.cache(warn)
 
 
-class Sight(NamedTuple):
-    """Each row sees its columns from `starts` [rows] up to `column` [1], which is under `span`."""
+def decode_attention(table: Tensor, lengths: Tensor, window: int | None, like: Tensor) -> Kernel:
+    """Row r sees `lengths[r]` tokens in the pages `table[r]`; both are int32. `like` is any layer's pages."""
+    span = table.shape[1] * like.shape[2]
+    if like.is_cpu:
+        from real_hpc.backend.cpu import (
+            decode,
+        )  # Numba takes time to import, and GPU ranks have no use for it
 
-    starts: Tensor
-    column: Tensor
-    span: int
-    prompts: Tensor
-    """Rows with the same number here hold the same keys and values before `prompt_columns`."""
-    prompt_columns: int
-
-
-def decode_attention(sight: Sight, dtype: torch.dtype) -> Kernel:
-    if not sight.starts.is_cpu:
-        return masked_attention(sight, dtype)
-    from real_hpc.backend.cpu import (
-        decode as cpu_decode,  # Numba takes time to import, and GPU ranks have no use for it
-    )
-
-    rows = sight.starts.numpy(), int(sight.column) + 1, sight.prompts.numpy(), sight.prompt_columns
-    return lambda q, cache: cpu_decode.attend(q, cache, *rows)
+        return functools.partial(decode.attend, table.numpy(), lengths.numpy(), window or span)
+    if obstacle := paged_flash_obstacle(like.shape[4], like.dtype):
+        _warn_once(f"generating without the paged flash kernel, which is much slower: {obstacle}")
+        return gathered_attention(table, lengths, window, like)
+    return paged_flash(table, lengths, window, span)
 
 
-def masked_attention(sight: Sight, dtype: torch.dtype) -> Kernel:
-    """Its shapes do not depend on the column, so a CUDA graph can replay it."""
-    columns = torch.arange(sight.span, device=sight.starts.device)
-    mask = additive_mask((columns >= sight.starts[:, None, None, None]) & (columns <= sight.column), dtype)
+def gathered_attention(table: Tensor, lengths: Tensor, window: int | None, like: Tensor) -> Kernel:
+    """Copies a few rows' pages at a time, and masks what lies past each row's end.
 
-    def attend(q: Tensor, cache: Tensor) -> Tensor:
-        keys, values = cache[:, : len(q), :, : sight.span]
-        return F.scaled_dot_product_attention(q, keys, values, mask)
+    It reads every row at the longest possible length, so that a CUDA graph can replay it.
+    """
+    span = table.shape[1] * like.shape[2]
+    columns, stops = torch.arange(span, device=table.device), lengths[:, None, None, None]
+    mask = additive_mask((columns < stops) & (columns >= stops - (window or span)), like.dtype)
+    step = max(1, GATHERED_TOKENS // span)
+
+    def attend_rows(q: Tensor, pages: Tensor, own_table: Tensor, own_mask: Tensor) -> Tensor:
+        gathered = pages.index_select(1, own_table.flatten())
+        keys, values = gathered.view(2, len(q), span, *pages.shape[3:]).transpose(2, 3)
+        # A KV head's query heads stand in for the query length, so its keys are read once.
+        grouped = q.unflatten(1, (pages.shape[3], -1))
+        return F.scaled_dot_product_attention(grouped, keys, values, own_mask).flatten(1, 2)
+
+    def attend(q: Tensor, pages: Tensor) -> Tensor:
+        # cuDNN would build a plan for every shape.
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            parts = zip(q.split(step), table.split(step), mask.split(step))
+            return torch.cat([attend_rows(rows, pages, *rest) for rows, *rest in parts])
 
     return attend

@@ -1,55 +1,27 @@
 """Choosing the device, and the few operations whose best form depends on it."""
 
-import ctypes
-import os
-import platform
 import resource
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from real_hpc.errors import UserError
+from real_hpc.backend.cpu.setup import claim_cpu
+from real_hpc.backend.cuda.setup import check_gpu_supports, claim_gpu
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
 def claim_device(kind: str, local_rank: int) -> torch.device:
-    if kind == "cpu":
-        _reuse_freed_memory()
-        _let_threads_finish_their_turn()
-        torch.set_flush_denormal(True)
-        return torch.device("cpu")
-    # Megatron's sequence parallelism overlaps a collective with a matmul only if kernels start in order.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
-    if local_rank >= torch.cuda.device_count():
-        raise UserError(
-            f"cluster.device=cuda needs a GPU for local rank {local_rank}, but {platform.node()} shows "
-            f"{torch.cuda.device_count()}; check cluster.devices_per_node and cluster.gpu_request"
-        )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    return claim_cpu() if kind == "cpu" else claim_gpu(local_rank)
 
 
-def _reuse_freed_memory() -> None:
-    """glibc maps each large tensor anew, and the page faults cost more than most element-wise work."""
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        libc = ctypes.CDLL(None)
-        libc.mallopt(m_mmap_max, 0)
-        libc.mallopt(m_trim_threshold, -1)
-
-
-def _let_threads_finish_their_turn() -> None:
-    """gloo's network thread spins on a lock, for milliseconds, if it has preempted the lock's holder.
-
-    Under this policy, which later threads inherit, a thread that wakes preempts no other.
-    """
-    with suppress(OSError):  # some sandboxes forbid the call
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+def check_device_supports(kind: str, dtype: str) -> None:
+    if kind == "cuda":
+        check_gpu_supports(dtype)
 
 
 def collective_backend(device: torch.device) -> str:
@@ -87,8 +59,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-def host_buffer(size_bytes: int, device: torch.device) -> Tensor:
-    return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+def release_cached_memory(device: torch.device) -> None:
+    """Return what earlier work has freed, so that the next call's tensors need not fit its gaps."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def upload(x: Tensor, device: torch.device) -> Tensor:
+    """Copy a small host tensor to the device. A plain `to` would wait for all the device's earlier work."""
+    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x
+
+
+def host_buffers(size_bytes: int, device: torch.device) -> list[Tensor]:
+    """Pinned buffers that add up to the size. torch rounds each up to a power of two, so they are such."""
+    sizes = [1 << bit for bit in reversed(range(20, size_bytes.bit_length())) if size_bytes >> bit & 1]
+    sizes += [size_bytes % 2**20] * bool(size_bytes % 2**20)
+    return [torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda") for size in sizes]
 
 
 class SideStream:

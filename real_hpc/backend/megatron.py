@@ -42,9 +42,9 @@ __all__ = [
     "DistributedOptimizer",
     "ModelType",
     "OptimizerConfig",
-    "P2PCommunicator",
     "ProcessGroupCollection",
     "RowParallelLinear",
+    "StageLink",
     "TransformerConfig",
     "finalize_model_grads",
     "mappings",
@@ -53,12 +53,15 @@ __all__ = [
 
 
 def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-    """Add a linear layer's weight gradient to its float32 total, in one pass where dtypes allow."""
+    """Add a linear layer's weight gradient to its float32 total, inside the matmul where it can be."""
     if inputs.dtype == total.dtype:
         total.addmm_(output_gradient.T, inputs)
         return
-    # A CPU widens the whole addend before it adds.
-    rows = block_rows(total.shape[1], on_cpu=True) if total.is_cpu else len(total)
+    if total.is_cuda:
+        torch.addmm(total, output_gradient.T, inputs, out_dtype=total.dtype, out=total)
+        return
+    # A CPU has no such matmul, and widens the whole addend before it adds.
+    rows = block_rows(total.shape[1], on_cpu=True)
     for part, addend in zip(total.split(rows), (output_gradient.T @ inputs).split(rows)):
         part.add_(addend)
 
@@ -69,6 +72,17 @@ if not layers._grad_accum_fusion_available:
     layers.fused_weight_gradient_mlp_cuda = types.SimpleNamespace(
         wgrad_gemm_accum_fp32=accumulate_weight_gradient
     )
+
+
+class StageLink(P2PCommunicator):
+    """Megatron would send each micro-batch's shape ahead of it, and wait for the device to read that."""
+
+    def __init__(self, group: Any, config: Any, shapes: list[tuple[int, ...]]) -> None:
+        super().__init__(group, config)
+        self._activations, self._gradients = iter(shapes), iter(shapes)
+
+    def _communicate_shapes(self, _next: Any, _previous: Any, recv_prev: bool, recv_next: bool) -> Any:
+        return next(self._activations) if recv_prev else None, next(self._gradients) if recv_next else None
 
 
 def _on_cpu(create: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -97,7 +111,6 @@ def megatron_scope(device: torch.device) -> Iterator[None]:
         stack.callback(parallel_state.destroy_global_memory_buffer)
         if device.type == "cpu":
             stack.enter_context(patch("torch.cuda.current_device", lambda: "cpu"))
-            stack.enter_context(patch("torch.cuda.synchronize", lambda *_: None))
             stack.enter_context(patch("torch.zeros", _on_cpu(torch.zeros)))
             stack.enter_context(patch("torch.tensor", _on_cpu(torch.tensor)))
             stack.enter_context(patch.object(torch.Tensor, "type", _cuda_type_name))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.backend.attention import Segment
+from real_hpc.backend.device import upload
 from real_hpc.shapes import ModelShape
 
 
@@ -48,11 +49,20 @@ class Packed:
         return values.new_zeros(size).index_copy(0, self.slots, values).view(self.output_shape)
 
 
-def pack(prompt: Tensor, response: Tensor, shape: ModelShape, multiple: int, device: torch.device) -> Packed:
-    """Pack host tensors prompt [prompts, tokens] and response [prompts, responses, tokens].
+def packed_lengths(prompt: Tensor, response: Tensor, shape: ModelShape) -> list[int]:
+    """The tokens that `pack` makes of each prompt and its responses."""
+    lengths = (response >= 0).sum(2)
+    own = lengths if shape.head == "score" else (lengths - 1).clamp(min=0)
+    return ((prompt >= 0).sum(1) + own.sum(1)).tolist()
 
-    The length is padded to a positive `multiple`, for sequence parallelism and for empty batches.
-    """
+
+def padded_length(tokens: int, multiple: int) -> int:
+    """Sequence parallelism needs a multiple of its ranks, and an empty batch needs some tokens."""
+    return max(multiple, tokens + -tokens % multiple)
+
+
+def pack(prompt: Tensor, response: Tensor, shape: ModelShape, multiple: int, device: torch.device) -> Packed:
+    """Pack host tensors prompt [prompts, tokens] and response [prompts, responses, tokens]."""
     scored = shape.head == "score"
     tokens: list[int] = []
     positions: list[int] = []
@@ -81,15 +91,15 @@ def pack(prompt: Tensor, response: Tensor, shape: ModelShape, multiple: int, dev
             elif length:
                 reads += [prefix[-1], *own]
         segments += group if len(group) > 2 else [Segment(range(prefix.start, len(tokens)))]
-    if padding := -len(tokens) % multiple if tokens else multiple:
+    if padding := padded_length(len(tokens), multiple) - len(tokens):
         segments.append(Segment(range(len(tokens), len(tokens) + padding)))
     filler = [0] * padding
     return Packed(
-        tokens=torch.tensor(tokens + filler, device=device),
-        positions=torch.tensor(positions + filler, device=device),
+        tokens=upload(torch.tensor(tokens + filler), device),
+        positions=upload(torch.tensor(positions + filler), device),
         segments=segments,
-        reads=torch.tensor(reads, dtype=torch.long, device=device),
-        targets=response[real].long().to(device),
-        slots=(torch.arange(len(reads)) if scored else real.flatten().nonzero()[:, 0]).to(device),
+        reads=upload(torch.tensor(reads, dtype=torch.long), device),
+        targets=upload(response[real].long(), device),
+        slots=upload(torch.arange(len(reads)) if scored else real.flatten().nonzero()[:, 0], device),
         output_shape=tuple(response.shape[:2] if scored else response.shape),
     )

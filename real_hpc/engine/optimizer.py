@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.megatron import (
@@ -57,14 +56,19 @@ class _DataParallel(DistributedDataParallel):
 
         return after_backward
 
+    def _make_forward_pre_hook(self) -> Callable[..., None]:
+        wait_for_weights = super()._make_forward_pre_hook()
+        # The vocabulary tables are read without a call to their module.
+        return lambda module, *_: wait_for_weights(module.stage.tables if module is self.module else module)
+
     # With one replica there is nothing to exchange, but gloo would still copy every buffer.
     def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
         if self.dp_group.size() > 1:
             super().finish_grad_sync(force_all_reduce)
 
-    def start_param_sync(self) -> None:
+    def start_param_sync(self, force_sync: bool = False) -> None:
         if self.dp_group.size() > 1:
-            super().start_param_sync()
+            super().start_param_sync(force_sync=force_sync)
 
 
 class ShardedAdam:
@@ -94,8 +98,11 @@ class ShardedAdam:
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,
             overlap_grad_reduce=self._groups.layout.dp > 1,
+            overlap_param_gather=self._groups.layout.dp > 1,
         )
         module = _DataParallel(pipeline.config, config, pipeline, pg_collection=self._groups.for_megatron())
+        if module.use_forward_hook:
+            module.disable_forward_pre_hook(param_sync=False)  # until the first update
         pipeline.config.no_sync_func = module.no_sync
         # Without a token count, Megatron leaves the gradients unscaled.
         pipeline.config.finalize_model_grads_func = lambda model, _, **options: finalize_model_grads(
@@ -154,8 +161,14 @@ class ShardedAdam:
 
     def load(self, kind: str, read: Reader) -> None:
         for piece in self.pieces:
-            stored = read(piece.slice.parameter, piece.slice.span).flatten()
-            piece.tensors[kind].copy_(stored[piece.elements.start : piece.elements.stop])
+            parameter, start = piece.slice.parameter, 0
+            for span in parameter.pieces(piece.slice.span):
+                held = range(start, start := start + parameter.elements(span))
+                if common := overlap(held, piece.elements):
+                    stored = read(parameter, span).flatten().narrow(0, common.start - held.start, len(common))
+                    piece.tensors[kind].narrow(0, common.start - piece.elements.start, len(common)).copy_(
+                        stored
+                    )
 
     def set_steps(self, steps: int) -> None:
         self.steps = steps
@@ -173,8 +186,8 @@ class ShardedAdam:
     def zero_gradients(self) -> None:
         self.module.zero_grad_buffer()
 
-    def gradient_norm(self) -> float:
-        """Megatron's own waits for the device once a tensor, unless Apex is installed."""
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's share. Megatron's own waits for the device once per tensor, unless it has Apex."""
         squares = [torch.zeros((), device=self._stage.device)]
         for part, elements, _, counted in self.pieces:
             if counted:
@@ -182,11 +195,10 @@ class ShardedAdam:
                     0, part.offset + elements.start, len(elements)
                 )
                 squares.append(torch.dot(gradient, gradient))
-        total = torch.stack(squares).sum(dtype=torch.float64)
-        dist.all_reduce(total, group=self._groups.mesh)
-        return math.sqrt(total.item())
+        return torch.stack(squares).sum(dtype=torch.float64)
 
     def step(self, lr: float, gradient_norm: float) -> None:
+        """The next forward pass gathers the other replicas' new weights as it goes. See `gather_weights`."""
         for group in self._adam.param_groups:
             group["lr"] = lr
         # The fused kernel divides by grad_scale as it reads, so clipping costs no pass of its own.
@@ -198,3 +210,11 @@ class ShardedAdam:
             self._megatron.prepare_grads()
             self._megatron.step_with_ready_grads()
         self.steps += 1
+        if self.module.use_forward_hook and not self.module.remove_forward_pre_hook_handles:
+            self.module.enable_forward_pre_hook()
+
+    def gather_weights(self) -> None:
+        """Call this after the last update, before anything but training reads the weights."""
+        if self.module.remove_forward_pre_hook_handles:
+            with megatron_scope(self._stage.device):
+                self.module.disable_forward_pre_hook(param_sync=True)

@@ -8,8 +8,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from real_hpc.backend.attention import packed_attention
-from real_hpc.backend.megatron import ModelType, P2PCommunicator, megatron_scope, schedules
-from real_hpc.data.packing import Packed, balance, pack
+from real_hpc.backend.device import upload
+from real_hpc.backend.megatron import ModelType, StageLink, megatron_scope, schedules
+from real_hpc.data.packing import Packed, balance, pack, packed_lengths, padded_length
 from real_hpc.engine.groups import Groups
 from real_hpc.models.stage import Stage
 
@@ -38,7 +39,7 @@ class Pipeline(nn.Module):
 
     def forward(self, packed: Packed, recompute: bool) -> Tensor:
         stage, received, self._received = self.stage, self._received, None
-        kernel = packed_attention(packed.segments, stage.device, stage.dtype)
+        kernel = packed_attention(packed.segments, stage.shape.head_dim, stage.device, stage.dtype)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return kernel(q, k, v, stage.shape.window(layer))
@@ -62,14 +63,18 @@ class Pipeline(nn.Module):
     ) -> None:
         """Run host tensors of token ids. `with_gradients` is this module inside Megatron's DDP."""
         stage, groups = self.stage, self.groups
-        bins = balance(((prompt >= 0).sum(1) + (response >= 0).sum((1, 2))).tolist(), micro_batches)
+        lengths = packed_lengths(prompt, response, stage.shape)
+        bins = balance(lengths, micro_batches)
         multiple = 1 if with_gradients is None else groups.layout.tp
+        tokens = [padded_length(sum(lengths[row] for row in rows), multiple) for rows in bins]
+        shapes: list[tuple[int, ...]] = [(count // multiple, 1, stage.shape.hidden) for count in tokens]
 
         def forward_step(remaining: Iterator[list[int]], module: nn.Module) -> tuple[Tensor, Any]:
             rows = torch.tensor(next(remaining), dtype=torch.long)
             packed = pack(prompt[rows], response[rows], stage.shape, multiple, stage.device)
+            own = upload(rows, stage.device)
             # Megatron would divide the loss by a token count. Ours is already divided.
-            return module(packed, recompute), lambda output: (finish(output, rows.to(stage.device)), 0, None)
+            return module(packed, recompute), lambda output: (finish(output, own), 0, None)
 
         pipelined = groups.layout.pp > 1
         schedule = (
@@ -83,10 +88,10 @@ class Pipeline(nn.Module):
                 data_iterator=iter(bins),
                 model=with_gradients or self,
                 num_microbatches=len(bins),
-                seq_length=1,  # unused: shapes travel with the tensors
+                seq_length=1,  # unused: the link knows the shapes
                 micro_batch_size=1,
                 forward_only=with_gradients is None,
-                p2p_communicator=P2PCommunicator(groups.pp, self.config) if pipelined else None,
+                p2p_communicator=StageLink(groups.pp, self.config, shapes) if pipelined else None,
                 pg_collection=groups.for_megatron(),
             )
 

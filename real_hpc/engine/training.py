@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce
+from real_hpc.backend.device import upload
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
 from real_hpc.interface import Batch, Loss
@@ -18,12 +19,14 @@ class Minibatch:
 
     prompt: Tensor
     response: Tensor
+    """Both are on the host, which packs them."""
     data: Batch
     count: Tensor
 
-    def select(self, rows: Tensor) -> "Minibatch":
-        data = {key: value[rows] for key, value in self.data.items()}
-        return Minibatch(self.prompt[rows], self.response[rows], data, self.count[rows])
+    def select(self, rows: list[int]) -> "Minibatch":
+        index = upload(torch.tensor(rows, dtype=torch.long), self.count.device)
+        data = {key: value[index] for key, value in self.data.items()}
+        return Minibatch(self.prompt[rows], self.response[rows], data, self.count[index])
 
 
 def measure_loss(
@@ -34,14 +37,17 @@ def measure_loss(
     optimizer: ShardedAdam | None = None,
     recompute: bool = False,
 ) -> dict[str, float]:
-    """The loss's sums over all replicas, divided by their count. With an optimizer, fill its gradients."""
+    """The loss's sums over all replicas, divided by their count. It waits for the device once, at the end.
+
+    With an optimizer it also fills the gradients, and reports their `grad_norm`.
+    """
     groups, device = pipeline.groups, pipeline.stage.device
     count = batch.count.sum(dtype=torch.float64)
-    dist.all_reduce(count, group=groups.dp)
-    scale = 1 / max(count.item(), 1e-30)
+    all_reduce(count, groups.dp)
+    scale = 1 / count.clamp(min=1e-30)
 
     # Only the last stage calls the loss on real rows. A call on none tells all ranks its keys.
-    none = batch.select(torch.zeros(0, dtype=torch.long, device=device))
+    none = batch.select([])
     scored = pipeline.stage.shape.head == "score"
     keys = list(loss(torch.zeros(none.response.shape[: 2 if scored else 3], device=device), none.data))
     if "loss" not in keys:
@@ -51,13 +57,18 @@ def measure_loss(
     def finish(output: Tensor, rows: Tensor) -> Tensor:
         sums = loss(output, {key: value[rows] for key, value in batch.data.items()})
         totals.add_(torch.stack([sums[key].detach().sum(dtype=torch.float64) for key in keys]))
-        return sums["loss"].sum() * scale
+        return sums["loss"].sum() * scale.float()
 
     module = optimizer.module if optimizer else None
-    prompt, response = batch.prompt.cpu(), batch.response.cpu()
-    pipeline.run(prompt, response, micro_batches, finish, with_gradients=module, recompute=recompute)
-    dist.all_reduce(totals, group=groups.mesh)
-    return dict(zip(keys, (totals * scale / groups.layout.tp).tolist()))
+    pipeline.run(
+        batch.prompt, batch.response, micro_batches, finish, with_gradients=module, recompute=recompute
+    )
+    figures = totals * scale / groups.layout.tp
+    if optimizer:
+        figures = torch.cat([figures, optimizer.squared_gradient_norm()[None]])
+    groups.reduce_over_mesh(figures)
+    values = figures.tolist()
+    return dict(zip(keys, values)) | ({"grad_norm": math.sqrt(values[-1])} if optimizer else {})
 
 
 def update(
@@ -72,7 +83,7 @@ def update(
     """Make one update, or skip it if a gradient is not finite."""
     optimizer.zero_gradients()
     metrics = measure_loss(pipeline, batch, loss, micro_batches, optimizer, recompute)
-    norm = optimizer.gradient_norm()
+    norm = metrics["grad_norm"]
     if math.isfinite(norm):
         optimizer.step(lr, norm)
-    return metrics | {"grad_norm": norm, "lr": lr, "skipped_updates": float(not math.isfinite(norm))}
+    return metrics | {"lr": lr, "skipped_updates": float(not math.isfinite(norm))}

@@ -1,11 +1,13 @@
-"""The time of one call under a strategy. dp, micro-batches and recomputation may be arrays."""
+"""The time of one call under a strategy. All but tp and pp may be arrays."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from real_hpc.estimate.decoding import decode_load
 from real_hpc.estimate.profile import Curves, Numbers, Profile
 from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.paging import Paging
 from real_hpc.plans.workload import Lengths, Workload, divisors
 from real_hpc.shapes import ExternalModel, ModelShape
 from real_hpc.sharding import stage_elements, stage_layers
@@ -18,6 +20,8 @@ class Strategy:
     pp: int
     micro_batches: Numbers
     recompute: Numbers
+    cache_tokens: Numbers = 0
+    """For generation."""
 
     def split(self, call: ModelFunctionCallDef, batch_size: int) -> tuple[Numbers, Numbers]:
         """The busiest replica's prompts in a call or a minibatch, and its number of micro-batches."""
@@ -51,7 +55,7 @@ def call_seconds(workload: Workload, profile: Profile, name: str, strategy: Stra
         profile.accelerator,
     )
     if call.kind == "generate":
-        return cost.generate(prompts / count, count, strategy.dp)
+        return cost.generate(prompts, strategy.dp, workload.paging, strategy.cache_tokens)
     if call.kind == "infer":
         return cost.infer(prompts / count, count, strategy.dp)
     return call.minibatches * cost.update(prompts / count, count, strategy.dp, strategy.recompute)
@@ -110,36 +114,38 @@ class ModelCost:
         step = self.device["zero"](4 * elements) + self.device["optimizer"](elements / dp)
         return passes + reduce + step + self._over_dp("all_gather", self.dtype_bytes * elements, dp)
 
-    def generate(self, prompts: Numbers, count: Numbers, dp: Numbers) -> Numbers:
+    def generate(self, prompts: Numbers, dp: Numbers, paging: Paging, cache_tokens: Numbers) -> Numbers:
+        """All of a replica's prompts. Each stage has one lane of them in flight."""
         curves, lengths = self.curves, self.lengths
-        tokens = prompts * lengths.mean_prompt
-        reduce = self._over_tp("all_reduce", tokens)
-        prefill = self._hop(tokens, dp) + self._stages(
-            curves["layer_forward"](tokens)
-            + prompts * curves["attention_forward"](lengths.mean_prompt)
-            + 2 * reduce,
-            curves["embed_forward"](tokens) + reduce,
-            curves["head_decode"](prompts * self.responses),
+        lanes = np.minimum(self.pp, prompts * self.responses)
+        load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens)
+
+        tokens = prompts * lengths.mean_prompt + load.prefilled_again
+        chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))
+        attention = prompts * curves["attention_forward"](lengths.mean_prompt)
+        attention = attention + load.prefilled_again / load.context * curves["attention_forward"](
+            load.context
+        )
+        reduce = self._over_tp("all_reduce", tokens / chunks)
+        prefill = self._hop(tokens / chunks, dp) + self._stages(
+            curves["layer_forward"](tokens / chunks) + attention / chunks + 2 * reduce,
+            curves["embed_forward"](tokens / chunks) + reduce,
+            0.0,
         )
 
-        # Steps go on until the longest response ends, over the rows that are still live.
-        rows = prompts * self.responses * lengths.mean_response / lengths.max_response
-        cached = rows * (lengths.mean_prompt + lengths.mean_response / 2)
+        rows = load.rows
         reduce = self._over_tp("all_reduce", rows)
         decode = self._hop(rows, dp) + self._stages(
-            curves["layer_decode"](rows) + curves["attention_decode"](cached) + 2 * reduce,
+            curves["layer_decode"](rows) + curves["attention_decode"](rows * load.context) + 2 * reduce,
             reduce,
             curves["head_decode"](rows)
             + self._over_tp("all_gather", rows * self.shape.vocab / self.shape.hidden),
         )
-
-        def wave(in_flight: Numbers) -> Numbers:
-            lap = np.maximum(decode.sum(0), in_flight * decode.max(0))
-            return (in_flight > 0) * (_pipelined(prefill, in_flight) + (lengths.max_response - 1) * lap)
+        lap = np.maximum(decode.sum(0), lanes * decode.max(0))
 
         weight_bytes = self.dtype_bytes * max(stage_elements(self.shape, self.tp, self.pp))
         pack = self.device["pack"](weight_bytes) if "pack" in self.device else 0.0
-        return pack + count // self.pp * wave(self.pp) + wave(count % self.pp)
+        return pack + _pipelined(prefill, chunks) + load.steps * lap
 
     def _tokens(self, prompts: Numbers) -> Numbers:
         return prompts * (self.lengths.mean_prompt + self.responses * self.lengths.mean_response)

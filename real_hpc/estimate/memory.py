@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.estimate.cost import Strategy
+from real_hpc.estimate.host import passing_host_bytes
 from real_hpc.estimate.profile import Numbers
+from real_hpc.paging import GATHERED_TOKENS, MOST_ROWS, SAMPLED_ROWS, paging_for
 from real_hpc.plans.workload import Lengths, Workload
 from real_hpc.shapes import (
     CLASSIFIER_TOKENS,
-    PREFILL_TOKENS,
-    SAMPLED_ROWS,
     ExternalModel,
     ModelShape,
     block_rows,
+    flash_takes,
     logit_rows,
 )
 from real_hpc.sharding import stage_elements, stage_layers
@@ -36,6 +37,8 @@ class CallMemory(NamedTuple):
     """The part of `state` that an offload must copy."""
     active: Numbers
     """What the call adds to the other two while it runs."""
+    host: Numbers
+    """What it adds to a rank's host memory for a while."""
 
 
 def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory:
@@ -45,18 +48,19 @@ def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory
     # Inputs, outputs and the algorithm's own temporaries: a dozen values a token.
     rows = -(-workload.batch_size // strategy.dp)
     data = rows * (16 * lengths.max_prompt + 64 * call.responses * lengths.max_response)
+    host = passing_host_bytes(workload, name, strategy.dp)
     if isinstance(shape, ExternalModel):
         tokens = min(
             max(CLASSIFIER_TOKENS, shape.max_tokens), workload.batch_size * call.responses * shape.max_tokens
         )
-        return CallMemory(shape.parameters * size, 0.0, 0.0, data + 24 * shape.hidden * size * tokens)
+        return CallMemory(shape.parameters * size, 0.0, 0.0, data + 24 * shape.hidden * size * tokens, host)
 
     model = _ModelMemory(shape, lengths, call.responses, strategy.tp, strategy.pp, size, workload.on_cpu)
     elements = np.array(stage_elements(shape, strategy.tp, strategy.pp), dtype=float)
     largest, saved, state = -(-prompts // count), 0.0, 0.0
     if call.kind == "generate":
         # A CPU decodes from a packed copy of the weights.
-        stages = model.generate(largest, np.minimum(count, strategy.pp))
+        stages = model.generate(prompts, strategy.cache_tokens)
         active = [stage + workload.on_cpu * held * size for stage, held in zip(stages, elements)]
     elif call.kind == "infer":
         active = model.infer(largest)
@@ -68,7 +72,7 @@ def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory
     total = np.max([held * (size + state) + stage for held, stage in zip(elements, active)], axis=0)
     most = elements.max() * MARGIN
     return CallMemory(
-        most * size, most * state, most * saved, (total + data) * MARGIN - most * (size + state)
+        most * size, most * state, most * saved, (total + data) * MARGIN - most * (size + state), host
     )
 
 
@@ -83,6 +87,15 @@ class _ModelMemory:
     pp: int
     size: int
     on_cpu: bool
+
+    @property
+    def _flash(self) -> bool:
+        return not self.on_cpu and flash_takes(self.shape.head_dim, self.size)
+
+    @property
+    def _attended_keys(self) -> float:
+        """Values per key as the kernel gets it. Without flash, CUDA repeats it for every query head."""
+        return self._keys if self._flash or self.on_cpu else self._queries
 
     @property
     def _queries(self) -> float:
@@ -114,7 +127,7 @@ class _ModelMemory:
         keys = tokens + shared * prompts * self.responses * prompt
         masked = shared or any(window and window < prompt + response for window in self.shape.windows)
         masks = (
-            masked
+            (masked and not self._flash)
             * prompts
             * self.responses
             * (response if shared else prompt + response)
@@ -125,8 +138,11 @@ class _ModelMemory:
     def _forward(self, tokens: Numbers, keys: Numbers) -> Numbers:
         """A layer's peak without gradients."""
         hidden = self.shape.hidden
-        attention = tokens * (3 * hidden + 6 * self._queries + 4 * self._keys) + keys * 2 * self._keys
-        norm = tokens * hidden * (4 + 4 / self.size)
+        copies = 3 + 2 * self.shape.qk_norm if self._flash else 6
+        attention = (
+            tokens * (3 * hidden + copies * self._queries + 4 * self._keys) + keys * 2 * self._attended_keys
+        )
+        norm = tokens * hidden * (4 + 4 / self.size) * self.on_cpu
         return np.maximum(np.maximum(attention, norm), tokens * (3 * hidden + self._mlp)) * self.size
 
     def _logits(self, prompts: Numbers) -> Numbers:
@@ -150,19 +166,31 @@ class _ModelMemory:
         tokens, keys, shared = self._packed(prompts)
         whole = tokens * shape.hidden * size
         own = whole / tp
-        attention = (
-            tokens * (3 * self._queries + shape.qk_norm * (self._queries + 2 * self._keys))
-            + keys * 2 * self._keys
-        )
+        # Flash keeps the rotated queries and keys and its output. Padded blocks are copies on both sides.
+        if self._flash:
+            attention = (
+                tokens * 2 * (self._queries + self._keys)
+                + (self.responses > 1) * (2 * keys - tokens) * self._keys
+            )
+        else:
+            attention = tokens * 3 * self._queries + keys * 2 * self._attended_keys
+        attention = attention + tokens * shape.qk_norm * (self._queries + 2 * self._keys)
         layer = 4 * own + (attention + tokens * self._mlp) * size + tokens * 4 * (2 + shape.heads / tp)
         kept = np.where(recompute, own, layer)
 
-        # A weight's gradient in the compute dtype, and the placeholder that Megatron returns for it.
+        # The placeholder that Megatron returns for a weight's gradient.
         matrix = max(self._gate_up, self._queries + 2 * self._keys) * shape.hidden * size
         gathered = 2 * whole * (tp > 1)
-        backward = recompute * layer + np.maximum(tokens * self._gate_up * size, matrix) + 2 * own + gathered
+        # Flash's backward pass has a float32 sum for each query, and key gradients for every query head.
+        # By then the MLP's values are gone.
+        flash = self._flash * (
+            tokens * (4 * self._queries - self._mlp) + keys * 2 * (self._queries + self._keys)
+        )
+        temporary = np.maximum(np.maximum(tokens * self._gate_up, flash) * size, matrix)
+        backward = recompute * layer + temporary + 2 * own + gathered
         head = 2 * own + 2 * whole + gathered / 2 + self._logits(prompts)
-        head = head + (size != 4 and shape.head == "lm") * self._vocab * shape.hidden * size
+        # A CPU multiplies in the compute dtype before it adds to the float32 gradient.
+        head = head + (self.on_cpu and size != 4 and shape.head == "lm") * self._vocab * shape.hidden * size
         stages = []
         for number, layers in enumerate(stage_layers(shape, self.pp)):
             alive = np.minimum(count, self.pp - number)
@@ -174,21 +202,33 @@ class _ModelMemory:
             )
         return stages
 
-    def generate(self, prompts: Numbers, in_flight: Numbers) -> list[Numbers]:
-        shape, size, lengths = self.shape, self.size, self.lengths
-        rows, columns = prompts * self.responses, lengths.max_prompt + lengths.max_response + 15
-        layer_cache = rows * columns * 2 * self._keys * size
-        tokens = np.minimum(prompts, max(1, PREFILL_TOKENS // lengths.max_prompt)) * lengths.max_prompt
-        if lengths.max_prompt > lengths.mean_prompt:
-            tokens = np.minimum(prompts * lengths.max_prompt, max(PREFILL_TOKENS, lengths.max_prompt))
-        # Between stages a whole micro-batch's prompts are received, computed and joined.
-        handed_over = prompts * lengths.max_prompt * shape.hidden * size * 2 * (self.pp > 1)
-        prefill = self._forward(tokens, tokens) + tokens * (2 * shape.head_dim * size + 64) + handed_over
-        # Dropping finished rows moves up to half of one layer's cache.
-        passing = np.maximum(prefill, layer_cache / 2)
+    def generate(self, prompts: Numbers, cache_tokens: Numbers) -> list[Numbers]:
+        """`prompts` is all of a replica's."""
+        shape, size, lengths, paging = self.shape, self.size, self.lengths, paging_for(on_cpu=self.on_cpu)
+        longest, responses = lengths.max_prompt + lengths.max_response, prompts * self.responses
+        layer_cache = (cache_tokens + paging.page_tokens) * 2 * self._keys * size
+
+        # Only a cache that can run dry has responses to prefill again.
+        roomy = prompts * paging.pages_for_group(lengths.max_prompt, self.responses, lengths.max_response)
+        pauses = cache_tokens < roomy * paging.page_tokens
+        span = np.where(pauses, longest, lengths.max_prompt)
+        tokens = np.minimum(np.where(pauses, cache_tokens, prompts * span), paging.prefill_tokens)
+        cut = pauses | (prompts * span > paging.prefill_tokens)
+        earlier = np.where(
+            pauses, np.minimum(responses * longest, np.maximum(GATHERED_TOKENS, longest)), cut * span
+        )
+        prefill = self._forward(tokens, tokens + 2 * earlier) + tokens * (2 * shape.head_dim * size + 64)
+        prefill = prefill + tokens * span * (size + 10) * (cut | bool(shape.windows)) * (not self._flash)
+
+        rows = np.minimum(np.minimum(-(-responses // self.pp), cache_tokens // paging.page_tokens), MOST_ROWS)
+        rows = rows * (1 + paging.pads_rows / 4)
+        # Where the paged kernel is missing, attention has a mask and copies some rows' pages.
+        gathered = np.minimum(rows * longest, max(GATHERED_TOKENS, longest)) * 2 * self._keys
+        decode = self._forward(rows, 0) + (not self.on_cpu) * (gathered + rows * longest) * size
         sampling = np.minimum(rows, SAMPLED_ROWS) * shape.vocab * 28
-        return [
-            in_flight * len(layers) * layer_cache
-            + (np.maximum(passing, sampling) if number == self.pp - 1 else passing)
-            for number, layers in enumerate(stage_layers(shape, self.pp))
-        ]
+        stages = []
+        for number, layers in enumerate(stage_layers(shape, self.pp)):
+            step = np.maximum(decode, sampling) if number == self.pp - 1 else decode
+            # The graphs keep a step's memory to themselves, while prefills and first steps run beside them.
+            stages.append(len(layers) * layer_cache + np.maximum(prefill, step) + step * (not self.on_cpu))
+        return stages

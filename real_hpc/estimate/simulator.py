@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from real_hpc.estimate.connections import connection_bytes, feeding_calls, tied_trainers
 from real_hpc.estimate.cost import Strategy, call_seconds
+from real_hpc.estimate.host import fullest_node_bytes, process_bytes
 from real_hpc.estimate.links import data_seconds, links_of, reallocation_seconds
 from real_hpc.estimate.memory import CallMemory, call_memory
 from real_hpc.estimate.profile import Profile
-from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.plan import Plan, cache_tokens
 from real_hpc.plans.steps import Step, compile_steps, needs_reallocation, offloaded_models
 from real_hpc.plans.workload import Workload
 from real_hpc.shapes import BUCKET_BYTES
@@ -32,6 +34,10 @@ class MemoryEstimate:
     peak: np.ndarray
     by_call: dict[str, float]
     """The fullest rank's bytes while each call runs or is fed."""
+    connections: np.ndarray
+    """The part of each rank's `static` that is the CUDA context and NCCL."""
+    host: float
+    """The fullest node's host memory."""
 
 
 @dataclass(frozen=True)
@@ -42,8 +48,10 @@ class Estimate:
     memory: MemoryEstimate
 
 
-def _strategy(call: CallPlan) -> Strategy:
-    return Strategy(call.dp, call.tp, call.pp, call.micro_batches, call.recompute)
+def _strategy(workload: Workload, plan: Plan, name: str) -> Strategy:
+    call, generates = plan[name], workload.graph.calls[name].kind == "generate"
+    cache = cache_tokens(workload, name, call) if generates else 0
+    return Strategy(call.dp, call.tp, call.pp, call.micro_batches, call.recompute, cache)
 
 
 def _ranks(plan: Plan, step: Step) -> list[int]:
@@ -52,15 +60,26 @@ def _ranks(plan: Plan, step: Step) -> list[int]:
 
 def _memories(workload: Workload, plan: Plan) -> dict[str, CallMemory]:
     return {
-        name: CallMemory(*map(float, call_memory(workload, name, _strategy(call))))
-        for name, call in plan.items()
+        name: CallMemory(*map(float, call_memory(workload, name, _strategy(workload, plan, name))))
+        for name in plan
     }
+
+
+def _connections(workload: Workload, layouts: np.ndarray) -> np.ndarray:
+    """By rank. Ranks between two mesh edges are alike."""
+    result, feeds, tied = np.zeros(workload.world_size), feeding_calls(workload), tied_trainers(workload)
+    edges = {0, *layouts[:, 0], *(layouts[:, 0] + layouts[:, 1:].prod(1))} - {workload.world_size}
+    for rank in [] if workload.on_cpu else sorted(edges):
+        result[rank:] = connection_bytes(layouts, feeds, tied, rank, workload.node_size, workload.world_size)
+    return result
 
 
 def estimate_memory(workload: Workload, plan: Plan) -> MemoryEstimate:
     """Needs no profile, so it also serves given plans."""
     graph, memories, offloaded = workload.graph, _memories(workload, plan), offloaded_models(workload, plan)
-    used = np.zeros(workload.world_size)
+    layouts = np.array([dataclasses.astuple(plan[name].layout) for name in graph.order])
+    connections = _connections(workload, layouts)
+    used = connections.copy()
 
     def add(name: str, size_bytes: float) -> None:
         used[plan[name].first_rank : plan[name].layout.ranks.stop] += size_bytes
@@ -90,13 +109,22 @@ def estimate_memory(workload: Workload, plan: Plan) -> MemoryEstimate:
             by_call[step.call] = max(by_call[step.call], float(used[ranks].max() + passing))
             if step.kind == "call" and needs_reallocation(workload, plan, step.call):
                 add(step.call, -memory.weights)
-    return MemoryEstimate(static, peak, by_call)
+    on_host = [
+        (memories[name].saved_state if graph.calls[name].kind == "train" else memories[name].weights)
+        * (graph.calls[name].model in offloaded and name in graph.homes.values())
+        for name in graph.order
+    ]
+    rank_bytes = process_bytes(workload) + max(memory.host for memory in memories.values())
+    host = fullest_node_bytes(layouts, on_host, rank_bytes, workload.node_size)
+    if workload.on_cpu:
+        host += peak.reshape(workload.nodes, -1).sum(1).max()
+    return MemoryEstimate(static, peak, by_call, connections, float(host))
 
 
 def simulate(workload: Workload, profile: Profile, plan: Plan) -> Estimate:
     graph, links, memories = workload.graph, links_of(profile, workload.node_size), _memories(workload, plan)
     calls = {
-        name: float(call_seconds(workload, profile, name, _strategy(call))) for name, call in plan.items()
+        name: float(call_seconds(workload, profile, name, _strategy(workload, plan, name))) for name in plan
     }
 
     def price(step: Step) -> float:

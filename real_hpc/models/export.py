@@ -1,19 +1,26 @@
-"""Writes a model in the Hugging Face format, a bounded file at a time."""
+"""Writes a model in the Hugging Face format, a bounded piece at a time."""
 
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from real_hpc.files import write_json
 from real_hpc.models.families import architecture
 from real_hpc.models.stage import Reader
-from real_hpc.models.weights import save_tensors, stored_as
+from real_hpc.models.tensor_files import Streamed, write_tensors
+from real_hpc.models.weights import stored_as
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, count_elements, stage_parameters
 
 FILE_BYTES = 2**31
+
+
+def _transposed(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+    yield torch.cat(list(pieces)).T
 
 
 class Export:
@@ -35,11 +42,15 @@ class Export:
         self.files = {pattern.format(number, len(files)): file for number, file in enumerate(files, 1)}
 
     def write_weights(self, folder: Path, file_name: str, read: Reader) -> None:
-        tensors = {}
-        for name, parts in self.files[file_name].items():
-            whole = torch.cat([read(part, part.span(0, 1)).to(self._dtype) for part in parts])
-            tensors[name] = whole.T.contiguous() if stored_as(self._shape, parts[0]).transposed else whole
-        save_tensors(folder / file_name, tensors)
+        def streamed(parts: list[Parameter]) -> Streamed:
+            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            pieces = (read(part, span) for part in parts for span in part.pieces(part.span(0, 1)))
+            if stored_as(self._shape, parts[0]).transposed:
+                return Streamed(shape[::-1], _transposed(pieces))
+            return Streamed(shape, pieces)
+
+        tensors = {name: streamed(parts) for name, parts in self.files[file_name].items()}
+        write_tensors(folder / file_name, tensors, self._dtype)
 
     def write_description(self, folder: Path, config: dict[str, Any], tokenizer: Path | None) -> None:
         config = {key: value for key, value in config.items() if key not in ("torch_dtype", "_name_or_path")}

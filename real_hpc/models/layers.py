@@ -16,8 +16,8 @@ from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, TransformerConfig
 from real_hpc.backend.norm import rms_norm
-from real_hpc.models.rotary import Angles, rotate
-from real_hpc.models.swiglu import swiglu
+from real_hpc.backend.pointwise import rotate, swiglu
+from real_hpc.models.rotary import Angles
 from real_hpc.shapes import ModelShape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -89,7 +89,7 @@ class Layer(nn.Module):
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
         if angles is not None:
             # A view of v would keep the unrotated q and k alive until the backward pass.
-            qk, v = rotate(qk, angles), v.contiguous()
+            qk, v = rotate(qk, *angles), v.contiguous() if torch.is_grad_enabled() else v
         q, k = qk.split([self.heads, self.kv_heads], dim=1)
         return attend(self.number, q, k, v).flatten(1)
 

@@ -22,11 +22,6 @@ class RotaryTable:
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
-def rotate(x: Tensor, angles: Angles) -> Tensor:
-    cos, signed_sin = angles
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)
-
-
 def _frequencies(rotary: Rotary, head_dim: int) -> tuple[Tensor, float]:
     plain = 1.0 / rotary.theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
     if rotary.kind == "default":

@@ -37,6 +37,10 @@ class Slice(NamedTuple):
         flat = self.owner.data.view(-1).narrow(0, self.offset, self.parameter.elements(self.span))
         return flat.view(self.parameter.shape_of(self.span))
 
+    def in_pieces(self) -> Iterator[tuple[range, Tensor]]:
+        for span in self.parameter.pieces(self.span):
+            yield span, self.tensor.narrow(self.parameter.dim, span.start - self.span.start, len(span))
+
 
 class Stage(nn.Module):
     def __init__(
@@ -95,7 +99,8 @@ class Stage(nn.Module):
 
     def load(self, read: Reader) -> None:
         for part in self.slices.values():
-            part.tensor.copy_(read(part.parameter, part.span))
+            for span, target in part.in_pieces():
+                target.copy_(read(part.parameter, span))
 
     @property
     def _tokens_are_split(self) -> bool:
@@ -173,5 +178,6 @@ def _megatron_config(shape: ModelShape, tp: int, pp: int, dtype: torch.dtype) ->
         gradient_accumulation_fusion=True,
         calculate_per_token_loss=True,
         variable_seq_lengths=True,
+        batch_p2p_sync=False,  # a wait for the device that only old versions of torch need
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths
     )

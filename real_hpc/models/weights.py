@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from real_hpc.errors import UserError
-from real_hpc.files import flush_to_disk, read_json
+from real_hpc.files import read_json
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, stage_parameters
 
@@ -146,17 +145,14 @@ class RandomWeights:
 
     def __init__(self, seed: int) -> None:
         self._seed = seed
+        self._latest: dict[Parameter, Tensor] = {}
 
     def __call__(self, parameter: Parameter, span: range) -> Tensor:
         if len(parameter.shape) == 1:
             return torch.full((len(span),), float(parameter.name.endswith("weight")))
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{parameter.name}".encode()))
-        whole = torch.randn(parameter.shape, generator=generator)
-        return whole.narrow(parameter.dim, span.start, len(span)) * 0.02
-
-
-def save_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """Write a safetensors file that is on disk when this returns, and as readable as its folder."""
-    save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)
-    flush_to_disk(path)
+        # A parameter is drawn whole, and read in pieces.
+        if parameter not in self._latest:
+            self._latest.clear()
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{parameter.name}".encode()))
+            self._latest[parameter] = torch.randn(parameter.shape, generator=generator)
+        return self._latest[parameter].narrow(parameter.dim, span.start, len(span)) * 0.02

@@ -24,6 +24,8 @@ class CallPlan:
     recompute: bool = False
     offload: bool = False
     """A frozen model's weights, or a trained model's optimizer state, wait on the host when idle."""
+    cache_tokens: int | None = None
+    """The size of one generation replica's KV cache. Without it, `micro_batches` sets the size."""
 
     @property
     def layout(self) -> Layout:
@@ -34,7 +36,10 @@ Plan = dict[str, CallPlan]
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return {name: dataclasses.asdict(call) for name, call in plan.items()}
+    return {
+        name: {key: value for key, value in dataclasses.asdict(call).items() if value is not None}
+        for name, call in plan.items()
+    }
 
 
 def plan_from_json(calls: Any) -> Plan:
@@ -44,8 +49,10 @@ def plan_from_json(calls: Any) -> Plan:
 
 
 def _call_from_json(name: str, settings: dict[str, Any]) -> CallPlan:
-    defaults, values = dataclasses.asdict(CallPlan()), {}
+    defaults, values = dataclasses.asdict(CallPlan(cache_tokens=1)), {}  # these are also the least values
     for key, value in settings.items():
+        if key == "cache_tokens" and value is None:
+            continue
         if key not in defaults:
             raise UserError(f"{name} has an unknown key {key!r}.{suggestion(key, defaults)}")
         if isinstance(value, float) and value.is_integer():
@@ -81,3 +88,33 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             )
         if reason := workload.shape_of(name).why_not(call.tp, call.pp):
             raise UserError(f"{name}: {reason}")
+        if call.cache_tokens is not None:
+            _check_cache(workload, name, call.cache_tokens)
+
+
+def _check_cache(workload: Workload, name: str, tokens: int) -> None:
+    if workload.graph.calls[name].kind != "generate":
+        raise UserError(f"{name} does not generate, so it takes no cache_tokens")
+    lengths, paging = workload.lengths, workload.paging
+    if paging.pages_for(tokens) < workload.pages_for_group(1):
+        raise UserError(
+            f"{name}: cache_tokens={tokens} cannot hold the longest prompt with a full response; "
+            f"raise it to {lengths.max_prompt + lengths.max_response}"
+        )
+
+
+def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
+    """The size of a generation replica's KV cache, which is never more than its responses can fill.
+
+    By default it holds one micro-batch per stage at full length.
+    """
+    responses, lengths, paging = workload.graph.calls[name].responses, workload.lengths, workload.paging
+    prompts = -(-workload.batch_size // plan.dp)
+    most = workload.useful_pages(name, prompts, plan.pp) * paging.page_tokens
+    if plan.cache_tokens is not None:
+        return min(most, paging.pages_for(plan.cache_tokens) * paging.page_tokens)
+    if plan.micro_batches <= plan.pp:
+        return most
+    in_flight = plan.pp * -(-prompts // plan.micro_batches) * responses
+    pages = paging.pages_for(in_flight * (lengths.max_prompt + lengths.max_response))
+    return min(most, pages * paging.page_tokens)

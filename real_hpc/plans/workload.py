@@ -1,9 +1,15 @@
 """What the planner knows of a run: the graph, the models' shapes, the lengths and the cluster's size."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from real_hpc.graph import DataflowGraph
+from real_hpc.paging import Paging, paging_for
 from real_hpc.shapes import ExternalModel, ModelShape
+from real_hpc.sharding import stage_layers
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,37 @@ class Workload:
     nodes: int
     node_size: int
     on_cpu: bool = False
+    node_memory_bytes: float = math.inf
+    """The host memory that a node of GPUs gives the job, where that is known."""
 
     @property
     def world_size(self) -> int:
         return self.nodes * self.node_size
+
+    @property
+    def paging(self) -> Paging:
+        return paging_for(on_cpu=self.on_cpu)
+
+    def pages_for_group(self, responses: int) -> int:
+        """The most KV pages that a prompt and this many responses can fill."""
+        lengths, paging = self.lengths, self.paging
+        # A slightly shorter prompt can have one page fewer to share.
+        prompts = range(max(1, lengths.max_prompt - paging.page_tokens), lengths.max_prompt + 1)
+        if lengths.mean_prompt == lengths.max_prompt:
+            prompts = prompts[-1:]
+        return int(paging.pages_for_group(np.array(prompts), responses, lengths.max_response).max())
+
+    def useful_pages(self, call: str, prompts: Any, pp: int) -> Any:
+        """The pages that let a replica decode all its responses at once. Two stages may split a group."""
+        split = (pp - 1) * (self.lengths.max_prompt // self.paging.page_tokens)
+        return prompts * self.pages_for_group(self.graph.calls[call].responses) + split
+
+    def cache_token_bytes(self, call: str, tp: int, pp: int) -> int:
+        """One cached token on a rank of the stage with the most layers."""
+        shape = self.shape_of(call)
+        assert isinstance(shape, ModelShape)
+        layers = max(map(len, stage_layers(shape, pp)))
+        return layers * 2 * shape.kv_heads // tp * shape.head_dim * self.dtype_bytes
 
     def shape_of(self, call: str) -> ModelShape | ExternalModel:
         return self.shapes[self.graph.calls[call].model]

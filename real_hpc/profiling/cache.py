@@ -18,7 +18,7 @@ from real_hpc.files import read_json, write_json
 from real_hpc.shapes import ModelShape
 
 FORMAT = 1
-ENGINE_VERSION = 2
+ENGINE_VERSION = 3
 """Raise this when a change to the engine changes its speed."""
 
 Unit = dict[str, Any]

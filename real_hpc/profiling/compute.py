@@ -10,15 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
-from real_hpc.backend.capture import StepRunner
-from real_hpc.backend.decode_attention import Sight
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
-from real_hpc.engine.decoder import Decoder
-from real_hpc.engine.kv_cache import KVCache
+from real_hpc.backend.replay import step_runner
 from real_hpc.estimate.profile import Curves
-from real_hpc.generation.sampling import Sampling, sequence_keys
+from real_hpc.generation.interface import Request
+from real_hpc.generation.kv_cache import KVCache
+from real_hpc.generation.runner import Runner
+from real_hpc.generation.sampling import Sampling
+from real_hpc.generation.scheduler import Scheduler
+from real_hpc.generation.work import Decode
+from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
+from real_hpc.paging import paging_for
 from real_hpc.profiling.cache import Unit
 from real_hpc.profiling.timing import Operation, Timer, difference
 from real_hpc.rewards.classifier import Classifier
@@ -26,6 +30,8 @@ from real_hpc.shapes import ModelShape, Rotary
 from real_hpc.sharding import count_elements, layer_parameters
 
 MOST_TOKENS, MOST_ROWS = 2**13, 2**9
+MOST_BURSTS = 512
+"""More than a timer repeats anything."""
 # One layer's weights would stay in a CPU's cache between repeats, which a real model's do not.
 UNCACHED_BYTES = 2**26
 
@@ -33,7 +39,7 @@ UNCACHED_BYTES = 2**26
 class ComputeProfiler:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
         self._group, self._device, self._dtype = group, device, dtype
-        self._timer = Timer(device)
+        self._timer, self._paging = Timer(device), paging_for(on_cpu=device.type == "cpu")
 
     def measure(self, unit: Unit) -> Curves:
         if unit["kind"] == "classifier":
@@ -76,6 +82,17 @@ class ComputeProfiler:
         total = self._timer.curve(with_backward, smallest, MOST_TOKENS, **options)
         return {f"{name}_forward": forward, f"{name}_backward": difference(total, forward)}
 
+    def _decode_step(
+        self, stage: Stage, rows: int, length: int, step: Callable[[Attend], Tensor]
+    ) -> Operation:
+        """`step` as the generator would run it, over rows that have each cached `length` tokens."""
+        pages = self._paging.pages_for(length)
+        cache = KVCache(stage, rows * pages, self._paging.page_tokens)
+        table = torch.arange(rows * pages, dtype=torch.int32, device=self._device).view(rows, pages)
+        run, positions = step_runner(self._device, self._group, rows), self._ids(rows, 1) + length - 1
+        attend = cache.decode(table, positions)
+        return lambda: run(lambda _: step(attend), positions)
+
     def _layers(self, shape: ModelShape) -> Curves:
         depth = min(
             4, -(-UNCACHED_BYTES // (count_elements(layer_parameters(shape, 0)) * self._dtype.itemsize))
@@ -87,10 +104,8 @@ class ComputeProfiler:
             return lambda: stage(x, positions, lambda layer, q, k, v: q + (k + v)[:, :1])
 
         def decode(rows: int) -> Operation:
-            x, zeros, cache = self._random(rows, shape.hidden), self._ids(rows, 1), KVCache(stage, rows, 16)
-            attend = cache.decode(Sight(zeros, zeros[:1], 16, zeros, 0))
-            runner = StepRunner(self._device, self._group)
-            return lambda: runner.run(lambda: (stage(x, zeros, attend),), (rows, 16))
+            x, positions = self._random(rows, shape.hidden), self._ids(rows, 1)
+            return self._decode_step(stage, rows, 1, lambda attend: stage(x, positions, attend))
 
         curves = self._passes("layer", packed, share=lambda _: 1 / depth)
         with torch.no_grad(), packed_weights(stage.matrices()):
@@ -111,19 +126,18 @@ class ComputeProfiler:
         def packed(length: int) -> Callable[[], Tensor]:
             segments = [Segment(range(n * length, (n + 1) * length)) for n in range(sequences(length))]
             q, k, v = qkv(len(segments) * length)
-            return functools.partial(packed_attention(segments, self._device, self._dtype), q, k, v, None)
+            return functools.partial(
+                packed_attention(segments, shape.head_dim, self._device, self._dtype), q, k, v, None
+            )
 
         stage, depth = self._stage(dataclasses.replace(shape, hidden=shape.heads, ffn=1), 4), 4
 
         def decode(cached: int) -> Operation:
-            span = min(max(16, cached // 16), 1024)
-            zeros, inputs = self._ids(cached // span, 1), qkv(cached // span)
-            attend = KVCache(stage, len(zeros), span).decode(
-                Sight(zeros, zeros[:1] + span - 1, span, zeros, 0)
-            )
-            runner = StepRunner(self._device, self._group)
-            return lambda: runner.run(
-                lambda: tuple(attend(layer, *inputs) for layer in range(depth)), (cached, span)
+            # On a GPU, a short row would be all padding.
+            length = min(cached, max(self._paging.page_tokens, min(cached // 16, 1024)))
+            inputs = qkv(cached // length)
+            return self._decode_step(
+                stage, cached // length, length, lambda attend: [attend(n, *inputs) for n in range(depth)][-1]
             )
 
         curves = self._passes("attention", packed, 16, share=lambda length: 1 / sequences(length), power=2)
@@ -147,16 +161,30 @@ class ComputeProfiler:
             return functools.partial(stage.read_out, x, self._ids(rows, rows), targets, 1.0)
 
         def decode(rows: int) -> Operation:
-            prompt = torch.zeros(rows, 1, dtype=torch.long)
-            decoder = Decoder(stage, prompt, sequence_keys("", range(rows), 1), Sampling(max_new_tokens=256))
-            decoder.advance()
-            return decoder.advance
+            """A whole burst, so that the time includes the scheduling between two."""
+            paging = self._paging
+            settings = Sampling(max_new_tokens=MOST_BURSTS * paging.burst_steps)
+            row_pages = paging.pages_for(settings.max_new_tokens)
+            requests = [Request((0,), key) for key in range(rows)]
+            scheduler = Scheduler(requests, settings, paging, rows * row_pages)
+            runner = Runner(stage, settings, paging, rows * row_pages, row_pages, rows)
+
+            def run_burst() -> None:
+                [work] = scheduler.schedule(0)
+                assert isinstance(work, Decode)
+                burst = runner.start(work)
+                while not burst.complete:
+                    burst.advance(runner.decode(burst, None))
+                scheduler.record(0, *burst.result())
+
+            return run_burst
 
         curves = self._passes("embed", embed, 64) | self._passes("head", head)
-        with torch.no_grad(), packed_weights(stage.matrices()):
-            return curves | (
-                {"head_decode": self._timer.curve(decode, 1, MOST_ROWS)} if shape.head == "lm" else {}
-            )
+        if shape.head == "lm":
+            with torch.no_grad(), packed_weights(stage.matrices()):
+                steps = self._paging.burst_steps
+                curves["head_decode"] = self._timer.curve(decode, 1, MOST_ROWS, share=lambda _: 1 / steps)
+        return curves
 
     def _classifier(self, unit: Unit) -> Curves:
         classifier = Classifier(unit["folder"], None, self._device, self._dtype)

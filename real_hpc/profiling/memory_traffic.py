@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from real_hpc.backend.device import host_buffer
+from real_hpc.backend.device import host_buffers
 from real_hpc.backend.linear import packed_weights
 from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.timing import Operation, Timer
@@ -22,7 +22,8 @@ def measure_memory_traffic(device: torch.device, dtype: torch.dtype) -> Curves:
         return lambda: (torch.dot(gradient, gradient), adam.step(), weights.copy_(master))
 
     def to_host(size_bytes: int) -> Operation:
-        return functools.partial(host_buffer(size_bytes, device).copy_, buffer(size_bytes).view(torch.uint8))
+        [host] = host_buffers(size_bytes, device)
+        return functools.partial(host.copy_, buffer(size_bytes).view(torch.uint8))
 
     def pack(size_bytes: int) -> Operation:
         weights = torch.ones(size_bytes // 2**20, 512, 2048 // dtype.itemsize, device=device)

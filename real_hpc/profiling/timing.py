@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from real_hpc.backend.collectives import all_reduce, world_group
 from real_hpc.backend.device import is_out_of_memory, synchronize
 from real_hpc.estimate.profile import Curve
 
@@ -36,7 +37,7 @@ class Timer:
         if not self._together:
             return seconds
         slowest = torch.tensor(seconds, device=self._device)
-        dist.all_reduce(slowest, dist.ReduceOp.MAX)
+        all_reduce(slowest, world_group(), dist.ReduceOp.MAX)
         return slowest.item()
 
     def seconds(self, operation: Operation) -> float:

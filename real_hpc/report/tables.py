@@ -31,6 +31,8 @@ def call_table(document: dict[str, Any]) -> Table:
         ranks, own = call.layout.ranks, figures.get(name, {})
         layout = [rank_span(ranks), *map(str, (call.dp, call.tp, call.pp, call.micro_batches))]
         options = ", ".join(option for option in ("recompute", "offload") if getattr(call, option))
+        if call.cache_tokens:
+            options = ", ".join(filter(None, [options, f"{call.cache_tokens:,} cached tokens"]))
         rows.append(
             [
                 name,
@@ -72,6 +74,8 @@ def estimate_summary(document: dict[str, Any]) -> list[str]:
             f"Estimated peak memory: {peak / GIB:.3g} GiB"
             + (f" of {limit / GIB:.3g} GiB usable." if limit else ".")
         )
+    if host := estimate.get("host_memory_bytes"):
+        sentences.append(f"Estimated host memory: {_number(host, unit=GIB)} GiB on the fullest node.")
     if "profile" in estimate:
         sentences.append(profile_note(estimate["profile"], estimate["device"]))
     return sentences

@@ -6,21 +6,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce
 from real_hpc.config import Config
 from real_hpc.data.store import Row
-from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import lr_ratio
 from real_hpc.engine.training import Minibatch, measure_loss, update
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
+from real_hpc.generation.interface import generate_groups
+from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.graph import ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss
-from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.plan import CallPlan, cache_tokens
 from real_hpc.runtime.hosted import HostedModel, sampling_temperature
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
@@ -47,7 +48,7 @@ class CallContext:
         totals = torch.stack(
             [values.sum(dtype=torch.float64), values.new_full((), values.numel(), dtype=torch.float64)]
         )
-        dist.all_reduce(totals, group=self.groups.dp)
+        all_reduce(totals, self.groups.dp)
         return (totals[0] / totals[1]).item()
 
     def log(self, **metrics: float) -> None:
@@ -132,7 +133,10 @@ class RunningCall:
             purpose, current.positions[self._own.start : self._own.stop], self._call.responses
         )
         stage = self._hosted.pipelines[self._plan.layout].stage
-        return generate(stage, self._groups, prompt, keys, sampling, self._plan.micro_batches)
+        generator = PagedGenerator(
+            stage, self._groups, cache_tokens(experiment.workload, self._call.name, self._plan)
+        )
+        return generate_groups(generator, prompt, keys, sampling)
 
     def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
         self._require("infer", prompt)
@@ -154,7 +158,7 @@ class RunningCall:
             self._hosted.optimizer,
             self._plan,
         )
-        batch, minibatches = Minibatch(prompt, response, data, count), self._call.minibatches
+        batch, minibatches = Minibatch(prompt.cpu(), response.cpu(), data, count), self._call.minibatches
         if self._round.split != "train":
             return measure_loss(pipeline, batch, loss, plan.micro_batches * minibatches)
         assert optimizer is not None
@@ -168,10 +172,11 @@ class RunningCall:
         for number in range(minibatches):
             # Row i of the batch is in minibatch i % minibatches, whichever rank holds it.
             rows = [index for index, row in enumerate(self._own) if row % minibatches == number]
-            chosen = batch.select(torch.tensor(rows, dtype=torch.long, device=prompt.device))
+            chosen = batch.select(rows)
             done = (self._round.iteration - 1) * minibatches + number
             lr = peak * lr_ratio(settings, done, self._experiment.iterations * minibatches)
             results.append(update(pipeline, optimizer, chosen, loss, lr, plan.micro_batches, plan.recompute))
+        optimizer.gather_weights()
         applied = [result for result in results if math.isfinite(result["grad_norm"])] or results
         means = {name: sum(result[name] for result in applied) / len(applied) for name in results[0]}
         return means | {"skipped_updates": sum(result["skipped_updates"] for result in results)}

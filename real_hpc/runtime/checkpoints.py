@@ -18,12 +18,13 @@ import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce, world_group
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.errors import UserError, warn
 from real_hpc.files import check_format, flush_to_disk, read_json, write_json
 from real_hpc.models.stage import Reader
-from real_hpc.models.weights import save_tensors
+from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.run_folder import RunFolder
 from real_hpc.sharding import Layout, Parameter, overlap, stage_layers
 
@@ -52,21 +53,22 @@ def save_part(
 ) -> dict[str, Any]:
     """Write this rank's share. Returns the model's entry for the manifest once all its ranks have."""
     draft.mkdir(parents=True, exist_ok=True)
-    path = draft / _part_name(model, groups.mesh.rank())
+    index = dist.get_rank() - groups.layout.first_rank
+    path = draft / _part_name(model, index)
     tensors = {
-        f"{kind}:{piece.slice.parameter.name}:{piece.elements.start}": tensor
+        f"{kind}:{piece.slice.parameter.name}:{piece.elements.start}": Streamed(tensor.shape, [tensor])
         for piece in optimizer.pieces
         if piece.counted
         for kind, tensor in piece.tensors.items()
     }
-    save_tensors(path, tensors)
-    facts = torch.zeros(groups.mesh.size(), 2, dtype=torch.long)
-    facts[groups.mesh.rank()] = torch.tensor([path.stat().st_size, _checksum(path)])
+    checksum = write_tensors(path, tensors, torch.float32)
+    facts = torch.zeros(groups.layout.size, 2, dtype=torch.long)
+    facts[index] = torch.tensor([path.stat().st_size, checksum])
     facts = facts.to(device)
-    dist.all_reduce(facts, group=groups.mesh)
+    groups.reduce_over_mesh(facts)
     files = {
-        _part_name(model, index): {"bytes": size, "crc32": crc}
-        for index, (size, crc) in enumerate(facts.tolist())
+        _part_name(model, number): {"bytes": size, "crc32": crc}
+        for number, (size, crc) in enumerate(facts.tolist())
     }
     layout = dataclasses.asdict(groups.layout) | {"first_rank": 0}
     stages = [len(layers) for layers in stage_layers(optimizer.shape, groups.layout.pp)]
@@ -106,27 +108,34 @@ class Checkpoint:
         layout = Layout(**entry["layout"])
         stage_of_layer = [stage for stage, layers in enumerate(entry["stage_layers"]) for _ in range(layers)]
 
-        def saved_slice(parameter: Parameter, tp: int) -> Tensor:
-            words, span = parameter.name.split("."), parameter.span(tp, layout.tp)
+        def saved_elements(parameter: Parameter, tp: int, wanted: range) -> Tensor:
+            """Some elements of one rank's flattened slice, which its replicas have shared out."""
+            words = parameter.name.split(".")
             stage = 0 if words[0] in ("embedding", "positions") else layout.pp - 1
             stage = stage_of_layer[int(words[1])] if words[0] == "layers" else stage
             key, parts = f"{kind}:{parameter.name}", {}
             for dp in range(layout.dp):
                 file, starts = self._open(_part_name(model, layout.rank(dp, tp, stage)))
-                if key in starts:
-                    parts[starts[key]] = file.get_tensor(f"{key}:{starts[key]}")
-            return torch.cat([parts[start] for start in sorted(parts)]).view(parameter.shape_of(span))
+                if (start := starts.get(key)) is not None:
+                    stored = file.get_slice(f"{key}:{start}")
+                    if common := overlap(wanted, range(start, start + stored.get_shape()[0])):
+                        parts[start] = stored[common.start - start : common.stop - start]
+            return torch.cat([parts[start] for start in sorted(parts)])
+
+        def saved_span(parameter: Parameter, tp: int, span: range) -> Tensor:
+            held = parameter.span(tp, layout.tp)
+            if parameter.dim:
+                whole = saved_elements(parameter, tp, range(parameter.elements(held)))
+                return whole.view(parameter.shape_of(held)).narrow(1, span.start - held.start, len(span))
+            first, stop = (parameter.elements(range(held.start, row)) for row in (span.start, span.stop))
+            return saved_elements(parameter, tp, range(first, stop)).view(parameter.shape_of(span))
 
         def read(parameter: Parameter, span: range) -> Tensor:
-            parts = []
-            for tp in range(1 if parameter.split_dim is None else layout.tp):
-                held = parameter.span(tp, layout.tp)
-                if common := overlap(span, held):
-                    parts.append(
-                        saved_slice(parameter, tp).narrow(
-                            parameter.dim, common.start - held.start, len(common)
-                        )
-                    )
+            parts = [
+                saved_span(parameter, tp, common)
+                for tp in range(1 if parameter.split_dim is None else layout.tp)
+                if (common := overlap(span, parameter.span(tp, layout.tp)))
+            ]
             return parts[0] if len(parts) == 1 else torch.cat(parts, parameter.dim)
 
         return read
@@ -159,7 +168,7 @@ def newest_sound_checkpoint(folder: RunFolder, device: torch.device) -> Checkpoi
         if problem:
             warn(f"checkpoint {path.name} is damaged: {problem}")
         verdict = torch.tensor(int(problem is not None), device=device)
-        dist.all_reduce(verdict)
+        all_reduce(verdict, world_group())
         if verdict.item():
             damaged.append(path)
         else:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from real_hpc.backend.device import claim_device, collective_backend
+from real_hpc.backend.device import check_device_supports, claim_device, collective_backend
+from real_hpc.config import Config
 from real_hpc.files import read_json, write_json
 from real_hpc.runtime.attempt import Attempt
 
@@ -48,13 +49,13 @@ def connect(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
     return dist.TCPStore(address["host"], address["port"], timeout=timeout)
 
 
-def join_ranks(
-    attempt: Attempt, device_kind: str, startup_seconds: float
-) -> tuple[torch.device, dist.TCPStore]:
+def join_ranks(attempt: Attempt, config: Config) -> tuple[torch.device, dist.TCPStore]:
     if attempt.on_one_host:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
-    device, timeout = claim_device(device_kind, attempt.local_rank), timedelta(seconds=startup_seconds)
+    device = claim_device(config.cluster.device, attempt.local_rank)
+    check_device_supports(device.type, str(config.dtype))
+    timeout = timedelta(seconds=config.runtime.startup_seconds)
     store = serve(attempt, timeout) if attempt.rank == 0 else connect(attempt, timeout)
     dist.init_process_group(
         collective_backend(device),
@@ -67,10 +68,11 @@ def join_ranks(
     return device, store
 
 
-def barrier(device: torch.device, group: dist.ProcessGroup | None = None) -> None:
+def barrier(device: torch.device) -> None:
     """Return once every rank's device has done all its earlier work."""
     arrived = torch.ones(1, device=device)
-    dist.all_reduce(arrived, group=group)
+    if dist.get_world_size() > 1:
+        dist.all_reduce(arrived)
     arrived.item()
 
 

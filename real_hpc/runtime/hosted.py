@@ -20,6 +20,7 @@ from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Layout
 from real_hpc.transfer.offload import Offloadable, Releasable
 from real_hpc.transfer.parameters import Reallocation, parameter_routes
+from real_hpc.transfer.routing import Routes
 
 
 def sampling_temperature(experiment: Experiment) -> float:
@@ -115,19 +116,21 @@ class HostedModel:
         for memory in self._idle_memory:
             memory.release()
 
+    def parameter_routes(self, target: Layout) -> Routes:
+        assert isinstance(self._shape, ModelShape)
+        return parameter_routes(self._shape, self._home, target, self._experiment.workload.node_size)
+
     def reallocate(self, target: Layout) -> None:
         """Fill the replica on `target` from the home layout. The home copy stays where it is."""
         if target in self._replicas:
             self._replicas[target].restore()
             self._pending_calls[target] += 1
         if target not in self._reallocations:
-            assert isinstance(self._shape, ModelShape)
-            routes = parameter_routes(self._shape, self._home, target, self._experiment.workload.node_size)
             source, replica = (
                 self.pipelines[layout].stage if dist.get_rank() in layout.ranks else None
                 for layout in (self._home, target)
             )
-            self._reallocations[target] = Reallocation(routes, source, replica)
+            self._reallocations[target] = Reallocation(self.parameter_routes(target), source, replica)
         self._reallocations[target].run()
 
     def finish_call(self, layout: Layout) -> None:

@@ -35,7 +35,7 @@ def run_rank(attempt: Attempt, doing: CurrentStep) -> bool:
     late = TimeoutError(f"start-up took over {config.runtime.startup_seconds:g} s (runtime.startup_seconds)")
     startup = threading.Timer(config.runtime.startup_seconds, lambda: fail(attempt, late, str(doing)))
     startup.start()
-    device, store = join_ranks(attempt, config.cluster.device, config.runtime.startup_seconds)
+    device, store = join_ranks(attempt, config)
     if (
         attempt.rank == 0
         and estimate.get("profile") == "measured"
@@ -80,7 +80,7 @@ def _out_of_memory_message(error: BaseException, estimate: dict[str, Any], devic
         f"out of memory at a peak of {peak_memory_bytes(device) / 2**30:.3g} GiB; {expected}. "
         "Resume with a lower "
         "cluster.usable_memory or more cluster.nodes, or give this call more micro_batches, "
-        "recompute or offload "
+        "fewer cache_tokens, recompute or offload "
         f"in plan.json. The allocator said: {str(error).partition(chr(10))[0]}"
     )
 

@@ -1,9 +1,9 @@
 """Logs a batch's reward, lengths and sample responses, from the first call that sees them all."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce
 from real_hpc.data.store import RowStore
 from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines
@@ -54,7 +54,7 @@ def _write_samples(
     def first_rows(values: Tensor) -> Tensor:
         gathered = values.new_zeros(len(positions), *values.shape[1:])
         gathered[own.start : own.stop] = values[: len(gathered[own.start : own.stop])]
-        dist.all_reduce(gathered, group=groups.dp)
+        all_reduce(gathered, groups.dp)
         return gathered
 
     response = first_rows(batch["response"])

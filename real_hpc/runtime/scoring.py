@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce
 from real_hpc.data.sources import row_place
 from real_hpc.data.store import Row, padded
 from real_hpc.data.tokenizing import load_tokenizer
@@ -86,9 +86,9 @@ class Scorer:
             totals, failed = self._pool.score(decoded, places)
             added, failures = torch.tensor(totals, device=self._device), failures + failed
         for sharers in (groups.tp, groups.pp):
-            if sharers.size() > 1 and rows:
-                dist.all_reduce(added, group=sharers)
-        dist.all_reduce(failures, group=groups.mesh)
+            if rows:
+                all_reduce(added, sharers)
+        groups.reduce_over_mesh(failures)
         return scores + added, failures.item()
 
     def _model_scores(

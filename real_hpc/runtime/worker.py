@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from real_hpc.backend.device import peak_memory_bytes, synchronize
+from real_hpc.backend.device import peak_memory_bytes, release_cached_memory, synchronize
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.experiment import Experiment
@@ -16,6 +16,7 @@ from real_hpc.plans.steps import Step
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.call import Round, RunningCall
 from real_hpc.runtime.checkpoints import Checkpoint, draft_path, save_part
+from real_hpc.runtime.connections import open_connections
 from real_hpc.runtime.control import NO_TIMEOUT, Channel
 from real_hpc.runtime.hosted import HostedModel
 from real_hpc.runtime.samples import record, recording_call
@@ -39,8 +40,10 @@ class Worker:
         self._models = {name: HostedModel(name, experiment, plan, factory, device) for name in graph.models}
         scored = "reward" in self._models and "reward" not in graph.trainers
         self._scorer = Scorer(experiment, self._models["reward"], device) if scored else None
+        open_connections(experiment, plan, self._models, device)
         for model in self._models.values():
             model.load(checkpoint)
+            release_cached_memory(device)
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
         self._stores = {
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
@@ -79,6 +82,8 @@ class Worker:
     def _take(self, step: Step, current: Round) -> dict[str, Any]:
         model = self._models[self._experiment.graph.calls[step.call].model]
         layout = self._plan[step.call].layout
+        if step.kind in ("call", "reallocate", "onload"):
+            release_cached_memory(self._device)
         match step.kind:
             case "call":
                 return self._run_call(step.call, model, current)
@@ -142,5 +147,5 @@ class Worker:
             record(experiment, store, current, batch | self._outputs[name], call.context)
         # This also makes one rank's report true of the whole mesh.
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
-        dist.all_reduce(peak, dist.ReduceOp.MAX, groups.mesh)
+        groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)
         return {"metrics": call.context.metrics, "state": self._states[name], "peak_memory_bytes": int(peak)}

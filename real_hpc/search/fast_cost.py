@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numba import njit
 
+from real_hpc.estimate.connections import connection_bytes
+from real_hpc.estimate.host import fullest_node_bytes
 from real_hpc.estimate.links import data_seconds, reallocation_seconds
 from real_hpc.estimate.simulator import ITERATIONS
 from real_hpc.search.space import (
@@ -15,6 +17,7 @@ from real_hpc.search.space import (
     DP,
     EXTERNAL,
     HOME,
+    HOST,
     LEVEL,
     OFFLOAD,
     PP,
@@ -35,15 +38,19 @@ compiled_leaf = njit(cache=True, nogil=True, _nrt=False)
 
 # Rows of the scratch arrays.
 _EDGE, _LOW, _HIGH, _ORDER, _STEP_CALL, _STEP_SOURCE = range(6)
-_USED, _FREE, _BEFORE, _STEP_SECONDS = range(4)
+_USED, _FREE, _BEFORE, _STEP_SECONDS, _OFFLOADED = range(5)
 
 OVERFLOW_PENALTY = 4.0
 
 
 @compiled
-def new_scratch(space: Space) -> tuple[np.ndarray, np.ndarray]:
+def new_scratch(space: Space) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     most_steps = len(space.calls) * (len(space.calls) + 6)
-    return np.zeros((6, most_steps), np.int64), np.zeros((4, most_steps))
+    return (
+        np.zeros((6, most_steps), np.int64),
+        np.zeros((5, most_steps)),
+        np.zeros((len(space.calls), 4), np.int64),
+    )
 
 
 @compiled_leaf
@@ -171,13 +178,40 @@ def _compile(
 
 
 @compiled_leaf
+def _host_excess(space: Space, choice: np.ndarray, layouts: np.ndarray, offloaded: np.ndarray) -> float:
+    """Host bytes over the limit, as a share of one rank, so that they weigh like a device's."""
+    passing, node_size = 0.0, space.links.node_size
+    for call in range(len(choice)):
+        row = choice[call, 0]
+        moved = space.costs[row, SAVED_STATE if space.calls[call, TRAINED] else WEIGHTS]
+        offloaded[call], passing = space.rows[row, OFFLOAD] * moved, max(passing, space.costs[row, HOST])
+    host = fullest_node_bytes(layouts, offloaded, space.process_bytes + passing, node_size)
+    return max(0.0, host - space.node_memory_bytes) / node_size
+
+
+@compiled_leaf
 def evaluate(space: Space, choice: np.ndarray, scratch: Any) -> tuple[float, float, float]:
-    """Seconds an iteration, peak bytes, and bytes over the limit."""
-    ints, floats = scratch
+    """Seconds an iteration, peak bytes, and bytes over the devices' and the hosts' limits."""
+    ints, floats, layouts = scratch
     segments = _find_segments(space, choice, ints)
+    for call in range(len(choice)):
+        layouts[call, 0], layouts[call, 1], layouts[call, 2], layouts[call, 3] = _layout(
+            space.rows, choice, call
+        )
     for segment in range(segments):
         floats[_USED, segment] = floats[_FREE, segment] = 0.0
+        if not space.on_cpu:
+            floats[_USED, segment] = connection_bytes(
+                layouts,
+                space.feeds,
+                space.tied,
+                ints[_EDGE, segment],
+                space.links.node_size,
+                space.world_size,
+            )
     steps, peak, excess = _compile(space, choice, ints, floats)
+    if not space.on_cpu:
+        excess += _host_excess(space, choice, layouts, floats[_OFFLOADED])
     for _ in range(ITERATIONS):
         for segment in range(segments):
             floats[_BEFORE, segment] = floats[_FREE, segment]

@@ -2,16 +2,19 @@
 
 import numpy as np
 
-from real_hpc.errors import UserError
+from real_hpc.errors import UserError, warn
+from real_hpc.estimate.connections import CONTEXT_BYTES
 from real_hpc.estimate.cost import Strategy
 from real_hpc.estimate.memory import call_memory
-from real_hpc.estimate.simulator import MemoryEstimate
+from real_hpc.estimate.simulator import MemoryEstimate, estimate_memory
+from real_hpc.plans.plan import Plan
 from real_hpc.plans.workload import Workload
 
 GIB = 2**30
 REMEDIES = (
     "Use more cluster.nodes, a shorter context_length, a smaller algorithm.group_size or dtype=bfloat16"
 )
+HOST_REMEDIES = "Raise cluster.execute.memory_gb (0 asks for all), or use more cluster.nodes"
 
 
 class NoFit(UserError):
@@ -30,18 +33,41 @@ def overflow_message(memory: MemoryEstimate, limit_bytes: float) -> str | None:
     return _over(name, memory.by_call[name], limit_bytes) if memory.by_call[name] > limit_bytes else None
 
 
+def host_overflow_message(memory: MemoryEstimate, workload: Workload) -> str | None:
+    if memory.host <= workload.node_memory_bytes:
+        return None
+    return (
+        f"a node needs {memory.host / GIB:,.0f} GiB of host memory, and the job gets "
+        f"{workload.node_memory_bytes / GIB:,.0f} GiB. {HOST_REMEDIES}"
+    )
+
+
+def check_given_plan(workload: Workload, plan: Plan, limit_bytes: float | None, usable_share: float) -> None:
+    """The user's own plan may put NCCL's memory in the share that the search leaves free."""
+    memory = estimate_memory(workload, plan)
+    if limit_bytes:
+        room = max(0.0, min(memory.connections.max(), limit_bytes / usable_share - limit_bytes))
+        if problem := overflow_message(memory, limit_bytes + room):
+            raise UserError(
+                f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, fewer "
+                "cache_tokens, or recompute or offload; or use plan=search; "
+                "or raise cluster.usable_memory to try it anyway"
+            )
+    if problem := host_overflow_message(memory, workload):
+        warn(f"under this plan {problem}")
+
+
 def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
     """A quick test for the login node: each call must fit even with the whole cluster to itself."""
-    least = {}
+    least, least_cache = {}, workload.pages_for_group(1) * workload.paging.page_tokens
     for name, call in workload.graph.calls.items():
         needs = []
         for tp, pp in workload.model_splits(call.model):
             if dps := workload.replica_counts(tp, pp):
-                memory = call_memory(
-                    workload, name, Strategy(dps[-1], tp, pp, workload.batch_size, np.array([0, 1]))
-                )
+                smallest = Strategy(dps[-1], tp, pp, workload.batch_size, np.array([0, 1]), least_cache)
+                memory = call_memory(workload, name, smallest)
                 needs.append(np.min(memory.weights + memory.state + memory.active))
-        least[name] = min(needs)
+        least[name] = min(needs) + CONTEXT_BYTES * (not workload.on_cpu)
     name = max(least, key=least.__getitem__)
     if least[name] > limit_bytes:
         raise NoFit(f"no plan fits. Even alone, {_over(name, least[name], limit_bytes)}. {REMEDIES}")

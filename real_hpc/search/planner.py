@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from real_hpc.plans.plan import FORMAT, CallPlan, Plan, check_plan, plan_to_json
 from real_hpc.plans.workload import Workload
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
-from real_hpc.search.feasibility import REMEDIES, NoFit, overflow_message
+from real_hpc.search.feasibility import GIB, REMEDIES, NoFit, host_overflow_message, overflow_message
 from real_hpc.search.search import search
 from real_hpc.search.space import build_space, to_plan
 from real_hpc.shapes import ModelShape
@@ -32,7 +33,13 @@ def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
         layout = (
             (world // (tp * pp), tp, pp) if isinstance(workload.shape_of(name), ModelShape) else (world, 1, 1)
         )
-        plan[name] = CallPlan(0, *layout, settings.micro_batches, settings.recompute and call.kind == "train")
+        plan[name] = CallPlan(
+            0,
+            *layout,
+            settings.micro_batches,
+            recompute=settings.recompute and call.kind == "train",
+            cache_tokens=settings.cache_tokens if call.kind == "generate" else None,
+        )
     check_plan(plan, workload)
     return plan
 
@@ -61,15 +68,23 @@ def make_plan(
             f"plan={settings.name} has no placement on {workload.world_size} devices: it needs a mesh "
             "for each of its groups, with room for their models. Use more devices, or plan=search"
         )
-    if problem := overflow_message(estimate_memory(workload, plan), limit_bytes):
+    memory = estimate_memory(workload, plan)
+    if problem := host_overflow_message(memory, workload):
+        raise NoFit(f"no {settings.name} plan fits. In the closest, {problem}")
+    if problem := overflow_message(memory, limit_bytes):
         other = "" if settings.name == "search" else ", or plan=search"
+        if math.isfinite(workload.node_memory_bytes):
+            other += (
+                f". Offloading is limited by the job's {workload.node_memory_bytes / GIB:,.0f} GiB of host "
+                "memory per node (cluster.execute.memory_gb)"
+            )
         raise NoFit(f"no {settings.name} plan fits. In the closest, {problem}. {REMEDIES}{other}")
     document = describe_plan(plan, workload, profile, limit_bytes) | extras
     document["estimate"]["lower_bound_seconds"] = lower_bound(workload, space)
     for name, baseline in baselines.items():
         estimate = simulate(workload, profile, baseline)
         peak = estimate.memory.peak.max()
-        fits = bool(peak <= limit_bytes)
+        fits = bool(peak <= limit_bytes and estimate.memory.host <= workload.node_memory_bytes)
         seconds = estimate.iteration_seconds if fits else None
         document["baselines"][name] = {
             "iteration_seconds": seconds,
@@ -94,6 +109,7 @@ def describe_plan(
         "iteration_seconds": None,
         "of_calls": plan_checksum(plan),
         "peak_memory_bytes": int(memory.peak.max()),
+        "host_memory_bytes": int(memory.host),
         "memory_limit_bytes": None if limit_bytes is None else int(limit_bytes),
         "devices": workload.world_size,
         "tokens_per_iteration": workload.tokens_per_iteration,

@@ -19,7 +19,7 @@ _Pair = tuple[int, int, range]
 
 
 @functools.lru_cache(maxsize=256)
-def _own_routes(source: Layout, target: Layout, batch_size: int, node_size: int, rank: int) -> list[_Pair]:
+def row_routes(source: Layout, target: Layout, batch_size: int, node_size: int, rank: int) -> list[_Pair]:
     """The (sender, receiver, rows) that involve this rank, in row order for each receiver."""
     held = [(source.rows(dp, batch_size), source.replica(dp)) for dp in range(source.dp)]
     needs = []
@@ -57,7 +57,7 @@ def move_rows(
 ) -> Batch:
     """Return this rank's rows under `target`, if it is in it. `outputs` are its rows under `source`."""
     rank = dist.get_rank()
-    pairs = _own_routes(source, target, batch_size, node_size, rank)
+    pairs = row_routes(source, target, batch_size, node_size, rank)
     offset = source.rows(source.place(rank).dp, batch_size).start
     outgoing = {
         receiver: [outputs[key][rows.start - offset : rows.stop - offset].contiguous() for key in keys]

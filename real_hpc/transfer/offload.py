@@ -1,11 +1,11 @@
 """Frees device memory while tensors are idle. Views into them stay valid and come back with them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from real_hpc.backend.device import SideStream, host_buffer
+from real_hpc.backend.device import SideStream, host_buffers
 
 
 class Releasable:
@@ -35,19 +35,19 @@ class Offloadable(Releasable):
         super().__init__(tensors)
         self._device, self._changes, self._saved = device, changes, False
         self._stream = SideStream(device)
-        self._host = [host_buffer(size_bytes, device) for _, size_bytes in self._storages]
+        self._host = [host_buffers(size_bytes, device) for _, size_bytes in self._storages]
 
-    def _bytes(self) -> list[Tensor]:
-        return [
-            torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
-            for storage, _ in self._storages
-        ]
+    def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each host buffer, and the bytes on the device that it stands for."""
+        for (storage, _), buffers in zip(self._storages, self._host):
+            whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
+            yield from zip(buffers, whole.split([len(buffer) for buffer in buffers]))
 
     def release(self) -> None:
         if self.present and (self._changes or not self._saved):
-            tensors = self._bytes()
-            with self._stream.reading(tensors):
-                for host, tensor in zip(self._host, tensors):
+            pairs = list(self._pairs())
+            with self._stream.reading([tensor for _, tensor in pairs]):
+                for host, tensor in pairs:
                     host.copy_(tensor, non_blocking=True)
             self._saved = True
         super().release()
@@ -56,5 +56,5 @@ class Offloadable(Releasable):
         if not self.present:
             super().restore()
             self._stream.join()
-            for host, tensor in zip(self._host, self._bytes()):
+            for host, tensor in self._pairs():
                 tensor.copy_(host, non_blocking=True)

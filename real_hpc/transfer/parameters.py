@@ -16,6 +16,7 @@ from real_hpc.sharding import Layout, Parameter, overlap, stage_parameters
 from real_hpc.transfer.routing import Need, Piece, Routes, route
 
 
+@functools.lru_cache(maxsize=16)
 def parameter_routes(shape: ModelShape, source: Layout, target: Layout, node_size: int) -> Routes:
     holding_stages: dict[Parameter, tuple[int, ...]] = {}
     for stage in range(source.pp):

@@ -1,4 +1,4 @@
-"""Attention of one new token a row over a KV cache, on CPU.
+"""Attention of one new token per row over a paged KV cache, on CPU.
 
 torch's kernel spends BLAS calls on every head of every row, and takes several times as long.
 """
@@ -32,9 +32,9 @@ def _registers(typing_context: Any, count: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _value(bits: np.ndarray, column: int, i: int) -> Any:
+def _value(bits: np.ndarray, at: Any) -> Any:
     """Numba has no bfloat16, whose bits are the upper half of a float32's."""
-    return np.uint32(np.uint32(bits[column, i]) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32)
+    return np.uint32(np.uint32(bits[at]) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32)
 
 
 @numba.njit(inline="always")
@@ -52,42 +52,44 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
     """With constant sizes, a key or a value is loaded once for its whole group of query heads."""
     size, scale = group * head_dim, np.float32(math.log2(math.e) / math.sqrt(head_dim))
 
-    def kernel(q: Any, cache: Any, starts: Any, stop: int, prompts: Any, prompt_stop: int) -> np.ndarray:
-        output, weights = np.empty_like(q), np.empty((group, stop), np.float32)
+    def kernel(q: Any, pages: Any, table: Any, lengths: Any, window: int) -> np.ndarray:
+        page_tokens, slot_size = pages.shape[2], pages.shape[3] * head_dim
+        keys, values = pages[0].ravel(), pages[1].ravel()
+        output, slots = np.empty_like(q), np.empty(lengths.max(), np.uint64)
+        weights = np.empty((group, len(slots)), np.float32)
         query, total = _registers(size), _registers(size)
         peak, mass = _registers(group), _registers(group)
-        for head in range(q.shape[1]):
-            first = 0
-            for row in range(len(q)):
-                # Neighbours with one prompt read the first one's copy, which is then in the CPU's cache.
-                first = first if prompts[first] == prompts[row] else row
-                start, seam = starts[row], max(starts[row], prompt_stop)
-                spans = ((np.int64(first), start, seam), (np.int64(row), seam, stop))
+        for row in range(len(q)):
+            start = max(0, lengths[row] - window)
+            count = np.uint64(lengths[row] - start)
+            for page in range(start // page_tokens, (lengths[row] - 1) // page_tokens + 1):
+                first = page * page_tokens
+                for at in range(max(start, first), min(lengths[row], first + page_tokens)):
+                    slots[at - start] = (table[row, page] * page_tokens + at - first) * slot_size
+            for head in range(q.shape[1]):
                 for member in range(group):
                     peak[member] = -np.inf
                     for i in range(head_dim):
                         query[member * head_dim + i] = q[row, head, member, i] * scale
                         total[member * head_dim + i] = 0
-                for holder, begin, end in spans:
-                    keys = cache[0, holder, head]
-                    for column in range(np.uint64(begin), np.uint64(end)):
-                        for member in range(group):
-                            score = np.float32(0)
-                            for i in range(head_dim):
-                                score += query[member * head_dim + i] * _value(keys, column, i)
-                            weights[member, column], peak[member] = score, max(peak[member], score)
+                for column in range(count):
+                    base = slots[column] + np.uint64(head * head_dim)
+                    for member in range(group):
+                        score = np.float32(0)
+                        for i in range(head_dim):
+                            score += query[member * head_dim + i] * _value(keys, base + np.uint64(i))
+                        weights[member, column], peak[member] = score, max(peak[member], score)
                 for member in range(group):
-                    own, mass[member] = weights[member, start:stop], 0
+                    own, mass[member] = weights[member, :count], 0
                     for column in range(len(own)):
                         own[column] = _exp2(own[column] - peak[member])
                         mass[member] += own[column]
-                for holder, begin, end in spans:
-                    values = cache[1, holder, head]
-                    for column in range(np.uint64(begin), np.uint64(end)):
-                        for member in range(group):
-                            weight = weights[member, column]
-                            for i in range(head_dim):
-                                total[member * head_dim + i] += weight * _value(values, column, i)
+                for column in range(count):
+                    base = slots[column] + np.uint64(head * head_dim)
+                    for member in range(group):
+                        weight = weights[member, column]
+                        for i in range(head_dim):
+                            total[member * head_dim + i] += weight * _value(values, base + np.uint64(i))
                 for member in range(group):
                     for i in range(head_dim):
                         output[row, head, member, i] = total[member * head_dim + i] / mass[member]
@@ -98,9 +100,8 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
     return numba.njit(kernel, cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
 
 
-def attend(
-    q: Tensor, cache: Tensor, starts: np.ndarray, stop: int, prompts: np.ndarray, prompt_stop: int
-) -> Tensor:
-    bits = cache.view(torch.uint16 if cache.dtype == torch.bfloat16 else torch.uint32).numpy()
-    output = _kernel(*q.shape[2:])(q.float().contiguous().numpy(), bits, starts, stop, prompts, prompt_stop)
-    return torch.from_numpy(output).to(q.dtype)
+def attend(table: np.ndarray, lengths: np.ndarray, window: int, q: Tensor, pages: Tensor) -> Tensor:
+    bits = pages.view(torch.uint16 if pages.dtype == torch.bfloat16 else torch.uint32).numpy()
+    grouped = q.float().contiguous().numpy().reshape(len(q), pages.shape[3], -1, q.shape[2])
+    output = _kernel(*grouped.shape[2:])(grouped, bits, table, lengths, window)
+    return torch.from_numpy(output.reshape(q.shape)).to(q.dtype)

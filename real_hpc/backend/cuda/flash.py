@@ -1,0 +1,72 @@
+"""torch's flash attention kernel, over packed tokens and over pages."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+from real_hpc.backend.device import upload
+from real_hpc.shapes import FLASH_HEAD_MULTIPLE, flash_takes
+
+# Read off the function, because NVIDIA's builds lie between torch's releases.
+_ARGUMENTS = inspect.signature(varlen_attn).parameters
+_GROUPED = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
+
+
+def _flash(*arguments: Any, **options: Any) -> Tensor:
+    output = varlen_attn(*arguments, **options, **_GROUPED)
+    assert isinstance(output, Tensor)
+    return output
+
+
+class FlashAttention:
+    """The kernel's causal mask ends at the last key, which is what a segment with a prefix needs."""
+
+    def __init__(self, segments: Sequence[tuple[range, range]], device: torch.device) -> None:
+        queries = torch.tensor([0] + [len(tokens) for tokens, _ in segments])
+        keys = queries + torch.tensor([0] + [len(prefix) for _, prefix in segments])
+        self._longest = int(queries.max()), int(keys.max())
+        self._offsets = [upload(lengths.cumsum(0).int(), device) for lengths in (queries, keys)]
+        self._key_index = None
+        if any(prefix for _, prefix in segments):
+            spans = [span for tokens, prefix in segments for span in (prefix, tokens)]
+            self._key_index = upload(
+                torch.cat([torch.arange(span.start, span.stop) for span in spans]), device
+            )
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int | None) -> Tensor:
+        if self._key_index is not None:
+            k, v = k.index_select(0, self._key_index), v.index_select(0, self._key_index)
+        head_dim = q.shape[2]
+        if spare := -head_dim % FLASH_HEAD_MULTIPLE:
+            q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
+        reach = (-1 if window is None else window - 1, 0)
+        output = _flash(q, k, v, *self._offsets, *self._longest, window_size=reach, scale=head_dim**-0.5)
+        return output[..., :head_dim] if spare else output
+
+
+def paged_flash_obstacle(head_dim: int, dtype: torch.dtype) -> str | None:
+    """Why the kernel cannot read pages of this kind, or None if it can."""
+    if not flash_takes(head_dim, dtype.itemsize) or head_dim % FLASH_HEAD_MULTIPLE:
+        return (
+            f"it needs dtype=bfloat16 and a head size that is a multiple of {FLASH_HEAD_MULTIPLE}, up to 256"
+        )
+    if "block_table" not in _ARGUMENTS:
+        return f"torch {torch.__version__} lacks it, and torch 2.13 has it"
+    return None
+
+
+def paged_flash(
+    table: Tensor, lengths: Tensor, window: int | None, span: int
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """No row is longer than `span`. The kernel reads only as far as each row's length."""
+    offsets = torch.arange(len(table) + 1, dtype=torch.int32, device=table.device)
+    # One query sees all its keys anyway. Only with no mask at all does the kernel read a KV head once
+    # for its whole group of query heads, and split a long row between processors.
+    reach = (-1, -1) if window is None or window >= span else (window - 1, 0)
+    options = {"window_size": reach, "seqused_k": lengths, "block_table": table}
+    return lambda q, pages: _flash(q, pages[0], pages[1], offsets, offsets, 1, span, **options)

@@ -1,0 +1,77 @@
+"""Captures a decode step once per number of rows, and replays it."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.backend.collectives import all_reduce
+from real_hpc.errors import warn
+
+Step = Callable[..., Tensor]
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One per process, because cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+class StepGraphs:
+    """Runs one step whose inputs and output have rows first, and vary in nothing but their number of rows.
+
+    The step must not wait for the device, and must give the same result when it is repeated. All graphs
+    share one memory pool and one set of buffers, which is safe because only one runs at a time.
+    """
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup, most_rows: int) -> None:
+        self._device, self._group, self._most_rows = device, group, most_rows
+        self._pool = torch.cuda.graph_pool_handle()
+        self._buffers: list[Tensor] = []
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self._failed = False
+
+    def run(self, step: Step, *inputs: Tensor) -> Tensor:
+        if self._failed:
+            return step(*inputs)
+        return self._replay(inputs) if len(inputs[0]) in self._graphs else self._run_and_capture(step, inputs)
+
+    def _replay(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        graph, fixed_inputs, output = self._graphs[len(inputs[0])]
+        for fixed, given in zip(fixed_inputs, inputs):
+            fixed.copy_(given)
+        graph.replay()
+        return output.clone()
+
+    def _run_and_capture(self, step: Step, inputs: tuple[Tensor, ...]) -> Tensor:
+        rows, stream, first = len(inputs[0]), _capture_stream(self._device), not self._graphs
+        graph, problem = torch.cuda.CUDAGraph(), None
+        result = step(*inputs)  # this also loads the kernels for these shapes
+        if first:
+            self._buffers = [x.new_zeros(self._most_rows, *x.shape[1:]) for x in (*inputs, result)]
+        *fixed_inputs, output = (buffer[:rows] for buffer in self._buffers)
+        # The outer block restores the stream, which a failed capture does not.
+        with torch.cuda.stream(stream):
+            torch.cuda.current_blas_handle()  # or its workspace would land in the pool, and keep that alive
+            try:
+                with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+                    output.copy_(step(*fixed_inputs))
+            except RuntimeError as error:
+                problem = str(error.__context__ or error).partition("\n")[0]
+        self._graphs[rows] = graph, fixed_inputs, output
+        works = self._all_agree(problem is None)
+        if works and first:
+            same = torch.allclose(self._replay(inputs).float(), result.float(), atol=1e-3, equal_nan=True)
+            works, problem = self._all_agree(same), None if same else "a replay differs from the eager step"
+        if not works:
+            self._failed, self._graphs = True, {}
+            warn(f"decoding without CUDA graphs, which is slower: {problem or 'another rank failed'}")
+        return result
+
+    def _all_agree(self, fine: bool) -> bool:
+        """A replay holds collectives, so all tensor-parallel ranks must make the same choice."""
+        failures = torch.full((), float(not fine), device=self._device)
+        all_reduce(failures, self._group)
+        return not failures.item()

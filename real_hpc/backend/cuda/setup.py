@@ -1,0 +1,46 @@
+"""Settings for a rank's GPU, and the check that it can run our kernels."""
+
+import os
+import platform
+
+import torch
+
+from real_hpc.errors import UserError
+
+# The user's own environment wins over each of these.
+_ENVIRONMENT = {
+    # Megatron's sequence parallelism overlaps a collective with a matmul only if kernels start in order.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    # A communicator allocates for all its algorithms when it opens, and not when memory is already full.
+    "NCCL_RUNTIME_CONNECT": "0",
+    # Registering a graph's buffers hangs with expandable segments (pytorch/pytorch 158029).
+    "NCCL_GRAPH_REGISTER": "0",
+}
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+
+def claim_gpu(local_rank: int) -> torch.device:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if local_rank >= torch.cuda.device_count():
+        raise UserError(
+            f"cluster.device=cuda needs a GPU for local rank {local_rank}, but {platform.node()} shows "
+            f"{torch.cuda.device_count()}; check cluster.devices_per_node and cluster.gpu_request"
+        )
+    torch.cuda.set_device(local_rank)
+    settings = next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), "")
+    if "expandable_segments" not in settings:
+        # Micro-batches of every size would otherwise leave gaps that no later tensor fits.
+        torch._C._accelerator_setAllocatorSettings(
+            ",".join(filter(None, [settings, "expandable_segments:True"]))
+        )
+    return torch.device("cuda", local_rank)
+
+
+def check_gpu_supports(dtype: str) -> None:
+    major, minor = torch.cuda.get_device_capability()
+    if dtype == "bfloat16" and major < 8:
+        raise UserError(
+            f"{torch.cuda.get_device_name()} has compute capability {major}.{minor}, and flash attention in "
+            "bfloat16 needs 8.0 or more (A100 and later). Use a newer GPU, or dtype=float32"
+        )

@@ -1,0 +1,93 @@
+"""Rotary embeddings and SwiGLU: fused kernels on CUDA, and a few torch operations elsewhere."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from real_hpc.backend.cuda import fused
+from real_hpc.errors import warn
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """x is [tokens, heads, head_dim], and the others are [tokens, 1, head_dim]."""
+    return (_FusedRotation.apply if _fuses(x) else _plain_rotate)(x, cos, signed_sin)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    """silu(gate) * up, from x [tokens, gate and up]. Only x is kept for the backward pass."""
+    return _SwiGLU.apply(x) if torch.is_grad_enabled() else _swiglu(x)
+
+
+def _plain_rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), signed_sin)
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    return fused.swiglu(x) if _fuses(x) else _plain_swiglu(x)
+
+
+def _plain_swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, dim=1)
+    return F.silu(gate).mul_(up)
+
+
+def _plain_swiglu_slope(x: Tensor, incoming: Tensor) -> Tensor:
+    result = torch.empty_like(x)
+    (gate, up), (gate_slope, up_slope) = x.chunk(2, dim=1), result.chunk(2, dim=1)
+    torch.mul(incoming, up, out=gate_slope)
+    torch.ops.aten.silu_backward.grad_input(gate_slope, gate, grad_input=gate_slope)
+    torch.ops.aten.silu.out(gate, out=up_slope).mul_(incoming)
+    return result
+
+
+class _FusedRotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        return fused.rotate(x, cos, signed_sin)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
+        return fused.rotate(incoming, *ctx.saved_tensors, back=True), None, None
+
+
+class _SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return _swiglu(x)
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> Tensor:
+        [x] = ctx.saved_tensors
+        return (fused.swiglu_slope if _fuses(x) else _plain_swiglu_slope)(x, incoming)
+
+
+def _fuses(x: Tensor) -> bool:
+    return x.is_cuda and fused_kernels_work(x.device, x.dtype)
+
+
+@functools.cache
+def fused_kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch calls its kernel compiler a beta, so each process compares the kernels with plain torch once."""
+    values = torch.linspace(-2, 2, 3 * 5 * 16).sin().to(dtype).view(3, 5, 16)
+    x, cos, sin = values[:, :3], values[:, 3:4], values[:, 4:]
+    rows, incoming = x.flatten(1), values.flatten(1)[:, :24]
+    cases = [
+        (fused.rotate, (x, cos, sin), _plain_rotate(x, cos, sin)),
+        (functools.partial(fused.rotate, back=True), (x, cos, sin), _plain_rotate(x, cos, -sin)),
+        (fused.swiglu, (rows,), _plain_swiglu(rows)),
+        (fused.swiglu_slope, (rows, incoming), _plain_swiglu_slope(rows, incoming)),
+    ]
+    try:
+        results = [(kernel(*(x.to(device) for x in inputs)).cpu(), plain) for kernel, inputs, plain in cases]
+        if all(torch.allclose(ours, plain, rtol=0.02, atol=0.02) for ours, plain in results):
+            return True
+        problem = "their results are wrong"
+    except RuntimeError as error:
+        problem = str(error).strip().rpartition("\n")[2]
+    warn(f"running without fused rotary and SwiGLU kernels, which is a little slower: {problem}")
+    return False

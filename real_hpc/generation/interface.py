@@ -1,0 +1,51 @@
+"""What the rest of the program knows of generation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from real_hpc.generation.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    """Requests with equal prompts share the prompt's cache."""
+    key: int
+    """Seeds the sampling noise, together with the position in the response."""
+    response: tuple[int, ...] = ()
+    """Tokens that the response already has, from any source. They count toward its limit."""
+
+
+class Completion(NamedTuple):
+    """The newly sampled tokens, with the stop token if there is one."""
+
+    tokens: Sequence[int]
+    logprobs: Sequence[float]
+
+
+class Generator(Protocol):
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+        """All ranks of a replica call this with the same requests, and all get the result."""
+
+
+def generate_groups(
+    generator: Generator, prompt: Tensor, keys: Tensor, settings: Sampling
+) -> tuple[Tensor, Tensor]:
+    """From prompts [prompts, tokens] and keys [prompts, responses] to padded ids and log-probabilities."""
+    prompts = [tuple(row[row >= 0].tolist()) for row in prompt.cpu()]
+    requests = [Request(ids, key) for ids, group in zip(prompts, keys.tolist()) for key in group]
+    response = np.full((len(requests), settings.max_new_tokens), -1, dtype=np.int64)
+    logprobs = np.zeros(response.shape, dtype=np.float32)
+    for row, completion in enumerate(generator.generate(requests, settings)):
+        response[row, : len(completion.tokens)] = completion.tokens
+        logprobs[row, : len(completion.tokens)] = completion.logprobs
+    size = (*keys.shape, settings.max_new_tokens)
+    return (
+        torch.from_numpy(response).view(size).to(prompt.device),
+        torch.from_numpy(logprobs).view(size).to(prompt.device),
+    )

@@ -1,0 +1,76 @@
+"""One stage's pages of keys and values, and the attention that writes and reads them."""
+
+import torch
+from torch import Tensor
+
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.decode_attention import decode_attention
+from real_hpc.backend.device import upload
+from real_hpc.generation.work import Copy, Span
+from real_hpc.models.layers import Attend
+from real_hpc.models.stage import Stage
+
+
+class KVCache:
+    def __init__(self, stage: Stage, pages: int, page_tokens: int) -> None:
+        self._stage, self._page_tokens = stage, page_tokens
+        heads = stage.shape.kv_heads // stage.group.size()
+        size = (len(stage.layer_numbers), 2, pages, page_tokens, heads, stage.shape.head_dim)
+        # Zeros, because a masked NaN would still spread through the attention.
+        self._memory = torch.zeros(size, device=stage.device, dtype=stage.dtype)
+        self._pages = dict(zip(stage.layer_numbers, self._memory))
+        # A slot is one token's place: [keys and values][slots, heads, head_dim].
+        self._slots = {layer: pages.flatten(1, 2).unbind() for layer, pages in self._pages.items()}
+
+    def copy(self, work: Copy) -> None:
+        self._memory[:, :, work.target, : work.tokens].copy_(self._memory[:, :, work.source, : work.tokens])
+
+    def _write(self, layer: int, slots: Tensor, k: Tensor, v: Tensor) -> None:
+        for stored, new in zip(self._slots[layer], (k, v)):
+            stored.index_copy_(0, slots, new)
+
+    def _slots_of(self, pages: list[int], positions: range) -> Tensor:
+        at = torch.arange(positions.start, positions.stop)
+        return torch.tensor(pages)[at // self._page_tokens] * self._page_tokens + at % self._page_tokens
+
+    def prefill(self, spans: list[Span]) -> Attend:
+        """Attention for the spans' tokens, packed. What a sequence has cached is gathered behind them."""
+        stage, segments = self._stage, []
+        own_start, earlier_start = 0, sum(len(span.positions) for span in spans)
+        for _, positions in spans:
+            own = range(own_start, own_start + len(positions))
+            segments.append(Segment(own, range(earlier_start, earlier_start + positions.start)))
+            own_start, earlier_start = own.stop, earlier_start + positions.start
+        kernel = packed_attention(segments, stage.shape.head_dim, stage.device, stage.dtype)
+        slots = upload(torch.cat([self._slots_of(each.pages, at) for each, at in spans]), stage.device)
+        earlier = upload(
+            torch.cat([self._slots_of(each.pages, range(at.start)) for each, at in spans]), stage.device
+        )
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self._write(layer, slots, k, v)
+            if len(earlier):
+                k, v = (
+                    torch.cat([new, stored.index_select(0, earlier)])
+                    for stored, new in zip(self._slots[layer], (k, v))
+                )
+            return kernel(q, k, v, stage.shape.window(layer))
+
+        return attend
+
+    def decode(self, table: Tensor, positions: Tensor) -> Attend:
+        """Attention for one new token per row. `table` [rows, pages] lists each row's pages."""
+        stage, page_tokens = self._stage, self._page_tokens
+        pages = table.gather(1, (positions // page_tokens)[:, None])[:, 0]
+        slots = torch.add(positions % page_tokens, pages, alpha=page_tokens)
+        lengths = (positions + 1).int()
+        kernels = {
+            window: decode_attention(table, lengths, window, self._memory[0])
+            for window in dict.fromkeys(map(stage.shape.window, stage.layer_numbers))
+        }
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self._write(layer, slots, k, v)
+            return kernels[stage.shape.window(layer)](q, self._pages[layer])
+
+        return attend

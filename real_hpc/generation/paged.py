@@ -1,0 +1,118 @@
+"""The generator: one replica's ranks play the scheduler's work, with a lane per pipeline stage."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.backend.collectives import exchange
+from real_hpc.backend.linear import packed_weights
+from real_hpc.engine.groups import Groups
+from real_hpc.generation.interface import Completion, Request
+from real_hpc.generation.runner import Burst, Runner
+from real_hpc.generation.sampling import Sampling
+from real_hpc.generation.scheduler import Scheduler
+from real_hpc.generation.work import Copy, Decode, Prefill, Work
+from real_hpc.models.stage import Stage
+from real_hpc.paging import MOST_ROWS, Paging, paging_for
+
+
+@dataclass
+class _Lane:
+    number: int
+    queue: deque[Work] = field(default_factory=deque)
+    burst: Burst | None = None
+
+
+class PagedGenerator:
+    def __init__(self, stage: Stage, groups: Groups, cache_tokens: int, paging: Paging | None = None) -> None:
+        self._stage, self._groups, self._cache_tokens = stage, groups, cache_tokens
+        self._paging = paging or paging_for(on_cpu=stage.device.type == "cpu")
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:
+        if not requests:
+            return []
+        paging, limit, lanes = self._paging, settings.max_new_tokens, self._groups.layout.pp
+        groups = Counter(request.prompt for request in requests)
+        row_pages = paging.pages_for_group(max(map(len, groups)), 1, limit)
+        # A group that is split between two lanes may cache its prompt in both.
+        useful = sum(paging.pages_for_group(len(prompt), size, limit) for prompt, size in groups.items())
+        useful += (lanes - 1) * (max(map(len, groups)) // paging.page_tokens)
+        pages = max(row_pages, min(useful, paging.pages_for(self._cache_tokens)))
+        scheduler = Scheduler(requests, settings, paging, pages, lanes)
+        most_rows = min(MOST_ROWS, -(-len(requests) // lanes))
+        with packed_weights(self._stage.matrices()):
+            self._circulate(scheduler, Runner(self._stage, settings, paging, pages, row_pages, most_rows))
+        return scheduler.completions()
+
+    def _circulate(self, scheduler: Scheduler, runner: Runner) -> None:
+        """Every stage visits the lanes in turn, one pass per visit, and one visit behind the stage before.
+
+        Sampled tokens go from the last stage around the ring. They travel ahead of the hidden states,
+        because a stage must schedule with them before it knows how many hidden states will come.
+        """
+        stage, stages = self._stage, self._groups.layout.pp
+        sampled = hidden = None  # for the next stage, from the previous visit
+        for lane in itertools.cycle([_Lane(number) for number in range(stages)]):
+            burst = None if stage.last else lane.burst
+            received = self._pass_on(
+                sampled, None if burst is None else (len(burst.tokens), 2), torch.float64
+            )
+            if scheduler.finished:
+                return
+            if burst is not None and received is not None:
+                burst.advance(received)
+            sampled = received if self._groups.place.pp < stages - 2 else None
+
+            work = self._next_pass(lane, scheduler, runner)
+            rows = 0 if work is None else work.tokens if isinstance(work, Prefill) else len(work.tokens)
+            size = (rows, stage.shape.hidden) if rows and not stage.first else None
+            hidden = self._pass_on(hidden, size, stage.dtype)
+            if isinstance(work, Prefill):
+                hidden = runner.prefill(work, hidden)
+            elif work is not None:
+                hidden = runner.decode(work, hidden)
+                if stage.last:
+                    work.advance(hidden)
+                    sampled = hidden if stages > 1 else None
+            if stage.last:
+                hidden = None
+
+    @staticmethod
+    def _next_pass(lane: _Lane, scheduler: Scheduler, runner: Runner) -> Prefill | Burst | None:
+        if lane.burst is not None:
+            if not lane.burst.complete:
+                return lane.burst
+            scheduler.record(lane.number, *lane.burst.result())
+            lane.burst = None
+        if not lane.queue:
+            lane.queue.extend(scheduler.schedule(lane.number))
+        while lane.queue:
+            match work := lane.queue.popleft():
+                case Copy():
+                    runner.cache.copy(work)
+                case Prefill():
+                    return work
+                case Decode():
+                    lane.burst = runner.start(work)
+        return lane.burst
+
+    def _pass_on(
+        self, outgoing: Tensor | None, size: tuple[int, int] | None, dtype: torch.dtype
+    ) -> Tensor | None:
+        """Send to the next stage and receive from the previous one, in one paired exchange."""
+        groups = self._groups
+        incoming = None if size is None else torch.empty(size, dtype=dtype, device=self._stage.device)
+        exchange(
+            [
+                dist.P2POp(operation, tensor, groups.stage_rank(groups.place.pp + direction), groups.pp)
+                for operation, tensor, direction in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
+                if tensor is not None
+            ]
+        )
+        return incoming

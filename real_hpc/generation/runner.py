@@ -1,0 +1,100 @@
+"""Runs the scheduler's work on one stage of the model."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from real_hpc.backend.device import upload
+from real_hpc.backend.replay import step_runner
+from real_hpc.generation.kv_cache import KVCache
+from real_hpc.generation.sampling import Sampling, sample
+from real_hpc.generation.work import Decode, Prefill
+from real_hpc.models.stage import Stage
+from real_hpc.paging import SAMPLED_ROWS, Paging
+
+
+@dataclass
+class Burst:
+    """The device's side of a Decode. Its steps run without a wait for the device. Rows may be padded."""
+
+    work: Decode
+    tokens: Tensor
+    positions: Tensor
+    table: Tensor
+    """[rows, pages]: each row's pages."""
+    keys: Tensor
+    prompt_lengths: Tensor
+    sampled: list[Tensor] = field(default_factory=list)
+    """Per step, [rows, (token, log-probability)] in float64, which holds both exactly."""
+
+    def advance(self, sampled: Tensor) -> None:
+        self.sampled.append(sampled)
+        if not self.complete:
+            self.tokens, self.positions = sampled[:, 0].long(), self.positions + 1
+
+    @property
+    def complete(self) -> bool:
+        return len(self.sampled) == self.work.steps
+
+    def result(self) -> tuple[list[list[int]], list[list[float]]]:
+        """Tokens and log-probabilities [sequences, steps]. This waits for the device."""
+        tokens, logprobs = torch.stack(self.sampled, 1).cpu()[: len(self.work.sequences)].unbind(2)
+        return tokens.long().tolist(), logprobs.tolist()
+
+
+class Runner:
+    def __init__(
+        self, stage: Stage, settings: Sampling, paging: Paging, pages: int, row_pages: int, most_rows: int
+    ) -> None:
+        """`row_pages` is the most pages that one sequence can hold."""
+        self._stage, self._settings, self._paging, self._row_pages = stage, settings, paging, row_pages
+        # Padding rows write to one page past the pool.
+        self.cache, self._spare_page = KVCache(stage, pages + 1, paging.page_tokens), pages
+        self._run_step = step_runner(stage.device, stage.group, paging.bucket(most_rows))
+
+    def prefill(self, work: Prefill, hidden: Tensor | None) -> Tensor:
+        """`hidden` is the previous stage's output, and None on the first stage."""
+        stage = self._stage
+        positions = upload(torch.cat([torch.arange(at.start, at.stop) for _, at in work.spans]), stage.device)
+        if hidden is None:
+            tokens = [token for sequence, at in work.spans for token in sequence.tokens[at.start : at.stop]]
+            hidden = stage.embed(upload(torch.tensor(tokens), stage.device), positions)
+        return stage(hidden, positions, self.cache.prefill(work.spans))
+
+    def start(self, work: Decode) -> Burst:
+        rows = self._paging.bucket(len(work.sequences))
+        table = np.full((rows, self._row_pages), self._spare_page, dtype=np.int32)
+        facts = np.zeros((4, rows), dtype=np.int64)
+        for row, sequence in enumerate(work.sequences):
+            table[row, : len(sequence.pages)] = sequence.pages
+            facts[:, row] = (
+                sequence.tokens[-1],
+                len(sequence.tokens) - 1,
+                sequence.key,
+                sequence.prompt_length,
+            )
+        tokens, positions, keys, prompt_lengths = upload(torch.from_numpy(facts), self._stage.device)
+        pages = upload(torch.from_numpy(table), self._stage.device)
+        return Burst(work, tokens, positions, pages, keys, prompt_lengths)
+
+    def decode(self, burst: Burst, hidden: Tensor | None) -> Tensor:
+        """One step. Returns what was sampled on the last stage, and the hidden states on the others."""
+        x = burst.tokens if hidden is None else hidden
+        return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.prompt_lengths)
+
+    def _step(
+        self, x: Tensor, positions: Tensor, table: Tensor, keys: Tensor, prompt_lengths: Tensor
+    ) -> Tensor:
+        stage = self._stage
+        x = stage.embed(x, positions) if stage.first else x
+        x = stage(x, positions, self.cache.decode(table, positions))
+        if not stage.last:
+            return x
+        parts = (each.split(SAMPLED_ROWS) for each in (x, keys, positions + 1 - prompt_lengths))
+        return torch.cat([self._sample(*part) for part in zip(*parts)])
+
+    def _sample(self, x: Tensor, keys: Tensor, response_positions: Tensor) -> Tensor:
+        tokens, logprobs = sample(self._stage.logits(x), keys, response_positions, self._settings)
+        return torch.stack([tokens.double(), logprobs.double()], 1)

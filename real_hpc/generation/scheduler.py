@@ -1,0 +1,190 @@
+"""Decides which responses decode and which pages they hold.
+
+A waiting response starts as soon as there are pages for it. When the pool runs dry, the youngest
+response pauses and gives up its pages from the end, only as the others need them. It later prefills
+what it lost. Decisions follow from the sampled tokens alone, so every rank of a replica runs its own
+scheduler and all of them agree.
+
+A pipeline keeps one batch per stage in flight. Each is a *lane*, and all lanes share the pool.
+"""
+
+import bisect
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from real_hpc.generation.interface import Completion, Request
+from real_hpc.generation.pages import PagePool
+from real_hpc.generation.sampling import Sampling
+from real_hpc.generation.work import Copy, Decode, Sequence, Span, Work, prefill_chunks
+from real_hpc.paging import MOST_ROWS, Paging
+
+# A response starts only if all can then run some more steps. Otherwise it would often pause at once,
+# and prefill again. But pages that are kept for this stand empty, so short responses look less far ahead.
+LOOKAHEAD_STEPS, LOOKAHEAD_SHARE_OF_LIMIT = 16, 1 / 64
+
+
+@dataclass
+class _Admissions:
+    """What must run before newly admitted sequences can decode, in the order of the fields."""
+
+    copies: list[Copy] = field(default_factory=list)
+    leaders: dict[int, Span] = field(default_factory=dict)
+    """By group: the sequence that prefills a prompt which nobody has cached."""
+    copies_from_leaders: list[Copy] = field(default_factory=list)
+    others: list[Span] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(
+        self, requests: Iterable[Request], settings: Sampling, paging: Paging, pages: int, lanes: int = 1
+    ) -> None:
+        """`pages` must hold the longest request at its full length."""
+        self._paging, self._pool, self._stop_tokens = paging, PagePool(pages), set(settings.stop_tokens)
+        lookahead = min(LOOKAHEAD_STEPS, int(LOOKAHEAD_SHARE_OF_LIMIT * settings.max_new_tokens))
+        self._lookahead = max(lookahead, paging.burst_steps)
+        self._sequences: list[Sequence] = []
+        groups: dict[tuple[int, ...], list[Sequence]] = {}
+        for number, request in enumerate(requests):
+            group, tokens = (
+                groups.setdefault(request.prompt, []),
+                array("i", request.prompt + request.response),
+            )
+            remaining = settings.max_new_tokens - len(request.response)
+            group.append(Sequence(number, request.key, len(request.prompt), tokens, remaining, group))
+            self._sequences.append(group[-1])
+        # Both are sorted, oldest first.
+        self._waiting = [sequence for sequence in self._sequences if sequence.remaining > 0]
+        self._running: list[list[Sequence]] = [[] for _ in range(lanes)]
+        self._paused_with_pages: list[Sequence] = []
+
+    @property
+    def finished(self) -> bool:
+        return not self._waiting and not any(self._running)
+
+    def completions(self) -> list[Completion]:
+        return [
+            Completion(sequence.tokens[len(sequence.tokens) - len(sequence.logprobs) :], sequence.logprobs)
+            for sequence in self._sequences
+        ]
+
+    def schedule(self, lane: int) -> list[Work]:
+        """A lane's work up to and including its next Decode, or nothing. Call `record` when it is done."""
+        running = self._running[lane]
+        self._grow(running)
+        new = self._admit(running)
+        if not running:
+            return []
+        steps = min(self._paging.burst_steps, *(sequence.remaining for sequence in running))
+        return [
+            *new.copies,
+            *prefill_chunks(list(new.leaders.values()), self._paging.prefill_tokens),
+            *new.copies_from_leaders,
+            *prefill_chunks(new.others, self._paging.prefill_tokens),
+            Decode(list(running), steps),
+        ]
+
+    def record(self, lane: int, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
+        """Take the result [sequences, steps] of the lane's Decode."""
+        running = self._running[lane]
+        for sequence, sampled, scores in zip(running, tokens, logprobs):
+            sequence.remaining -= len(sampled)
+            if not self._stop_tokens.isdisjoint(sampled):
+                count = 1 + next(step for step, token in enumerate(sampled) if token in self._stop_tokens)
+                sampled, scores, sequence.remaining = sampled[:count], scores[:count], 0
+            sequence.tokens.extend(sampled)
+            sequence.logprobs.extend(scores)
+            sequence.cached = len(sequence.tokens) - 1
+            if not sequence.remaining:
+                self._truncate(sequence, 0)
+        running[:] = [sequence for sequence in running if sequence.remaining]
+
+    def _pages_after(self, sequence: Sequence, steps: int) -> int:
+        return self._paging.pages_for(len(sequence.tokens) - 1 + min(steps, sequence.remaining))
+
+    def _pages_for_burst(self, sequence: Sequence) -> int:
+        return self._pages_after(sequence, self._paging.burst_steps)
+
+    def _pages_soon_needed(self, sequence: Sequence) -> int:
+        return max(0, self._pages_after(sequence, self._lookahead) - len(sequence.pages))
+
+    def _truncate(self, sequence: Sequence, pages: int) -> None:
+        self._pool.release(sequence.pages[pages:])
+        del sequence.pages[pages:]
+        sequence.cached = min(sequence.cached, pages * self._paging.page_tokens)
+
+    def _evict_page(self, for_sequence: Sequence) -> bool:
+        """Take one page from the youngest paused sequence, if that is younger than the one in need."""
+        paused = self._paused_with_pages
+        if not paused or paused[-1] <= for_sequence:
+            return False
+        self._truncate(paused[-1], len(paused[-1].pages) - 1)
+        if not paused[-1].pages:
+            paused.pop()
+        return True
+
+    def _grow(self, running: list[Sequence]) -> None:
+        """Give each running sequence the pages for another burst, pausing the youngest as needed."""
+        index = 0
+        while index < len(running):
+            sequence = running[index]
+            missing = self._pages_for_burst(sequence) - len(sequence.pages)
+            if missing <= self._pool.free:
+                if missing > 0:
+                    sequence.pages += self._pool.take(missing)
+                index += 1
+            elif not self._evict_page(sequence):
+                youngest = running.pop()
+                bisect.insort(self._waiting, youngest)
+                bisect.insort(self._paused_with_pages, youngest)
+
+    def _admit(self, running: list[Sequence]) -> _Admissions:
+        """Start waiting sequences in order, within this lane's share of the rows and of the free pages."""
+        counts, new = [len(lane) for lane in self._running], _Admissions()
+        most_rows = min(MOST_ROWS, -(-(len(self._waiting) + sum(counts)) // len(counts)))
+        if not self._waiting or len(running) >= most_rows:
+            return new
+        reserved = sum(self._pages_soon_needed(sequence) for lane in self._running for sequence in lane)
+        rivals = sum(count <= len(running) for count in counts)
+        left_for_rivals = max(0, self._pool.free - reserved) * (rivals - 1) // rivals
+        while self._waiting and len(running) < most_rows:
+            sequence = self._waiting[0]
+            donor = self._find_donor(sequence, new)
+            held = (
+                len(sequence.pages) if donor is None else sequence.prompt_length // self._paging.page_tokens
+            )
+            missing = self._pages_after(sequence, self._lookahead) - held
+            if missing <= self._pool.free - reserved - (left_for_rivals if running else 0):
+                self._start(sequence, donor, new)
+                bisect.insort(running, self._waiting.pop(0))
+                reserved += self._pages_soon_needed(sequence)
+            elif any(self._running) or not self._evict_page(sequence):
+                break
+        return new
+
+    def _find_donor(self, sequence: Sequence, new: _Admissions) -> Sequence | None:
+        """Another sequence from which this one can take its prompt's cache, if it lacks that."""
+        prompt = sequence.prompt_length - 1
+        if sequence.cached >= prompt:
+            return None
+        if leader := new.leaders.get(id(sequence.group)):
+            return leader.sequence
+        return next((other for other in sequence.group if other.cached >= prompt), None)
+
+    def _start(self, sequence: Sequence, donor: Sequence | None, new: _Admissions) -> None:
+        if sequence.pages:
+            self._paused_with_pages.remove(sequence)
+        start, page_tokens = sequence.cached, self._paging.page_tokens
+        shared = sequence.prompt_length // page_tokens
+        if donor is not None:
+            self._truncate(sequence, 0)
+            sequence.pages, start = self._pool.share(donor.pages[:shared]), sequence.prompt_length - 1
+        sequence.pages += self._pool.take(self._pages_for_burst(sequence) - len(sequence.pages))
+        if donor is not None and start > shared * page_tokens:
+            copies = new.copies_from_leaders if id(sequence.group) in new.leaders else new.copies
+            copies.append(Copy(donor.pages[shared], sequence.pages[shared], start - shared * page_tokens))
+        span = Span(sequence, range(start, len(sequence.tokens) - 1))
+        if start < sequence.prompt_length - 1:
+            new.leaders[id(sequence.group)] = span
+        else:
+            new.others.append(span)

@@ -1,0 +1,46 @@
+"""Writes safetensors files a bounded piece at a time. The library first copies all to the host."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from real_hpc.shapes import BUCKET_BYTES
+
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+
+class Streamed(NamedTuple):
+    shape: tuple[int, ...]
+    parts: Iterable[Tensor]
+    """Its elements in order, on any device. They are read only when their turn comes."""
+
+
+def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
+    """Returns the file's CRC-32. The file is then on disk, and as readable as its folder."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # so that readers can map the data aligned
+    opening = len(text).to_bytes(8, "little") + text
+    checksum = zlib.crc32(opening)
+    with path.open("wb") as file:
+        file.write(opening)
+        for part in (part for tensor in tensors.values() for part in tensor.parts):
+            for piece in part.flatten().split(BUCKET_BYTES // dtype.itemsize):
+                data = piece.to("cpu", dtype).view(torch.uint8).numpy().data
+                file.write(data)
+                checksum = zlib.crc32(data, checksum)
+        file.flush()
+        os.fsync(file.fileno())
+    path.chmod(path.parent.stat().st_mode & 0o666)
+    return checksum
