@@ -318,9 +318,11 @@ def test_collectives():
 def _faulty_call(device, fault):
     second, x = dist.get_rank() == 1, torch.ones(4, device=device)
     if fault == "unreceived":
-        os.environ["STANDIN_PATIENCE"] = "60" if second else "1"
-        for work in [] if second else dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1)]):
-            work.wait()
+        host_group = dist.new_group(backend="gloo")
+        if not second:
+            os.environ["STANDIN_PATIENCE"] = "1"
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1)])[0].wait()
+        dist.barrier(host_group)  # keeps the second rank alive, and out of NCCL
     elif not second:
         dist.all_reduce(x)
     elif fault == "death":

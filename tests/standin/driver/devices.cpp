@@ -189,9 +189,7 @@ cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) {
 // torch finds most of the driver's functions this way, and insists on some that it never calls.
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
-    CUresult (*unsupported)() = [] {
-        return CUresult(fail(cudaErrorNotSupported, "the stand-in driver lacks this function"));
-    };
+    CUresult (*unsupported)() = [] { return CUDA_ERROR_NOT_SUPPORTED; };
     *function = dlsym(RTLD_DEFAULT, name);
     if (!*function) *function = reinterpret_cast<void*>(unsupported);
     if (result) *result = cudaDriverEntryPointSuccess;
