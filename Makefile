@@ -19,7 +19,7 @@ run: install
 	$(BIN)/real-hpc run $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m 'not cuda' $(ARGS)
 
 # Three equals signs rule out local versions such as +cpu, which leaves the CUDA build.
 $(CUDA_VENV)/installed: setup.cfg
@@ -33,7 +33,7 @@ test-cuda: $(CUDA_VENV)/installed
 	if ! command -v g++ >/dev/null && [ "$$(id -u)" = 0 ]; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ >/dev/null; \
 	fi
-	$$(nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo tests/standin/run) pytest tests/cuda $(ARGS)
+	$$(nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo tests/standin/run) pytest -m cuda $(ARGS)
 
 # mypy and import-linter ignore package_dir, so they read a copy in the installed shape.
 lint: install

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.common import print_table
-from benchmarks.published_runs import FILE, NODE_SIZE, Row, data_sheet, predict
-from real_hpc.estimate.analytic import Constants, HostOverhead, Roofline
+from benchmarks.published_runs import FILE, NODE_SIZE, FusedKernels, Row, data_sheet, predict
+from real_hpc.estimate.analytic import Constants, Roofline
 from real_hpc.files import read_json
 
 # Plausible values, in the order of Constants' fields and then each engine's step and row overhead.
@@ -20,10 +20,10 @@ PRIOR_WEIGHTS = np.array([0.05, 0.1, 0.1, 0.03, 0.05, 0.05, 0.02, 0.02, 0.01, 0.
 COLLECTIVE_WEIGHT = 0.3
 
 
-def unpack(values: np.ndarray) -> tuple[Constants, dict[str, HostOverhead]]:
+def unpack(values: np.ndarray) -> tuple[Constants, dict[str, FusedKernels]]:
     return Constants(*values[:8]), {
-        "vLLM": HostOverhead(*values[8:10]),
-        "TensorRT-LLM": HostOverhead(*values[10:]),
+        "vLLM": FusedKernels(*values[8:10]),
+        "TensorRT-LLM": FusedKernels(*values[10:]),
     }
 
 

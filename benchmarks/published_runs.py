@@ -7,6 +7,7 @@ import argparse
 import functools
 import json
 import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from omegaconf import OmegaConf
 from benchmarks.common import print_table
 from real_hpc.config import HardwareConfig
 from real_hpc.errors import UserError, exit_on_user_error
-from real_hpc.estimate.analytic import CONSTANTS, ENGINES, OUR_OVERHEAD, Constants, HostOverhead, Roofline
+from real_hpc.estimate.analytic import CONSTANTS, Constants, Roofline
 from real_hpc.estimate.cost import ModelCost
+from real_hpc.estimate.kernels import Kernels, Work, widths
 from real_hpc.files import read_json
 from real_hpc.paging import CUDA_PAGING
 from real_hpc.plans.workload import Lengths
@@ -25,6 +27,35 @@ from real_hpc.shapes import ModelShape
 FILE = Path(__file__).with_suffix(".json")
 NODE_SIZE = 8
 Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FusedKernels(Kernels):
+    """The published engines fuse more than ours. Their host's time per decode step and row is fitted."""
+
+    step_seconds: float
+    row_seconds: float
+    launch_seconds = 0.0
+    head_backward_matmuls = 2
+    sampled_rows = math.inf
+
+    def layer_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        queries, keys, ffn, _ = widths(shape, tp)
+        return Work(12, (10 * shape.hidden / tp + 2 * (queries + keys) + 3 * ffn) * size)
+
+    def head_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        return Work(4, 16 * widths(shape, tp)[3])
+
+    def layer_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        return Work(*(2 * each for each in self.layer_forward(shape, tp, size)))
+
+    def head_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        return Work(*(2 * each for each in self.head_forward(shape, tp, size)))
+
+    layer_decode, head_decode = layer_forward, head_forward
+
+
+ENGINES = {"vLLM": FusedKernels(1.82e-3, 7.9e-5), "TensorRT-LLM": FusedKernels(2.19e-4, 5.07e-6)}
 
 
 @functools.cache
@@ -43,14 +74,16 @@ def predict(
     row: Row,
     models: dict[str, Row],
     constants: Constants = CONSTANTS,
-    engines: dict[str, HostOverhead] = ENGINES,
+    engines: dict[str, FusedKernels] = ENGINES,
 ) -> float:
     sizes = {
         key: models[row["model"]][key] for key in ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab")
     }
     sizes["layers"] = row.get("layers") or sizes["layers"]
     shape = ModelShape("llama", **sizes, head_dim=sizes["hidden"] // sizes["heads"], max_positions=0)
-    roofline = Roofline(data_sheet(row["gpu"]), 2, constants, engines.get(engine_of(row) or "", OUR_OVERHEAD))
+    roofline = Roofline(
+        data_sheet(row["gpu"]), 2, constants, engines.get(engine_of(row) or "", ENGINES["TensorRT-LLM"])
+    )
     tp, pp, dp, cp = (row.get(key) or 1 for key in ("tp", "pp", "dp", "cp"))
     prompt, response = (0, row["seq_len"]) if row["kind"] == "train" else (row["prompt_len"], row["gen_len"])
     curves = roofline.model_curves(shape, tp), roofline.device_curves(NODE_SIZE)

@@ -1,11 +1,42 @@
-"""`real-hpc doctor`'s check of the collectives that the engine uses, on every rank of a job."""
+"""`real-hpc doctor`'s check of the engine's collectives and kernels, on every rank of a job."""
 
+import contextlib
+import io
 import sys
+from typing import TYPE_CHECKING, Any
 
 from real_hpc.errors import UserError
+from real_hpc.files import write_json
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.supervisor import recorded_failures
+
+if TYPE_CHECKING:
+    import torch
+
+
+def _try_bfloat16(device: "torch.device", node_size: int) -> dict[str, Any]:
+    """With tp=2 where it can be, so that the graphs hold collectives. Each slower fallback warns."""
+    import torch.distributed as dist
+
+    from real_hpc.backend.device import check_device_supports
+    from real_hpc.engine.groups import GroupFactory
+    from real_hpc.profiling.self_check import check_bfloat16
+    from real_hpc.sharding import Layout
+
+    tp = 2 - node_size % 2
+    factory, replicas = GroupFactory(device), range(0, dist.get_world_size(), tp)
+    [groups] = filter(None, [factory.groups(Layout(first, 1, tp, 1)) for first in replicas])
+    try:
+        check_device_supports(device.type, "bfloat16")
+    except UserError as error:
+        return {"unsupported": str(error)}
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        found = check_bfloat16(groups, device)
+    return {
+        "found": found,
+        "warnings": [line for line in said.getvalue().splitlines() if line.startswith("warning:")],
+    }
 
 
 def main(folder: RunFolder) -> None:
@@ -42,6 +73,7 @@ def main(folder: RunFolder) -> None:
         }
         if wrong := [name for name, right in checks.items() if not right]:
             raise UserError(f"wrong results from {', '.join(wrong)}")
+        write_json(folder.state / f"bfloat16-{rank}.json", _try_bfloat16(device, config.cluster.node_size))
         barrier(device)
 
 

@@ -144,6 +144,19 @@ def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
         raise
 
 
+def _describe_kernels(config: Config, folder: RunFolder) -> str:
+    reports = [read_json(folder.state / f"bfloat16-{rank}.json") for rank in range(config.cluster.world_size)]
+    if problem := next((report["unsupported"] for report in reports if "unsupported" in report), None):
+        if config.dtype == "bfloat16":
+            raise UserError(problem)
+        return "this GPU has no bfloat16"
+    warnings = dict.fromkeys(line for report in reports for line in report["warnings"])
+    graphs = config.cluster.device == "cuda" and not any("graphs" in line for line in warnings)
+    return "\n        ".join(
+        [f"bfloat16 has {reports[0]['found']}" + "; decode graphs work" * graphs, *warnings]
+    )
+
+
 def _short_job(config: Config) -> str:
     config.algorithm.name = "doctor"
     with new_folders([Point("", config)]) as (root, _):
@@ -170,8 +183,11 @@ def _short_job(config: Config) -> str:
             f"two plans disagree (same tokens: {tokens[0] == tokens[1]}, weights apart by {gap:.2g}); "
             f"see {root}"
         )
+    kernels = _describe_kernels(config, first)
     shutil.rmtree(root)
-    return f"the folder is shared, collectives work, and two plans agree (weights within {gap:.1g})"
+    return (
+        f"the folder is shared, collectives work, and two plans agree (weights within {gap:.1g}); {kernels}"
+    )
 
 
 def doctor(config: Config) -> int:

@@ -89,6 +89,6 @@ def block_rows(width: int, *, on_cpu: bool) -> int:
     return max(1, (2**17 if on_cpu else 2**24) // width)
 
 
-def logit_rows(vocab: int) -> int:
-    """How many rows of logits exist at once."""
-    return max(1, 2**26 // vocab)
+def logit_rows(vocab: int, *, on_cpu: bool) -> int:
+    """How many rows of logits exist at once. With fewer, a GPU would wait on the head's float32 gradient."""
+    return max(1, (2**26 if on_cpu else 2**27) // vocab)

@@ -19,7 +19,7 @@ logging.set_verbosity_error()
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
 
 
-@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()])
 def device(request):
     return request.param
 

@@ -20,6 +20,9 @@ from real_hpc.backend.device import claim_device, collective_backend
 from real_hpc.jobs import execute
 from real_hpc.run_folder import RunFolder
 
+# Megatron's imports ask whether CUDA is available. Asked the usual way, that would keep the fork server's
+# children from using it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [

@@ -51,7 +51,9 @@ def device_memory_bytes(kind: str, ranks_on_host: int) -> int:
 
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        free, total = torch.cuda.mem_get_info(device)
+        beside_torch = total - free - torch.cuda.memory_reserved(device)  # the context and NCCL
+        return torch.cuda.max_memory_reserved(device) + beside_torch
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 

@@ -1,20 +1,22 @@
-"""A profile from a data sheet: a roofline with a few constants fitted to other engines' published runs.
+"""A profile from a data sheet: a roofline over our engine's counted kernels and bytes.
 
-`python -m benchmarks.calibrate` fits them; docs/planning.md gives the sources and the errors.
+How close a GPU comes to its data sheet is a few constants, which `python -m benchmarks.calibrate`
+fits to other engines' published runs. docs/benchmarks.md gives the sources and the errors.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from real_hpc.config import HardwareConfig
+from real_hpc.estimate.kernels import OUR_KERNELS, Kernels, Work, widths
 from real_hpc.estimate.profile import Curve, Curves, Numbers, Profile
 from real_hpc.plans.workload import Workload, divisors
 from real_hpc.shapes import ExternalModel, ModelShape
 from real_hpc.sharding import count_elements, layer_parameters
 
-KERNELS_PER_LAYER = 12
 SIZES = 2.0 ** np.arange(41)
 
 
@@ -30,18 +32,7 @@ class Constants:
     send_seconds: float = 7.77e-6
 
 
-@dataclass(frozen=True)
-class HostOverhead:
-    """What an engine's host code adds to each decode step."""
-
-    step_seconds: float = 0.0
-    row_seconds: float = 0.0
-
-
 CONSTANTS = Constants()
-ENGINES = {"vLLM": HostOverhead(1.82e-3, 7.9e-5), "TensorRT-LLM": HostOverhead(2.19e-4, 5.07e-6)}
-# Ours replays a captured step with no host work for each row, which is closer to TensorRT-LLM.
-OUR_OVERHEAD = ENGINES["TensorRT-LLM"]
 
 
 def _curve(seconds: Callable[[Numbers], Numbers], power: int = 1) -> Curve:
@@ -53,7 +44,7 @@ class Roofline:
     hardware: HardwareConfig
     dtype_bytes: int = 2
     constants: Constants = CONSTANTS
-    overhead: HostOverhead = OUR_OVERHEAD
+    kernels: Kernels = OUR_KERNELS
 
     @property
     def peak_flops(self) -> float:
@@ -67,42 +58,50 @@ class Roofline:
         compute = 2 * rows * weights / (self.peak_flops * self.constants.matmul_efficiency)
         return np.maximum(compute, self.stream(weights * self.dtype_bytes))
 
-    def model_curves(self, shape: ModelShape, tp: int) -> Curves:
-        size, kernel = self.dtype_bytes, self.constants.kernel_seconds
-        weights = count_elements(layer_parameters(shape, 0), tp)
-        queries, keys = shape.heads * shape.head_dim / tp, shape.kv_heads * shape.head_dim / tp
-        vocab = shape.vocab / tp if shape.head == "lm" else 1
-        # Norms, residuals, rotary and the activation, each read and written once.
-        elementwise_bytes = (10 * shape.hidden / tp + 2 * (queries + keys) + 3 * shape.ffn / tp) * size
+    def _beside_matmuls(self, work: Work, rows: Numbers) -> Numbers:
+        return self.stream(rows * work.row_bytes) + work.kernels * self.constants.kernel_seconds
 
-        def layer(rows: Numbers) -> Numbers:
-            return (
-                self.matmul(rows, weights)
-                + self.stream(rows * elementwise_bytes)
-                + KERNELS_PER_LAYER * kernel
-            )
+    def _eager(self, work: Work, matmuls: Callable[[Numbers], Numbers]) -> Curve:
+        """Outside a graph, a small pass is as slow as the host that launches it."""
+        launching = work.kernels * self.kernels.launch_seconds
+        return _curve(lambda rows: np.maximum(launching, matmuls(rows) + self._beside_matmuls(work, rows)))
+
+    def model_curves(self, shape: ModelShape, tp: int) -> Curves:
+        size, kernel, engine = self.dtype_bytes, self.constants.kernel_seconds, self.kernels
+        queries, keys, _, vocab = widths(shape, tp)
+        weights = count_elements(layer_parameters(shape, 0), tp)
+        layer = functools.partial(self.matmul, weights=weights)
+        head = functools.partial(self.matmul, weights=vocab * shape.hidden)
 
         def attention(length: Numbers) -> Numbers:
             return 2 * length**2 * queries / (self.peak_flops * self.constants.attention_efficiency)
 
-        def head(rows: Numbers) -> Numbers:
-            return self.matmul(rows, vocab * shape.hidden) + self.stream(rows * vocab * 16) + 4 * kernel
-
         def decode_ends(rows: Numbers) -> Numbers:
-            return head(rows) + self.overhead.step_seconds + rows * self.overhead.row_seconds
+            parts = np.maximum(1, rows / engine.sampled_rows)
+            part = head(rows / parts) + self._beside_matmuls(
+                engine.head_decode(shape, tp, size), rows / parts
+            )
+            return parts * part + engine.step_seconds + rows * engine.row_seconds
 
         return {
-            "layer_forward": _curve(layer),
+            "layer_forward": self._eager(engine.layer_forward(shape, tp, size), layer),
             # Two matmuls for each forward one, and a pass over the float32 gradient total.
-            "layer_backward": _curve(lambda rows: 2 * layer(rows) + self.stream(8 * weights)),
+            "layer_backward": self._eager(
+                engine.layer_backward(shape, tp, size),
+                lambda rows: 2 * layer(rows) + self.stream(8 * weights),
+            ),
             "attention_forward": _curve(attention, power=2),
             "attention_backward": _curve(lambda length: 2.5 * attention(length), power=2),
-            "layer_decode": _curve(layer),
+            "layer_decode": _curve(
+                lambda rows: layer(rows) + self._beside_matmuls(engine.layer_decode(shape, tp, size), rows)
+            ),
             "attention_decode": _curve(lambda tokens: self.stream(tokens * 2 * keys * size)),
             "embed_forward": _curve(lambda rows: kernel + self.stream(rows * shape.hidden * 2 * size)),
             "embed_backward": _curve(lambda rows: kernel + self.stream(rows * shape.hidden * 12)),
-            "head_forward": _curve(head),
-            "head_backward": _curve(lambda rows: 2 * head(rows)),
+            "head_forward": self._eager(engine.head_forward(shape, tp, size), head),
+            "head_backward": self._eager(
+                engine.head_backward(shape, tp, size), lambda rows: engine.head_backward_matmuls * head(rows)
+            ),
             "head_decode": _curve(decode_ends),
         }
 

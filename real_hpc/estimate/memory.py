@@ -25,6 +25,10 @@ from real_hpc.sharding import stage_elements, stage_layers
 
 # Covers alignment, index tensors and other small things that have no term of their own.
 MARGIN = 1.02
+GAP_FACTOR = 1.35
+"""A pass's temporaries leave gaps as they come and go, so CUDA's allocator reserves this much more."""
+WORKSPACE_BYTES = 2**27
+"""cuBLAS's workspaces, one per stream and thread."""
 
 
 class CallMemory(NamedTuple):
@@ -69,6 +73,7 @@ def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory
         saved = (8 if size == 4 else 12) / strategy.dp
         state = 4 + saved
     # The stage with the most weights need not be the one with the most activations.
+    data = data + WORKSPACE_BYTES * (not workload.on_cpu)
     total = np.max([held * (size + state) + stage for held, stage in zip(elements, active)], axis=0)
     most = elements.max() * MARGIN
     return CallMemory(
@@ -91,6 +96,10 @@ class _ModelMemory:
     @property
     def _flash(self) -> bool:
         return not self.on_cpu and flash_takes(self.shape.head_dim, self.size)
+
+    @property
+    def _gaps(self) -> float:
+        return 1.0 if self.on_cpu else GAP_FACTOR
 
     @property
     def _attended_keys(self) -> float:
@@ -133,6 +142,8 @@ class _ModelMemory:
             * (response if shared else prompt + response)
             * (prompt + response)
         )
+        # On CUDA, what a mask is made from stays reserved.
+        masks = masks * (1 if self.on_cpu else 3)
         return tokens, keys, (masks + 2 * tokens * self.shape.head_dim) * self.size + 64 * keys
 
     def _forward(self, tokens: Numbers, keys: Numbers) -> Numbers:
@@ -147,7 +158,9 @@ class _ModelMemory:
 
     def _logits(self, prompts: Numbers) -> Numbers:
         """Bytes of the largest chunk of logits, and of three float32 blocks of it."""
-        rows = np.minimum(prompts * self.responses * self.lengths.max_response, logit_rows(self._vocab))
+        rows = np.minimum(
+            prompts * self.responses * self.lengths.max_response, logit_rows(self._vocab, on_cpu=self.on_cpu)
+        )
         widened = np.minimum(rows, block_rows(self._vocab, on_cpu=self.on_cpu))
         return (rows * self.size + widened * 12) * self._vocab * (self.shape.head == "lm")
 
@@ -157,8 +170,8 @@ class _ModelMemory:
         layer = self._forward(tokens, keys)
         head = 3 * hidden + self._logits(prompts)
         # Megatron keeps the previous micro-batch's output until the next is done.
-        return [shared + layer + hidden] * (self.pp - 1) + [
-            shared + np.maximum(layer, head + hidden * (self.pp > 1))
+        return [shared + self._gaps * (layer + hidden)] * (self.pp - 1) + [
+            shared + self._gaps * np.maximum(layer, head + hidden * (self.pp > 1))
         ]
 
     def train(self, prompts: Numbers, count: Numbers, recompute: Numbers) -> list[Numbers]:
@@ -197,7 +210,7 @@ class _ModelMemory:
             passing = np.maximum(backward, head) if number == self.pp - 1 else backward
             stages.append(
                 alive * (len(layers) * kept + shared + own * (self.pp > 1))
-                + passing
+                + self._gaps * passing
                 + 2 * own * (self.pp > 1)
             )
         return stages
@@ -230,5 +243,6 @@ class _ModelMemory:
         for number, layers in enumerate(stage_layers(shape, self.pp)):
             step = np.maximum(decode, sampling) if number == self.pp - 1 else decode
             # The graphs keep a step's memory to themselves, while prefills and first steps run beside them.
-            stages.append(len(layers) * layer_cache + np.maximum(prefill, step) + step * (not self.on_cpu))
+            passing = np.maximum(prefill, step) + step * (not self.on_cpu)
+            stages.append(len(layers) * layer_cache + self._gaps * passing)
         return stages

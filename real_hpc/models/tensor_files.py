@@ -37,7 +37,8 @@ def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) 
         file.write(opening)
         for part in (part for tensor in tensors.values() for part in tensor.parts):
             for piece in part.flatten().split(BUCKET_BYTES // dtype.itemsize):
-                data = piece.to("cpu", dtype).view(torch.uint8).numpy().data
+                # A copy, because memory that NumPy has seen cannot be offloaded.
+                data = piece.to("cpu", dtype, copy=True).view(torch.uint8).numpy().data
                 file.write(data)
                 checksum = zlib.crc32(data, checksum)
         file.flush()

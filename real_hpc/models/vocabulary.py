@@ -50,7 +50,7 @@ class LogProbs(torch.autograd.Function):
         columns, own = _own_ids(targets, span)
         # Both at the target, or at a stand-in column where another rank holds the target.
         logit, logprob = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
-        chunks, logits = _slices(len(hidden), logit_rows(len(weight))), None
+        chunks, logits = _slices(len(hidden), logit_rows(len(weight), on_cpu=weight.is_cpu)), None
         for at in chunks:
             del logits
             logits = _logits(hidden[at], weight[: len(span)])
@@ -74,7 +74,7 @@ class LogProbs(torch.autograd.Function):
         weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
         at_all, at_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
         hidden_gradient = torch.empty_like(hidden)
-        for at in _slices(len(hidden), logit_rows(len(ctx.weight))):
+        for at in _slices(len(hidden), logit_rows(len(ctx.weight), on_cpu=weight.is_cpu)):
             # The logits' gradient takes their place.
             slope = _logits(hidden[at], weight) if kept is None else kept
             for block in _blocks(slope):

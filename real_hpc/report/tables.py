@@ -85,8 +85,8 @@ def profile_note(basis: str, device: str) -> str:
     if basis == "measured":
         return f"Times rest on a measured profile of {device}."
     return (
-        f"Times rest on an analytic profile of {device}, calibrated on other engines' published runs, "
-        "not on ours."
+        f"Times rest on an analytic profile of {device}, which counts our kernels but is calibrated on "
+        "other engines' published runs, not on ours."
     )
 
 

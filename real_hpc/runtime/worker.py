@@ -69,17 +69,20 @@ class Worker:
                     if any(rank in layout.ranks for layout in layouts):
                         doing.set(f"{step.label}, iteration {current.iteration}")
                         start = time.time()
-                        result = self._take(step, current)
+                        result = self.take(step, current)
                         if rank == layouts[0].first_rank:
                             synchronize(self._device)
                             channel.report({"step": number, "start": start, "end": time.time(), **result})
-                self._outputs, self._received = {}, {}
+                self.forget_round()
             doing.set("the wait for orders")
         if self._scorer:
             self._scorer.close()
         return order
 
-    def _take(self, step: Step, current: Round) -> dict[str, Any]:
+    def forget_round(self) -> None:
+        self._outputs, self._received = {}, {}
+
+    def take(self, step: Step, current: Round) -> dict[str, Any]:
         model = self._models[self._experiment.graph.calls[step.call].model]
         layout = self._plan[step.call].layout
         if step.kind in ("call", "reallocate", "onload"):

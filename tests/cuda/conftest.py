@@ -7,18 +7,14 @@ import torch
 
 from tests import standin
 
-# Megatron's imports ask whether CUDA is available. Asked the usual way, that would keep the fork server's
-# children from using it.
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-
 if not torch.cuda.is_available():
     if os.environ.get("REQUIRE_CUDA"):
         raise RuntimeError(f"REQUIRE_CUDA is set, but torch {torch.__version__} finds no CUDA device")
     collect_ignore_glob = ["test_*.py"]
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "standin_only: needs the stand-in driver, and is skipped on a GPU")
+def pytest_itemcollected(item):
+    item.add_marker("cuda")
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,151 @@
+"""Searched 8B plans on eight stand-in GPUs, at full size: the memory estimates against the peaks.
+
+STANDIN_CHARGE=1 STANDIN_VALUE_LIMIT=4194304 tests/standin/run .venv-cuda/bin/python -m benchmarks.full_size
+
+Real workers take every step of three iterations and of a save, on torch's real allocator. The driver
+charges the CUDA context and NCCL at their published sizes. Large tensors have no values, and work that
+only repeats is left out; see shortcuts.py.
+"""
+
+import argparse
+import multiprocessing.connection
+import os
+import resource
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.common import planned_experiment, prepared_run, print_table
+from benchmarks.shortcuts import first_of_each, long_bursts
+from real_hpc.estimate.host import DRIVER_BYTES
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json, write_json
+from real_hpc.launchers.plan_only import profile_to_plan_with
+from real_hpc.plans.plan import read_plan
+from real_hpc.plans.steps import compile_steps, save_steps
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.call import Round
+from real_hpc.runtime.control import barrier, join_ranks
+from real_hpc.runtime.worker import Worker
+from real_hpc.search.planner import make_plan
+from tests import standin
+
+GIB, RANKS, ITERATIONS, MINIBATCHES, MINUTES = 2**30, 8, 3, 8, 20
+CASES = {
+    "PPO, 512 x 2,048": "llama3_8b algorithm=ppo batch_size=512 context_length=2048",
+    "PPO, 128 x 8,192": "llama3_8b algorithm=ppo batch_size=128 context_length=8192",
+    "PPO, 256 x 4,096, 128 GiB of host memory": (
+        "llama3_8b algorithm=ppo batch_size=256 context_length=4096 cluster.execute.memory_gb=128"
+    ),
+    "GRPO, 128 x 8 x 4,096": "llama3_8b algorithm=grpo batch_size=128 context_length=4096",
+    "GRPO, 64 x 16 x 8,192": (
+        "llama3_8b algorithm=grpo batch_size=64 algorithm.group_size=16 context_length=8192"
+    ),
+    "GRPO, Qwen3, 32 x 8 x 16,384": "qwen3_8b algorithm=grpo batch_size=32 context_length=16384",
+}
+
+
+def _work(path: Path, rank: int) -> None:
+    experiment = Experiment.load(folder := RunFolder(path))
+    workload, attempt = experiment.workload, Attempt(folder, "execute", "job", "0", rank, rank, RANKS, True)
+    attempt.directory.mkdir(parents=True, exist_ok=True)
+    plan, (device, _store) = read_plan(folder.plan, workload), join_ranks(attempt, experiment.config)
+    with long_bursts(), first_of_each(MINIBATCHES):
+        worker, peaks = Worker(experiment, plan, attempt, device, None), {}
+        opened = standin.counters()
+        for iteration in range(1, ITERATIONS + 1):
+            current = Round(iteration, "train", experiment.batch_positions(iteration))
+            for step in compile_steps(workload, plan) + save_steps(workload, plan) * (
+                iteration == ITERATIONS
+            ):
+                if any(rank in layout.ranks for layout in step.layouts(plan)):
+                    worker.take(step, current)
+                    peaks[step.label] = max(peaks.get(step.label, 0), torch.cuda.max_memory_reserved())
+                    torch.cuda.reset_peak_memory_stats()
+            worker.forget_round()
+    barrier(device)
+    end, resident = standin.counters(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    figures = {
+        "device": end.peak_device_bytes,
+        "host": resident + end.peak_pinned_bytes + DRIVER_BYTES,
+        "pinned": end.peak_pinned_bytes,
+        "communicators": len(end.communicator_sizes),
+        "links": end.links,
+        "opened_late": len(end.communicator_sizes)
+        - len(opened.communicator_sizes)
+        + end.links
+        - opened.links,
+        "reserved": peaks,
+    }
+    write_json(path / f"{rank}.json", figures)
+    barrier(device)
+    os._exit(0)
+
+
+def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
+    """The plan's estimate, and each rank's figures."""
+    model, *settings = case.split()
+    overrides = [
+        each
+        for name in ("actor", "critic", "reward")
+        for each in (f"model@{name}={model}", f"{name}.path=null")
+    ]
+    overrides += ["data=synthetic", f"algorithm.minibatches={MINIBATCHES}", "logging.samples=0", *settings]
+    planned = planned_experiment(*overrides, "cluster=dgx_h100", "plan.seconds=5")
+    profile, limit_bytes = profile_to_plan_with(planned), planned.memory_limit_bytes()
+    write_json(scratch / "plan.json", make_plan(planned.config.plan, planned.workload, profile, limit_bytes))
+    local = ["cluster.device=cuda", f"cluster.devices_per_node={RANKS}", f"plan.file={scratch}/plan.json"]
+    with patch(
+        "real_hpc.launchers.prepare.node_memory_bytes", return_value=None
+    ):  # pinned pages stay untouched
+        folder = prepared_run(scratch / "run", overrides + local).folder
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["benchmarks.full_size", "torch._dynamo"])
+    ranks = [context.Process(target=_work, args=(folder.path, rank), daemon=True) for rank in range(RANKS)]
+    for process in ranks:
+        process.start()
+    multiprocessing.connection.wait([process.sentinel for process in ranks], MINUTES * 60)
+    for process in ranks:
+        process.kill()
+    return read_json(scratch / "plan.json"), [
+        read_json(folder.path / f"{rank}.json") for rank in range(RANKS)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", type=int, default=range(len(CASES)), help="case numbers, from 0")
+    parser.add_argument("--calls", action="store_true", help="also print each call's layout and peak")
+    options, rows = parser.parse_args(), []
+    if not (standin.ACTIVE and os.environ.get("STANDIN_CHARGE") and os.environ.get("STANDIN_VALUE_LIMIT")):
+        parser.error("start this with the command at the top of --help")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that the fork server leaves CUDA untouched
+    for label in (list(CASES)[number] for number in options.only):
+        with tempfile.TemporaryDirectory() as scratch:
+            document, ranks = measure(CASES[label], Path(scratch))
+        estimate = document["estimate"]
+        pairs = [
+            (max(rank["device"] for rank in ranks), estimate["peak_memory_bytes"]),
+            (sum(rank["host"] for rank in ranks), estimate["host_memory_bytes"]),
+        ]
+        figures = [
+            each for peak, guess in pairs for each in (peak / GIB, guess / GIB, 100 * (guess / peak - 1))
+        ]
+        counts = [max(rank[key] for rank in ranks) for key in ("communicators", "links", "opened_late")]
+        rows.append([label, *figures, *counts])
+        for name, call in document["calls"].items() if options.calls else ():
+            reserved = max(rank["reserved"].get(name, 0) for rank in ranks) / GIB
+            guess = estimate["calls"][name]["peak_memory_bytes"] / GIB
+            print(
+                f"{name} {list(call.values())}: {reserved:.1f} GiB reserved; {guess:.1f} estimated with NCCL"
+            )
+    header = ["plan", "device GiB", "estimate", "over, %", "host GiB", "estimate", "over, %"]
+    print_table([*header, "communicators", "links", "opened after loading"], rows)
+
+
+if __name__ == "__main__":
+    main()

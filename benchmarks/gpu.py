@@ -1,0 +1,89 @@
+"""The whole GPU check, on one GPU, in under eight minutes. It needs no network, model files or installation.
+
+python -m benchmarks.gpu [--only NAME ...] [--small]
+
+Each check runs in a process of its own, so one that fails or hangs does not stop the rest. The exit
+status is 1 if a check failed. Speeds are reported beside their targets, and never fail.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from real_hpc.processes import kill_group
+
+ROOT = Path(__file__).parent.parent
+# The module that holds each check, and its time limit in seconds. The limits add up to under eight minutes.
+CHECKS = {
+    "float32": ("gpu_numerics", 30),
+    "bfloat16": ("gpu_numerics", 30),
+    "graphs": ("gpu_numerics", 30),
+    "decode": ("gpu_speed", 70),
+    "training": ("gpu_speed", 70),
+    "grpo": ("gpu_run", 240),
+}
+SMALL_SECONDS = 600
+"""The limit with --small, which is for the slow stand-in."""
+
+
+def _run_here(name: str, small: bool) -> None:
+    """A check yields its lines as it goes, so that a late failure loses none."""
+    for line in getattr(import_module(f"benchmarks.{CHECKS[name][0]}"), name)(small):
+        print(json.dumps({"line": line}), flush=True)
+    os._exit(0)
+
+
+def _run_apart(name: str, small: bool) -> bool:
+    command = [sys.executable, "-m", "benchmarks.gpu", "--here", name, *["--small"] * small]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+    began, limit = time.monotonic(), SMALL_SECONDS if small else CHECKS[name][1]
+    process = subprocess.Popen(
+        command,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+    try:
+        output, _ = process.communicate(timeout=limit)
+    except subprocess.TimeoutExpired:
+        kill_group(process.pid)
+        output = process.communicate()[0] + f"\nstopped after {limit} s"
+    finally:
+        kill_group(process.pid)
+    lines = output.splitlines()
+    results = [json.loads(line)["line"] for line in lines if line.startswith('{"line"')]
+    others = [line for line in lines if not line.startswith('{"line"')]
+    shown = others[-15:] if process.returncode else [line for line in others if line.startswith("warning:")]
+    print(f"{'FAILED' if process.returncode else 'ok':7} {name} ({time.monotonic() - began:.0f} s)")
+    print(*(f"        {line}" for line in results + shown), sep="\n", flush=True)
+    return not process.returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS))
+    parser.add_argument("--small", action="store_true", help="tiny shapes, to try this program itself")
+    parser.add_argument("--here", choices=list(CHECKS), help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.here:
+        _run_here(options.here, options.small)
+    import torch
+
+    if not torch.cuda.device_count():
+        parser.error(f"torch {torch.__version__} finds no GPU")
+    print(f"torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
+    if "STANDIN_BUILD" in os.environ:
+        print("This is the stand-in driver. Its times say nothing about a GPU.", flush=True)
+    return int(not all([_run_apart(name, options.small) for name in options.only]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

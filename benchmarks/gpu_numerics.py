@@ -1,0 +1,53 @@
+"""`benchmarks.gpu`'s checks of results, on a small random model."""
+
+import operator
+from collections.abc import Iterator
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+from real_hpc.backend.device import claim_device
+from real_hpc.engine.groups import GroupFactory, Groups
+from real_hpc.profiling.self_check import SmallModel, check_bfloat16, gaps
+from real_hpc.sharding import Layout
+
+
+def one_gpu() -> tuple[Groups, torch.device]:
+    """A single rank never communicates, so its groups serve the CPU as well."""
+    device = claim_device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    return GroupFactory(device).groups(Layout(0, 1, 1, 1)), device
+
+
+def float32(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    ours, cpu = (SmallModel(groups, each, torch.float32) for each in (device, torch.device("cpu")))
+    (response, logprobs), (expected, _) = ours.generate(), cpu.generate()
+    logprob_gap, gradient_gap = gaps(logprobs, ours.score(response), cpu.score(response))
+    same = response.equal(expected)
+    yield (
+        f"{torch.cuda.get_device_name()} against the CPU: {'the same' if same else 'other'} tokens, "
+        f"log-probabilities within {logprob_gap:.1g}, gradients within {gradient_gap:.1g}"
+    )
+    assert same and logprob_gap < 1e-3 and gradient_gap < 1e-3
+
+
+def bfloat16(small: bool) -> Iterator[str]:
+    yield check_bfloat16(*one_gpu())
+
+
+def graphs(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    for dtype in (torch.bfloat16, torch.float32):
+        model, replay = SmallModel(groups, device, dtype), torch.cuda.CUDAGraph.replay
+        with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
+            response, logprobs = model.generate()
+        with patch("real_hpc.generation.runner.step_runner", return_value=operator.call):
+            eager_response, eager_logprobs = model.generate()
+        same, gap = response.equal(eager_response), float((logprobs - eager_logprobs).abs().max())
+        yield (
+            f"{dtype}, {replays.call_count} replays against eager steps: "
+            f"{'the same' if same else 'other'} tokens, log-probabilities within {gap:.1g}"
+        )
+        assert replays.call_count > 8 and same and gap < 1e-3

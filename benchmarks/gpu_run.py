@@ -1,0 +1,54 @@
+"""`benchmarks.gpu`'s real run: profile, search and GRPO iterations, against the plan's estimates."""
+
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.common import planned_run
+from benchmarks.gpu_speed import model_config
+from benchmarks.turns import our_run
+from real_hpc.files import read_json, read_lines
+
+REWARD = (
+    "def odd(completion_ids): return [sum(token % 2 for token in ids) / len(ids) for ids in completion_ids]"
+)
+TIMED_ITERATIONS = 2
+
+
+def _against(name: str, estimated: float, measured: float, unit: str) -> str:
+    error = estimated / measured - 1
+    return f"{name}: {measured:.3g} {unit}, estimated {estimated:.3g} ({error:+.0%}; target 10%)"
+
+
+def grpo(small: bool) -> Iterator[str]:
+    """The run is stopped before it saves, since a checkpoint of this size would take minutes."""
+    # 18 bytes of state per parameter and 2 for the reference model, beside activations and the KV cache.
+    layers = model_config(small, 20, 12 * 2**30)["num_hidden_layers"]
+    with tempfile.TemporaryDirectory() as path:
+        Path(path, "reward.py").write_text(REWARD)
+        overrides = f"""
+            algorithm=grpo model@actor={"tiny" if small else "llama3_8b"} actor.path=null
+            actor.config.num_hidden_layers={layers} reward.function={path}/reward.py:odd data=synthetic
+            batch_size=4 algorithm.group_size=8 algorithm.minibatches=1 context_length={32 if small else 4096}
+            iterations=100 checkpoint.every=0 logging.samples=0 logging.tensorboard=false plan.seconds=2
+            cluster.device=cuda cluster.devices_per_node=1 dtype=bfloat16 profile.cache_dir={path}/profiles"""
+        experiment = planned_run(Path(path, "run"), overrides.split())
+        folder, config = experiment.folder, experiment.config
+        with our_run(folder) as run:
+            seconds = statistics.mean(run.step() for _ in range(TIMED_ITERATIONS))
+        estimate, timeline = read_json(folder.plan)["estimate"], list(read_lines(folder.timeline))[1:]
+    yield f"{layers} layers, {config.batch_size} prompts x 8 responses, context {config.context_length:,}"
+    yield _against("an iteration", estimate["iteration_seconds"], seconds, "s")
+    for name in ("actor_generate", "reference_infer", "actor_train"):
+        steps = [
+            step
+            for line in timeline
+            for step in line["steps"]
+            if (step["kind"], step["call"]) == ("call", name)
+        ]
+        measured = statistics.mean(step["end"] - step["start"] for step in steps)
+        yield _against(name, estimate["calls"][name]["seconds"], measured, "s")
+    peak = run.lines[-1]["peak_memory_bytes"]
+    yield _against("peak memory", estimate["peak_memory_bytes"] / 2**30, peak / 2**30, "GiB")
+    assert not any(line["skipped_updates"] for line in run.lines), "an update was not finite"

@@ -1,0 +1,160 @@
+"""`benchmarks.gpu`'s decode and training speeds: against the card's limits, and beside Transformers."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import yaml
+
+from benchmarks.gpu_numerics import one_gpu
+from real_hpc.config import OptimizerConfig
+from real_hpc.engine.groups import Groups
+from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.pipeline import Pipeline
+from real_hpc.engine.training import Minibatch, update
+from real_hpc.generation.interface import Request
+from real_hpc.generation.paged import PagedGenerator
+from real_hpc.generation.sampling import Sampling
+from real_hpc.models.families import shape_from_config
+from real_hpc.models.stage import Stage
+from real_hpc.sharding import count_elements, layer_parameters
+
+# Dense bfloat16 FLOP/s and bytes per second from NVIDIA's data sheets, by a part of the card's name.
+DATA_SHEETS = {
+    "H100 80GB HBM3": (989e12, 3.35e12),
+    "H200": (989e12, 4.8e12),
+    "A100-SXM4-80GB": (312e12, 2.039e12),
+}
+PRESETS = Path(__file__).parent.parent / "conf/model"
+
+
+def model_config(small: bool, parameter_bytes: float, spare_bytes: float) -> dict[str, Any]:
+    """Llama 3 8B with as many of its layers as fit beside `spare_bytes`."""
+    config = yaml.safe_load((PRESETS / ("tiny.yaml" if small else "llama3_8b.yaml")).read_text())["config"]
+    shape, room = shape_from_config(config, "lm"), 0.9 * torch.cuda.mem_get_info()[1] - spare_bytes
+    layers = (room / parameter_bytes - 2 * shape.vocab * shape.hidden) // count_elements(
+        layer_parameters(shape, 0)
+    )
+    if layers < 1:
+        raise MemoryError("this GPU is too small for one layer of an 8B model and its vocabulary")
+    return config | {"num_hidden_layers": int(min(shape.layers, layers))}
+
+
+def seconds_of(work: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def card_limits(small: bool) -> tuple[float, float, str]:
+    """FLOP/s, bytes per second, and where they come from."""
+    for name, limits in DATA_SHEETS.items():
+        if name in torch.cuda.get_device_name() and "NVL" not in torch.cuda.get_device_name():
+            return *limits, "its data sheet"
+    x = torch.randn((256, 256) if small else (16384, 16384), device="cuda", dtype=torch.bfloat16)
+    product, copy = (min(seconds_of(work) for _ in range(5)) for work in (lambda: x @ x, x.clone))
+    return 2 * len(x) ** 3 / product, 2 * x.nbytes / copy, "a large matmul and copy, for want of a data sheet"
+
+
+def _stage(config: dict[str, Any], groups: Groups, device: torch.device) -> Stage:
+    return Stage(shape_from_config(config, "lm"), groups.tp, 1, 0, device, torch.bfloat16)
+
+
+def _randomise(stage: Stage) -> None:
+    """On the device, which is much faster than the product's seeded weights. Zeros would run too cool."""
+    for parameter in stage.parameters():
+        parameter.data.normal_(mean=float(parameter.dim() == 1), std=0.02)
+
+
+def _peer(config: dict[str, Any], device: torch.device) -> Any:
+    gc.collect()
+    torch.cuda.empty_cache()
+    with device:
+        settings = transformers.AutoConfig.for_model(**config)
+        return transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
+
+
+def _step_seconds(generate: Callable[[int], object], steps: int) -> float:
+    """The difference between a long and a short generation leaves out the prefill and the capture."""
+    generate(2)
+    return (seconds_of(lambda: generate(8 + steps)) - seconds_of(lambda: generate(8))) / steps
+
+
+def decode(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    (rows, length, steps), (_, bandwidth, source) = (
+        (4, 24, 32) if small else (32, 1792, 192),
+        card_limits(small),
+    )
+    config = model_config(small, 3.3, 6 * 2**30)  # weights, and a cache of two thirds their size
+    _randomise(stage := _stage(config, groups, device))
+    shape, ids = stage.shape, torch.randint(config["vocab_size"], (rows, length))
+    requests = [Request(tuple(prompt), key) for key, prompt in enumerate(ids.tolist())]
+    generator = PagedGenerator(stage, groups, 2**30)
+    ours = _step_seconds(lambda count: generator.generate(requests, Sampling(count)), steps)
+    cached = rows * (length + 8 + steps / 2) * shape.layers * 2 * shape.kv_heads * shape.head_dim * 2
+    limit = (sum(weight.nbytes for weight in stage.matrices()) + cached) / bandwidth
+    yield (
+        f"{shape.layers} layers, {rows} rows of {length:,} tokens: {ours * 1e3:.2f} ms per step, "
+        f"{ours / limit:.2f}x the bandwidth limit (target 1.3x). The limit is from {source}"
+    )
+    generator = stage = None
+    model, ids = _peer(config, device), ids.to(device)
+    options = {"attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0, "pad_token_id": 0}
+    peer = _step_seconds(
+        lambda count: model.generate(ids, min_new_tokens=count, max_new_tokens=count, **options), steps
+    )
+    yield f"Transformers' generate: {peer * 1e3:.2f} ms per step, {peer / ours:.2f}x ours"
+
+
+def _our_update(config: dict[str, Any], ids: torch.Tensor, groups: Groups, device: torch.device) -> float:
+    pipeline = Pipeline(_stage(config, groups, device), groups, 1.0)
+    optimizer = ShardedAdam(pipeline, OptimizerConfig())
+    _randomise(pipeline.stage)
+    for piece in optimizer.pieces:
+        piece.tensors["weight"].copy_(piece.slice.tensor.flatten())
+    batch = Minibatch(
+        ids[:, :1], ids[:, None, 1:], {}, torch.full((len(ids),), ids.shape[1] - 1, device=device)
+    )
+
+    def step() -> None:
+        metrics = update(pipeline, optimizer, batch, lambda x, _: {"loss": -x.sum()}, 1e-6, len(ids), False)
+        assert not metrics["skipped_updates"]
+
+    return min(seconds_of(step) for _ in range(3))
+
+
+def training(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    (length, sequences), (peak, _, source) = (64, 2) if small else (8192, 8), card_limits(small)
+    # 18 bytes of state per parameter, and about 4 more for a sequence's activations.
+    config = model_config(small, 22, 0)
+    shape, ids = shape_from_config(config, "lm"), torch.randint(config["vocab_size"], (sequences, length + 1))
+    weights = shape.layers * count_elements(layer_parameters(shape, 0)) + shape.vocab * shape.hidden
+    flops = sequences * 6 * length * (weights + shape.layers * length * shape.heads * shape.head_dim)
+    ours = _our_update(config, ids, groups, device)
+    yield (
+        f"{shape.layers} layers, an update from {sequences} x {length:,} tokens: {flops / ours / 1e12:.3g} "
+        f"TFLOP/s, {flops / ours / peak:.0%} of the peak (target 40%). The peak is from {source}"
+    )
+    model, ids = _peer(config, device), ids[:, :length].to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+
+    def step() -> None:
+        for sequence in ids.split(1):
+            model(sequence, labels=sequence, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    peer = min(seconds_of(step) for _ in range(3))
+    yield (
+        f"Transformers, with gradients and Adam in bfloat16: {flops / peer / 1e12:.3g} TFLOP/s, "
+        f"{peer / ours:.2f}x our time"
+    )

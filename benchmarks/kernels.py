@@ -1,0 +1,135 @@
+"""Counts the kernels that our engine launches and the bytes that they move, beside the analytic profile's.
+
+tests/standin/run .venv-cuda/bin/python -m benchmarks.kernels
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.common import planned_experiment, print_table
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.collectives import world_group
+from real_hpc.backend.cuda import fused
+from real_hpc.backend.device import claim_device
+from real_hpc.backend.megatron import megatron_scope
+from real_hpc.estimate.kernels import OUR_KERNELS, Work
+from real_hpc.generation.kv_cache import KVCache
+from real_hpc.generation.sampling import Sampling, sample
+from real_hpc.models.stage import Stage
+from real_hpc.shapes import ModelShape
+from tests import standin
+
+TOKENS = 128
+# The roofline prices these by their arithmetic, or they move nothing.
+_UNCOUNTED = ("mm", "empty", "_unsafe_view")
+# These touch only the rows that they are given.
+_INDEXING = ("index_copy_", "index_select", "gather", "scatter_add_")
+
+
+def _distinct_bytes(tensor: Tensor) -> int:
+    return math.prod(size for size, stride in zip(tensor.shape, tensor.stride()) if stride) * tensor.itemsize
+
+
+class _Traffic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = 0
+
+    def add(self, values: Any) -> None:
+        self.bytes += sum(
+            _distinct_bytes(x) for x in tree_leaves(values) if isinstance(x, Tensor) and x.is_cuda
+        )
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
+        if name in _INDEXING:
+            self.add([args[-1] if function._schema.is_mutable else result] * 2)
+        elif (
+            function.namespace == "aten"
+            and not function.is_view
+            and not any(word in name for word in _UNCOUNTED)
+        ):
+            self.add((args[1:] if name == "copy_" else args, result))
+        return result
+
+    def counting(self, kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def counted(*inputs: Tensor) -> Tensor:
+            self.add((inputs, result := kernel(*inputs)))
+            return result
+
+        return counted
+
+
+@contextmanager
+def _counted(results: list[Work]) -> Iterator[None]:
+    with ExitStack() as stack:
+        traffic, before = stack.enter_context(_Traffic()), standin.counters().kernels
+        for name in ("_rotate", "_rotate_back", "_swiglu", "_swiglu_slope"):  # these bypass the dispatcher
+            stack.enter_context(patch.object(fused, name, traffic.counting(getattr(fused, name))))
+        yield
+    results.append(Work(standin.counters().kernels - before, traffic.bytes / TOKENS))
+
+
+def count(shape: ModelShape, device: torch.device) -> dict[str, Work]:
+    """One layer and the head, in bfloat16."""
+    stage = Stage(dataclasses.replace(shape, layers=1), world_group(), 1, 0, device, torch.bfloat16)
+    parameter: Any
+    for parameter in stage.parameters():
+        parameter.main_grad = torch.empty_like(parameter, dtype=torch.float32)
+    x = torch.zeros(TOKENS, shape.hidden, device=device, dtype=torch.bfloat16, requires_grad=True)
+    ids, layer, results = torch.arange(TOKENS, device=device), stage.layers["0"], []
+    angles = stage.rotary.angles(ids) if stage.rotary else None
+    kernel = packed_attention([Segment(range(TOKENS))], shape.head_dim, device, torch.bfloat16)
+    decode = KVCache(stage, 1, 256).decode(torch.zeros(TOKENS, 64, dtype=torch.int32, device=device), ids)
+    passes = {
+        "layer": lambda: layer(x, angles, lambda _, q, k, v: kernel(q, k, v, None)),
+        "head": lambda: stage.read_out(x, ids, ids, 1.0),
+    }
+    with megatron_scope(device):
+        passes["layer"]()  # the first use checks the fused kernels
+        for forward in passes.values():
+            with _counted(results):
+                output = forward()
+            with _counted(results):
+                output.backward(output.detach())
+            x.grad = None
+    with torch.no_grad():
+        with _counted(results):
+            layer(x, angles, decode)
+        with _counted(results):
+            sample(stage.logits(x), ids, ids, Sampling(1))
+    names = [f"{name}_{direction}" for name in passes for direction in ("forward", "backward")]
+    return dict(zip([*names, "layer_decode", "head_decode"], results))
+
+
+def compare(model: str, device: torch.device) -> list[tuple[str, Work, Work]]:
+    shape = planned_experiment(f"model@actor={model}", "cluster=dgx_h100").workload.shapes["actor"]
+    with standin.without_values(), patch("real_hpc.backend.pointwise.fused_kernels_work", return_value=True):
+        counted = count(shape, device)
+    return [(name, work, getattr(OUR_KERNELS, name)(shape, 1, 2)) for name, work in counted.items()]
+
+
+def main() -> None:
+    device = claim_device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    rows = [
+        [model, name, counted.kernels, modelled.kernels, counted.row_bytes / 1024, modelled.row_bytes / 1024]
+        for model in ("llama3_8b", "qwen2_5_7b", "qwen3_8b")
+        for name, counted, modelled in compare(model, device)
+    ]
+    print_table(["model", "pass", "kernels", "in the profile", "KiB per token", "in the profile"], rows)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

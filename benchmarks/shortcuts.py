@@ -1,0 +1,71 @@
+"""Skips repeated work that allocates nothing new, so that full-size runs on the stand-in take minutes."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from real_hpc.engine import pipeline
+from real_hpc.generation.runner import Burst
+from real_hpc.models.tensor_files import Streamed, write_tensors
+from real_hpc.models.weights import RandomWeights
+from real_hpc.paging import CUDA_PAGING
+from real_hpc.runtime import call, checkpoints
+from real_hpc.sharding import Parameter
+
+BURST_STEPS, DEEPEST_PIPELINE = 256, 8
+
+
+@contextmanager
+def long_bursts() -> Iterator[None]:
+    """A burst is a page long, and runs only its first step. The scheduler still pauses and prefills again."""
+
+    def result(burst: Burst) -> tuple[list[list[int]], list[list[float]]]:
+        torch.stack(burst.sampled).cpu()
+        rows, steps = len(burst.work.sequences), burst.work.steps
+        return [[5] * steps] * rows, [[-1.0] * steps] * rows
+
+    with (
+        patch("real_hpc.paging.CUDA_PAGING", replace(CUDA_PAGING, burst_steps=BURST_STEPS)),
+        patch.object(Burst, "complete", property(lambda burst: bool(burst.sampled))),
+        patch.object(Burst, "result", result),
+        # The checks of the fused kernels and of the first graph would compare values that were skipped.
+        patch("torch.allclose", return_value=True),
+    ):
+        yield
+
+
+@contextmanager
+def first_of_each(minibatches: int) -> Iterator[None]:
+    """Loads only the first layer, runs two minibatches of a few micro-batches, and saves one tensor."""
+    balance, update, pieces, results = pipeline.balance, call.update, Parameter.pieces, []
+
+    def two_updates(*arguments: Any) -> dict[str, float]:
+        results.append(update(*arguments) if len(results) % minibatches < 2 else results[-1])
+        return results[-1]
+
+    def first_pieces(parameter: Parameter, span: range) -> list[range]:
+        return [] if re.match(r"layers\.[1-9]", parameter.name) else pieces(parameter, span)[:2]
+
+    def write_largest(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
+        name = max(tensors, key=lambda name: tensors[name].shape)
+        checksum = write_tensors(path, {name: tensors[name]}, dtype)
+        path.write_bytes(b"")
+        return checksum
+
+    with (
+        # A pipeline's first stage keeps as many micro-batches alive as there are stages.
+        patch.object(pipeline, "balance", lambda *arguments: balance(*arguments)[: 1 + DEEPEST_PIPELINE]),
+        patch.object(call, "update", two_updates),
+        patch.object(Parameter, "pieces", first_pieces),
+        patch.object(
+            RandomWeights, "__call__", lambda _, parameter, span: torch.zeros(parameter.shape_of(span))
+        ),
+        patch.object(checkpoints, "write_tensors", write_largest),
+    ):
+        yield

@@ -1,0 +1,80 @@
+"""What an engine's passes launch and move on a GPU, apart from the matmuls' and attention's own arithmetic.
+
+Ours are counted on the stand-in driver by `benchmarks.kernels`, and a test compares these with the counts.
+"""
+
+from typing import NamedTuple
+
+from real_hpc.paging import SAMPLED_ROWS
+from real_hpc.shapes import ModelShape
+
+NOISE_BYTES = 320 * 2**10
+"""Hashing a row's sampling noise."""
+
+
+class Work(NamedTuple):
+    kernels: int
+    row_bytes: float
+    """Read and written per token by norms, residuals, rotary, activations, softmax and copies."""
+
+
+def widths(shape: ModelShape, tp: int) -> tuple[float, float, float, float]:
+    """One rank's values per token: queries, keys, the MLP's inner width, and logits."""
+    vocab = shape.vocab / tp if shape.head == "lm" else 1
+    return shape.heads * shape.head_dim / tp, shape.kv_heads * shape.head_dim / tp, shape.ffn / tp, vocab
+
+
+class Kernels:
+    """Each method takes the model, tp and the dtype's size in bytes.
+
+    The counts are for a gated MLP with rotary embeddings and grouped heads, as in all large models.
+    """
+
+    # Assumed, since the host's times have not been measured beside a GPU.
+    launch_seconds = 1e-5
+    """Per kernel, outside a graph."""
+    step_seconds, row_seconds = 1e-4, 1e-6
+    """Per decode step, and per row of it, while the device waits for the scheduler."""
+
+    head_backward_matmuls = 3
+    """The backward pass computes the logits again."""
+    sampled_rows: float = SAMPLED_ROWS
+
+    def layer_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        queries, keys, ffn, _ = widths(shape, tp)
+        norms_and_residuals, rotary, values_copy = 10 * shape.hidden / tp, 2 * (queries + keys), 2 * keys
+        extras = shape.qk_norm * 4 * (queries + keys) + shape.qkv_bias * 2 * (queries + 2 * keys)
+        values = norms_and_residuals + rotary + values_copy + 3 * ffn + extras
+        return Work(13 + 5 * shape.qk_norm + shape.qkv_bias, values * size)
+
+    def layer_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        queries, keys, ffn, _ = widths(shape, tp)
+        norms_and_residuals, rotary_and_joins = 12 * shape.hidden / tp, 6 * queries + 8 * keys
+        extras = shape.qk_norm * 5 * (queries + keys) + shape.qkv_bias * (queries + 2 * keys)
+        values = norms_and_residuals + rotary_and_joins + 5 * ffn + extras
+        return Work(25 + 9 * shape.qk_norm + shape.qkv_bias, values * size)
+
+    def layer_decode(self, shape: ModelShape, tp: int, size: int) -> Work:
+        """Every tp rank holds all tokens here, so the norms and residuals do not shrink with tp."""
+        queries, keys, ffn, _ = widths(shape, tp)
+        rotary, cache_writes = 2 * (queries + keys), 4 * keys
+        values = 10 * shape.hidden + rotary + cache_writes + 3 * ffn + shape.qk_norm * 4 * (queries + keys)
+        return Work(17 + 5 * shape.qk_norm, values * size)
+
+    def head_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        """Logits are widened to float32, and then pass through a softmax."""
+        return Work(16, widths(shape, tp)[3] * (size + 12) + 4 * shape.hidden * size)
+
+    def head_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
+        """The same again, then scaled and narrowed."""
+        return Work(17, widths(shape, tp)[3] * (2 * size + 24) + 8 * shape.hidden * size)
+
+    def head_decode(self, shape: ModelShape, tp: int, size: int) -> Work:
+        """Every tp rank samples from the whole vocabulary, padded to whole blocks."""
+        padded = shape.vocab % 256 > 0
+        return Work(
+            79 + 2 * padded, shape.vocab * (size + 16 + 8 * padded + 2 * size * (tp > 1)) + NOISE_BYTES
+        )
+
+
+OUR_KERNELS = Kernels()

@@ -1,0 +1,115 @@
+"""The commands, as a user runs them on GPUs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from real_hpc.estimate.connections import CONTEXT_BYTES
+from real_hpc.estimate.simulator import estimate_memory
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json
+from real_hpc.plans.plan import read_plan
+from real_hpc.plans.steps import compile_steps, save_steps
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.call import Round
+from real_hpc.runtime.worker import Worker
+from tests import standin
+from tests.models import save_model
+from tests.ranks import on_ranks, require_devices
+from tests.runs import ROOT, assert_same_run, call, cli, in_process, metrics_of, prepare, run, tiny
+
+
+@pytest.fixture(scope="module")
+def flash_assets(assets, tmp_path_factory):
+    """Models whose heads the paged flash kernel takes. They have one shape, so they share a profile."""
+    root = tmp_path_factory.mktemp("flash")
+    for seed, name in enumerate(("actor", "critic", "reward")):
+        save_model(root / name, "llama3", score=name != "actor", seed=seed, num_hidden_layers=2)
+    for name in ("prompts.jsonl", "pairs.jsonl"):
+        (root / name).write_bytes((assets / name).read_bytes())
+    return root
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("algorithm", ["ppo", "grpo", "dpo"])
+def test_a_searched_run_follows_the_cpu(algorithm, dtype, flash_assets, profile_cache, tmp_path):
+    overrides = tiny(flash_assets, algorithm) + ["algorithm.group_size=3"] * (algorithm == "grpo")
+    expected, folder = run(tmp_path / "cpu", overrides), RunFolder(tmp_path / "cuda")
+    cluster = ["cluster.device=cuda", f"cluster.devices_per_node={min(2, torch.cuda.device_count())}"]
+    paths = [f"run_dir={folder.path}", f"profile.cache_dir={profile_cache}"]
+    in_process("run", *overrides, *cluster, *paths, f"dtype={dtype}", "plan.seconds=1")
+    assert "search" in read_json(folder.plan)
+    logs = "".join(log.read_text() for log in folder.logs.iterdir())
+    assert "without CUDA graphs" not in logs and "without fused" not in logs
+    if dtype == "float32":
+        assert_same_run(folder, expected)
+    elif algorithm == "dpo":
+        assert metrics_of(folder, "loss") == pytest.approx(metrics_of(expected, "loss"), abs=0.02)
+    else:
+        # Rounding flips some tokens, so the sampler is compared with the run's own reference model.
+        assert metrics_of(folder, "kl")[0] == pytest.approx(0, abs=0.05)
+        assert metrics_of(folder, "skipped_updates") == [0] * 3
+
+
+def _connections_after_loading_and_at_the_end(device, path):
+    experiment, rank = Experiment.load(folder := RunFolder(path)), dist.get_rank()
+    workload, plan = experiment.workload, read_plan(folder.plan, experiment.workload)
+    attempt = Attempt(folder, "execute", "job", "0", rank, rank, dist.get_world_size(), True)
+    worker = Worker(experiment, plan, attempt, device, None)
+    loaded = standin.counters()
+    # The second batch is the short last one of an evaluation.
+    for current in (Round(1, "train", range(5)), Round(1, "eval", range(5, 8))):
+        for step in compile_steps(workload, plan) + save_steps(workload, plan):
+            if any(rank in layout.ranks for layout in step.layouts(plan)):
+                worker.take(step, current)
+        worker.forget_round()
+    return [(each.communicator_sizes, each.links) for each in (loaded, standin.counters())]
+
+
+MIXED = {
+    "actor_generate": call(0, tp=2, pp=2),
+    "reward_infer": call(3, offload=True),
+    "reference_infer": call(0, dp=2),
+    "critic_infer": call(1, pp=3),
+    "actor_train": call(0, pp=4, micro_batches=2),
+    "critic_train": call(0, dp=2, tp=2, offload=True),
+}
+
+
+@pytest.mark.standin_only
+def test_connections_open_before_the_first_step_and_the_planner_counts_them(assets, tmp_path):
+    overrides = [*tiny(assets), f"data.eval_path={assets}/prompts.jsonl"]
+    folder = prepare(tmp_path / "run", overrides, calls=MIXED, ranks=4, device="cuda")
+    workload = Experiment.load(folder).workload
+    estimates = estimate_memory(workload, read_plan(folder.plan, workload)).connections
+    results = on_ranks(4, "cuda", _connections_after_loading_and_at_the_end, folder.path)
+    for estimate, (loaded, (sizes, links)) in zip(estimates, results):
+        assert loaded == (sizes, links) and min(sizes) > 1
+        assert 0 <= estimate - (CONTEXT_BYTES + 0.6e9 * len(sizes) + 0.23e9 * links) + 1 < 2.5e9
+
+
+@pytest.mark.standin_only
+def test_a_gpu_too_old_for_bfloat16_is_refused_before_anything_starts():
+    refusal = cli("run", "experiment=smoke", status=2, env=os.environ | {"STANDIN_SM": "75"}).stderr
+    assert "compute capability 7.5" in refusal and "dtype=float32" in refusal
+
+
+def test_doctor_tries_bfloat16_and_graphs(tmp_path, capsys):
+    require_devices("cuda", 2)
+    in_process("doctor", "cluster.devices_per_node=2", f"profile.cache_dir={tmp_path}")
+    said = capsys.readouterr().out
+    assert "bfloat16 has log-probabilities within" in said and "decode graphs work" in said
+
+
+@pytest.mark.timeout(900)
+def test_the_gpu_benchmark_runs_scaled_down():
+    command = [sys.executable, "-m", "benchmarks.gpu", "--small"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=880)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("\nok ") == 6 and "x the bandwidth limit" in result.stdout

@@ -1,0 +1,214 @@
+"""What the engine asks of a GPU: graphs, waits, kernels, connections and memory."""
+
+import contextlib
+import functools
+import io
+import itertools
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import kernels
+from real_hpc.backend import pointwise
+from real_hpc.backend.collectives import all_reduce
+from real_hpc.backend.cuda.flash import paged_flash_obstacle
+from real_hpc.backend.cuda.graphs import StepGraphs
+from real_hpc.backend.decode_attention import decode_attention
+from real_hpc.backend.device import release_cached_memory
+from real_hpc.backend.megatron import DistributedDataParallelConfig, accumulate_weight_gradient
+from real_hpc.config import OptimizerConfig
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.training import Minibatch, update
+from real_hpc.generation.runner import Runner
+from real_hpc.paging import CUDA_PAGING
+from real_hpc.profiling.self_check import SmallModel, check_bfloat16
+from real_hpc.sharding import Layout
+from real_hpc.transfer.offload import Offloadable
+from tests import standin
+from tests.models import load_shard, save_model
+from tests.ranks import on_ranks
+
+
+def _generate_twice(device):
+    groups = GroupFactory(device).groups(Layout(0, 1, dist.get_world_size(), 1))
+    groups.open(device, "generate")
+    model = SmallModel(groups, device, torch.bfloat16)
+    model.generate()
+    release_cached_memory(device)
+    before, pools, capture = standin.counters(), [], torch.cuda.CUDAGraph.capture_begin
+
+    def begin(graph, pool, **options):
+        pools.append(pool)
+        capture(graph, pool, **options)
+
+    with (
+        patch.object(Runner, "start", autospec=True, side_effect=Runner.start) as bursts,
+        patch.object(torch.cuda.CUDAGraph, "capture_begin", begin),
+    ):
+        model.generate()
+    work = [call.args[1] for call in bursts.call_args_list]
+    bursts.reset_mock()
+    release_cached_memory(device)
+    after = standin.counters()
+    buckets = {CUDA_PAGING.bucket(len(each.sequences)) for each in work}
+    assert len(buckets) > 1, buckets
+    assert after.captures - before.captures == len(buckets) and len(set(pools)) == 1, pools
+    # A bucket's first step runs eagerly, and the first graph is replayed once to check it.
+    assert after.replays - before.replays == sum(each.steps for each in work) - len(buckets) + 1
+    assert after.device_bytes == before.device_bytes
+
+
+@pytest.mark.standin_only
+@pytest.mark.parametrize("tp", [1, 2])
+def test_each_bucket_is_captured_once_into_one_pool_that_the_call_gives_back(tp):
+    on_ranks(tp, "cuda", _generate_twice)
+
+
+def _waits_between_bursts(device):
+    model = SmallModel(GroupFactory(device).groups(Layout(0, 1, 1, 1)), device, torch.bfloat16)
+    seen, start = [], Runner.start
+    with patch.object(Runner, "start", lambda *given: (seen.append(standin.counters()), start(*given))[1]):
+        model.generate()
+    return {b.waits - a.waits for a, b in itertools.pairwise(seen) if a.captures == b.captures}
+
+
+@pytest.mark.standin_only
+def test_a_burst_of_decode_steps_waits_for_the_device_once():
+    assert on_ranks(1, "cuda", _waits_between_bursts) == [{1}]
+
+
+def _steps_with_a_fault(device, fault):
+    graphs, calls, results = StepGraphs(device, dist.group.WORLD, 8), itertools.count(), []
+
+    def step(x):
+        y = 2 * x
+        if dist.get_rank() == 1 and fault == "waits":
+            y.sum().item()
+        if dist.get_rank() == 1 and fault == "differs" and torch.cuda.is_current_stream_capturing():
+            y = y + 1
+        next(calls)
+        return y
+
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        for value, rows in enumerate((8, 8, 4, 8, 4), 1):
+            result = graphs.run(step, torch.full((rows,), float(value), device=device))
+            all_reduce(result, dist.group.WORLD)
+            results.append(result[0].item() / 2)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    # The allocator must be sound after a failed capture.
+    large = torch.empty(2**26, device=device)
+    reserved = torch.cuda.memory_reserved()
+    del large
+    release_cached_memory(device)
+    assert torch.cuda.memory_reserved() < reserved - 2**27
+    return results, next(calls) > 4, said.getvalue().count("without CUDA graphs")
+
+
+@pytest.mark.parametrize("fault", [None, "waits", "differs"])
+def test_all_ranks_decode_eagerly_if_one_cannot_use_its_graph(fault):
+    fell_back = fault is not None
+    assert on_ranks(2, "cuda", _steps_with_a_fault, fault) == [([2, 4, 6, 8, 10], fell_back, fell_back)] * 2
+
+
+@pytest.mark.standin_only
+@pytest.mark.skipif(paged_flash_obstacle(128, torch.bfloat16) is not None, reason="needs paged flash")
+def test_paged_flash_reads_a_kv_head_once_for_its_group_and_splits_a_lone_long_row():
+    pages = torch.zeros(2, 64, 256, 2, 128, device="cuda", dtype=torch.bfloat16)
+    table = torch.arange(64, device="cuda", dtype=torch.int32)[None]
+    with standin.kernel_log() as log:
+        decode_attention(table, table[0, :1] + 16000, None, pages)(pages.new_zeros(1, 8, 128), pages)
+    [(_, splits, heads)] = [kernel.grid for kernel in log if "flash_fwd_splitkv_kernel" in kernel.name]
+    assert splits > 16 and heads == 2
+
+
+def _check_bfloat16(device):
+    return check_bfloat16(GroupFactory(device).groups(Layout(0, 1, 2, 1)), device)
+
+
+def test_bfloat16_follows_float32_in_generation_and_gradients():
+    assert all("within" in found for found in on_ranks(2, "cuda", _check_bfloat16))
+
+
+def test_a_wrong_fused_kernel_is_found_and_not_used(capsys):
+    x = torch.randn(3, 8, device="cuda")
+    pointwise.fused_kernels_work.cache_clear()
+    with patch.object(pointwise.fused, "_swiglu", torch.mul):
+        torch.testing.assert_close(pointwise.swiglu(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:])
+    pointwise.fused_kernels_work.cache_clear()
+    assert "without fused rotary and SwiGLU" in capsys.readouterr().err
+
+
+@pytest.mark.standin_only
+def test_a_weight_gradient_is_one_matmul_with_no_temporary():
+    inputs, total = torch.ones(8, 1024, device="cuda").bfloat16(), torch.zeros(1024, 1024, device="cuda")
+    accumulate_weight_gradient(inputs, inputs, total)
+    torch.cuda.reset_peak_memory_stats()
+    with standin.kernel_log() as log:
+        accumulate_weight_gradient(inputs, inputs, total)
+    assert len(log) == 1 and torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def _second_update(device, folder, layout):
+    pipeline = load_shard(folder, layout, device, dtype=torch.bfloat16)
+    pipeline.groups.open(device, "train")
+    # Small buckets, as a large model has many.
+    config = functools.partial(DistributedDataParallelConfig, bucket_size=4000)
+    with patch(
+        "real_hpc.engine.optimizer.DistributedDataParallelConfig",
+        config,
+    ):
+        optimizer = ShardedAdam(pipeline, OptimizerConfig())
+    ids = torch.randint(60, (4, 3, 9))
+    batch = Minibatch(ids[:, 0], ids[:, 1:], {}, torch.ones(4, device=device))
+    for _ in range(2):
+        before = standin.counters().waits
+        with standin.kernel_log() as log:
+            update(pipeline, optimizer, batch, lambda logprobs, _: {"loss": logprobs.sum()}, 1e-3, 3, False)
+        waits = standin.counters().waits - before
+    optimizer.gather_weights()
+    return waits, [kernel.name for kernel in log]
+
+
+@pytest.mark.standin_only
+@pytest.mark.parametrize("layout", [Layout(0, 1, 1, 1), Layout(0, 2, 2, 2)])
+def test_an_update_waits_for_the_device_once(layout, tmp_path):
+    results = on_ranks(layout.size, "cuda", _second_update, save_model(tmp_path / "model", "llama3"), layout)
+    assert [waits for waits, _ in results] == [1] * layout.size
+
+
+@pytest.mark.standin_only
+def test_new_weights_are_gathered_amid_the_next_forward_pass(tmp_path):
+    (_, names), _ = on_ranks(
+        2, "cuda", _second_update, save_model(tmp_path / "model", "llama3"), Layout(0, 2, 1, 1)
+    )
+    attention = [at for at, name in enumerate(names) if "flash_fwd" in name]
+    assert sum("nccl" in name.lower() for name in names[attention[0] : attention[4]]) >= 4
+
+
+def _count_kernels(device, model):
+    return kernels.compare(model, device)
+
+
+@pytest.mark.standin_only
+@pytest.mark.parametrize("model", ["qwen2_5_0_5b", "qwen3_0_6b"])
+def test_the_analytic_profile_has_the_counted_kernels_and_bytes(model):
+    for name, counted, modelled in on_ranks(1, "cuda", _count_kernels, model)[0]:
+        if "decode" in name and paged_flash_obstacle(128, torch.bfloat16):
+            continue
+        # The head takes a few more kernels for each block of rows.
+        assert abs(modelled.kernels - counted.kernels) <= (5 if "head" in name else 0), name
+        assert modelled.row_bytes == pytest.approx(counted.row_bytes, rel=0.03), name
+
+
+@pytest.mark.standin_only
+def test_offloading_pins_what_it_holds_and_no_power_of_two():
+    x = torch.arange(33 * 2**18 + 7, device="cuda", dtype=torch.float32)
+    expected, before = x.cpu(), standin.counters().pinned_bytes
+    memory = Offloadable([x], x.device, changes=True)
+    assert standin.counters().pinned_bytes - before < x.nbytes + 2**20
+    memory.release()
+    memory.restore()
+    assert x.cpu().equal(expected)
