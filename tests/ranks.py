@@ -23,6 +23,8 @@ from real_hpc.run_folder import RunFolder
 # Megatron's imports ask whether CUDA is available. Asked the usual way, that would keep the fork server's
 # children from using it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# torch.set_num_threads would race with autograd's device threads in a forked child.
+os.environ["OMP_NUM_THREADS"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
@@ -58,7 +60,6 @@ def wait_for_all(processes, timeout):
 
 def _rank_main(function, rank, world_size, device_kind, folder, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     try:
         device = claim_device(device_kind, rank)
         dist.init_process_group(
@@ -91,7 +92,6 @@ def on_ranks(world_size, device, function, *arguments, timeout=200):
 
 def _execute_main(path, identity, environment):
     os.environ.update(environment, REAL_HPC_LOCAL=identity)
-    torch.set_num_threads(1)
     log = os.open(
         Path(path, "logs", f"execute-{identity.split(':')[1]}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND
     )
