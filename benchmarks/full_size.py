@@ -104,7 +104,9 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
         folder = prepared_run(scratch / "run", overrides + local).folder
 
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["real_hpc.runtime.worker", "real_hpc.launchers.plan_only", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["real_hpc.runtime.worker", "real_hpc.launchers.plan_only", "torch._dynamo"]
+    )
     ranks = [context.Process(target=_work, args=(folder.path, rank), daemon=True) for rank in range(RANKS)]
     for process in ranks:
         process.start()

@@ -32,6 +32,7 @@ CONTEXT.set_forkserver_preload(
         "real_hpc.runtime.rank",
         "real_hpc.report.html",
         "real_hpc.backend.cpu.decode",
+        "real_hpc.backend.cpu.matmul",
         "tests.models",
         "torch._dynamo",
         "torch.distributed.tensor",

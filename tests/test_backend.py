@@ -110,9 +110,11 @@ def test_host_buffers_lose_under_a_mebibyte_to_rounding(size):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_packed_weights_give_the_same_product_and_do_not_outlive_their_block(dtype):
-    x, weight, bias = (torch.randn(size).to(dtype) for size in ((3, 40), (70, 40), (70,)))
-    with packed_weights([weight]):
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("rows", [1, 2, 3, 9, 17, 200])
+def test_packed_weights_give_the_same_product_and_do_not_outlive_their_block(dtype, threads, rows):
+    x, weight, bias = (torch.randn(size).to(dtype) for size in ((rows, 40), (70, 40), (70,)))
+    with patch("torch.get_num_threads", return_value=threads), packed_weights([weight]):
         expected = (x.double() @ weight.double().T + bias).to(dtype)
         torch.testing.assert_close(project(x, weight, bias), expected)
     assert not project(x, weight.zero_()).any()

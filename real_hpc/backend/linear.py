@@ -1,29 +1,38 @@
 """Linear layers without gradients, and weights packed for the few rows of a decode step."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_packed: dict[Tensor, Tensor] = {}
+Projection = Callable[[Tensor, Tensor | None], Tensor]
+"""From the input and the bias."""
+
+_packed: dict[Tensor, Projection] = {}
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if (packed := _packed.get(weight)) is None:
-        return F.linear(x, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+    packed = _packed.get(weight)
+    return F.linear(x, weight, bias) if packed is None else packed(x, bias)
 
 
-def _can_pack(weight: Tensor) -> bool:
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return (
-        weight.device.type == "cpu"
-        and on_x86
-        and torch.backends.mkldnn.is_available()
-        and (weight.dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+def _pack(weight: Tensor) -> Projection | None:
+    if weight.device.type != "cpu":
+        return None
+    if weight.dtype == torch.float32 and torch.get_num_threads() == 1:
+        from real_hpc.backend.cpu import matmul  # GPU ranks have no use for Numba
+
+        return functools.partial(matmul.project, weight.data, matmul.pack(weight.data))
+    has_kernel = (
+        torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     )
+    if not has_kernel or (weight.dtype != torch.float32 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return None
+    copy = torch.ops.mkldnn._reorder_linear_weight(weight.data)
+    return lambda x, bias: torch.ops.mkldnn._linear_pointwise.default(x, copy, bias, "none", [], "")
 
 
 @contextmanager
@@ -32,11 +41,7 @@ def packed_weights(weights: Iterable[Tensor]) -> Iterator[None]:
 
     The kernel would otherwise reorder a weight in every call, which for a few rows is most of its time.
     """
-    copies = {
-        weight: torch.ops.mkldnn._reorder_linear_weight(weight.data)
-        for weight in weights
-        if _can_pack(weight)
-    }
+    copies = {weight: packed for weight in weights if (packed := _pack(weight))}
     _packed.update(copies)
     try:
         yield

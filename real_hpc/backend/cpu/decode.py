@@ -16,6 +16,10 @@ from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 from torch import Tensor
 
+from real_hpc.backend.cpu.matmul import emit_prefetch
+
+TOKENS_AHEAD = 8
+
 # Sums may be reordered, so that they vectorise. NaNs and infinities keep their meaning.
 _FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 _TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in reversed(range(8)))
@@ -29,6 +33,21 @@ def _registers(typing_context: Any, count: Any) -> Any:
         return cgutils.alloca_once(builder, context.get_data_type(numba.float32), count.literal_value)
 
     return CPointer(numba.float32)(count), allocate
+
+
+@intrinsic
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit_prefetch(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
+
+    return numba.void(numba.uintp), generate
+
+
+@numba.njit(inline="always")
+def _fetch(bits: np.ndarray, start: Any, count: int) -> None:
+    """Pages lie anywhere, so the CPU cannot guess what comes next."""
+    for offset in range(0, count * bits.itemsize, 64):
+        _prefetch(bits.ctypes.data + start * np.uint64(bits.itemsize) + np.uint64(offset))
 
 
 @numba.njit(inline="always")
@@ -55,7 +74,7 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
     def kernel(q: Any, pages: Any, table: Any, lengths: Any, window: int) -> np.ndarray:
         page_tokens, slot_size = pages.shape[2], pages.shape[3] * head_dim
         keys, values = pages[0].ravel(), pages[1].ravel()
-        output, slots = np.empty_like(q), np.empty(lengths.max(), np.uint64)
+        output, slots = np.empty_like(q), np.zeros(lengths.max() + TOKENS_AHEAD, np.uint64)
         weights = np.empty((group, len(slots)), np.float32)
         query, total = _registers(size), _registers(size)
         peak, mass = _registers(group), _registers(group)
@@ -74,6 +93,10 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
                         total[member * head_dim + i] = 0
                 for column in range(count):
                     base = slots[column] + np.uint64(head * head_dim)
+                    _fetch(
+                        keys, slots[column + np.uint64(TOKENS_AHEAD)] + np.uint64(head * head_dim), head_dim
+                    )
+                    _fetch(values, base, head_dim)
                     for member in range(group):
                         score = np.float32(0)
                         for i in range(head_dim):
