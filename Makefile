@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 # One environment per version: .venv-cuda for the default, and .venv-cuda-VERSION for another.
 CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 
-.PHONY: install run test test-cuda lint
+.PHONY: install run test test-cuda test-oldest lint
 
 install: .venv/installed
 
@@ -34,6 +34,17 @@ test-cuda: $(CUDA_VENV)/installed
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ >/dev/null; \
 	fi
 	$$(nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo tests/standin/run) pytest -m cuda $(ARGS)
+
+# Every dependency at its lower bound, on CPU and CUDA. It takes too long for CI.
+.venv-oldest/installed: setup.cfg
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --editable '.[dev]' \
+		$$(sed -nE '/^install_requires/,/^$$/ s/^ +(.+)>=([0-9.]+).*/\1==\2/p' setup.cfg)
+	touch $@
+
+test-oldest: .venv-oldest/installed
+	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(ARGS)
+	$(MAKE) test-cuda CUDA_VENV=.venv-oldest
 
 # mypy and import-linter ignore package_dir, so they read a copy in the installed shape.
 lint: install

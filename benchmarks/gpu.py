@@ -15,17 +15,19 @@ import time
 from importlib import import_module
 from pathlib import Path
 
+from real_hpc.backend.cuda.environment import export_defaults
 from real_hpc.processes import kill_group
 
 ROOT = Path(__file__).parent.parent
-# The module that holds each check, and its time limit in seconds. The limits add up to under eight minutes.
+# The module that holds each check, and its seconds. They add up to under eight minutes, and what one check
+# leaves unused goes to the next.
 CHECKS = {
-    "float32": ("gpu_numerics", 30),
-    "bfloat16": ("gpu_numerics", 30),
-    "graphs": ("gpu_numerics", 30),
+    "float32": ("gpu_numerics", 90),
+    "bfloat16": ("gpu_numerics", 20),
+    "graphs": ("gpu_numerics", 20),
     "decode": ("gpu_speed", 70),
-    "training": ("gpu_speed", 70),
-    "grpo": ("gpu_run", 240),
+    "training": ("gpu_speed", 50),
+    "grpo": ("gpu_run", 220),
 }
 SMALL_SECONDS = 600
 """The limit with --small, which is for the slow stand-in."""
@@ -38,11 +40,12 @@ def _run_here(name: str, small: bool) -> None:
     os._exit(0)
 
 
-def _run_apart(name: str, small: bool) -> bool:
+def _run_apart(name: str, small: bool, deadline: float) -> bool:
     command = [sys.executable, "-m", "benchmarks.gpu", "--here", name, *["--small"] * small]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
-    began, limit = time.monotonic(), SMALL_SECONDS if small else CHECKS[name][1]
+    began = time.monotonic()
+    limit = SMALL_SECONDS if small else deadline - began
     process = subprocess.Popen(
         command,
         env=environment,
@@ -55,7 +58,7 @@ def _run_apart(name: str, small: bool) -> bool:
         output, _ = process.communicate(timeout=limit)
     except subprocess.TimeoutExpired:
         kill_group(process.pid)
-        output = process.communicate()[0] + f"\nstopped after {limit} s"
+        output = process.communicate()[0] + f"\nstopped after {limit:.0f} s"
     finally:
         kill_group(process.pid)
     lines = output.splitlines()
@@ -73,8 +76,10 @@ def main() -> int:
     parser.add_argument("--small", action="store_true", help="tiny shapes, to try this program itself")
     parser.add_argument("--here", choices=list(CHECKS), help=argparse.SUPPRESS)
     options = parser.parse_args()
+    export_defaults()
     if options.here:
         _run_here(options.here, options.small)
+    began = time.monotonic()
     import torch
 
     if not torch.cuda.device_count():
@@ -82,7 +87,14 @@ def main() -> int:
     print(f"torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
     if "STANDIN_BUILD" in os.environ:
         print("This is the stand-in driver. Its times say nothing about a GPU.", flush=True)
-    return int(not all([_run_apart(name, options.small) for name in options.only]))
+    deadline, passed = (
+        began + sum(seconds for name, (_, seconds) in CHECKS.items() if name not in options.only),
+        [],
+    )
+    for name in options.only:
+        deadline += CHECKS[name][1]
+        passed.append(_run_apart(name, options.small, deadline))
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

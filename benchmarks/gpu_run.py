@@ -23,24 +23,25 @@ def _against(name: str, estimated: float, measured: float, unit: str) -> str:
 
 def grpo(small: bool) -> Iterator[str]:
     """The run is stopped before it saves, since a checkpoint of this size would take minutes."""
-    # 18 bytes of state per parameter and 2 for the reference model, beside activations and the KV cache.
-    layers = model_config(small, 20, 12 * 2**30)["num_hidden_layers"]
+    # 18 bytes of state per parameter, beside activations and the KV cache. A reference model is left out,
+    # because drawing its random weights would take another half a minute.
+    layers = model_config(small, 18, 16 * 2**30)["num_hidden_layers"]
     with tempfile.TemporaryDirectory() as path:
         Path(path, "reward.py").write_text(REWARD)
         overrides = f"""
-            algorithm=grpo model@actor={"tiny" if small else "llama3_8b"} actor.path=null
+            algorithm=grpo algorithm.kl_coef=0 model@actor={"tiny" if small else "llama3_8b"} actor.path=null
             actor.config.num_hidden_layers={layers} reward.function={path}/reward.py:odd data=synthetic
             batch_size=4 algorithm.group_size=8 algorithm.minibatches=1 context_length={32 if small else 4096}
             iterations=100 checkpoint.every=0 logging.samples=0 logging.tensorboard=false plan.seconds=2
             cluster.device=cuda cluster.devices_per_node=1 dtype=bfloat16 profile.cache_dir={path}/profiles"""
         experiment = planned_run(Path(path, "run"), overrides.split())
         folder, config = experiment.folder, experiment.config
+        yield f"{layers} layers, {config.batch_size} prompts x 8 responses, context {config.context_length:,}"
         with our_run(folder) as run:
             seconds = statistics.mean(run.step() for _ in range(TIMED_ITERATIONS))
         estimate, timeline = read_json(folder.plan)["estimate"], list(read_lines(folder.timeline))[1:]
-    yield f"{layers} layers, {config.batch_size} prompts x 8 responses, context {config.context_length:,}"
     yield _against("an iteration", estimate["iteration_seconds"], seconds, "s")
-    for name in ("actor_generate", "reference_infer", "actor_train"):
+    for name in ("actor_generate", "actor_train"):
         steps = [
             step
             for line in timeline

@@ -104,6 +104,14 @@ def decode(small: bool) -> Iterator[str]:
         f"{shape.layers} layers, {rows} rows of {length:,} tokens: {ours * 1e3:.2f} ms per step, "
         f"{ours / limit:.2f}x the bandwidth limit (target 1.3x). The limit is from {source}"
     )
+    # The same number of cached tokens, spread as a long job's are. The limit stays the same.
+    weights = torch.linspace(1.8, -1.8, rows).mul(0.9).exp()
+    uneven = [
+        tuple(torch.randint(shape.vocab, (int(n),)).tolist()) for n in weights / weights.mean() * length
+    ]
+    requests = [Request(prompt, key) for key, prompt in enumerate(uneven)]
+    spread = _step_seconds(lambda count: generator.generate(requests, Sampling(count)), steps)
+    yield f"Rows of {len(uneven[-1]):,} to {len(uneven[0]):,} tokens: {spread / limit:.2f}x the limit"
     generator = stage = None
     model, ids = _peer(config, device), ids.to(device)
     options = {"attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0, "pad_token_id": 0}

@@ -1,6 +1,6 @@
 """Our step beside its peers', on the same cores and taking turns step by step.
 
-python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL]
+python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL release]
 
 Each run has four steps, and the first is dropped.
 """
@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import peers
+from benchmarks import generation_peers, peers
 from benchmarks.common import best_dtype, median_ratio, planned_run, print_table
 from benchmarks.matmuls import grpo_matmuls
 from benchmarks.turns import our_run, program
@@ -46,7 +46,8 @@ def overrides_of(name: str, setting: peers.Setting, scratch: Path) -> list[str]:
     overrides = f"""
         algorithm={"generate" if name == "varied" else name} actor.path={peers.MODEL}
         data.path={scratch}/rows.jsonl data.shuffle=false batch_size={peers.PROMPTS} iterations=100
-        algorithm.minibatches=1 plan.seconds=3 dtype={setting.dtype} cluster.device={setting.device}"""
+        algorithm.minibatches=1 plan.seconds=3 dtype={setting.dtype} cluster.device={setting.device}
+        runtime.silence_seconds=86400 runtime.stuck_seconds=86400"""
     if setting.device == "cuda":
         overrides += " cluster.devices_per_node=1"
     if name != "dpo":
@@ -71,13 +72,19 @@ def _timed_prompt_tokens(folder: RunFolder) -> int:
 def compare(name: str, setting: peers.Setting, without: list[str]) -> list[list[object]]:
     with tempfile.TemporaryDirectory() as path, ExitStack() as stack:
         scratch = Path(path)
-        folder = planned_run(scratch / "run", overrides_of(name, setting, scratch)).folder
+        overrides = overrides_of(name, setting, scratch)
+        folder = planned_run(scratch / "run", overrides).folder
         rivals = {label: (peer,) for label, peer in PEERS[name].items() if label not in without}
         if name == "grpo":
             for processes in (1, 2) if setting.device == "cpu" else (1,):
                 label = f"matmuls alone, in {processes}"
                 rivals[label] = grpo_matmuls, _timed_prompt_tokens(folder), processes
         contestants = {"ours": stack.enter_context(our_run(folder))}
+        if name == "grpo" and "release" not in without:
+            (code := scratch.resolve() / "code").mkdir()
+            generation_peers.extract_release(code)
+            released = generation_peers.release_run(code, RunFolder(scratch / "release"), overrides)
+            contestants[f"release {generation_peers.RELEASE}"] = stack.enter_context(released)
         for label, (peer, *arguments) in rivals.items():
             own = dataclasses.replace(setting, log=scratch / label)
             contestants[label] = stack.enter_context(

@@ -5,6 +5,7 @@ import io
 import sys
 from typing import TYPE_CHECKING, Any
 
+from real_hpc.backend.cuda.environment import export_defaults
 from real_hpc.errors import UserError
 from real_hpc.files import write_json
 from real_hpc.run_folder import RunFolder
@@ -40,6 +41,7 @@ def _try_bfloat16(device: "torch.device", node_size: int) -> dict[str, Any]:
 
 
 def main(folder: RunFolder) -> None:
+    export_defaults()
     attempt = Attempt.from_environment(folder, "doctor")
     with recorded_failures(attempt):
         import torch

@@ -3,6 +3,7 @@
 import functools
 import sys
 
+from real_hpc.backend.cuda.environment import export_defaults
 from real_hpc.errors import exit_on_user_error
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.attempt import Attempt
@@ -25,6 +26,7 @@ def _work(attempt: Attempt, doing: CurrentStep) -> None:
 def main(folder: RunFolder) -> int:
     with exit_on_user_error():
         silence_seconds = folder.read_config().runtime.silence_seconds
+    export_defaults()
     attempt = Attempt.from_environment(folder, "execute")
     return supervise(attempt, functools.partial(_work, attempt), silence_seconds)
 

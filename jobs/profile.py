@@ -2,6 +2,7 @@
 
 import sys
 
+from real_hpc.backend.cuda.environment import export_defaults
 from real_hpc.files import read_json
 from real_hpc.run_folder import FORMAT, RunFolder
 from real_hpc.runtime.attempt import Attempt
@@ -9,6 +10,7 @@ from real_hpc.runtime.supervisor import recorded_failures
 
 
 def main(folder: RunFolder, task: int | None) -> None:
+    export_defaults()
     attempt = Attempt.from_environment(folder, "profile")
     with recorded_failures(attempt):
         from real_hpc.profiling.task import run_task

@@ -49,10 +49,22 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     inputs.data = _prepare_data(experiment, tokenizer)
     if config.reward.function and config.reward.trial and "reward" in graph.models:
         _try_reward_functions(experiment, tokenizer)
+    _warn_of_slow_decoding(experiment)
     if document := plan_before_queueing(experiment):
         write_json(folder.plan, document)
     experiment.save()
     return experiment
+
+
+def _warn_of_slow_decoding(experiment: Experiment) -> None:
+    """Ranks warn too, but only in their logs. With `cluster.python`, they may have another torch."""
+    config, shape = experiment.config, experiment.shapes.get("actor")
+    if config.cluster.device == "cuda" and not config.cluster.python and experiment.graph.generates:
+        from real_hpc.backend.decode_attention import warn_without_paged_flash
+        from real_hpc.backend.device import DTYPES
+
+        if isinstance(shape, ModelShape):
+            warn_without_paged_flash(shape.head_dim, DTYPES[str(config.dtype)])
 
 
 def file_digest(source: str) -> str | None:

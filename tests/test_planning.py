@@ -15,7 +15,7 @@ from real_hpc.estimate.profile import Curve
 from real_hpc.estimate.simulator import estimate_memory, simulate
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.plan_only import experiment_to_plan
-from real_hpc.plans.plan import CallPlan, check_plan, plan_to_json, read_plan
+from real_hpc.plans.plan import CallPlan, cache_tokens, check_plan, plan_to_json, read_plan
 from real_hpc.plans.steps import compile_steps
 from real_hpc.plans.workload import Lengths
 from real_hpc.profiling.timing import never_falling
@@ -24,7 +24,7 @@ from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
 from real_hpc.search.exact import solve_exactly
 from real_hpc.search.fast_cost import evaluate, new_scratch
-from real_hpc.search.feasibility import NoFit, check_anything_fits
+from real_hpc.search.feasibility import NoFit, check_anything_fits, check_given_plan
 from real_hpc.search.planner import make_plan
 from real_hpc.search.search import search
 from real_hpc.search.space import SIZE, build_space, to_plan
@@ -175,6 +175,49 @@ def test_costs_follow_what_they_should():
     assert estimate_memory(workload, offloaded).peak.max() < estimate_memory(workload, plan).peak.max()
 
 
+def test_the_search_sizes_the_cache_and_keeps_within_the_hosts_memory():
+    def planned(*overrides):
+        experiment, profile, space = problem(*H100, "algorithm=grpo", "plan.seconds=0.5", *overrides)
+        return make_plan(experiment.config.plan, experiment.workload, profile, space.limit_bytes)
+
+    free, held = planned(), planned("cluster.execute.memory_gb=64")
+    assert free["estimate"]["host_memory_bytes"] > 64 * 2**30 >= held["estimate"]["host_memory_bytes"]
+    assert free["calls"]["actor_generate"]["cache_tokens"] % 256 == 0
+    # The responses could fill more than fits, so the cache takes what the device has left.
+    assert free["estimate"]["calls"]["actor_generate"]["peak_memory_bytes"] > 0.9 * 75 * 2**30
+    with pytest.raises(NoFit, match="processes alone.*cluster.execute.memory_gb"):
+        check_anything_fits(problem(*H100, "cluster.execute.memory_gb=12")[0].workload, 2**40)
+
+
+def test_the_search_and_the_simulator_agree_on_host_memory():
+    experiment, _, space = problem(*H100, "cluster.nodes=3")
+    chance, roomy = random.Random(0), space._replace(limit_bytes=1e15, node_memory_bytes=0.0)
+    for choice in (random_choice(experiment.workload, space, chance) for _ in range(50)):
+        host = estimate_memory(experiment.workload, to_plan(experiment.workload, space, choice)).host
+        assert 8 * evaluate(roomy, choice, new_scratch(space))[2] == pytest.approx(host)
+
+
+def test_a_plan_without_cache_tokens_caches_no_more_than_its_micro_batches_hold(capsys):
+    """Whole pages for each response would take 70% more here, and a stored plan would not fit."""
+    overrides = "max_prompt_length=30", "generation.max_new_tokens=256", "cluster.execute.memory_gb=30"
+    experiment, _, space = problem(*H100, "algorithm=grpo", *overrides)
+    for micro_batches in (1, 4):
+        tokens = cache_tokens(
+            experiment.workload, "actor_generate", CallPlan(0, 8, micro_batches=micro_batches)
+        )
+        assert 0 <= tokens - 64 * 8 * 286 // micro_batches < 256
+    plan = dict.fromkeys(experiment.workload.graph.calls, CallPlan(0, 2, 4, 1, 64, offload=True))
+    check_given_plan(experiment.workload, plan, space.limit_bytes, 0.95)
+    assert "GiB of host memory, and the job gets 30 GiB" in capsys.readouterr().err
+
+
+def test_a_cache_of_one_response_gives_the_same_run(assets, tmp_path):
+    overrides = [*tiny(assets, "grpo"), "algorithm.group_size=3"]
+    tight = run(tmp_path / "tight", [*overrides, "plan.cache_tokens=17", "plan.pp=2"], ranks=2)
+    assert json.loads(tight.plan.read_text())["calls"]["actor_generate"]["cache_tokens"] == 17
+    assert_same_run(tight, run(tmp_path / "roomy", overrides))
+
+
 def test_a_curve_interpolates_and_extrapolates():
     assert Curve([2, 4], [1, 3])([1, 3, 8]).tolist() == [1, 2, 6]
     assert Curve([2, 4], [1, 4], power=2)(8) == 16
@@ -206,6 +249,9 @@ def test_when_nothing_fits_the_call_the_excess_and_the_remedy_are_named():
         ({"actor_train": call(tp=8)}, "tp=8 does not divide the model's 4 KV heads"),
         ({"actor_train": {"microbatches": 2}}, "Did you mean micro_batches"),
         ({"actor_train": call(dp=0)}, "dp must be a whole number from 1"),
+        ({"actor_train": call(cache_tokens=4096)}, "does not generate"),
+        ({"actor_generate": call(cache_tokens=1700)}, "cannot hold the longest prompt .* raise it to 2048"),
+        ({"actor_generate": call(cache_tokens="lots")}, "cache_tokens must be a whole number from 1"),
         ({"actor_trian": call()}, "no call actor_trian"),
     ],
 )

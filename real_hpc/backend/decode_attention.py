@@ -16,7 +16,11 @@ from real_hpc.paging import GATHERED_TOKENS
 Kernel = Callable[[Tensor, Tensor], Tensor]
 """From q [rows, heads, head_dim] and one layer's pages [2, pages, page tokens, KV heads, head_dim]."""
 
-_warn_once = functools.cache(warn)
+
+@functools.cache
+def warn_without_paged_flash(head_dim: int, dtype: torch.dtype) -> None:
+    if obstacle := paged_flash_obstacle(head_dim, dtype):
+        warn(f"generating without the paged flash kernel, which is much slower: {obstacle}")
 
 
 def decode_attention(table: Tensor, lengths: Tensor, window: int | None, like: Tensor) -> Kernel:
@@ -28,8 +32,8 @@ def decode_attention(table: Tensor, lengths: Tensor, window: int | None, like: T
         )  # Numba takes time to import, and GPU ranks have no use for it
 
         return functools.partial(decode.attend, table.numpy(), lengths.numpy(), window or span)
-    if obstacle := paged_flash_obstacle(like.shape[4], like.dtype):
-        _warn_once(f"generating without the paged flash kernel, which is much slower: {obstacle}")
+    if paged_flash_obstacle(like.shape[4], like.dtype):
+        warn_without_paged_flash(like.shape[4], like.dtype)
         return gathered_attention(table, lengths, window, like)
     return paged_flash(table, lengths, window, span)
 

@@ -1,8 +1,6 @@
 """Choosing the device, and the few operations whose best form depends on it."""
 
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -29,7 +27,6 @@ def collective_backend(device: torch.device) -> str:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait for the current stream. Copies on the offload stream go on."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 
@@ -73,30 +70,7 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 
 def host_buffers(size_bytes: int, device: torch.device) -> list[Tensor]:
-    """Pinned buffers that add up to the size. torch rounds each up to a power of two, so they are such."""
+    """Pinned buffers that add up to the size. They are powers of two, because torch rounds up to those."""
     sizes = [1 << bit for bit in reversed(range(20, size_bytes.bit_length())) if size_bytes >> bit & 1]
     sizes += [size_bytes % 2**20] * bool(size_bytes % 2**20)
     return [torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda") for size in sizes]
-
-
-class SideStream:
-    """Runs copies to the host beside compute. On CPU they run at once."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    @contextmanager
-    def reading(self, tensors: list[Tensor]) -> Iterator[None]:
-        """The tensors may be freed right after this block; the allocator waits for the copies."""
-        if self._stream is None:
-            yield
-            return
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            yield
-        for tensor in tensors:
-            tensor.record_stream(self._stream)
-
-    def join(self) -> None:
-        if self._stream is not None:
-            torch.cuda.current_stream().wait_stream(self._stream)

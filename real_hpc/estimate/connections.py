@@ -17,7 +17,7 @@ COMMUNICATOR_BYTES = 0.6e9
 LINK_BYTES = 0.23e9
 """For one peer and one direction."""
 
-# Columns of a table of layouts, and the axes of a layout.
+# Columns of a table of layouts, in the order of Layout's fields. The last three are also its axes.
 FIRST_RANK, DP, TP, PP = range(4)
 
 

@@ -134,9 +134,13 @@ class ModelCost:
         )
 
         rows = load.rows
+        if "attention_decode" in curves:
+            reading = curves["attention_decode"](rows * load.context)
+        else:
+            reading = curves["attention_decode_padded"](rows * (lengths.max_prompt + lengths.max_response))
         reduce = self._over_tp("all_reduce", rows)
         decode = self._hop(rows, dp) + self._stages(
-            curves["layer_decode"](rows) + curves["attention_decode"](rows * load.context) + 2 * reduce,
+            curves["layer_decode"](rows) + reading + 2 * reduce,
             reduce,
             curves["head_decode"](rows)
             + self._over_tp("all_gather", rows * self.shape.vocab / self.shape.hidden),

@@ -49,7 +49,7 @@ def call_memory(workload: Workload, name: str, strategy: Strategy) -> CallMemory
     call, shape, size = workload.graph.calls[name], workload.shape_of(name), workload.dtype_bytes
     lengths = workload.lengths
     prompts, count = strategy.split(call, workload.batch_size)
-    # Inputs, outputs and the algorithm's own temporaries: a dozen values a token.
+    # Inputs, outputs and the algorithm's own temporaries: a dozen values per token.
     rows = -(-workload.batch_size // strategy.dp)
     data = rows * (16 * lengths.max_prompt + 64 * call.responses * lengths.max_response)
     host = passing_host_bytes(workload, name, strategy.dp)
@@ -120,7 +120,7 @@ class _ModelMemory:
 
     @property
     def _mlp(self) -> float:
-        """Values a token from the first matmul to the last one's input. SwiGLU keeps no activated gate."""
+        """Values per token from the first matmul to the last one's input. SwiGLU keeps no activated gate."""
         unfused = self.shape.gated and self.shape.activation != "silu"
         return self._gate_up + (1 + unfused) * self.shape.ffn / self.tp
 
@@ -234,7 +234,7 @@ class _ModelMemory:
         prefill = prefill + tokens * span * (size + 10) * (cut | bool(shape.windows)) * (not self._flash)
 
         rows = np.minimum(np.minimum(-(-responses // self.pp), cache_tokens // paging.page_tokens), MOST_ROWS)
-        rows = rows * (1 + paging.pads_rows / 4)
+        rows = np.vectorize(lambda count: paging.bucket(int(count)))(rows)
         # Where the paged kernel is missing, attention has a mask and copies some rows' pages.
         gathered = np.minimum(rows * longest, max(GATHERED_TOKENS, longest)) * 2 * self._keys
         decode = self._forward(rows, 0) + (not self.on_cpu) * (gathered + rows * longest) * size

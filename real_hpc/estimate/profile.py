@@ -6,6 +6,7 @@ Curves of a model, for one rank at a given tp and without communication:
     attention_forward, attention_backward  the length of one causal sequence
     layer_decode                           rows, with an empty cache
     attention_decode                       cached tokens over all rows
+    attention_decode_padded                in its place without paged flash: all rows at the longest length
     embed_forward, embed_backward          tokens
     head_forward, head_backward            rows read
     head_decode                            rows: embedding, logits, sampling and the step's own overhead

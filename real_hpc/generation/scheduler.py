@@ -145,8 +145,9 @@ class Scheduler:
         if not self._waiting or len(running) >= most_rows:
             return new
         reserved = sum(self._pages_soon_needed(sequence) for lane in self._running for sequence in lane)
-        rivals = sum(count <= len(running) for count in counts)
-        left_for_rivals = max(0, self._pool.free - reserved) * (rivals - 1) // rivals
+        # Lanes with no more rows than this one share the free pages equally.
+        sharers = sum(count <= len(running) for count in counts)
+        left_for_others = max(0, self._pool.free - reserved) * (sharers - 1) // sharers
         while self._waiting and len(running) < most_rows:
             sequence = self._waiting[0]
             donor = self._find_donor(sequence, new)
@@ -154,7 +155,7 @@ class Scheduler:
                 len(sequence.pages) if donor is None else sequence.prompt_length // self._paging.page_tokens
             )
             missing = self._pages_after(sequence, self._lookahead) - held
-            if missing <= self._pool.free - reserved - (left_for_rivals if running else 0):
+            if missing <= self._pool.free - reserved - (left_for_others if running else 0):
                 self._start(sequence, donor, new)
                 bisect.insort(running, self._waiting.pop(0))
                 reserved += self._pages_soon_needed(sequence)

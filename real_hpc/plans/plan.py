@@ -11,6 +11,7 @@ from real_hpc.plans.workload import Workload
 from real_hpc.sharding import Layout
 
 FORMAT = 1
+SMALL_CACHE_BYTES = 2**31
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,9 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
     most = workload.useful_pages(name, prompts, plan.pp) * paging.page_tokens
     if plan.cache_tokens is not None:
         return min(most, paging.pages_for(plan.cache_tokens) * paging.page_tokens)
+    in_flight = min(plan.pp, plan.micro_batches) * -(-prompts // plan.micro_batches) * responses
+    tokens = in_flight * (lengths.max_prompt + lengths.max_response)
     if plan.micro_batches <= plan.pp:
-        return most
-    in_flight = plan.pp * -(-prompts // plan.micro_batches) * responses
-    pages = paging.pages_for(in_flight * (lengths.max_prompt + lengths.max_response))
-    return min(most, pages * paging.page_tokens)
+        # Part-filled pages would make short responses wait. A large cache has no room to make up for them.
+        tokens = max(tokens, SMALL_CACHE_BYTES // workload.cache_token_bytes(name, plan.tp, plan.pp))
+    return min(most, paging.pages_for(tokens) * paging.page_tokens)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.backend.cuda.flash import paged_flash_obstacle
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.backend.replay import step_runner
@@ -146,7 +147,9 @@ class ComputeProfiler:
             cached = self._timer.curve(decode, 16, min(most, 2**17), share=lambda _: 1 / depth)
         # A layer's own decode time already holds the attention's fixed cost.
         seconds = [value - 0.9 * cached.seconds[0] for value in cached.seconds]
-        return curves | {"attention_decode": dataclasses.replace(cached, seconds=seconds)}
+        padded = self._device.type == "cuda" and paged_flash_obstacle(shape.head_dim, self._dtype)
+        name = "attention_decode_padded" if padded else "attention_decode"
+        return curves | {name: dataclasses.replace(cached, seconds=seconds)}
 
     def _ends(self, shape: ModelShape) -> Curves:
         stage = self._stage(dataclasses.replace(shape, tied=shape.head == "lm"), 0)

@@ -141,7 +141,12 @@ class RunningCall:
     def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
         self._require("infer", prompt)
         if self._scorer is None:
-            return self._hosted.pipelines[self._plan.layout].infer(prompt, response, self._plan.micro_batches)
+            count = self._plan.micro_batches
+            if self._call.kind == "generate":
+                # Its plan sizes a cache, and has room for passes no larger than a prefill's.
+                tokens = int((prompt >= 0).sum() + (response >= 0).sum())
+                count = max(count, -(-tokens // self._experiment.workload.paging.prefill_tokens))
+            return self._hosted.pipelines[self._plan.layout].infer(prompt, response, count)
         scores, failures = self._scorer.score(
             self._groups, self._plan.micro_batches, self._round.split, self._rows, prompt, response
         )

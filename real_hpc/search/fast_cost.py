@@ -191,7 +191,7 @@ def _host_excess(space: Space, choice: np.ndarray, layouts: np.ndarray, offloade
 
 @compiled_leaf
 def evaluate(space: Space, choice: np.ndarray, scratch: Any) -> tuple[float, float, float]:
-    """Seconds an iteration, peak bytes, and bytes over the devices' and the hosts' limits."""
+    """Seconds per iteration, peak bytes, and bytes over the devices' and the hosts' limits."""
     ints, floats, layouts = scratch
     segments = _find_segments(space, choice, ints)
     for call in range(len(choice)):

@@ -5,6 +5,7 @@ import numpy as np
 from real_hpc.errors import UserError, warn
 from real_hpc.estimate.connections import CONTEXT_BYTES
 from real_hpc.estimate.cost import Strategy
+from real_hpc.estimate.host import process_bytes
 from real_hpc.estimate.memory import call_memory
 from real_hpc.estimate.simulator import MemoryEstimate, estimate_memory
 from real_hpc.plans.plan import Plan
@@ -12,7 +13,8 @@ from real_hpc.plans.workload import Workload
 
 GIB = 2**30
 REMEDIES = (
-    "Use more cluster.nodes, a shorter context_length, a smaller algorithm.group_size or dtype=bfloat16"
+    "Use more cluster.nodes, a shorter context_length, a smaller algorithm.group_size or dtype=bfloat16, "
+    "or a cluster.usable_memory of up to 0.95"
 )
 HOST_REMEDIES = "Raise cluster.execute.memory_gb (0 asks for all), or use more cluster.nodes"
 
@@ -33,11 +35,11 @@ def overflow_message(memory: MemoryEstimate, limit_bytes: float) -> str | None:
     return _over(name, memory.by_call[name], limit_bytes) if memory.by_call[name] > limit_bytes else None
 
 
-def host_overflow_message(memory: MemoryEstimate, workload: Workload) -> str | None:
-    if memory.host <= workload.node_memory_bytes:
+def host_overflow_message(host_bytes: float, workload: Workload) -> str | None:
+    if host_bytes <= workload.node_memory_bytes:
         return None
     return (
-        f"a node needs {memory.host / GIB:,.0f} GiB of host memory, and the job gets "
+        f"a node needs {host_bytes / GIB:,.0f} GiB of host memory, and the job gets "
         f"{workload.node_memory_bytes / GIB:,.0f} GiB. {HOST_REMEDIES}"
     )
 
@@ -53,12 +55,14 @@ def check_given_plan(workload: Workload, plan: Plan, limit_bytes: float | None, 
                 "cache_tokens, or recompute or offload; or use plan=search; "
                 "or raise cluster.usable_memory to try it anyway"
             )
-    if problem := host_overflow_message(memory, workload):
+    if problem := host_overflow_message(memory.host, workload):
         warn(f"under this plan {problem}")
 
 
 def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
     """A quick test for the login node: each call must fit even with the whole cluster to itself."""
+    if problem := host_overflow_message(workload.node_size * process_bytes(workload), workload):
+        raise NoFit(f"no plan fits. For its ranks' processes alone, {problem}")
     least, least_cache = {}, workload.pages_for_group(1) * workload.paging.page_tokens
     for name, call in workload.graph.calls.items():
         needs = []

@@ -69,7 +69,7 @@ def make_plan(
             "for each of its groups, with room for their models. Use more devices, or plan=search"
         )
     memory = estimate_memory(workload, plan)
-    if problem := host_overflow_message(memory, workload):
+    if problem := host_overflow_message(memory.host, workload):
         raise NoFit(f"no {settings.name} plan fits. In the closest, {problem}")
     if problem := overflow_message(memory, limit_bytes):
         other = "" if settings.name == "search" else ", or plan=search"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from real_hpc.backend.device import SideStream, host_buffers
+from real_hpc.backend.device import host_buffers
 
 
 class Releasable:
@@ -34,7 +34,6 @@ class Offloadable(Releasable):
     def __init__(self, tensors: Iterable[Tensor], device: torch.device, *, changes: bool) -> None:
         super().__init__(tensors)
         self._device, self._changes, self._saved = device, changes, False
-        self._stream = SideStream(device)
         self._host = [host_buffers(size_bytes, device) for _, size_bytes in self._storages]
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
@@ -45,16 +44,13 @@ class Offloadable(Releasable):
 
     def release(self) -> None:
         if self.present and (self._changes or not self._saved):
-            pairs = list(self._pairs())
-            with self._stream.reading([tensor for _, tensor in pairs]):
-                for host, tensor in pairs:
-                    host.copy_(tensor, non_blocking=True)
+            for host, tensor in self._pairs():
+                host.copy_(tensor, non_blocking=True)
             self._saved = True
         super().release()
 
     def restore(self) -> None:
         if not self.present:
             super().restore()
-            self._stream.join()
             for host, tensor in self._pairs():
                 tensor.copy_(host, non_blocking=True)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from real_hpc.estimate.connections import CONTEXT_BYTES
+from real_hpc.estimate.connections import COMMUNICATOR_BYTES, CONTEXT_BYTES, LINK_BYTES
 from real_hpc.estimate.simulator import estimate_memory
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
@@ -91,7 +91,9 @@ def test_connections_open_before_the_first_step_and_the_planner_counts_them(asse
     results = on_ranks(4, "cuda", _connections_after_loading_and_at_the_end, folder.path)
     for estimate, (loaded, (sizes, links)) in zip(estimates, results):
         assert loaded == (sizes, links) and min(sizes) > 1
-        assert 0 <= estimate - (CONTEXT_BYTES + 0.6e9 * len(sizes) + 0.23e9 * links) + 1 < 2.5e9
+        assert (
+            0 <= estimate - (CONTEXT_BYTES + COMMUNICATOR_BYTES * len(sizes) + LINK_BYTES * links) + 1 < 2.5e9
+        )
 
 
 @pytest.mark.standin_only

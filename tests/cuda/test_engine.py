@@ -22,6 +22,7 @@ from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.training import Minibatch, update
+from real_hpc.generation.kv_cache import KVCache
 from real_hpc.generation.runner import Runner
 from real_hpc.paging import CUDA_PAGING
 from real_hpc.profiling.self_check import SmallModel, check_bfloat16
@@ -115,21 +116,27 @@ def test_all_ranks_decode_eagerly_if_one_cannot_use_its_graph(fault):
 
 @pytest.mark.standin_only
 @pytest.mark.skipif(paged_flash_obstacle(128, torch.bfloat16) is not None, reason="needs paged flash")
-def test_paged_flash_reads_a_kv_head_once_for_its_group_and_splits_a_lone_long_row():
+@pytest.mark.parametrize("rows, splits", [(1, 32), (256, 8)])
+def test_paged_flash_reads_a_kv_head_once_for_its_group_and_splits_long_rows(rows, splits):
     pages = torch.zeros(2, 64, 256, 2, 128, device="cuda", dtype=torch.bfloat16)
-    table = torch.arange(64, device="cuda", dtype=torch.int32)[None]
+    table = torch.arange(64, device="cuda", dtype=torch.int32).repeat(rows, 1)
     with standin.kernel_log() as log:
-        decode_attention(table, table[0, :1] + 16000, None, pages)(pages.new_zeros(1, 8, 128), pages)
-    [(_, splits, heads)] = [kernel.grid for kernel in log if "flash_fwd_splitkv_kernel" in kernel.name]
-    assert splits > 16 and heads == 2
+        decode_attention(table, table[:, 0] + 10, None, pages)(pages.new_zeros(rows, 8, 128), pages)
+    grids = [kernel.grid for kernel in log if "flash_fwd_splitkv_kernel" in kernel.name]
+    assert grids == [(1, splits, rows * 2)]
 
 
-def _check_bfloat16(device):
+def _check_bfloat16(device, copies_prompts):
+    if not copies_prompts:
+        KVCache.copy = lambda *_: None
     return check_bfloat16(GroupFactory(device).groups(Layout(0, 1, 2, 1)), device)
 
 
 def test_bfloat16_follows_float32_in_generation_and_gradients():
-    assert all("within" in found for found in on_ranks(2, "cuda", _check_bfloat16))
+    """The check raises if they are apart by more than rounding, so a planted fault must make it raise."""
+    on_ranks(2, "cuda", _check_bfloat16, 1)
+    with pytest.raises(AssertionError, match="off by more than rounding"):
+        on_ranks(2, "cuda", _check_bfloat16, 0)
 
 
 def test_a_wrong_fused_kernel_is_found_and_not_used(capsys):

@@ -71,7 +71,6 @@ def _tile(_: Any, rows: Any, rest: Any) -> Any:
     return numba.void(rows, numba.types.UniTuple(numba.intp, 7)), generate
 
 
-@numba.njit(cache=True, nogil=True)
 def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
     (rows, depth), panel_bytes = x.shape, panels.strides[0]
     out = np.empty((rows, len(panels) * PANEL_COLUMNS), np.float32)
@@ -103,6 +102,11 @@ def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
             else:
                 _tile(1, rest)
     return out
+
+
+# Numba's cache tells functions apart by name, and would not see that the panels' width has changed.
+_multiply.__qualname__ = f"multiply_{PANEL_COLUMNS}"
+_multiply = numba.njit(_multiply, cache=True, nogil=True)
 
 
 def project(weight: Tensor, panels: np.ndarray, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -69,4 +69,17 @@ def paged_flash(
     # for its whole group of query heads, and split a long row between processors.
     reach = (-1, -1) if window is None or window >= span else (window - 1, 0)
     options = {"window_size": reach, "seqused_k": lengths, "block_table": table}
-    return lambda q, pages: _flash(q, pages[0], pages[1], offsets, offsets, 1, span, **options)
+
+    def attend(q: Tensor, pages: Tensor) -> Tensor:
+        kv_heads = pages.shape[3]
+        splits = None if reach != (-1, -1) or q.shape[1] == kv_heads else _splits(len(q) * kv_heads, span)
+        return _flash(q, *pages, offsets, offsets, 1, span, num_splits=splits, **options)
+
+    return attend
+
+
+def _splits(row_heads: int, span: int) -> int:
+    """Left alone, the kernel takes all rows as equally long, and a step would wait for the longest."""
+    if row_heads > 2048:  # so much other work hides a long row
+        return 1
+    return min(64, -(-span // (512 if row_heads <= 64 else 2048)))

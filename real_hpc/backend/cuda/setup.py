@@ -5,23 +5,14 @@ import platform
 
 import torch
 
+from real_hpc.backend.cuda.environment import export_defaults
 from real_hpc.errors import UserError
 
-# The user's own environment wins over each of these.
-_ENVIRONMENT = {
-    # Megatron's sequence parallelism overlaps a collective with a matmul only if kernels start in order.
-    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
-    # A communicator allocates for all its algorithms when it opens, and not when memory is already full.
-    "NCCL_RUNTIME_CONNECT": "0",
-    # Registering a graph's buffers hangs with expandable segments (pytorch/pytorch 158029).
-    "NCCL_GRAPH_REGISTER": "0",
-}
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def claim_gpu(local_rank: int) -> torch.device:
-    for name, value in _ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    export_defaults()
     if local_rank >= torch.cuda.device_count():
         raise UserError(
             f"cluster.device=cuda needs a GPU for local rank {local_rank}, but {platform.node()} shows "
