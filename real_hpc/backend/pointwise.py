@@ -76,7 +76,7 @@ def fused_kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
     values = torch.linspace(-2, 2, 3 * 5 * 16).sin().to(dtype).view(3, 5, 16)
     x, cos, sin = values[:, :3], values[:, 3:4], values[:, 4:]
     rows, incoming = x.flatten(1), values.flatten(1)[:, :24]
-    cases = [
+    cases: list[tuple[Any, tuple[Tensor, ...], Tensor]] = [
         (fused.rotate, (x, cos, sin), _plain_rotate(x, cos, sin)),
         (functools.partial(fused.rotate, back=True), (x, cos, sin), _plain_rotate(x, cos, -sin)),
         (fused.swiglu, (rows,), _plain_swiglu(rows)),

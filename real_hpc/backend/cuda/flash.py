@@ -14,11 +14,11 @@ from real_hpc.shapes import FLASH_HEAD_MULTIPLE, flash_takes
 
 # Read off the function, because NVIDIA's builds lie between torch's releases.
 _ARGUMENTS = inspect.signature(varlen_attn).parameters
-_GROUPED = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
 
 
 def _flash(*arguments: Any, **options: Any) -> Tensor:
-    output = varlen_attn(*arguments, **options, **_GROUPED)
+    output = varlen_attn(*arguments, **options | _GROUPED)
     assert isinstance(output, Tensor)
     return output
 
