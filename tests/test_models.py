@@ -12,12 +12,13 @@ from safetensors.torch import load_file, save_file
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.config import OptimizerConfig
 from real_hpc.data.store import padded
-from real_hpc.engine.generation import generate
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.training import Minibatch, measure_loss
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
+from real_hpc.generation.interface import generate_groups
+from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.export import Export
 from real_hpc.models.families import shape_from_config
@@ -63,9 +64,8 @@ def _forward_passes(device, folders, layouts, stop_tokens):
                 logits = all_logits(pipeline, PROMPTS[2] + RESPONSES[1][1])
                 logprobs = pipeline.infer(prompt, response, micro_batches=2).cpu()
                 settings = Sampling(12, greedy=True, stop_tokens=stop_tokens)
-                tokens, _ = generate(
-                    pipeline.stage, pipeline.groups, prompt, sequence_keys("", range(3), 2), settings, 3
-                )
+                generator = PagedGenerator(pipeline.stage, pipeline.groups, 10_000)
+                tokens, _ = generate_groups(generator, prompt, sequence_keys("", range(3), 2), settings)
                 results[folder.name, layout] = logits, logprobs, tokens.cpu()
     return results
 
