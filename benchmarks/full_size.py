@@ -11,6 +11,7 @@ import argparse
 import multiprocessing.connection
 import os
 import resource
+import sys
 import tempfile
 from pathlib import Path
 from unittest.mock import patch
@@ -53,7 +54,7 @@ def _work(path: Path, rank: int) -> None:
     workload, attempt = experiment.workload, Attempt(folder, "execute", "job", "0", rank, rank, RANKS, True)
     attempt.directory.mkdir(parents=True, exist_ok=True)
     plan, (device, _store) = read_plan(folder.plan, workload), join_ranks(attempt, experiment.config)
-    with long_bursts(), first_of_each(MINIBATCHES):
+    with long_bursts(), first_of_each(MINIBATCHES, max(call.pp for call in plan.values())):
         worker, peaks = Worker(experiment, plan, attempt, device, None), {}
         opened = standin.counters()
         for iteration in range(1, ITERATIONS + 1):
@@ -139,6 +140,7 @@ def main() -> None:
         ]
         counts = [max(rank[key] for rank in ranks) for key in ("communicators", "links", "opened_late")]
         rows.append([label, *figures, *counts])
+        print(*rows[-1], file=sys.stderr, flush=True)
         for name, call in document["calls"].items() if options.calls else ():
             reserved = max(rank["reserved"].get(name, 0) for rank in ranks) / GIB
             guess = estimate["calls"][name]["peak_memory_bytes"] / GIB

@@ -18,7 +18,7 @@ from real_hpc.paging import CUDA_PAGING
 from real_hpc.runtime import call, checkpoints
 from real_hpc.sharding import Parameter
 
-BURST_STEPS, DEEPEST_PIPELINE = 256, 8
+BURST_STEPS = 256
 
 
 @contextmanager
@@ -41,7 +41,7 @@ def long_bursts() -> Iterator[None]:
 
 
 @contextmanager
-def first_of_each(minibatches: int) -> Iterator[None]:
+def first_of_each(minibatches: int, most_stages: int) -> Iterator[None]:
     """Loads only the first layer, runs two minibatches of a few micro-batches, and saves one tensor."""
     balance, update, pieces, results = pipeline.balance, call.update, Parameter.pieces, []
 
@@ -60,7 +60,7 @@ def first_of_each(minibatches: int) -> Iterator[None]:
 
     with (
         # A pipeline's first stage keeps as many micro-batches alive as there are stages.
-        patch.object(pipeline, "balance", lambda *arguments: balance(*arguments)[: 1 + DEEPEST_PIPELINE]),
+        patch.object(pipeline, "balance", lambda *arguments: balance(*arguments)[: 1 + most_stages]),
         patch.object(call, "update", two_updates),
         patch.object(Parameter, "pieces", first_pieces),
         patch.object(

@@ -59,7 +59,7 @@ class Kernels:
         queries, keys, ffn, _ = widths(shape, tp)
         rotary, cache_writes = 2 * (queries + keys), 4 * keys
         values = 10 * shape.hidden + rotary + cache_writes + 3 * ffn + shape.qk_norm * 4 * (queries + keys)
-        return Work(17 + 5 * shape.qk_norm, values * size)
+        return Work(18 + 5 * shape.qk_norm, values * size)
 
     def head_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
         """Logits are widened to float32, and then pass through a softmax."""
