@@ -133,15 +133,17 @@ def test_real_checkpoints_match_transformers(name, device):
 
 def _gradients(device, folders, cases):
     results, factory = {}, GroupFactory(device)
-    prompt, response = (tensor.to(device) for tensor in as_tensors(RESPONSES))
+    prompt, response = as_tensors(RESPONSES)
+    count = (response >= 0).sum((1, 2)).to(device)
     for folder in folders:
         for layout, micro_batches in cases:
             if pipeline := load_shard(folder, layout, device, temperature=0.7, factory=factory):
+                pipeline.groups.open(device, "train", tied=pipeline.stage.shape.tied)
                 optimizer = ShardedAdam(pipeline, OptimizerConfig())
                 pipeline.stage.load(StoredWeights(folder, pipeline.stage.shape))
-                rows = torch.tensor(layout.rows(pipeline.groups.place.dp, 3), dtype=torch.long, device=device)
-                batch = Minibatch(prompt, response, {}, (response >= 0).sum((1, 2))).select(rows)
-                measure_loss(
+                rows = list(layout.rows(pipeline.groups.place.dp, 3))
+                batch = Minibatch(prompt, response, {}, count).select(rows)
+                metrics = measure_loss(
                     pipeline,
                     batch,
                     lambda logprobs, _: {"loss": -logprobs.sum()},
@@ -158,7 +160,7 @@ def _gradients(device, folders, cases):
                     )
                     for part, own, _, _ in optimizer.pieces
                 ]
-                results[folder.name, layout] = pieces, optimizer.gradient_norm()
+                results[folder.name, layout] = pieces, metrics["grad_norm"]
     return results
 
 

@@ -25,7 +25,7 @@ from real_hpc.sharding import stage_elements, stage_layers
 
 # Covers alignment, index tensors and other small things that have no term of their own.
 MARGIN = 1.02
-GAP_FACTOR = 1.25
+GAP_FACTOR = 1.35
 """A pass's temporaries leave gaps as they come and go, so CUDA's allocator reserves this much more."""
 WORKSPACE_BYTES = 2**27
 """cuBLAS's workspaces, one per stream and thread."""
