@@ -24,7 +24,8 @@ def sleep_for_ever():
 
 def kill_during_the_save():
     from real_hpc.runtime import checkpoints
-    checkpoints._checksum = lambda path: os.kill(os.getpid(), signal.SIGKILL)
+    write = checkpoints.write_tensors
+    checkpoints.write_tensors = lambda *given: (write(*given), os.kill(os.getpid(), signal.SIGKILL))
 
 def freeze_the_node():
     os.kill(os.getppid(), signal.SIGSTOP)
