@@ -63,9 +63,11 @@ def _work(path: Path, rank: int) -> None:
                 iteration == ITERATIONS
             ):
                 if any(rank in layout.ranks for layout in step.layouts(plan)):
+                    if step.kind == "call":  # as the worker will, so that the call's peak is its own
+                        torch.cuda.empty_cache()
+                    torch.cuda.reset_peak_memory_stats()
                     worker.take(step, current)
                     peaks[step.label] = max(peaks.get(step.label, 0), torch.cuda.max_memory_reserved())
-                    torch.cuda.reset_peak_memory_stats()
             worker.forget_round()
     barrier(device)
     end, resident = standin.counters(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

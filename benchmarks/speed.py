@@ -1,6 +1,6 @@
 """Our step beside its peers', on the same cores and taking turns step by step.
 
-python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL release]
+python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL release matmuls]
 
 Each run has four steps, and the first is dropped.
 """
@@ -75,7 +75,7 @@ def compare(name: str, setting: peers.Setting, without: list[str]) -> list[list[
         overrides = overrides_of(name, setting, scratch)
         folder = planned_run(scratch / "run", overrides).folder
         rivals = {label: (peer,) for label, peer in PEERS[name].items() if label not in without}
-        if name == "grpo":
+        if name == "grpo" and "matmuls" not in without:
             for processes in (1, 2) if setting.device == "cpu" else (1,):
                 label = f"matmuls alone, in {processes}"
                 rivals[label] = grpo_matmuls, _timed_prompt_tokens(folder), processes

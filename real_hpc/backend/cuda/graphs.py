@@ -1,5 +1,6 @@
 """Captures a decode step once per number of rows, and replays it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -60,6 +61,9 @@ class StepGraphs:
                     output.copy_(step(*fixed_inputs))
             except RuntimeError as error:
                 problem = str(error.__context__ or error).partition("\n")[0]
+                # torch 2.11 would go on allocating into the pool, and would never free cached memory again.
+                with contextlib.suppress(RuntimeError):
+                    torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
         self._graphs[rows] = graph, fixed_inputs, output
         works = self._all_agree(problem is None)
         if works and first:
