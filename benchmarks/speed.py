@@ -1,6 +1,6 @@
 """Our step beside its peers', on the same cores and taking turns step by step.
 
-python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without TRL release matmuls]
+python -m benchmarks.speed GSM8K_FILE [--only grpo ppo dpo generate varied] [--skip 0] [--without PEER ...]
 
 Each run has four steps, and the first is dropped.
 """
@@ -113,7 +113,7 @@ def main() -> None:
     parser.add_argument("file", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("--only", nargs="+", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--skip", type=int, default=0, help="start at this question")
-    parser.add_argument("--without", nargs="+", default=[], help="peers to leave out")
+    parser.add_argument("--without", nargs="+", default=[], help="such as TRL, release or matmuls")
     options = parser.parse_args()
     without = options.without + ["TRL"] * (importlib.util.find_spec("trl") is None)
     rows = list(read_lines(options.file))[options.skip :][: peers.STEPS * peers.PROMPTS]
