@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.common import print_table
+from real_hpc.backend.traits import CPU, CUDA
 from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.scheduler import Scheduler
 from real_hpc.generation.work import Copy, Decode, Prefill
-from real_hpc.paging import CPU_PAGING, CUDA_PAGING, Paging
+from real_hpc.paging import Paging
 
 STOP, SEEDS = 0, 3
 # Device, prompts, responses per prompt, prompt tokens, mean response, limit, cache tokens.
@@ -91,7 +92,7 @@ def ideal(lengths: np.ndarray, prompt: int, cache_tokens: int) -> Counts:
 def main() -> None:
     table = []
     for device, prompts, responses, prompt, mean, limit, cache_tokens in CASES:
-        paging, ratios = CPU_PAGING if device == "cpu" else CUDA_PAGING, []
+        paging, ratios = CPU.paging if device == "cpu" else CUDA.paging, []
         for seed in range(SEEDS):
             lengths = log_normal_lengths(prompts, responses, mean, limit, seed)
             ours, best = (

@@ -10,7 +10,7 @@ from scipy.optimize import least_squares
 
 from benchmarks.common import print_table
 from benchmarks.published_runs import FILE, NODE_SIZE, FusedKernels, Row, data_sheet, predict
-from real_hpc.estimate.analytic import Constants, Roofline
+from real_hpc.estimate.roofline import Constants, Roofline
 from real_hpc.files import read_json
 
 # Plausible values, in the order of Constants' fields and then each engine's step and row overhead.

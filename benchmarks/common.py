@@ -48,7 +48,7 @@ def run(path: Path, *overrides: Any) -> RunFolder:
 def prepared_run(path: Path, overrides: list[str]) -> Any:
     from real_hpc.launchers.compose import compose_points
     from real_hpc.launchers.folders import new_folders
-    from real_hpc.launchers.prepare import prepare_run
+    from real_hpc.launchers.preflight.prepare import prepare_run
 
     points = compose_points([*overrides, f"run_dir={path}"])
     with new_folders(points) as (_, [folder]):
@@ -87,7 +87,7 @@ def planned_experiment(*overrides: str) -> Any:
 
 def paper_setting(actor: str, gpus: int, *overrides: str) -> tuple[Any, Any, Any]:
     """The workload, an analytic H100 profile and the memory limit, with an 8B critic and reward."""
-    from real_hpc.estimate.analytic import analytic_profile
+    from real_hpc.estimate.calls import analytic_profile
 
     models = [f"model@actor=llama3_{actor}", "model@critic=llama3_8b"]
     sizes = [

@@ -21,7 +21,7 @@ import psutil
 
 from benchmarks.common import print_table, real_hpc, run
 from real_hpc.files import read_json, read_lines, write_json
-from real_hpc.launchers.slurm_queue import ask_slurm, queued_jobs
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder
 

@@ -20,16 +20,16 @@ import torch
 
 from benchmarks.common import planned_experiment, prepared_run, print_table
 from benchmarks.shortcuts import first_of_each, long_bursts
-from real_hpc.estimate.host import DRIVER_BYTES
+from real_hpc.backend.traits import CUDA
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json, write_json
 from real_hpc.launchers.plan_only import profile_to_plan_with
 from real_hpc.plans.plan import read_plan
-from real_hpc.plans.steps import compile_steps, save_steps
+from real_hpc.plans.steps import iteration_steps, saving_steps
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.call import Round
 from real_hpc.runtime.control import barrier, join_ranks
+from real_hpc.runtime.identity import RankIdentity
+from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.worker import Worker
 from real_hpc.search.planner import make_plan
 from tests import standin
@@ -51,18 +51,18 @@ CASES = {
 
 def _work(path: Path, rank: int) -> None:
     experiment = Experiment.load(folder := RunFolder(path))
-    workload, attempt = experiment.workload, Attempt(folder, "execute", "job", "0", rank, rank, RANKS, True)
-    attempt.directory.mkdir(parents=True, exist_ok=True)
-    plan, (device, _store) = read_plan(folder.plan, workload), join_ranks(attempt, experiment.config)
-    with long_bursts(), first_of_each(MINIBATCHES, max(call.pp for call in plan.values())):
-        worker, peaks = Worker(experiment, plan, attempt, device, None), {}
+    workload, identity = experiment.workload, RankIdentity(folder, "job", rank, rank, RANKS, True)
+    identity.directory.mkdir(parents=True, exist_ok=True)
+    plan, (device, _store) = read_plan(folder.plan, workload), join_ranks(identity, experiment.config)
+    with long_bursts(), first_of_each(MINIBATCHES, max(call.layout.pp for call in plan.values())):
+        worker, peaks = Worker(experiment, plan, identity, device, None), {}
         opened = standin.counters()
         for iteration in range(1, ITERATIONS + 1):
             current = Round(iteration, "train", experiment.batch_positions(iteration))
-            for step in compile_steps(workload, plan) + save_steps(workload, plan) * (
+            for step in iteration_steps(workload, plan) + saving_steps(workload, plan) * (
                 iteration == ITERATIONS
             ):
-                if any(rank in layout.ranks for layout in step.layouts(plan)):
+                if step.involves(rank, plan):
                     if step.kind == "call":  # as the worker will, so that the call's peak is its own
                         torch.cuda.empty_cache()
                     torch.cuda.reset_peak_memory_stats()
@@ -73,7 +73,7 @@ def _work(path: Path, rank: int) -> None:
     end, resident = standin.counters(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     figures = {
         "device": end.peak_device_bytes,
-        "host": resident + end.peak_pinned_bytes + DRIVER_BYTES,
+        "host": resident + end.peak_pinned_bytes + CUDA.driver_bytes,
         "pinned": end.peak_pinned_bytes,
         "communicators": len(end.communicator_sizes),
         "links": end.links,
@@ -99,10 +99,10 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
     overrides += ["data=synthetic", f"algorithm.minibatches={MINIBATCHES}", "logging.samples=0", *settings]
     planned = planned_experiment(*overrides, "cluster=dgx_h100", "plan.seconds=5")
     profile, limit_bytes = profile_to_plan_with(planned), planned.memory_limit_bytes()
-    write_json(scratch / "plan.json", make_plan(planned.config.plan, planned.workload, profile, limit_bytes))
+    make_plan(planned.config.plan, planned.workload, profile, limit_bytes).write(scratch / "plan.json")
     local = ["cluster.device=cuda", f"cluster.devices_per_node={RANKS}", f"plan.file={scratch}/plan.json"]
     with patch(
-        "real_hpc.launchers.prepare.node_memory_bytes", return_value=None
+        "real_hpc.launchers.preflight.prepare.node_memory_bytes", return_value=None
     ):  # pinned pages stay untouched
         folder = prepared_run(scratch / "run", overrides + local).folder
 

@@ -15,7 +15,7 @@ import time
 from importlib import import_module
 from pathlib import Path
 
-from real_hpc.backend.cuda.environment import export_defaults
+from real_hpc.backend.environment import export_defaults
 from real_hpc.processes import kill_group
 
 ROOT = Path(__file__).parent.parent

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from real_hpc.backend.device import claim_device
 from real_hpc.engine.groups import GroupFactory, Groups
+from real_hpc.plans.layout import Layout
 from real_hpc.profiling.self_check import SmallModel, check_bfloat16, gaps
-from real_hpc.sharding import Layout
 
 
 def one_gpu() -> tuple[Groups, torch.device]:

@@ -113,7 +113,7 @@ def count(shape: ModelShape, device: torch.device) -> dict[str, Work]:
 
 
 def compare(model: str, device: torch.device) -> list[tuple[str, Work, Work]]:
-    shape = planned_experiment(f"model@actor={model}", "cluster=dgx_h100").workload.shapes["actor"]
+    shape = planned_experiment(f"model@actor={model}", "cluster=dgx_h100").workload.models["actor"]
     with standin.without_values(), patch("real_hpc.backend.pointwise.fused_kernels_work", return_value=True):
         counted = count(shape, device)
     return [(name, work, getattr(OUR_KERNELS, name)(shape, 1, 2)) for name, work in counted.items()]

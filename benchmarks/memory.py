@@ -23,18 +23,18 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.common import planned_experiment, print_table
 from benchmarks.shortcuts import long_bursts
 from real_hpc.backend.device import DTYPES, claim_device, release_cached_memory
+from real_hpc.backend.traits import TRAITS
 from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
-from real_hpc.estimate.cost import Strategy
-from real_hpc.estimate.memory import call_memory
+from real_hpc.estimate.calls import needed_bytes, priced_rows
 from real_hpc.generation.interface import generate_groups
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, cache_tokens
-from real_hpc.sharding import Layout
 
 SMOL, GPT2 = "actor.path=HuggingFaceTB/SmolLM2-135M", "actor.path=distilbert/distilgpt2"
 L8, L70, Q8 = "model@actor=llama3_8b", "model@actor=llama3_70b", "model@actor=qwen3_8b"
@@ -109,23 +109,23 @@ def _peak(device: torch.device, peaks: list[int]) -> Iterator[None]:
     peaks.append(torch.cuda.max_memory_reserved())
 
 
-def _run_call(workload: Any, name: str, strategy: Strategy, device: torch.device, dtype: torch.dtype) -> None:
-    groups = GroupFactory(device).groups(Layout(0, strategy.dp, strategy.tp, strategy.pp))
+def _run_call(workload: Any, name: str, plan: CallPlan, device: torch.device, dtype: torch.dtype) -> None:
+    groups = GroupFactory(device).groups(plan.layout)
     call, lengths = workload.graph.calls[name], workload.lengths
-    prompts, count = map(int, strategy.split(call, workload.batch_size))
+    prompts, count = workload.replica_prompts(name, plan.layout.dp), plan.micro_batches
     prompt = torch.arange(prompts)[:, None].repeat(1, lengths.max_prompt)
     response = torch.ones(prompts, call.responses, lengths.max_response, dtype=torch.long)
-    stage = Stage(workload.shape_of(name), groups.tp, strategy.pp, groups.place.pp, device, dtype)
+    stage = Stage(workload.shape_of(name), groups.tp, plan.layout.pp, groups.place.pp, device, dtype)
     pipeline = Pipeline(stage, groups, 1.0)
     if call.kind == "train":
         optimizer = ShardedAdam(pipeline, OptimizerConfig())
         release_cached_memory(device)
-        options = {"with_gradients": optimizer.module, "recompute": strategy.recompute}
+        options = {"with_gradients": optimizer.module, "recompute": plan.recompute}
         pipeline.run(prompt, response, count, lambda output, _: output.sum(), **options)
     elif call.kind == "infer":
         pipeline.run(prompt, response, count, lambda output, _: None)
     else:
-        generator = PagedGenerator(stage, groups, strategy.cache_tokens)
+        generator = PagedGenerator(stage, groups, plan.cache_tokens)
         keys = sequence_keys("", range(prompts), call.responses)
         generate_groups(generator, prompt, keys, Sampling(lengths.max_response, top_p=0.9))
 
@@ -137,17 +137,15 @@ def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
     workload = planned_experiment(
         model, "cluster=dgx_h100", "algorithm.minibatches=1", *settings.split()
     ).workload
-    workload, peaks = dataclasses.replace(workload, on_cpu=device.type == "cpu"), []
-    strategy = Strategy(
-        dp, tp, pp, count, recompute, cache_tokens(workload, name, CallPlan(0, dp, tp, pp, count))
-    )
+    workload, peaks = dataclasses.replace(workload, device=TRAITS[device.type]), []
+    plan = CallPlan(Layout(0, dp, tp, pp), count, recompute)
+    plan = dataclasses.replace(plan, cache_tokens=cache_tokens(workload, name, plan))
     for stage in {0, min(1, pp - 1), pp - 1}:
         dist.init_process_group("fake", store=FakeStore(), rank=stage * dp * tp, world_size=dp * tp * pp)
         with _peak(device, peaks):
-            _run_call(workload, name, strategy, device, DTYPES[dtype])
+            _run_call(workload, name, plan, device, DTYPES[dtype])
         dist.destroy_process_group()
-    memory = call_memory(workload, name, strategy)
-    return max(peaks), float(memory.weights + memory.state + memory.active)
+    return max(peaks), float(needed_bytes(priced_rows(workload, None, name, plan))[0])
 
 
 def main() -> None:

@@ -24,12 +24,14 @@ from real_hpc.data.prepare import Summary
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.files import read_lines
 from real_hpc.models.stage import Stage
+from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.control import NO_TIMEOUT, Channel, barrier, serve
 from real_hpc.runtime.master import Master
-from real_hpc.sharding import Layout
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.deadline import Deadline
 from real_hpc.transfer.parameters import Reallocation, parameter_routes
 
 
@@ -77,7 +79,7 @@ def _reallocate(rank: int, scratch: Path, shape: Any) -> None:
 
 
 def reallocation(scratch: Path) -> None:
-    shape = planned_experiment("actor.path=distilbert/distilgpt2", "cluster=dgx_h100").workload.shapes[
+    shape = planned_experiment("actor.path=distilbert/distilgpt2", "cluster=dgx_h100").workload.models[
         "actor"
     ]
     torch.multiprocessing.spawn(_reallocate, (scratch, shape), nprocs=2)
@@ -113,19 +115,20 @@ def master(scratch: Path) -> None:
         "checkpoint.every=0",
     )
     experiment.folder, experiment.inputs.data = RunFolder(scratch), {"train": Summary("", 1, 0, 1, 0, 1)}
-    plan = {name: CallPlan(64 * number, 16, 8, 4) for number, name in enumerate(experiment.graph.calls)}
-    attempt = Attempt(experiment.folder, "execute", "job", "0", 0, 0, 1024, True)
+    plan = {
+        name: CallPlan(Layout(64 * number, 16, 8, 4)) for number, name in enumerate(experiment.graph.calls)
+    }
+    attempt = Attempt(experiment.folder, "execute-job.0", 0, 0, 1024, True, "execute", "job")
     attempt.claim_folder(60)
     channel = _SimulatedWorkers(serve(attempt, NO_TIMEOUT), 1024)
-    boss, began, began_thread = (
-        Master(experiment, plan, None, attempt, channel, None),
-        time.process_time(),
-        time.thread_time(),
+    master = Master(
+        experiment, PlanDocument(plan), attempt.name, Deadline(attempt, experiment, None), channel, None
     )
-    boss.run()
+    began, began_thread = time.process_time(), time.thread_time()
+    master.run()
     thread = time.thread_time() - began_thread - channel.own_seconds
     with_store = time.process_time() - began - channel.own_seconds
-    header = ["master, ms a step", "ms an iteration at 1,024 simulated workers", "with the store's server"]
+    header = ["master, ms per step", "ms per iteration at 1,024 simulated workers", "with the store's server"]
     print_table(
         header, [[1e3 * thread / channel.steps, 1e3 * thread / iterations, 1e3 * with_store / iterations]]
     )

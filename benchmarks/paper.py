@@ -5,14 +5,13 @@ python -m benchmarks.paper
 
 import functools
 import statistics
-from typing import Any
 
 import numpy as np
 
 from benchmarks.common import paper_setting, print_table
 from real_hpc.config import PlanConfig
 from real_hpc.estimate.simulator import simulate
-from real_hpc.plans.plan import plan_from_json
+from real_hpc.plans.document import Baseline, PlanDocument
 from real_hpc.search.baselines import RULES
 from real_hpc.search.feasibility import NoFit
 from real_hpc.search.planner import make_plan
@@ -21,19 +20,19 @@ WEAK_SCALING = (("8b", 16), ("13b", 32), ("34b", 64), ("70b", 128))
 
 
 @functools.cache
-def planned(actor: str, gpus: int, *overrides: str, name: str = "search") -> dict[str, Any]:
+def planned(actor: str, gpus: int, *overrides: str, name: str = "search") -> PlanDocument:
     return make_plan(PlanConfig(name, seconds=5), *paper_setting(actor, gpus, *overrides))
 
 
-def speed_up(document: dict[str, Any], baseline: str) -> float | str:
-    seconds = document["baselines"].get(baseline, {}).get("iteration_seconds")
-    return seconds / document["estimate"]["iteration_seconds"] if seconds else "no fit"
+def speed_up(document: PlanDocument, baseline: str) -> float | str:
+    seconds = document.baselines.get(baseline, Baseline()).iteration_seconds
+    return seconds / document.estimate.iteration_seconds if seconds else "no fit"
 
 
-def compare(title: str, documents: dict[str, dict[str, Any]]) -> None:
+def compare(title: str, documents: dict[str, PlanDocument]) -> None:
     names = ("heuristic", *RULES)
     rows = [
-        [label, each["estimate"]["iteration_seconds"], *(speed_up(each, name) for name in names)]
+        [label, each.estimate.iteration_seconds, *(speed_up(each, name) for name in names)]
         for label, each in documents.items()
     ]
     print(
@@ -48,25 +47,13 @@ def strong_scaling() -> None:
     for actor in ("8b", "34b"):
         for gpus in (8, 16, 32, 64, 128):
             try:
-                estimate = planned(actor, gpus)["estimate"]
+                estimate = planned(actor, gpus).estimate
             except NoFit:
                 continue
-            static = (
-                sum(part["ranks"] * part["static_bytes"] for part in estimate["memory"])
-                / gpus
-                / estimate["device_memory_bytes"]
-            )
-            rows.append(
-                [
-                    actor,
-                    gpus,
-                    estimate["iteration_seconds"],
-                    estimate["tokens_per_iteration"] / estimate["iteration_seconds"] / gpus,
-                    f"{static:.0%}",
-                ]
-            )
+            rate = estimate.tokens_per_iteration / estimate.iteration_seconds / gpus
+            rows.append([actor, gpus, estimate.iteration_seconds, rate, f"{estimate.static_share:.0%}"])
     print("Strong scaling at 512 prompts, simulated\n")
-    print_table(["actor", "GPUs", "seconds", "tokens/s a GPU", "static memory"], rows)
+    print_table(["actor", "GPUs", "seconds", "tokens/s per GPU", "static memory"], rows)
 
 
 def gain_by_kind() -> None:
@@ -75,9 +62,7 @@ def gain_by_kind() -> None:
     for actor, gpus in (WEAK_SCALING[0], WEAK_SCALING[-1]):
         setting = actor, gpus, f"batch_size={32 * gpus}", "context_length=2048"
         workload, profile, _ = paper_setting(*setting)
-        searched, plan = (
-            plan_from_json(planned(*setting, name=name)["calls"]) for name in ("search", "heuristic")
-        )
+        searched, plan = (dict(planned(*setting, name=name).plan) for name in ("search", "heuristic"))
         seconds = [simulate(workload, profile, plan).iteration_seconds]
         for kind in ("generate", "train", "infer"):
             plan |= {name: searched[name] for name, call in workload.graph.calls.items() if call.kind == kind}

@@ -20,8 +20,9 @@ from scipy.stats import spearmanr
 from benchmarks.common import best_dtype, median_ratio, prepared_run, print_table
 from benchmarks.turns import Contestant, our_run
 from real_hpc.experiment import Experiment
-from real_hpc.files import write_json
 from real_hpc.launchers.plan_only import profile_to_plan_with
+from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, Plan
 from real_hpc.plans.workload import Workload
 from real_hpc.search.planner import describe_plan, make_plan
@@ -35,9 +36,11 @@ SETTINGS = ["-".join(words) for words in itertools.product(MODELS, ("ppo", "rema
 def random_plan(chance: random.Random, workload: Workload) -> Plan:
     layouts, plan = [(0, 1, 1, 1), (1, 1, 1, 1), (0, 2, 1, 1), (0, 1, 1, 2), (0, 1, 2, 1)], {}
     for name, call in workload.graph.calls.items():
-        layout = chance.choice([each for each in layouts if not workload.shape_of(name).why_not(*each[2:])])
+        layout = chance.choice(
+            [each for each in layouts if not workload.model_of(name).split_error(*each[2:])]
+        )
         plan[name] = CallPlan(
-            *layout, chance.choice([1, 2, 4]), call.kind == "train" and chance.random() < 0.3
+            Layout(*layout), chance.choice([1, 2, 4]), call.kind == "train" and chance.random() < 0.3
         )
     return plan
 
@@ -51,13 +54,10 @@ def prepared(setting: str, path: Path, cache: Path) -> Experiment:
     return prepared_run(path, overrides.split())
 
 
-def documents_of(experiment: Experiment, count: int) -> dict[str, dict[str, Any]]:
+def documents_of(experiment: Experiment, count: int) -> dict[str, PlanDocument]:
     """The contents of plan.json for each plan."""
-    workload, profile, settings = (
-        experiment.workload,
-        profile_to_plan_with(experiment),
-        experiment.config.plan,
-    )
+    workload, settings = experiment.workload, experiment.config.plan
+    profile = profile_to_plan_with(experiment)
     limit_bytes, chance, documents = experiment.memory_limit_bytes(profile), random.Random(0), {}
     for settings.name in ("search", "heuristic"):
         documents[settings.name] = make_plan(settings, workload, profile, limit_bytes)
@@ -74,7 +74,7 @@ def measure(setting: str, scratch: Path, options: argparse.Namespace) -> list[li
 
     def start(label: str) -> AbstractContextManager[Contestant]:
         folder = prepared(setting, scratch / label, cache).folder
-        write_json(folder.plan, documents[label])
+        documents[label].write(folder.plan)
         return our_run(folder)
 
     seconds: dict[str, list[float]] = {"search": []}
@@ -89,7 +89,7 @@ def measure(setting: str, scratch: Path, options: argparse.Namespace) -> list[li
             ratios[label] = median_ratio(seconds[label], own)
             print(setting, label, [f"{a:.2f}/{b:.2f}" for a, b in zip(seconds[label], own)], file=sys.stderr)
     return [
-        [label, document["estimate"]["iteration_seconds"], statistics.median(seconds[label]), ratios[label]]
+        [label, document.estimate.iteration_seconds, statistics.median(seconds[label]), ratios[label]]
         for label, document in documents.items()
     ]
 

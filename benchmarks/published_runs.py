@@ -16,12 +16,12 @@ from omegaconf import OmegaConf
 from benchmarks.common import print_table
 from real_hpc.config import HardwareConfig
 from real_hpc.errors import UserError, exit_on_user_error
-from real_hpc.estimate.analytic import CONSTANTS, Constants, Roofline
 from real_hpc.estimate.cost import ModelCost
 from real_hpc.estimate.kernels import Kernels, Work, widths
+from real_hpc.estimate.roofline import CONSTANTS, Constants, Roofline
 from real_hpc.files import read_json
-from real_hpc.paging import CUDA_PAGING
-from real_hpc.plans.workload import Lengths
+from real_hpc.plans.layout import Layout
+from real_hpc.plans.workload import Lengths, Workload
 from real_hpc.shapes import ModelShape
 
 FILE = Path(__file__).with_suffix(".json")
@@ -53,6 +53,16 @@ class FusedKernels(Kernels):
         return Work(*(2 * each for each in self.head_forward(shape, tp, size)))
 
     layer_decode, head_decode = layer_forward, head_forward
+
+
+@dataclass(frozen=True)
+class InterleavedCost(ModelCost):
+    """NeMo gives each GPU several chunks of stages, which shortens the pipeline's filling and draining."""
+
+    chunks: int
+
+    def pipelined(self, stages: Any, count: Any) -> Any:
+        return count * stages.max(0) + (stages.sum(0) - stages.max(0)) / self.chunks
 
 
 ENGINES = {"vLLM": FusedKernels(1.82e-3, 7.9e-5), "TensorRT-LLM": FusedKernels(2.19e-4, 5.07e-6)}
@@ -87,14 +97,15 @@ def predict(
     tp, pp, dp, cp = (row.get(key) or 1 for key in ("tp", "pp", "dp", "cp"))
     prompt, response = (0, row["seq_len"]) if row["kind"] == "train" else (row["prompt_len"], row["gen_len"])
     curves = roofline.model_curves(shape, tp), roofline.device_curves(NODE_SIZE)
-    cost = ModelCost(
-        shape, *curves, Lengths(prompt, response, prompt, response), 1, tp, pp, NODE_SIZE, 2, True
+    workload = Workload(None, {}, 0, Lengths(prompt, response, prompt, response), 2, 1, NODE_SIZE)
+    # With context parallelism a GPU has a share of each sequence, and joins the gradient reduction.
+    cost = InterleavedCost(
+        shape, *curves, workload, 1, Layout(0, dp * cp, tp, pp), row.get("virtual_pp") or 1
     )
     if row["kind"] == "generate":
-        return float(cost.generate(row["batch"] / dp, dp, CUDA_PAGING, math.inf))
-    # With context parallelism a GPU has a share of each sequence, and joins the gradient reduction.
+        return float(cost.generate(row["batch"] / dp, math.inf))
     count = row["global_batch"] // (dp * row["micro_batch"])
-    return float(cost.update(row["micro_batch"] / cp, count, dp * cp, 0, row.get("virtual_pp") or 1))
+    return float(cost.update(row["micro_batch"] / cp, count, False))
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from benchmarks.common import paper_setting, print_table
+from benchmarks.exact import solve_exactly
 from real_hpc.config import PlanConfig
-from real_hpc.search.exact import solve_exactly
 from real_hpc.search.planner import make_plan
 from real_hpc.search.search import search
 from real_hpc.search.space import build_space
@@ -26,29 +26,25 @@ def measure(gpus: int, long_seconds: float) -> list[Any]:
     space = build_space(workload, profile, limit)
     make_plan(PlanConfig(seconds=0.01), workload, profile, limit)  # compiles, once for an installation
     began = time.process_time()
-    rate = search(space, [], 2.0, early_stop=False).plans_tried / (time.process_time() - began)
+    rate = search(space, [], 2.0, early_stop=False)[1].plans_tried / (time.process_time() - began)
 
     results, slowest = [], 0.0
     for seed in range(SEEDS[gpus]):
         began = time.monotonic()
         results.append(make_plan(PlanConfig(seconds=budget, seed=seed), workload, profile, limit))
         slowest = max(slowest, time.monotonic() - began)
-    times = [result["estimate"]["iteration_seconds"] for result in results]
+    times = [result.estimate.iteration_seconds for result in results]
     if gpus == 8:
-        best = solve_exactly(workload, space, max(times) * (1 + 1e-9))[1]
+        best = solve_exactly(space, max(times) * (1 + 1e-9))
     else:
         long = make_plan(
             PlanConfig(seconds=long_seconds, seed=1000, early_stop=False), workload, profile, limit
         )
-        best = long["estimate"]["iteration_seconds"]
-    fastest_baseline = min(
-        each["iteration_seconds"] for each in results[0]["baselines"].values() if each["fits"]
-    )
+        best = long.estimate.iteration_seconds
+    fastest_baseline = min(each.iteration_seconds for each in results[0].baselines.values() if each.fits)
     hits = f"{sum(seconds <= best * (1 + 1e-9) for seconds in times)} of {len(times)}"
-    bound, peak_gb = (
-        results[0]["estimate"]["lower_bound_seconds"],
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
-    )
+    bound = results[0].estimate.lower_bound_seconds
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return [
         gpus,
         rate,
@@ -68,7 +64,7 @@ def main() -> None:
     options = parser.parse_args()
     header = [
         "GPUs",
-        "plans a CPU-second",
+        "plans per CPU-second",
         "slowest seed, s",
         "worst gap to the yardstick, %",
         "seeds that reach it",

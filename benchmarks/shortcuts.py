@@ -10,11 +10,11 @@ from unittest.mock import patch
 
 import torch
 
+from real_hpc.backend.traits import CUDA, TRAITS
 from real_hpc.engine import pipeline
 from real_hpc.generation.runner import Burst
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.weights import RandomWeights
-from real_hpc.paging import CUDA_PAGING
 from real_hpc.runtime import call, checkpoints
 from real_hpc.sharding import Parameter
 
@@ -31,7 +31,7 @@ def long_bursts() -> Iterator[None]:
         return [[5] * steps] * rows, [[-1.0] * steps] * rows
 
     with (
-        patch("real_hpc.paging.CUDA_PAGING", replace(CUDA_PAGING, burst_steps=BURST_STEPS)),
+        patch.dict(TRAITS, cuda=replace(CUDA, paging=replace(CUDA.paging, burst_steps=BURST_STEPS))),
         patch.object(Burst, "complete", property(lambda burst: bool(burst.sampled))),
         patch.object(Burst, "result", result),
         # The checks of the fused kernels and of the first graph would compare values that were skipped.

@@ -5,12 +5,12 @@ import io
 import sys
 from typing import TYPE_CHECKING, Any
 
-from real_hpc.backend.cuda.environment import export_defaults
+from real_hpc.backend.environment import export_defaults
 from real_hpc.errors import UserError
 from real_hpc.files import write_json
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.supervisor import recorded_failures
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.supervisor import recorded_failures
 
 if TYPE_CHECKING:
     import torch
@@ -22,8 +22,8 @@ def _try_bfloat16(device: "torch.device", node_size: int) -> dict[str, Any]:
 
     from real_hpc.backend.device import check_device_supports
     from real_hpc.engine.groups import GroupFactory
+    from real_hpc.plans.layout import Layout
     from real_hpc.profiling.self_check import check_bfloat16
-    from real_hpc.sharding import Layout
 
     tp = 2 - node_size % 2
     factory, replicas = GroupFactory(device), range(0, dist.get_world_size(), tp)

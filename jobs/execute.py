@@ -3,22 +3,23 @@
 import functools
 import sys
 
-from real_hpc.backend.cuda.environment import export_defaults
+from real_hpc.backend.environment import export_defaults
 from real_hpc.errors import exit_on_user_error
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.supervisor import CurrentStep, supervise
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.supervisor import supervise
+from real_hpc.supervision.watchdog import CurrentStep
 
 
-def _work(attempt: Attempt, doing: CurrentStep) -> None:
+def _work(attempt: Attempt, current_step: CurrentStep) -> None:
     # Imported after the fork, so that the supervisor stays small.
-    from real_hpc.runtime.rank import run_rank
+    from real_hpc.supervision.rank import run_rank
 
-    finished = run_rank(attempt, doing)
+    finished = run_rank(attempt, current_step)
     if attempt.rank == 0:
         from real_hpc.report.html import write_reports_after_job
 
-        doing.set("the report")
+        current_step.set("the report")
         (attempt.folder.finished if finished else attempt.folder.requeue).touch()
         write_reports_after_job(attempt.folder)
 

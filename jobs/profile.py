@@ -2,11 +2,11 @@
 
 import sys
 
-from real_hpc.backend.cuda.environment import export_defaults
+from real_hpc.backend.environment import export_defaults
 from real_hpc.files import read_json
 from real_hpc.run_folder import FORMAT, RunFolder
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.supervisor import recorded_failures
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.supervisor import recorded_failures
 
 
 def main(folder: RunFolder, task: int | None) -> None:

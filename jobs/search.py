@@ -3,14 +3,13 @@
 import sys
 
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.supervisor import recorded_failures
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.supervisor import recorded_failures
 
 
 def main(folder: RunFolder) -> None:
     with recorded_failures(Attempt.from_environment(folder, "search")):
         from real_hpc.experiment import Experiment
-        from real_hpc.files import write_json
         from real_hpc.profiling.cache import load_profile
         from real_hpc.report.terminal import print_plan
         from real_hpc.search.planner import make_plan
@@ -20,7 +19,7 @@ def main(folder: RunFolder) -> None:
         limit_bytes = experiment.memory_limit_bytes(profile)
         assert limit_bytes is not None
         document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
-        write_json(folder.plan, document)
+        document.write(folder.plan)
         print_plan(document)
 
 

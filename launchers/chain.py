@@ -6,18 +6,18 @@ from pathlib import Path
 
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.launchers import slurm
 from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
-from real_hpc.launchers.prepare import prepare_run
+from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.launchers.slurm import submission
 from real_hpc.launchers.stages import Job, jobs_for
 from real_hpc.report.terminal import print_sweep
 from real_hpc.run_folder import RunFolder, sweep_file
 
 
 @contextmanager
-def naming(point: Point) -> Iterator[None]:
+def errors_naming_point(point: Point) -> Iterator[None]:
     """Say which point of a sweep a mistake is in."""
     try:
         yield
@@ -32,7 +32,7 @@ def _prepare_all(
         raise UserError("a sweep runs either on this machine or on Slurm; give cluster= one value")
     experiments = []
     for point, folder in zip(points, folders):
-        with naming(point):
+        with errors_naming_point(point):
             experiments.append(prepare_run(point.config, folder, contact_slurm=contact_slurm))
     return experiments
 
@@ -42,17 +42,17 @@ def queue(root: Path, jobs: list[Job]) -> tuple[bool, list[Path] | None]:
     clusters = [job.experiment.config.cluster for job in jobs]
     if clusters[0].launcher == "local":
         return False, None
-    scripts = slurm.write_scripts(jobs)
-    if all(slurm.uses_current_allocation(cluster) for cluster in clusters):
+    scripts = submission.write_scripts(jobs)
+    if all(submission.uses_current_allocation(cluster) for cluster in clusters):
         return False, scripts
-    for job, job_id in zip(jobs, slurm.submit(jobs, scripts)):
+    for job, job_id in zip(jobs, submission.submit(jobs, scripts)):
         served = job.experiment.folder.path.name if len(job.serves) == 1 else f"{len(job.serves)} points"
         print(f"submitted {job.stage} job {job_id} for {served}")
     print(f"Follow it with: real-hpc status {root}")
     return True, scripts
 
 
-def see_through(root: Path, jobs: list[Job], scripts: list[Path] | None) -> int:
+def run_and_wait(root: Path, jobs: list[Job], scripts: list[Path] | None) -> int:
     status = run_in_foreground(jobs, scripts)
     if sweep_file(root).exists():
         print_sweep(root)
@@ -63,7 +63,7 @@ def run_points(points: list[Point]) -> int:
     with new_folders(points) as (root, folders):
         jobs = jobs_for(_prepare_all(points, folders))
         queued, scripts = queue(root, jobs)
-    return 0 if queued else see_through(root, jobs, scripts)
+    return 0 if queued else run_and_wait(root, jobs, scripts)
 
 
 def render_points(points: list[Point]) -> int:
@@ -71,7 +71,7 @@ def render_points(points: list[Point]) -> int:
         raise UserError("render writes sbatch scripts, so it needs cluster=slurm or a site's cluster")
     with new_folders(points) as (root, folders):
         jobs = jobs_for(_prepare_all(points, folders, contact_slurm=False))
-        scripts, submit_script = slurm.write_scripts(jobs), root / "submit.sh"
-        slurm.write_submit_script(submit_script, jobs, scripts)
+        scripts, submit_script = submission.write_scripts(jobs), root / "submit.sh"
+        submission.write_submit_script(submit_script, jobs, scripts)
     print(*scripts, f"Submit them with: {submit_script}", sep="\n")
     return 0

@@ -9,7 +9,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 from unittest.mock import patch
 
 import hydra
@@ -21,6 +20,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from real_hpc.bounds import settings_of
 from real_hpc.config import Config
 from real_hpc.errors import UserError, suggestion
 from real_hpc.run_folder import escape_interpolations
@@ -43,16 +43,6 @@ class Point:
     config: Config
 
 
-def config_keys(node: Any = None, prefix: str = "") -> Iterator[str]:
-    node = node or Config()
-    for field in dataclasses.fields(node):
-        value = getattr(node, field.name)
-        if dataclasses.is_dataclass(value):
-            yield from config_keys(value, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name
-
-
 def _explain(error: BaseException) -> str:
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     first_line, key = str(cause).splitlines()[0], getattr(cause, "full_key", None)
@@ -71,7 +61,7 @@ def _explain(error: BaseException) -> str:
         )
     if key and "not in" in first_line:
         known = [
-            *config_keys(),
+            *(key for key, _, _ in settings_of(Config())),
             *GROUPS,
             *(f"model@{name}" for name in ("actor", "critic", "reference", "reward")),
         ]

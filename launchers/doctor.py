@@ -17,16 +17,17 @@ from real_hpc.config import Config
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.files import last_lines, read_json, read_lines, write_atomically, write_json
-from real_hpc.launchers import local, slurm
+from real_hpc.launchers import local
 from real_hpc.launchers.compose import Point, compose_points
 from real_hpc.launchers.folders import new_folders
-from real_hpc.launchers.prepare import prepare_run
-from real_hpc.launchers.scripts import render_stage, stage_setting
-from real_hpc.launchers.settings import settle
-from real_hpc.launchers.slurm_queue import ask_slurm, queued_jobs
-from real_hpc.launchers.value_checks import STAGES
+from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.launchers.preflight.settings import resolve_defaults
+from real_hpc.launchers.preflight.value_checks import STAGES
+from real_hpc.launchers.slurm import submission
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
+from real_hpc.launchers.slurm.scripts import render_stage, stage_setting
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import describe_failure
+from real_hpc.supervision.attempt import describe_failure
 
 
 def _versions(config: Config) -> str:
@@ -41,7 +42,7 @@ def _versions(config: Config) -> str:
 
 
 def _devices(config: Config) -> str:
-    settle(config)
+    resolve_defaults(config)
     cluster = config.cluster
     return f"{cluster.nodes} x {cluster.node_size} {cluster.device} ranks"
 
@@ -131,10 +132,10 @@ def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
             config, first, os.getcwd(), "doctor", cluster.nodes, trial_dirs=[first.path, second.path]
         ),
     )
-    if slurm.uses_current_allocation(cluster):
-        local.wait_for([slurm.start_in_allocation(script, 0)], lambda: None, lambda: False)
+    if submission.uses_current_allocation(cluster):
+        local.wait_for([submission.start_in_allocation(script, 0)], lambda: None, lambda: False)
         return
-    job_id = slurm.submit_script(script)
+    job_id = submission.submit_script(script)
     print(f"waiting for job {job_id}; Ctrl-C cancels it", flush=True)
     try:
         while any(job.id == job_id for job in queued_jobs()):

@@ -11,12 +11,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from real_hpc.files import last_lines, read_json, write_json
-from real_hpc.launchers import local, slurm
+from real_hpc.launchers import local
+from real_hpc.launchers.slurm import submission
 from real_hpc.launchers.stages import Job
+from real_hpc.plans.document import PlanDocument
 from real_hpc.report.progress import iterations_done
 from real_hpc.report.terminal import print_plan
 from real_hpc.run_folder import FORMAT, RunFolder
-from real_hpc.runtime.attempt import describe_failure
+from real_hpc.supervision.attempt import describe_failure
 
 
 class _LogFollower:
@@ -92,7 +94,9 @@ def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
             )
             return local.wait_for(ranks, on_tick, worth_saving)
         for task in range(job.tasks):
-            if failed := local.wait_for([slurm.start_in_allocation(script, task)], on_tick, worth_saving):
+            if failed := local.wait_for(
+                [submission.start_in_allocation(script, task)], on_tick, worth_saving
+            ):
                 return failed
     return None
 
@@ -128,7 +132,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
             continue
         _note_stage(jobs, job)
         if job.stage == "execute":
-            print_plan(read_json(folder.plan))
+            print_plan(PlanDocument.read(folder.plan))
         try:
             outcome = _run_job(job, scripts[index] if scripts else None)
         except KeyboardInterrupt:

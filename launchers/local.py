@@ -10,8 +10,9 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+from real_hpc.backend.traits import TRAITS
 from real_hpc.config import ClusterConfig
-from real_hpc.launchers.machines import threads_per_rank
+from real_hpc.launchers.preflight.machines import threads_per_rank
 from real_hpc.processes import die_with_parent, kill_group
 from real_hpc.run_folder import RunFolder
 
@@ -20,8 +21,8 @@ SAVE_SECONDS = 20
 STACK_SECONDS = 4
 
 
-def _settle_in(cores: list[int]) -> None:
-    """CPU ranks keep to cores of their own, as under Slurm, which makes their messages faster."""
+def _prepare_child(cores: list[int]) -> None:
+    """Ranks that compute on the host's cores each get their own, as under Slurm, which speeds up messages."""
     die_with_parent()
     os.sched_setaffinity(0, cores)
 
@@ -37,7 +38,7 @@ def start_ranks(
         "HF_HUB_OFFLINE": "1",
     }
     processes = []
-    pinned = cluster.device == "cpu" and 1 < ranks <= len(cores)
+    pinned = TRAITS[cluster.device].shares_cores and 1 < ranks <= len(cores)
     for rank in range(ranks):
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
         own_cores = cores[rank * threads : (rank + 1) * threads] if pinned else cores
@@ -51,7 +52,7 @@ def start_ranks(
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=functools.partial(_settle_in, own_cores),
+                preexec_fn=functools.partial(_prepare_child, own_cores),
             )
         processes.append(process)
     return processes

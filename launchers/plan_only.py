@@ -7,18 +7,19 @@ from rich.console import Console
 from real_hpc.algorithms import build_graph
 from real_hpc.config import Config
 from real_hpc.errors import UserError
-from real_hpc.estimate.analytic import analytic_profile
+from real_hpc.estimate.calls import analytic_profile
 from real_hpc.estimate.profile import Profile
 from real_hpc.experiment import Experiment, Inputs
-from real_hpc.files import read_json, write_json
-from real_hpc.launchers.chain import naming
+from real_hpc.files import write_json
+from real_hpc.launchers.chain import errors_naming_point
 from real_hpc.launchers.compose import Point
-from real_hpc.launchers.fetch import find_models
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
-from real_hpc.launchers.machines import describe_hardware, node_memory_bytes
-from real_hpc.launchers.settings import settle, settle_lengths
+from real_hpc.launchers.preflight.fetch import find_models
+from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.stages import jobs_for
+from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.workload import Workload
 from real_hpc.profiling.cache import cached_profile, load_profile
 from real_hpc.report.html import write_reports
@@ -26,20 +27,18 @@ from real_hpc.report.terminal import print_plan, print_sweep
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import NoFit, check_anything_fits
 from real_hpc.search.planner import describe_plan, fixed_plan, make_plan
-from real_hpc.shapes import ModelShape
-from real_hpc.sharding import stage_elements
 
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     """Without data, every prompt and response is taken at its full length."""
-    settle(config, needs_devices=False)
+    resolve_defaults(config, needs_devices=False)
     graph, cluster = build_graph(config), config.cluster
-    settle_lengths(config, graph)
+    resolve_lengths(config, graph)
     if cluster.hardware is not None and cluster.device_memory_gb is None:
         raise UserError("a data sheet in cluster.hardware also needs cluster.device_memory_gb")
     measures_here = cluster.launcher == "local" and cluster.hardware is None
     inputs = Inputs(find_models(config, graph, for_planning=True, weights=False), work_dir=os.getcwd())
-    if measures_here and any(source.external and source.folder for source in inputs.models.values()):
+    if measures_here and any(source.unsharded and source.folder for source in inputs.models.values()):
         inputs.models = find_models(config, graph, for_planning=True)  # a classifier is timed as it is
     if measures_here or cluster.launcher == "slurm":
         inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
@@ -83,15 +82,12 @@ def _plan(experiment: Experiment, label: str) -> None:
             document = make_plan(settings, workload, profile, limit_bytes)
     else:
         document = describe_plan(fixed_plan(settings, workload), workload, profile, limit_bytes)
-    write_json(experiment.folder.plan, document)
+    document.write(experiment.folder.plan)
 
 
 def _what_was_planned(workload: Workload, config: Config) -> str:
     """Defaults decide much of a plan, such as a critic as large as the actor."""
-    sizes = {
-        name: stage_elements(shape, 1, 1)[0] if isinstance(shape, ModelShape) else shape.parameters
-        for name, shape in workload.shapes.items()
-    }
+    sizes = {name: model.parameters for name, model in workload.models.items()}
     models = ", ".join(f"{name} {size / 1e9:.3g}B" for name, size in sizes.items() if size)
     return (
         f"{config.algorithm.name} with {models}; "
@@ -103,11 +99,11 @@ def plan_points(points: list[Point]) -> int:
     with new_folders(points) as (root, folders):
         experiments = []
         for point, folder in zip(points, folders):
-            with naming(point):
+            with errors_naming_point(point):
                 experiments.append(experiment_to_plan(point.config, folder))
                 experiments[-1].save()
         for point, experiment in zip(points, experiments):
-            with naming(point):
+            with errors_naming_point(point):
                 try:
                     _plan(experiment, point.label)
                 except NoFit as error:
@@ -121,6 +117,6 @@ def plan_points(points: list[Point]) -> int:
         print_sweep(root)
     else:
         print(_what_was_planned(experiments[0].workload, points[0].config))
-        print_plan(read_json(folders[0].plan))
-    print(f"Written: {write_reports(root)}" + f" and {folders[0].plan}" * (len(points) == 1))
+        print_plan(PlanDocument.read(folders[0].plan))
+    print(f"Written: {write_reports(root)}" + (f" and {folders[0].plan}" if len(points) == 1 else ""))
     return 0

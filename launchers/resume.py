@@ -10,23 +10,25 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from real_hpc.bounds import settings_of
+from real_hpc.config import ClusterConfig
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
-from real_hpc.files import last_lines, read_json, write_json
-from real_hpc.launchers.chain import queue, see_through
-from real_hpc.launchers.compose import config_keys, override_config
-from real_hpc.launchers.fetch import weights_fingerprint
-from real_hpc.launchers.machines import describe_hardware, node_memory_bytes
-from real_hpc.launchers.prepare import file_digest, plan_before_queueing
-from real_hpc.launchers.settings import settle
+from real_hpc.files import last_lines
+from real_hpc.launchers.chain import queue, run_and_wait
+from real_hpc.launchers.compose import override_config
+from real_hpc.launchers.preflight.fetch import weights_fingerprint
+from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.prepare import file_digest, plan_before_queueing
+from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
-from real_hpc.launchers.value_checks import value_of
+from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
-from real_hpc.report.progress import iterations_done
+from real_hpc.report.progress import iterations_done, read_estimate
 from real_hpc.run_folder import RunFolder, runs_in
-from real_hpc.search.planner import describe_plan, plan_checksum
+from real_hpc.search.planner import describe_plan
 
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
@@ -43,13 +45,11 @@ _MAY_CHANGE = (
     "reward.workers",
     "reward.error_score",
 )
-_SHAPES_THE_PLAN = (
-    "cluster.nodes",
-    "cluster.devices_per_node",
-    "cluster.device",
-    "cluster.device_memory_gb",
-    "cluster.usable_memory",
-)
+
+
+def _planned_for(cluster: ClusterConfig) -> tuple[Any, ...]:
+    """A change to any of these needs a new plan."""
+    return cluster.nodes, cluster.node_size, cluster.device, cluster.device_memory_gb, cluster.usable_memory
 
 
 def _changed_experiment(
@@ -62,8 +62,9 @@ def _changed_experiment(
             f"{folder.path} holds only a plan; run it with `real-hpc run ... plan.file={folder.plan}`"
         )
     config = override_config(stored.config, overrides, config_dir)
-    settle(config)
-    changed = [key for key in config_keys() if value_of(config, key) != value_of(stored.config, key)]
+    resolve_defaults(config)
+    before = {key: value for key, value, _ in settings_of(stored.config)}
+    changed = [key for key, value, _ in settings_of(config) if value != before.get(key)]
     if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE)]:
         raise UserError(
             f"{fixed[0]} cannot change in the middle of a run; start a new one, "
@@ -74,7 +75,7 @@ def _changed_experiment(
         for key in (override.lstrip("+").partition("=")[0] for override in overrides)
         if key.split(".")[0] == "plan"
     ]
-    replan = bool(asked) or any(key in _SHAPES_THE_PLAN for key in changed)
+    replan = bool(asked) or _planned_for(config.cluster) != _planned_for(stored.config.cluster)
     if replan and "plan.file" not in asked:
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
@@ -111,30 +112,25 @@ def _report_changed_inputs(experiment: Experiment) -> None:
             )
 
 
-def _next_plan(experiment: Experiment, replan: bool) -> dict[str, Any] | None:
-    """The contents of plan.json, or None if a search has to write it."""
+def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument | None]:
+    """Whether plan.json stays as it is, and if not its new contents, unless a search has to write them."""
     folder = experiment.folder
     if replan or not folder.plan.exists():
-        return plan_before_queueing(experiment)
-    plan, document = read_plan(folder.plan, experiment.workload), read_json(folder.plan)
-    if (document.get("estimate") or {}).get("of_calls") == plan_checksum(plan):
-        return document
+        return False, plan_before_queueing(experiment)
+    plan = read_plan(folder.plan, experiment.workload)
+    if read_estimate(folder).plan_checksum == plan_checksum(plan):
+        return True, None
     profile = cached_profile(experiment)
-    return describe_plan(
-        plan,
-        experiment.workload,
-        profile,
-        experiment.memory_limit_bytes(profile),
-    )
+    return False, describe_plan(plan, experiment.workload, profile, experiment.memory_limit_bytes(profile))
 
 
-def _store(experiment: Experiment, document: dict[str, Any] | None) -> None:
+def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | None) -> None:
     folder = experiment.folder
-    if folder.plan.exists() and document != read_json(folder.plan):
+    if folder.plan.exists() and not keeps_plan:
         names = (folder.inputs / f"earlier-plan-{number}.json" for number in itertools.count(1))
         folder.plan.rename(next(name for name in names if not name.exists()))
     if document is not None:
-        write_json(folder.plan, document)
+        document.write(folder.plan)
     experiment.save()
     for entry in folder.state.iterdir():
         if entry.name != "resume.lock":
@@ -172,8 +168,8 @@ def prepare_resume(
         if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
             _report_changed_inputs(experiment)
             due.append((experiment, _next_plan(experiment, replan)))
-    for experiment, document in due:
-        _store(experiment, document)
+    for experiment, next_plan in due:
+        _store(experiment, *next_plan)
     return [experiment for experiment, _ in due]
 
 
@@ -185,4 +181,4 @@ def resume(path: Path, overrides: list[str], config_dir: str | None = None) -> i
             print("Nothing to resume. To train a finished run further, give it more iterations=.")
             return 0
         queued, scripts = queue(path, jobs)
-        return 0 if queued else see_through(path, jobs, scripts)
+        return 0 if queued else run_and_wait(path, jobs, scripts)

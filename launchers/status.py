@@ -10,12 +10,12 @@ import psutil
 
 from real_hpc.errors import UserError
 from real_hpc.files import last_lines, read_json
-from real_hpc.launchers.scripts import job_name
-from real_hpc.launchers.slurm_queue import QueuedJob, ask_slurm, final_states, queued_jobs
+from real_hpc.launchers.slurm.queue import QueuedJob, ask_slurm, final_states, queued_jobs
+from real_hpc.launchers.slurm.scripts import job_name
 from real_hpc.report.progress import progress_of
 from real_hpc.report.terminal import print_sweep
 from real_hpc.run_folder import FORMAT, RunFolder, runs_in, sweep_file
-from real_hpc.runtime.attempt import describe_failure
+from real_hpc.supervision.attempt import describe_failure
 
 ACTIVE = ("pending", "running")
 _QUIET_ENDS = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}

@@ -1,12 +1,12 @@
 """A run as every stage sees it: its config, and what the login node found out about its inputs."""
 
-import dataclasses
 import functools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from real_hpc.algorithms import build_graph
+from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
 from real_hpc.data.prepare import Summary
 from real_hpc.estimate.profile import Profile
@@ -14,37 +14,42 @@ from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.models.families import shape_from_config
 from real_hpc.plans.workload import Lengths, Workload
 from real_hpc.run_folder import RunFolder
-from real_hpc.shapes import ExternalModel, ModelShape
+from real_hpc.shapes import AnyModel, UnshardedModel
+from real_hpc.stored import from_json, key, to_json
 
 
 @dataclass
 class ModelSource:
-    folder: str | None = None
+    folder: str | None = key("folder", None)
     """None for random weights, and for a reward that is functions alone."""
-    config: dict[str, Any] = field(default_factory=dict)
-    external: dict[str, int] | None = None
-    """The fields of an ExternalModel, for a reward that is not one of our sharded models."""
-    label: int | None = None
-    own_tokenizer: bool = False
-    fingerprint: str | None = None
+    config: dict[str, Any] = key("config", dict)
+    unsharded: UnshardedModel | None = key("external", None)
+    """For a reward that is not one of our sharded transformers."""
+    label: int | None = key("label", None)
+    own_tokenizer: bool = key("own_tokenizer", False)
+    fingerprint: str | None = key("fingerprint", None)
     """Of the weight files, so that `resume` can tell if they were replaced."""
+
+    @property
+    def reads_actor_tokens(self) -> bool:
+        return self.unsharded is None and not self.own_tokenizer
 
 
 @dataclass
 class Inputs:
     """The contents of inputs/run.json."""
 
-    models: dict[str, ModelSource]
-    data: dict[str, Summary] = field(default_factory=dict)
+    models: dict[str, ModelSource] = key("models")
+    data: dict[str, Summary] = key("data", dict)
     """By split, `train` and perhaps `eval`. Empty for a run that is only planned."""
-    stop_tokens: list[int] = field(default_factory=list)
-    hardware: str = ""
+    stop_tokens: list[int] = key("stop_tokens", list)
+    hardware: str = key("hardware", "")
     """Tells this cluster's profiles from others' in the cache."""
-    device_memory_bytes: int | None = None
-    work_dir: str = "."
-    measured_response: float | None = None
+    device_memory_bytes: int | None = key("device_memory_bytes", None)
+    work_dir: str = key("work_dir", ".")
+    measured_response: float | None = key("measured_response", None)
     """The mean response length so far, when a run is planned again."""
-    node_memory_bytes: int | None = None
+    node_memory_bytes: int | None = key("node_memory_bytes", None)
 
 
 @dataclass
@@ -55,16 +60,12 @@ class Experiment:
 
     @classmethod
     def load(cls, folder: RunFolder) -> "Experiment":
-        config, stored = folder.read_config(), folder.read_manifest()
-        del stored["format"], stored["iterations"]
-        stored["models"] = {name: ModelSource(**source) for name, source in stored["models"].items()}
-        stored["data"] = {split: Summary(**summary) for split, summary in stored["data"].items()}
-        return cls(folder, config, Inputs(**stored))
+        return cls(folder, folder.read_config(), from_json(Inputs, folder.read_manifest(), folder.manifest))
 
     def save(self) -> None:
         # `status` shows the number of iterations, and must not import an algorithm to work it out.
         iterations = self.iterations if self.inputs.data else None
-        self.folder.write_manifest(dataclasses.asdict(self.inputs) | {"iterations": iterations})
+        self.folder.write_manifest(to_json(self.inputs) | {"iterations": iterations})
         self.folder.write_config(self.config)
 
     @functools.cached_property
@@ -72,27 +73,25 @@ class Experiment:
         return build_graph(self.config)
 
     @functools.cached_property
-    def shapes(self) -> dict[str, ModelShape | ExternalModel]:
+    def models(self) -> dict[str, AnyModel]:
         return {
-            name: shape_from_config(source.config, HEADS[name])
-            if source.external is None
-            else ExternalModel(**source.external)
+            name: source.unsharded or shape_from_config(source.config, HEADS[name])
             for name, source in self.inputs.models.items()
         }
 
     @functools.cached_property
     def workload(self) -> Workload:
-        config, cluster, shapes = self.config, self.config.cluster, self.shapes
+        config, cluster = self.config, self.config.cluster
         dtype_bytes = 4 if config.dtype == "float32" else 2
         return Workload(
             self.graph,
-            shapes,
+            self.models,
             config.batch_size,
             self._lengths(),
             dtype_bytes,
             cluster.nodes,
             cluster.node_size,
-            cluster.device == "cpu",
+            TRAITS[cluster.device],
             self.inputs.node_memory_bytes or math.inf,
         )
 
@@ -139,10 +138,14 @@ class Experiment:
             sizes.add(self.inputs.data["eval"].rows % size or size)
         return sorted(sizes)
 
+    @property
+    def usable_share(self) -> float:
+        return self.config.cluster.usable_memory or self.workload.device.usable_share
+
     def memory_limit_bytes(self, profile: Profile | None = None) -> float | None:
         """What a plan may use of a device, if the config, the login node or the profile can tell."""
         cluster = self.config.cluster
         if cluster.device_memory_gb:
-            return cluster.device_memory_gb * 2**30 * cluster.usable_share
+            return cluster.device_memory_gb * 2**30 * self.usable_share
         total = self.inputs.device_memory_bytes or (profile.device_memory_bytes if profile else None)
-        return total and total * cluster.usable_share
+        return total and total * self.usable_share

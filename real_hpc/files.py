@@ -1,6 +1,5 @@
 """Small file operations that must survive a crash at any moment."""
 
-import codecs
 import json
 import os
 import uuid
@@ -36,20 +35,6 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1) + "\n")
 
 
-def encoding_from_start(start: bytes) -> str | None:
-    """The Unicode encoding that a file's first bytes prove, if any."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if start.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(1, len(start) // 32):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """An `object_pairs_hook`. json would silently keep the last of two values."""
     result = dict(pairs)
@@ -62,9 +47,7 @@ def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]:
     """Read a JSON object. With `newest_format`, check its version number too."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode(encoding_from_start(raw[:256]) or "utf-8")
-        value = json.loads(text, object_pairs_hook=without_repeated_keys)
+        value = json.loads(path.read_bytes(), object_pairs_hook=without_repeated_keys)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:

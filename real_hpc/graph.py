@@ -89,14 +89,13 @@ class DataflowGraph:
     def waits_for(self, name: str) -> list[str]:
         """Calls of the same iteration that come first. A model is trained after all its readers."""
         call = self.calls[name]
-        return list(
-            dict.fromkeys([*self.parents[name], *(self.readers(call.model) * (call.kind == "train"))])
-        )
+        readers = self.readers(call.model) if call.kind == "train" else []
+        return list(dict.fromkeys([*self.parents[name], *readers]))
 
-    def version_edges(self) -> list[tuple[str, str]]:
+    def version_edges(self) -> list[list[str]]:
         """Pairs of a train call and a call of the next iteration that needs its weights."""
         calls = self.calls.values()
-        return [(self.trainers[call.model], call.name) for call in calls if call.model in self.trainers]
+        return [[self.trainers[call.model], call.name] for call in calls if call.model in self.trainers]
 
     def _find_levels(self) -> list[list[str]]:
         sorter = TopologicalSorter({name: self.waits_for(name) for name in self.calls})

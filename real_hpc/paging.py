@@ -3,13 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-MOST_ROWS = 2048
-"""Responses in one decode step."""
-SAMPLED_ROWS = 128
-"""Rows whose logits exist at once."""
-GATHERED_TOKENS = 2**16
-"""Cached tokens that attention copies out of their pages at once, unless one response has more."""
-
 
 @dataclass(frozen=True)
 class Paging:
@@ -37,12 +30,3 @@ class Paging:
             return rows
         power = 1 << (rows - 1).bit_length()
         return power if rows <= 128 else rows + -rows % (power // 8)
-
-
-CPU_PAGING = Paging(page_tokens=4, prefill_tokens=1024, burst_steps=1, pads_rows=False)
-# The flash kernel takes no smaller pages.
-CUDA_PAGING = Paging(page_tokens=256, prefill_tokens=8192, burst_steps=8, pads_rows=True)
-
-
-def paging_for(*, on_cpu: bool) -> Paging:
-    return CPU_PAGING if on_cpu else CUDA_PAGING

@@ -1,11 +1,32 @@
-"""The numbers and switches that define a transformer."""
+"""Describes each kind of model: a transformer that we shard, or a reward that runs whole."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal, Protocol
 
-# "lm" gives a log-probability a response token, "value" a number a response token,
-# and "score" a number a response.
+from real_hpc.sharding import stage_elements
+from real_hpc.stored import key
+
 Head = Literal["lm", "value", "score"]
+"""The output: a log-probability per response token, a value per response token, or a score per response."""
+
+
+class AnyModel(Protocol):
+    """What plans know of a model. `estimate/calls.py` prices each kind, and `runtime/hosted.py` runs it."""
+
+    sharded: ClassVar[bool]
+    """Whether its weights move between layouts. If not, each of its layouts loads a copy."""
+
+    @property
+    def parameters(self) -> int: ...
+
+    @property
+    def layers(self) -> int: ...
+
+    @property
+    def tied(self) -> bool: ...
+
+    def split_error(self, tp: int, pp: int) -> str | None:
+        """Why the model cannot be split this way, or None if it can."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +39,10 @@ class Rotary:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes and switches that define a transformer."""
+
+    sharded: ClassVar[bool] = True
+
     family: str
     layers: int
     hidden: int
@@ -45,11 +70,14 @@ class ModelShape:
     score_skips_token: int | None = None
     """Transformers reads a score at the last token that is not the pad token, and so do we."""
 
+    @property
+    def parameters(self) -> int:
+        return stage_elements(self, 1, 1)[0]
+
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
 
-    def why_not(self, tp: int, pp: int) -> str | None:
-        """Why the model cannot be split this way, or None if it can."""
+    def split_error(self, tp: int, pp: int) -> str | None:
         sizes = {"KV heads": self.kv_heads, "attention heads": self.heads, "MLP columns": self.ffn}
         for what, size in sizes.items():
             if size % tp:
@@ -62,33 +90,17 @@ class ModelShape:
 
 
 @dataclass(frozen=True)
-class ExternalModel:
+class UnshardedModel:
     """A reward that runs whole on each rank: a Transformers classifier, or Python functions alone."""
 
-    parameters: int = 0
-    hidden: int = 0
-    max_tokens: int = 0
+    sharded: ClassVar[bool] = False
+    layers: ClassVar[int] = 1
+    tied: ClassVar[bool] = False
 
-    def why_not(self, tp: int, pp: int) -> str | None:
+    parameters: int = key("parameters", 0)
+    """0 for functions alone."""
+    hidden: int = key("hidden", 0)
+    max_tokens: int = key("max_tokens", 0)
+
+    def split_error(self, tp: int, pp: int) -> str | None:
         return None if tp == pp == 1 else "a classifier or function reward is data-parallel only (tp=1, pp=1)"
-
-
-# Limits that the engine keeps to and the memory estimate counts on.
-CLASSIFIER_TOKENS = 4096
-BUCKET_BYTES = 2**26
-FLASH_HEAD_MULTIPLE = 8
-"""The flash kernel's head sizes are multiples of this. Others are padded."""
-
-
-def flash_takes(head_dim: int, dtype_bytes: int) -> bool:
-    return dtype_bytes == 2 and head_dim <= 256
-
-
-def block_rows(width: int, *, on_cpu: bool) -> int:
-    """How many rows of a large matrix are widened to float32 at once. A CPU's cache holds its block."""
-    return max(1, (2**17 if on_cpu else 2**24) // width)
-
-
-def logit_rows(vocab: int, *, on_cpu: bool) -> int:
-    """How many rows of logits exist at once. With fewer, a GPU would wait on the head's float32 gradient."""
-    return max(1, (2**26 if on_cpu else 2**27) // vocab)

@@ -3,51 +3,17 @@
 Loading, reallocation, checkpoints, export and the memory estimate all derive from this file.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
-from real_hpc.shapes import BUCKET_BYTES, ModelShape
+from real_hpc.limits import BUCKET_BYTES
 
-
-class Place(NamedTuple):
-    dp: int
-    tp: int
-    pp: int
-
-
-@dataclass(frozen=True, order=True)
-class Layout:
-    """A 3D layout on consecutive ranks. As in Megatron, tp varies fastest, then dp, then pp."""
-
-    first_rank: int
-    dp: int
-    tp: int
-    pp: int
-
-    @property
-    def size(self) -> int:
-        return self.dp * self.tp * self.pp
-
-    @property
-    def ranks(self) -> range:
-        return range(self.first_rank, self.first_rank + self.size)
-
-    def place(self, rank: int) -> Place:
-        offset = rank - self.first_rank
-        return Place(offset // self.tp % self.dp, offset % self.tp, offset // (self.tp * self.dp))
-
-    def rank(self, dp: int, tp: int, pp: int) -> int:
-        return self.first_rank + (pp * self.dp + dp) * self.tp + tp
-
-    def replica(self, dp: int) -> list[int]:
-        """The ranks that together hold one copy of the model."""
-        return [self.rank(dp, tp, pp) for pp in range(self.pp) for tp in range(self.tp)]
-
-    def rows(self, dp: int, batch_size: int) -> range:
-        """The rows of a batch that one replica works on."""
-        return range(-(-dp * batch_size // self.dp), -(-(dp + 1) * batch_size // self.dp))
+if TYPE_CHECKING:
+    from real_hpc.shapes import ModelShape
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from real_hpc.files import read_lines
 from real_hpc.launchers.cli import dispatch
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.folders import new_folders
-from real_hpc.launchers.prepare import prepare_run
+from real_hpc.launchers.preflight.prepare import prepare_run
 from real_hpc.run_folder import RunFolder
 from tests.ranks import Execution, require_devices
 

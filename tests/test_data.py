@@ -10,8 +10,8 @@ import pytest
 
 from real_hpc.config import DataConfig
 from real_hpc.data.prepare import Limits, prepare
+from real_hpc.data.readers.text import MAX_ROW_CHARACTERS
 from real_hpc.data.store import RowStore
-from real_hpc.data.text import MAX_ROW_CHARACTERS
 from real_hpc.data.tokenizing import byte_tokenizer
 from real_hpc.errors import UserError
 from tests.models import word_tokenizer

@@ -17,7 +17,7 @@ from real_hpc.generation.runner import Runner
 from real_hpc.generation.sampling import Sampling, sample, sequence_keys
 from real_hpc.models import vocabulary
 from real_hpc.paging import Paging
-from real_hpc.sharding import Layout
+from real_hpc.plans.layout import Layout
 from tests.models import STOP_TOKENS, VOCAB, load_reference, load_shard, save_model
 from tests.ranks import on_ranks
 from tests.test_transfer import SHAPE

@@ -23,7 +23,7 @@ from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.export import Export
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.weights import StoredWeights
-from real_hpc.sharding import Layout
+from real_hpc.plans.layout import Layout
 from tests.models import CONFIGS, STOP_TOKENS, load_reference, load_shard, save_model
 from tests.ranks import on_ranks
 

@@ -9,20 +9,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.exact import solve_exactly
 from real_hpc.errors import UserError
-from real_hpc.estimate.analytic import analytic_profile
+from real_hpc.estimate.calls import analytic_profile
 from real_hpc.estimate.profile import Curve
 from real_hpc.estimate.simulator import estimate_memory, simulate
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.plan_only import experiment_to_plan
 from real_hpc.plans.plan import CallPlan, cache_tokens, check_plan, plan_to_json, read_plan
-from real_hpc.plans.steps import compile_steps
+from real_hpc.plans.steps import iteration_steps
 from real_hpc.plans.workload import Lengths
 from real_hpc.profiling.timing import never_falling
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
-from real_hpc.search.exact import solve_exactly
 from real_hpc.search.fast_cost import evaluate, new_scratch
 from real_hpc.search.feasibility import NoFit, check_anything_fits, check_given_plan
 from real_hpc.search.planner import make_plan
@@ -165,7 +165,7 @@ def test_costs_follow_what_they_should():
         return sum(end - start for step, start, end in timeline if step.kind == "reallocate")
 
     assert 0 < reallocation(0) < reallocation(4) < reallocation(8)
-    assert {step.kind for step in compile_steps(workload, plan)} == {"call"}
+    assert {step.kind for step in iteration_steps(workload, plan)} == {"call"}
     full = simulate(workload, profile, plan).call_seconds
     early_ends = simulate(
         dataclasses.replace(workload, lengths=Lengths(1024, 100, 1024, 1024)), profile, plan

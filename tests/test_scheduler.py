@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.batching import ideal, log_normal_lengths, scheduled
+from real_hpc.backend.traits import CUDA
 from real_hpc.estimate.decoding import decode_load
 from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.scheduler import Scheduler
 from real_hpc.generation.work import Copy, Decode, Prefill
-from real_hpc.paging import CUDA_PAGING, Paging
+from real_hpc.paging import Paging
 from real_hpc.plans.workload import Lengths
 
 STOP = 0
@@ -101,7 +102,7 @@ def test_any_pool_gives_the_unbatched_tokens(groups, paging, limit, spare_pages,
 
 @pytest.mark.parametrize("prompt, pages", [(512, 2 + 8), (600, 2 + 8), (100, 8)])
 def test_a_group_prefills_its_prompt_once_and_shares_its_full_pages(prompt, pages):
-    scheduler = Scheduler([Request((5,) * prompt, key) for key in range(8)], Sampling(50), CUDA_PAGING, pages)
+    scheduler = Scheduler([Request((5,) * prompt, key) for key in range(8)], Sampling(50), CUDA.paging, pages)
     work = scheduler.schedule(0)
     assert sum(each.tokens for each in work if isinstance(each, Prefill)) == prompt - 1
     assert len(work[-1].sequences) == 8
@@ -136,7 +137,7 @@ def test_a_paused_response_prefills_only_the_pages_that_it_lost():
 
 def test_a_tight_pool_stays_near_an_ideal_batcher_and_the_planner_knows_its_steps():
     uneven, equal = log_normal_lengths(24, 8, 3000, 16384, 0), np.full((24, 8), 2000)
-    ours, best = scheduled(uneven, 200, 16384, 40_000, CUDA_PAGING), ideal(uneven, 200, 40_000)
+    ours, best = scheduled(uneven, 200, 16384, 40_000, CUDA.paging), ideal(uneven, 200, 40_000)
     assert ours.prefilled > best.prefilled and best.steps > 1.5 * uneven.max()
     assert ours.steps <= 1.15 * best.steps and ours.tokens_read <= 1.15 * best.tokens_read
     for lengths, limit, cache_tokens in (
@@ -144,7 +145,7 @@ def test_a_tight_pool_stays_near_an_ideal_batcher_and_the_planner_knows_its_step
         (equal, 2000, 40_000),
         (equal, 2000, 10**6),
     ):
-        load = decode_load(Lengths(200, lengths.mean(), 200, limit), 24, 8, 1, CUDA_PAGING, cache_tokens)
+        load = decode_load(Lengths(200, lengths.mean(), 200, limit), 24, 8, 1, CUDA.paging, cache_tokens)
         assert load.steps == pytest.approx(
-            scheduled(lengths, 200, limit, cache_tokens, CUDA_PAGING).steps, rel=0.2
+            scheduled(lengths, 200, limit, cache_tokens, CUDA.paging).steps, rel=0.2
         )

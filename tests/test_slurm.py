@@ -10,7 +10,7 @@ import pytest
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
-from real_hpc.launchers.slurm_queue import ask_slurm, queued_jobs
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.launchers.status import run_status
 from real_hpc.run_folder import RunFolder, runs_in
 from tests.ranks import wait_until

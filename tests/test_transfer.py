@@ -14,8 +14,9 @@ from real_hpc.backend.collectives import exchanging
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
+from real_hpc.plans.layout import Layout
 from real_hpc.shapes import ModelShape
-from real_hpc.sharding import Layout, stage_layers, stage_parameters
+from real_hpc.sharding import stage_layers, stage_parameters
 from real_hpc.transfer.data import move_rows
 from real_hpc.transfer.offload import Offloadable
 from real_hpc.transfer.parameters import Reallocation, parameter_routes

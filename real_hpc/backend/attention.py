@@ -10,7 +10,7 @@ from torch import Tensor
 from real_hpc.backend.cpu.matmul_attention import matmul_attention
 from real_hpc.backend.cuda.flash import FlashAttention
 from real_hpc.backend.device import upload
-from real_hpc.shapes import flash_takes
+from real_hpc.backend.traits import TRAITS
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """(q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
@@ -30,7 +30,7 @@ def packed_attention(
 
     The segments cover the queries in order. Keys may go on past the queries, with prefixes that are cached.
     """
-    if device.type == "cuda" and flash_takes(head_dim, dtype.itemsize):
+    if TRAITS[device.type].flash_takes(head_dim, dtype.itemsize):
         return FlashAttention(segments, device)
     return PaddedAttention(segments, device, dtype)
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from real_hpc.shapes import BUCKET_BYTES
+from real_hpc.limits import BUCKET_BYTES
 
 DIRECT_BYTES = 2**20
 """Up to this much, one exchange of whole tensors is faster than two of parts."""

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from real_hpc.backend.attention import additive_mask
 from real_hpc.backend.cuda.flash import paged_flash, paged_flash_obstacle
 from real_hpc.errors import warn
-from real_hpc.paging import GATHERED_TOKENS
+from real_hpc.limits import GATHERED_TOKENS
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
 """From q [rows, heads, head_dim] and one layer's pages [2, pages, page tokens, KV heads, head_dim]."""
@@ -23,16 +23,20 @@ def warn_without_paged_flash(head_dim: int, dtype: torch.dtype) -> None:
         warn(f"generating without the paged flash kernel, which is much slower: {obstacle}")
 
 
+def reads_padded_rows(device: torch.device, head_dim: int, dtype: torch.dtype) -> bool:
+    """Whether a decode step reads every row at the longest possible length."""
+    return device.type == "cuda" and paged_flash_obstacle(head_dim, dtype) is not None
+
+
 def decode_attention(table: Tensor, lengths: Tensor, window: int | None, like: Tensor) -> Kernel:
     """Row r sees `lengths[r]` tokens in the pages `table[r]`; both are int32. `like` is any layer's pages."""
     span = table.shape[1] * like.shape[2]
     if like.is_cpu:
-        from real_hpc.backend.cpu import (
-            decode,
-        )  # Numba takes time to import, and GPU ranks have no use for it
+        # Numba takes time to import, and GPU ranks have no use for it.
+        from real_hpc.backend.cpu import decode
 
         return functools.partial(decode.attend, table.numpy(), lengths.numpy(), window or span)
-    if paged_flash_obstacle(like.shape[4], like.dtype):
+    if reads_padded_rows(like.device, like.shape[4], like.dtype):
         warn_without_paged_flash(like.shape[4], like.dtype)
         return gathered_attention(table, lengths, window, like)
     return paged_flash(table, lengths, window, span)

@@ -1,4 +1,4 @@
-"""The only door to megatron-core: quiet imports, and the patches that let it run on CPU."""
+"""The only module that imports megatron-core. It silences its warnings and patches it to run on CPU."""
 
 import logging
 import types
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.backend import collectives
-from real_hpc.shapes import block_rows
+from real_hpc.backend.traits import CPU
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\..*")
@@ -61,7 +61,7 @@ def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: T
         torch.addmm(total, output_gradient.T, inputs, out_dtype=total.dtype, out=total)
         return
     # A CPU has no such matmul, and widens the whole addend before it adds.
-    rows = block_rows(total.shape[1], on_cpu=True)
+    rows = CPU.widened_rows(total.shape[1])
     for part, addend in zip(total.split(rows), (output_gradient.T @ inputs).split(rows)):
         part.add_(addend)
 

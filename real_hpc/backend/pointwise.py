@@ -1,4 +1,4 @@
-"""Rotary embeddings and SwiGLU: fused kernels on CUDA, and a few torch operations elsewhere."""
+"""RMSNorm, rotary embeddings and SwiGLU: fused kernels on CUDA, and a few torch operations elsewhere."""
 
 import functools
 from typing import Any
@@ -7,8 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from real_hpc.backend.cpu import norm
 from real_hpc.backend.cuda import fused
 from real_hpc.errors import warn
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return norm.rms_norm(x, weight, eps) if x.is_cpu else F.rms_norm(x, weight.shape, weight, eps)
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

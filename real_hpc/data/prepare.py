@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import pyarrow as pa
 
 from real_hpc.config import DataConfig
 from real_hpc.data.examples import BadRow, Example, ExampleReader
-from real_hpc.data.sources import read_rows, row_place
+from real_hpc.data.readers.sources import read_rows, row_place
+from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.data.store import SCHEMA
-from real_hpc.data.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.data.tokenizing import encode, render_example, split_ids
 from real_hpc.errors import UserError, warn
+from real_hpc.stored import key
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
 
@@ -31,17 +32,17 @@ class Limits:
 class Summary:
     """What was stored. The planner takes its lengths from here."""
 
-    source: str
-    rows: int = 0
-    dropped: int = 0
-    prompt_tokens: int = 0
-    response_tokens: float = 0.0
+    source: str = key("source")
+    rows: int = key("rows", 0)
+    dropped: int = key("dropped", 0)
+    prompt_tokens: int = key("prompt_tokens", 0)
+    response_tokens: float = key("response_tokens", 0.0)
     """Summed over rows, with a pair's mean."""
-    max_prompt: int = 0
-    max_response: int = 0
-    columns: list[str] = field(default_factory=list)
-    chat: bool = False
-    sha256: str | None = None
+    max_prompt: int = key("max_prompt", 0)
+    max_response: int = key("max_response", 0)
+    columns: list[str] = key("columns", list)
+    chat: bool = key("chat", False)
+    sha256: str | None = key("sha256", None)
 
     def all_cells(self, cells: dict[str, Any]) -> dict[str, Any]:
         """A row's cells, with None in each column that only other rows have."""

@@ -57,7 +57,8 @@ class RowStore:
                 index = int(_epoch_order(len(self), self._seed, epoch)[index])
             batch = int(np.searchsorted(self._starts, index, side="right")) - 1
             values = self._batches[batch].slice(index - self._starts[batch], 1).to_pylist()[0]
-            rows.append(Row(**json.loads(values.pop("row")), **values))
+            texts, ids = json.loads(values["row"]), (values["prompt_ids"], values["response_ids"])
+            rows.append(Row(*ids, values["number"], texts["prompt"], texts["given"], texts["cells"]))
         return rows
 
 

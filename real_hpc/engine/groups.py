@@ -11,7 +11,7 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce, open_links, world_group
 from real_hpc.backend.megatron import ProcessGroupCollection
-from real_hpc.sharding import Layout, Place
+from real_hpc.plans.layout import Layout, Place
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The time of one call under a strategy. All but tp and pp may be arrays."""
+"""The time of one call under a plan, from a profile."""
 
 from dataclasses import dataclass
 
@@ -6,77 +6,55 @@ import numpy as np
 
 from real_hpc.estimate.decoding import decode_load
 from real_hpc.estimate.profile import Curves, Numbers, Profile
-from real_hpc.graph import ModelFunctionCallDef
-from real_hpc.paging import Paging
-from real_hpc.plans.workload import Lengths, Workload, divisors
-from real_hpc.shapes import ExternalModel, ModelShape
+from real_hpc.plans.layout import Layout
+from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.workload import Workload, divisors
+from real_hpc.shapes import ModelShape, UnshardedModel
 from real_hpc.sharding import stage_elements, stage_layers
 
-
-@dataclass(frozen=True)
-class Strategy:
-    dp: Numbers
-    tp: int
-    pp: int
-    micro_batches: Numbers
-    recompute: Numbers
-    cache_tokens: Numbers = 0
-    """For generation."""
-
-    def split(self, call: ModelFunctionCallDef, batch_size: int) -> tuple[Numbers, Numbers]:
-        """The busiest replica's prompts in a call or a minibatch, and its number of micro-batches."""
-        prompts = -(-batch_size // self.dp)
-        if call.kind == "train":
-            prompts = -(-prompts // call.minibatches)
-        return prompts, np.minimum(self.micro_batches, prompts)
+FUNCTION_SECONDS = 1e-4
+"""Per response. A reward function's time is unknown; this much only spreads it over idle ranks."""
 
 
-def call_seconds(workload: Workload, profile: Profile, name: str, strategy: Strategy) -> Numbers:
-    call, shape, lengths = workload.graph.calls[name], workload.shape_of(name), workload.lengths
-    prompts, count = strategy.split(call, workload.batch_size)
-    curves = profile.models[call.model, strategy.tp]
-    if isinstance(shape, ExternalModel):
-        tokens = min(lengths.mean_prompt + lengths.mean_response, shape.max_tokens)
-        # A function's time is unknown. This much spreads it over idle ranks and decides nothing else.
-        seconds = 1e-4 * prompts * call.responses
-        return (
-            seconds + curves["classify"](prompts * call.responses * tokens) if shape.parameters else seconds
-        )
-    cost = ModelCost(
-        shape,
-        curves,
-        profile.device,
-        lengths,
-        call.responses,
-        strategy.tp,
-        strategy.pp,
-        workload.node_size,
-        workload.dtype_bytes,
-        profile.accelerator,
+def unsharded_seconds(
+    model: UnshardedModel, workload: Workload, profile: Profile, name: str, plan: CallPlan
+) -> Numbers:
+    call, lengths = workload.graph.calls[name], workload.lengths
+    responses = workload.replica_prompts(name, plan.layout.dp) * call.responses
+    tokens = responses * min(lengths.mean_prompt + lengths.mean_response, model.max_tokens)
+    classifying = profile.models[call.model, 1]["classify"](tokens) if model.parameters else 0.0
+    return FUNCTION_SECONDS * responses + classifying
+
+
+def sharded_seconds(
+    shape: ModelShape, workload: Workload, profile: Profile, name: str, plan: CallPlan
+) -> Numbers:
+    call, curves = (
+        workload.graph.calls[name],
+        profile.models[workload.graph.calls[name].model, plan.layout.tp],
     )
+    cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
+    prompts = workload.replica_prompts(name, plan.layout.dp)
+    count = np.minimum(plan.micro_batches, prompts)
     if call.kind == "generate":
-        return cost.generate(prompts, strategy.dp, workload.paging, strategy.cache_tokens)
+        return cost.generate(prompts, plan.cache_tokens)
     if call.kind == "infer":
-        return cost.infer(prompts / count, count, strategy.dp)
-    return call.minibatches * cost.update(prompts / count, count, strategy.dp, strategy.recompute)
+        return cost.infer(prompts / count, count)
+    return call.minibatches * cost.update(prompts / count, count, plan.recompute)
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    """Prices `count` micro-batches of `prompts` prompts each, on one of `dp` replicas."""
+    """Prices `count` micro-batches of `prompts` prompts each, on one replica."""
 
     shape: ModelShape
     curves: Curves
     device: Curves
-    lengths: Lengths
+    workload: Workload
     responses: int
-    tp: int
-    pp: int
-    node_size: int
-    dtype_bytes: int
-    overlaps_communication: bool
+    layout: Layout
 
-    def infer(self, prompts: Numbers, count: Numbers, dp: Numbers) -> Numbers:
+    def infer(self, prompts: Numbers, count: Numbers) -> Numbers:
         tokens, reads = self._tokens(prompts), self._reads(prompts)
         reduce = self._over_tp("all_reduce", tokens)
         stages = self._stages(
@@ -84,40 +62,37 @@ class ModelCost:
             self.curves["embed_forward"](tokens) + reduce,
             self.curves["head_forward"](reads),
         )
-        return _pipelined(stages + self._hop(tokens, dp), count)
+        return self.pipelined(stages + self._hop(tokens), count)
 
-    def update(
-        self, prompts: Numbers, count: Numbers, dp: Numbers, recompute: Numbers, chunks: int = 1
-    ) -> Numbers:
-        """One minibatch. `chunks` prices other engines' interleaved stages, which we do not run."""
+    def update(self, prompts: Numbers, count: Numbers, recompute: Numbers) -> Numbers:
+        """One minibatch."""
+        (_, dp, tp, pp), overlaps = self.layout, not self.workload.device.shares_cores
         curves, tokens, reads = self.curves, self._tokens(prompts), self._reads(prompts)
         gather = self._over_tp("all_gather", tokens)
         exchange = gather + self._over_tp("reduce_scatter", tokens)
         forward = self._layer("forward", prompts) + 2 * exchange
         # The backward pass gathers each input again, behind a matmul where the device allows.
-        backward = (
-            self._layer("backward", prompts) + 2 * exchange + 2 * gather * (not self.overlaps_communication)
-        )
+        backward = self._layer("backward", prompts) + 2 * exchange + (0.0 if overlaps else 2 * gather)
         stages = self._stages(
             forward * (1 + recompute) + backward,
             curves["embed_forward"](tokens) + curves["embed_backward"](tokens) + exchange,
             curves["head_forward"](reads) + curves["head_backward"](reads) + exchange,
         )
-        passes = _pipelined(stages + 2 * self._hop(tokens / self.tp, dp), count, chunks)
+        passes = self.pipelined(stages + 2 * self._hop(tokens / tp), count)
 
-        elements = max(stage_elements(self.shape, self.tp, self.pp))
-        reduce = self._over_dp("reduce_scatter", 4 * elements, dp)
-        if self.overlaps_communication:
-            reduce = np.maximum(reduce - backward * len(stage_layers(self.shape, self.pp)[0]), reduce / 10)
-        if self.shape.tied and self.pp > 1:
-            reduce = reduce + 2 * self._send(4 * self.shape.vocab * self.shape.hidden / self.tp, dp)
+        elements = self._elements
+        reduce = self._over_dp("reduce_scatter", 4 * elements)
+        if overlaps:
+            reduce = np.maximum(reduce - backward * len(stage_layers(self.shape, pp)[0]), reduce / 10)
+        if self.shape.tied and pp > 1:
+            reduce = reduce + 2 * self._send(4 * self.shape.vocab * self.shape.hidden / tp)
         step = self.device["zero"](4 * elements) + self.device["optimizer"](elements / dp)
-        return passes + reduce + step + self._over_dp("all_gather", self.dtype_bytes * elements, dp)
+        return passes + reduce + step + self._over_dp("all_gather", self.workload.dtype_bytes * elements)
 
-    def generate(self, prompts: Numbers, dp: Numbers, paging: Paging, cache_tokens: Numbers) -> Numbers:
+    def generate(self, prompts: Numbers, cache_tokens: Numbers) -> Numbers:
         """All of a replica's prompts. Each stage has one lane of them in flight."""
-        curves, lengths = self.curves, self.lengths
-        lanes = np.minimum(self.pp, prompts * self.responses)
+        curves, lengths, paging = self.curves, self.workload.lengths, self.workload.paging
+        lanes = np.minimum(self.layout.pp, prompts * self.responses)
         load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens)
 
         tokens = prompts * lengths.mean_prompt + load.prefilled_again
@@ -127,7 +102,7 @@ class ModelCost:
             load.context
         )
         reduce = self._over_tp("all_reduce", tokens / chunks)
-        prefill = self._hop(tokens / chunks, dp) + self._stages(
+        prefill = self._hop(tokens / chunks) + self._stages(
             curves["layer_forward"](tokens / chunks) + attention / chunks + 2 * reduce,
             curves["embed_forward"](tokens / chunks) + reduce,
             0.0,
@@ -139,7 +114,7 @@ class ModelCost:
         else:
             reading = curves["attention_decode_padded"](rows * (lengths.max_prompt + lengths.max_response))
         reduce = self._over_tp("all_reduce", rows)
-        decode = self._hop(rows, dp) + self._stages(
+        decode = self._hop(rows) + self._stages(
             curves["layer_decode"](rows) + reading + 2 * reduce,
             reduce,
             curves["head_decode"](rows)
@@ -147,38 +122,50 @@ class ModelCost:
         )
         lap = np.maximum(decode.sum(0), lanes * decode.max(0))
 
-        weight_bytes = self.dtype_bytes * max(stage_elements(self.shape, self.tp, self.pp))
-        pack = self.device["pack"](weight_bytes) if "pack" in self.device else 0.0
-        return pack + _pipelined(prefill, chunks) + load.steps * lap
+        pack = (
+            self.device["pack"](self.workload.dtype_bytes * self._elements) if "pack" in self.device else 0.0
+        )
+        return pack + self.pipelined(prefill, chunks) + load.steps * lap
+
+    @property
+    def _elements(self) -> int:
+        return max(stage_elements(self.shape, self.layout.tp, self.layout.pp))
 
     def _tokens(self, prompts: Numbers) -> Numbers:
-        return prompts * (self.lengths.mean_prompt + self.responses * self.lengths.mean_response)
+        lengths = self.workload.lengths
+        return prompts * (lengths.mean_prompt + self.responses * lengths.mean_response)
 
     def _reads(self, prompts: Numbers) -> Numbers:
-        return prompts * self.responses * (1 if self.shape.head == "score" else self.lengths.mean_response)
+        per_response = 1 if self.shape.head == "score" else self.workload.lengths.mean_response
+        return prompts * self.responses * per_response
 
     def _layer(self, direction: str, prompts: Numbers) -> Numbers:
-        attention, prompt = self.curves[f"attention_{direction}"], self.lengths.mean_prompt
-        whole = prompt + self.lengths.mean_response
+        attention, prompt = self.curves[f"attention_{direction}"], self.workload.lengths.mean_prompt
+        whole = prompt + self.workload.lengths.mean_response
         # Each response pays for a whole sequence, less the prompt's part, which is paid once.
         per_prompt = attention(whole) * (self.responses - (self.responses - 1) * (prompt / whole) ** 2)
         return self.curves[f"layer_{direction}"](self._tokens(prompts)) + prompts * per_prompt
 
     def _stages(self, layer: Numbers, first: Numbers, last: Numbers) -> np.ndarray:
-        """Seconds [stages, ...] from a layer's and the two ends'."""
-        seconds = np.multiply.outer([len(layers) for layers in stage_layers(self.shape, self.pp)], layer)
+        """Each stage's seconds, from those of one layer and of the model's two ends."""
+        seconds = np.multiply.outer(
+            [len(layers) for layers in stage_layers(self.shape, self.layout.pp)], layer
+        )
         seconds[0] += first
         seconds[-1] += last
         return seconds
 
     def _over_tp(self, collective: str, tokens: Numbers) -> Numbers:
-        if self.tp == 1:
+        if self.layout.tp == 1:
             return 0.0
-        return self.device[f"{collective}/{self.tp}"](tokens * self.shape.hidden * self.dtype_bytes)
+        return self.device[f"{collective}/{self.layout.tp}"](
+            tokens * self.shape.hidden * self.workload.dtype_bytes
+        )
 
-    def _over_dp(self, collective: str, size_bytes: float, dp: Numbers) -> Numbers:
-        in_node = np.minimum(dp, self.node_size // self.tp)
-        sizes = divisors(self.node_size)
+    def _over_dp(self, collective: str, size_bytes: float) -> Numbers:
+        dp, node_size = self.layout.dp, self.workload.node_size
+        in_node = np.minimum(dp, node_size // self.layout.tp)
+        sizes = divisors(node_size)
         measured = [0.0] + [float(self.device[f"{collective}/{ranks}"](size_bytes)) for ranks in sizes[1:]]
         seconds = np.interp(in_node, sizes, measured)
         if "send_between_nodes" not in self.device:
@@ -187,15 +174,16 @@ class ModelCost:
         between = self.device["send_between_nodes"](size_bytes * (dp - 1) / dp / in_node)
         return np.maximum(seconds, between * (dp > in_node))
 
-    def _hop(self, tokens: Numbers, dp: Numbers) -> Numbers:
-        return self._send(tokens * self.shape.hidden * self.dtype_bytes, dp) if self.pp > 1 else 0.0
+    def _hop(self, tokens: Numbers) -> Numbers:
+        return (
+            self._send(tokens * self.shape.hidden * self.workload.dtype_bytes) if self.layout.pp > 1 else 0.0
+        )
 
-    def _send(self, size_bytes: Numbers, dp: Numbers) -> Numbers:
+    def _send(self, size_bytes: Numbers) -> Numbers:
         near = self.device.get("send") or self.device["send_between_nodes"]
         far = self.device.get("send_between_nodes", near)
-        return np.where(dp * self.tp * self.pp > self.node_size, far(size_bytes), near(size_bytes))
+        return np.where(self.layout.size > self.workload.node_size, far(size_bytes), near(size_bytes))
 
-
-def _pipelined(stages: np.ndarray, count: Numbers, chunks: int = 1) -> Numbers:
-    """The slowest stage runs every micro-batch, and the others fill and drain the pipeline."""
-    return count * stages.max(0) + (stages.sum(0) - stages.max(0)) / chunks
+    def pipelined(self, stages: np.ndarray, count: Numbers) -> Numbers:
+        """The slowest stage runs every micro-batch, and the others fill and drain the pipeline."""
+        return (count - 1) * stages.max(0) + stages.sum(0)

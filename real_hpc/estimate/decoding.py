@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.estimate.profile import Numbers
-from real_hpc.paging import MOST_ROWS, Paging
+from real_hpc.limits import MOST_ROWS
+from real_hpc.paging import Paging
 from real_hpc.plans.workload import Lengths
 
 # Both are fitted to the scheduler, on equal and on log-normal lengths.

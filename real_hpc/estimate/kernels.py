@@ -5,7 +5,7 @@ Ours are counted on the stand-in driver by `benchmarks.kernels`, and a test comp
 
 from typing import NamedTuple
 
-from real_hpc.paging import SAMPLED_ROWS
+from real_hpc.limits import SAMPLED_ROWS
 from real_hpc.shapes import ModelShape
 
 NOISE_BYTES = 320 * 2**10

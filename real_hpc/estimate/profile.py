@@ -26,15 +26,19 @@ from typing import Any
 
 import numpy as np
 
+from real_hpc.limits import BUCKET_BYTES
+from real_hpc.plans.transfers import Links
+from real_hpc.stored import key
+
 Numbers = Any
-"""A number or a numpy array. Cost and memory functions price many strategies in one call."""
+"""A number or a numpy array. Cost and memory functions price many plans in one call."""
 
 
 @dataclass(frozen=True)
 class Curve:
-    sizes: list[float]
-    seconds: list[float]
-    power: int = 1
+    sizes: list[float] = key("sizes")
+    seconds: list[float] = key("seconds")
+    power: int = key("power", 1)
     """Time grows with this power of the size, between the points and past the last."""
 
     def __call__(self, size: Numbers) -> Numbers:
@@ -57,8 +61,15 @@ class Profile:
     """`measured` or `analytic`."""
     device_name: str
     device_memory_bytes: int
-    accelerator: bool
-    """Whether the device has its own memory, and communicates while it computes."""
     device: Curves
     models: dict[tuple[str, int], Curves]
     """By model name and tp."""
+
+    def links(self, node_size: int) -> Links:
+        curves = self.device
+        near = curves.get("send") or curves.get("send_between_nodes") or curves["copy"]
+        far = curves.get("send_between_nodes", near)
+        measured = near, far, curves["copy"], curves["host_copy"]
+        return Links(
+            node_size, float(far(1)), *(float(curve(BUCKET_BYTES)) / BUCKET_BYTES for curve in measured)
+        )

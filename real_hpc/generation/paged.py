@@ -11,14 +11,16 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import exchange
 from real_hpc.backend.linear import packed_weights
+from real_hpc.backend.traits import TRAITS
 from real_hpc.engine.groups import Groups
 from real_hpc.generation.interface import Completion, Request
 from real_hpc.generation.runner import Burst, Runner
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.scheduler import Scheduler
 from real_hpc.generation.work import Copy, Decode, Prefill, Work
+from real_hpc.limits import MOST_ROWS
 from real_hpc.models.stage import Stage
-from real_hpc.paging import MOST_ROWS, Paging, paging_for
+from real_hpc.paging import Paging
 
 
 @dataclass
@@ -31,7 +33,7 @@ class _Lane:
 class PagedGenerator:
     def __init__(self, stage: Stage, groups: Groups, cache_tokens: int, paging: Paging | None = None) -> None:
         self._stage, self._groups, self._cache_tokens = stage, groups, cache_tokens
-        self._paging = paging or paging_for(on_cpu=stage.device.type == "cpu")
+        self._paging = paging or TRAITS[stage.device.type].paging
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], settings: Sampling) -> list[Completion]:

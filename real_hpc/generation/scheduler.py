@@ -17,7 +17,8 @@ from real_hpc.generation.interface import Completion, Request
 from real_hpc.generation.pages import PagePool
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.work import Copy, Decode, Sequence, Span, Work, prefill_chunks
-from real_hpc.paging import MOST_ROWS, Paging
+from real_hpc.limits import MOST_ROWS
+from real_hpc.paging import Paging
 
 # A response starts only if all can then run some more steps. Otherwise it would often pause at once,
 # and prefill again. But pages that are kept for this stand empty, so short responses look less far ahead.

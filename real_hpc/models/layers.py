@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, TransformerConfig
-from real_hpc.backend.norm import rms_norm
-from real_hpc.backend.pointwise import rotate, swiglu
+from real_hpc.backend.pointwise import rms_norm, rotate, swiglu
 from real_hpc.models.rotary import Angles
 from real_hpc.shapes import ModelShape
 

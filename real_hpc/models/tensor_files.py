@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from real_hpc.shapes import BUCKET_BYTES
+from real_hpc.limits import BUCKET_BYTES
 
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import all_gather
 from real_hpc.backend.megatron import accumulate_weight_gradient
-from real_hpc.shapes import block_rows, logit_rows
+from real_hpc.backend.traits import TRAITS
 
 
 def _own_ids(ids: Tensor, span: range) -> tuple[Tensor, Tensor]:
@@ -50,10 +50,10 @@ class LogProbs(torch.autograd.Function):
         columns, own = _own_ids(targets, span)
         # Both at the target, or at a stand-in column where another rank holds the target.
         logit, logprob = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
-        chunks, logits = _slices(len(hidden), logit_rows(len(weight), on_cpu=weight.is_cpu)), None
+        chunks, logits = _chunks(hidden, weight), None
         for at in chunks:
             del logits
-            logits = _logits(hidden[at], weight[: len(span)])
+            logits = hidden[at] @ weight[: len(span)].T
             logit[at] = _widen(logits.gather(1, columns[at, None]), temperature)
             for block in _blocks(logits):
                 widened = _widen(logits[block], temperature)
@@ -74,9 +74,9 @@ class LogProbs(torch.autograd.Function):
         weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
         at_all, at_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
         hidden_gradient = torch.empty_like(hidden)
-        for at in _slices(len(hidden), logit_rows(len(ctx.weight), on_cpu=weight.is_cpu)):
+        for at in _chunks(hidden, ctx.weight):
             # The logits' gradient takes their place.
-            slope = _logits(hidden[at], weight) if kept is None else kept
+            slope = hidden[at] @ weight.T if kept is None else kept
             for block in _blocks(slope):
                 widened = _widen(slope[block], ctx.temperature).softmax(1).mul_(at_all[at][block])
                 slope[block] = widened.scatter_add_(1, columns[at, None][block], at_target[at][block])
@@ -90,12 +90,12 @@ def _slices(length: int, step: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
+def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
+    return _slices(len(hidden), TRAITS[weight.device.type].logit_rows(len(weight)))
+
+
 def _blocks(logits: Tensor) -> list[slice]:
-    return _slices(len(logits), block_rows(logits.shape[1], on_cpu=logits.is_cpu))
-
-
-def _logits(hidden: Tensor, weight: Tensor) -> Tensor:
-    return hidden @ weight.T
+    return _slices(len(logits), TRAITS[logits.device.type].widened_rows(logits.shape[1]))
 
 
 def _widen(logits: Tensor, temperature: float) -> Tensor:

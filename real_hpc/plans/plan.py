@@ -1,46 +1,47 @@
-"""A plan: each call's devices and layout. Reads, checks and writes plan.json."""
+"""A plan: each call's layout and options, as `calls` in plan.json stores them."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from real_hpc.errors import UserError, suggestion
 from real_hpc.files import read_json
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.workload import Workload
-from real_hpc.sharding import Layout
 
 FORMAT = 1
 SMALL_CACHE_BYTES = 2**31
+# Each stored key's least value, which is also the default for all but the last.
+_LEAST = {"first_rank": 0, "dp": 1, "tp": 1, "pp": 1, "micro_batches": 1}
+_LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1}
 
 
 @dataclass(frozen=True)
 class CallPlan:
-    first_rank: int = 0
-    dp: int = 1
-    tp: int = 1
-    pp: int = 1
+    """To price many plans at once, the search puts arrays in dp and in the options."""
+
+    layout: Layout = Layout()
     micro_batches: int = 1
     """A replica's share of a call, or of a minibatch, is cut into this many."""
     recompute: bool = False
     offload: bool = False
-    """A frozen model's weights, or a trained model's optimizer state, wait on the host when idle."""
+    """Keep a frozen model's weights, or a trained model's optimizer state, on the host while it is idle."""
     cache_tokens: int | None = None
     """The size of one generation replica's KV cache. Without it, `micro_batches` sets the size."""
-
-    @property
-    def layout(self) -> Layout:
-        return Layout(self.first_rank, self.dp, self.tp, self.pp)
 
 
 Plan = dict[str, CallPlan]
 
 
 def plan_to_json(plan: Plan) -> dict[str, Any]:
-    return {
-        name: {key: value for key, value in dataclasses.asdict(call).items() if value is not None}
-        for name, call in plan.items()
-    }
+    return {name: _call_to_json(call) for name, call in plan.items()}
+
+
+def _call_to_json(call: CallPlan) -> dict[str, Any]:
+    layout = call.layout
+    stored = {"first_rank": layout.first_rank, "dp": layout.dp, "tp": layout.tp, "pp": layout.pp}
+    stored |= {"micro_batches": call.micro_batches, "recompute": call.recompute, "offload": call.offload}
+    return stored if call.cache_tokens is None else stored | {"cache_tokens": call.cache_tokens}
 
 
 def plan_from_json(calls: Any) -> Plan:
@@ -50,22 +51,26 @@ def plan_from_json(calls: Any) -> Plan:
 
 
 def _call_from_json(name: str, settings: dict[str, Any]) -> CallPlan:
-    defaults, values = dataclasses.asdict(CallPlan(cache_tokens=1)), {}  # these are also the least values
+    values: dict[str, Any] = _LEAST | {"cache_tokens": None}
     for key, value in settings.items():
         if key == "cache_tokens" and value is None:
             continue
-        if key not in defaults:
-            raise UserError(f"{name} has an unknown key {key!r}.{suggestion(key, defaults)}")
+        if key not in _LEAST:
+            raise UserError(f"{name} has an unknown key {key!r}.{suggestion(key, _LEAST)}")
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not type(defaults[key]) or value < defaults[key]:
-            wanted = "true or false" if defaults[key] is False else f"a whole number from {defaults[key]}"
+        if type(value) is not type(_LEAST[key]) or value < _LEAST[key]:
+            wanted = "true or false" if _LEAST[key] is False else f"a whole number from {_LEAST[key]}"
             raise UserError(f"{name}.{key} must be {wanted}, not {value!r}")
         values[key] = value
-    return CallPlan(**values)
+    layout = Layout(values["first_rank"], values["dp"], values["tp"], values["pp"])
+    return CallPlan(
+        layout, values["micro_batches"], values["recompute"], values["offload"], values["cache_tokens"]
+    )
 
 
 def read_plan(path: Path, workload: Workload) -> Plan:
+    """The calls of a plan.json, checked against the workload."""
     document = read_json(path, newest_format=FORMAT)
     try:
         plan = plan_from_json(document.get("calls"))
@@ -82,12 +87,13 @@ def check_plan(plan: Plan, workload: Workload) -> None:
     if missing := [name for name in calls if name not in plan]:
         raise UserError(f"the plan has no layout for {', '.join(missing)}")
     for name, call in plan.items():
-        if call.layout.ranks.stop > workload.world_size:
+        layout = call.layout
+        if layout.stop_rank > workload.world_size:
             raise UserError(
-                f"{name} uses ranks {call.first_rank} to {call.layout.ranks[-1]}, but the cluster has "
+                f"{name} uses ranks {layout.first_rank} to {layout.ranks[-1]}, but the cluster has "
                 f"{workload.world_size}; change the plan, cluster.nodes or cluster.devices_per_node"
             )
-        if reason := workload.shape_of(name).why_not(call.tp, call.pp):
+        if reason := workload.model_of(name).split_error(layout.tp, layout.pp):
             raise UserError(f"{name}: {reason}")
         if call.cache_tokens is not None:
             _check_cache(workload, name, call.cache_tokens)
@@ -110,13 +116,14 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
     By default it holds one micro-batch per stage at full length.
     """
     responses, lengths, paging = workload.graph.calls[name].responses, workload.lengths, workload.paging
-    prompts = -(-workload.batch_size // plan.dp)
-    most = workload.useful_pages(name, prompts, plan.pp) * paging.page_tokens
+    _, dp, tp, pp = plan.layout
+    prompts = -(-workload.batch_size // dp)
+    most = workload.useful_pages(name, prompts, pp) * paging.page_tokens
     if plan.cache_tokens is not None:
         return min(most, paging.pages_for(plan.cache_tokens) * paging.page_tokens)
-    in_flight = min(plan.pp, plan.micro_batches) * -(-prompts // plan.micro_batches) * responses
+    in_flight = min(pp, plan.micro_batches) * -(-prompts // plan.micro_batches) * responses
     tokens = in_flight * (lengths.max_prompt + lengths.max_response)
-    if plan.micro_batches <= plan.pp:
-        # Part-filled pages would make short responses wait. A large cache has no room to make up for them.
-        tokens = max(tokens, SMALL_CACHE_BYTES // workload.cache_token_bytes(name, plan.tp, plan.pp))
+    if plan.micro_batches <= pp:
+        # Responses would wait for pages that others have only part filled, so a small cache gets spare ones.
+        tokens = max(tokens, SMALL_CACHE_BYTES // workload.cache_token_bytes(name, tp, pp))
     return min(most, paging.pages_for(tokens) * paging.page_tokens)

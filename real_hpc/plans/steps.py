@@ -1,36 +1,48 @@
-"""Compiles a plan to the steps of one iteration. The simulator prices these, and the master sends these.
+"""The compiler's steps under their calls' names, as the master sends them and timelines store them."""
 
-Every worker takes its own steps in this one order, so overlapping meshes cannot deadlock.
-"""
-
-import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Literal
 
+from real_hpc.plans.compiler import (
+    Kind,
+    Schedule,
+    StepRow,
+    add_iteration,
+    add_loading,
+    add_saving,
+    new_schedule,
+)
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import Plan
+from real_hpc.plans.tables import call_rows, join_tables
+from real_hpc.plans.transfers import Links
 from real_hpc.plans.workload import Workload
-from real_hpc.shapes import ExternalModel
-from real_hpc.sharding import Layout
-
-StepKind = Literal["call", "data", "reallocate", "onload", "offload", "save"]
+from real_hpc.stored import key
 
 
 @dataclass(frozen=True)
 class Step:
-    kind: StepKind
-    call: str
-    """The call that the step runs or feeds. For onload, offload and save, the model's home call."""
-    source: str | None = None
-    """The call on whose layout the data or the parameters are."""
+    """See `StepRow` in the compiler."""
+
+    kind: str = key("kind")
+    call: str = key("call")
+    source: str | None = key("source", None)
+
+    @staticmethod
+    def from_row(row: StepRow, names: list[str]) -> "Step":
+        source = None if row.source == row.call else names[row.source]
+        return Step(Kind(row.kind).name.lower(), names[row.call], source)
 
     def layouts(self, plan: Plan) -> list[Layout]:
+        """The call's layout, and then the source's if there is one."""
         return [plan[name].layout for name in (self.call, self.source) if name is not None]
 
-    def record(self, plan: Plan, start: float, end: float) -> dict[str, Any]:
-        """The step as a timeline stores it. It names its ranks, because a resumed run may change plan."""
+    def involves(self, rank: int, plan: Plan) -> bool:
+        return any(rank in layout.ranks for layout in self.layouts(plan))
+
+    def timed(self, plan: Plan, start: float, end: float) -> "TimedStep":
         meshes = [[layout.first_rank, layout.size] for layout in self.layouts(plan)]
-        return dataclasses.asdict(self) | {"meshes": meshes, "start": start, "end": end}
+        return TimedStep(self.kind, self.call, self.source, meshes, start, end)
 
     @property
     def label(self) -> str:
@@ -39,56 +51,33 @@ class Step:
         return f"{self.kind} {self.source} to {self.call}" if self.source else f"{self.kind} {self.call}"
 
 
-def offloaded_models(workload: Workload, plan: Plan) -> set[str]:
-    return {workload.graph.calls[name].model for name, call in plan.items() if call.offload}
+@dataclass(frozen=True)
+class TimedStep(Step):
+    meshes: list[list[int]] | None = key("meshes", None)
+    """The first rank and size of each layout. They are stored because a resumed run may have another plan."""
+    start: float = key("start", 0.0)
+    end: float = key("end", 0.0)
 
 
-def needs_reallocation(workload: Workload, plan: Plan, name: str) -> bool:
-    """An external reward has no shards to move, and is loaded wherever a call needs it."""
-    home = workload.graph.homes[workload.graph.calls[name].model]
-    return plan[name].layout != plan[home].layout and not isinstance(workload.shape_of(name), ExternalModel)
+def loading_steps(workload: Workload, plan: Plan) -> list[Step]:
+    return _compile(add_loading, workload, plan)
 
 
-def compile_steps(workload: Workload, plan: Plan, only: Collection[str] | None = None) -> list[Step]:
-    """Steps level by level of the graph, for all calls or `only` some.
-
-    A level's transfers come before its calls: a transfer needs both meshes, and would otherwise
-    make one call wait for another. Larger meshes go first, so that smaller ones then run side by side.
-    """
-    graph, offloaded = workload.graph, offloaded_models(workload, plan)
-    steps: list[Step] = []
-    for level in graph.levels:
-        calls: list[Step] = []
-        for name in sorted(level, key=lambda name: -plan[name].layout.size):
-            if only is not None and name not in only:
-                continue
-            model = graph.calls[name].model
-            home, call = graph.homes[model], Step("call", name)
-            frozen = model not in graph.trainers
-            if needs_reallocation(workload, plan, name):
-                steps += _with_onload(Step("reallocate", name, home), home, model in offloaded and frozen)
-                calls.append(call)
-            else:
-                at_home = plan[name].layout == plan[home].layout
-                calls += _with_onload(call, home, model in offloaded and at_home and (frozen or name == home))
-            parents = graph.parents[name]
-            steps += [
-                Step("data", name, parent) for parent in parents if plan[parent].layout != plan[name].layout
-            ]
-        steps += calls
-    return steps
+def iteration_steps(workload: Workload, plan: Plan, only: Collection[str] | None = None) -> list[Step]:
+    """The steps of all calls, or of `only` some."""
+    return _compile(add_iteration, workload, plan, only)
 
 
-def save_steps(workload: Workload, plan: Plan) -> list[Step]:
-    """Steps that write a checkpoint. Each follows its model's update on the same ranks."""
-    offloaded = offloaded_models(workload, plan)
-    trainers = workload.graph.trainers.items()
-    return [
-        step
-        for model, home in trainers
-        for step in _with_onload(Step("save", home), home, model in offloaded)
-    ]
+def saving_steps(workload: Workload, plan: Plan) -> list[Step]:
+    return _compile(add_saving, workload, plan)
 
 
-def _with_onload(step: Step, home: str, needed: bool) -> list[Step]:
-    return [Step("onload", home), step, Step("offload", home)] if needed else [step]
+def _compile(
+    add_steps: Callable[[Schedule], None], workload: Workload, plan: Plan, only: Collection[str] | None = None
+) -> list[Step]:
+    """Times and sizes never decide which steps there are, so they stay 0 here."""
+    names = workload.graph.order
+    calls = join_tables([call_rows(workload, name, plan[name]) for name in names])
+    calls.included = [only is None or name in only for name in names]
+    add_steps(schedule := new_schedule(workload, calls, Links(workload.node_size)))
+    return [Step.from_row(row, names) for row in schedule.steps[: schedule.length[0]]]

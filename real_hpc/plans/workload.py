@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from real_hpc.backend.traits import CUDA, DeviceTraits
 from real_hpc.graph import DataflowGraph
-from real_hpc.paging import Paging, paging_for
-from real_hpc.shapes import ExternalModel, ModelShape
+from real_hpc.paging import Paging
+from real_hpc.shapes import AnyModel, ModelShape
 from real_hpc.sharding import stage_layers
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens. Time follows the means, and memory the longest."""
+    """In tokens. Time is estimated from the means, and memory from the longest."""
 
     mean_prompt: float
     mean_response: float
@@ -25,13 +26,13 @@ class Lengths:
 @dataclass(frozen=True)
 class Workload:
     graph: DataflowGraph
-    shapes: dict[str, ModelShape | ExternalModel]
+    models: dict[str, AnyModel]
     batch_size: int
     lengths: Lengths
     dtype_bytes: int
     nodes: int
     node_size: int
-    on_cpu: bool = False
+    device: DeviceTraits = CUDA
     node_memory_bytes: float = math.inf
     """The host memory that a node of GPUs gives the job, where that is known."""
 
@@ -41,7 +42,7 @@ class Workload:
 
     @property
     def paging(self) -> Paging:
-        return paging_for(on_cpu=self.on_cpu)
+        return self.device.paging
 
     def pages_for_group(self, responses: int) -> int:
         """The most KV pages that a prompt and this many responses can fill."""
@@ -58,26 +59,34 @@ class Workload:
         return prompts * self.pages_for_group(self.graph.calls[call].responses) + split
 
     def cache_token_bytes(self, call: str, tp: int, pp: int) -> int:
-        """One cached token on a rank of the stage with the most layers."""
+        """The bytes of one cached token on a rank of the stage with the most layers."""
         shape = self.shape_of(call)
-        assert isinstance(shape, ModelShape)
         layers = max(map(len, stage_layers(shape, pp)))
         return layers * 2 * shape.kv_heads // tp * shape.head_dim * self.dtype_bytes
 
-    def shape_of(self, call: str) -> ModelShape | ExternalModel:
-        return self.shapes[self.graph.calls[call].model]
+    def model_of(self, call: str) -> AnyModel:
+        return self.models[self.graph.calls[call].model]
+
+    def shape_of(self, call: str) -> ModelShape:
+        """For a call of a sharded model. Every call that generates or trains is one."""
+        return cast(ModelShape, self.model_of(call))
+
+    def replica_prompts(self, call: str, dp: Any) -> Any:
+        """The busiest replica's prompts in a call, or in one minibatch of a train call."""
+        definition = self.graph.calls[call]
+        return -(-self.batch_size // (dp * (definition.minibatches if definition.kind == "train" else 1)))
 
     def tensor_degrees(self, model: str) -> list[int]:
         """The tp values that the model takes and that stay inside a node."""
-        return [tp for tp in divisors(self.node_size) if self.shapes[model].why_not(tp, 1) is None]
+        return [tp for tp in divisors(self.node_size) if self.models[model].split_error(tp, 1) is None]
 
     def mesh_sizes(self) -> list[int]:
         """A mesh is an aligned part of one node, or consecutive whole nodes."""
         return divisors(self.node_size)[:-1] + [nodes * self.node_size for nodes in range(1, self.nodes + 1)]
 
     def model_splits(self, model: str) -> list[tuple[int, int]]:
-        shape = self.shapes[model]
-        stages = min(shape.layers, self.world_size) if isinstance(shape, ModelShape) else 1
+        """The (tp, pp) pairs that the model takes."""
+        stages = min(self.models[model].layers, self.world_size)
         return [(tp, pp) for tp in self.tensor_degrees(model) for pp in range(1, stages + 1)]
 
     def replica_counts(self, tp: int, pp: int) -> list[int]:

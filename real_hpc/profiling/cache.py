@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.errors import UserError, warn
-from real_hpc.estimate.profile import Curve, Curves, Profile
+from real_hpc.estimate.profile import Curves, Profile
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json, write_json
-from real_hpc.shapes import ModelShape
+from real_hpc.shapes import ModelShape, UnshardedModel
+from real_hpc.stored import from_json, key, to_json
 
 FORMAT = 1
 ENGINE_VERSION = 3
@@ -34,7 +35,14 @@ _UNTIMED = {
 }
 
 
-def _shape_units(shape: ModelShape, tp: int) -> list[Unit]:
+@dataclasses.dataclass
+class _Measured:
+    device_name: str = key("device_name")
+    device_memory_bytes: int = key("device_memory_bytes")
+    curves: Curves = key("curves")
+
+
+def _transformer_units(shape: ModelShape, tp: int, folder: str | None) -> list[Unit]:
     share = dataclasses.asdict(shape) | _UNTIMED | {"rotary": shape.rotary is not None, "max_positions": 0}
     share |= {name: -(-getattr(shape, name) // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
     layer = share | {"vocab": 1, "head": "value"}
@@ -46,6 +54,13 @@ def _shape_units(shape: ModelShape, tp: int) -> list[Unit]:
     ]
 
 
+def _classifier_units(model: UnshardedModel, tp: int, folder: str | None) -> list[Unit]:
+    return [{"kind": "classifier", "folder": folder, **to_json(model)}] if folder else []
+
+
+_MODEL_UNITS: dict[type, Any] = {ModelShape: _transformer_units, UnshardedModel: _classifier_units}
+
+
 def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
     """By (model, tp), and under None those of the devices."""
     workload, config = experiment.workload, experiment.config
@@ -54,15 +69,10 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
         units[None].append({"kind": "collectives", "ranks": workload.node_size})
     if workload.nodes > 1:
         units[None].append({"kind": "network", "ranks": workload.node_size})
-    for name, shape in workload.shapes.items():
+    for name, model in workload.models.items():
+        folder = experiment.inputs.models[name].folder
         for tp in workload.tensor_degrees(name):
-            if isinstance(shape, ModelShape):
-                units[name, tp] = _shape_units(shape, tp)
-            else:
-                folder = experiment.inputs.models[name].folder
-                units[name, tp] = (
-                    [{"kind": "classifier", "folder": folder, **dataclasses.asdict(shape)}] if folder else []
-                )
+            units[name, tp] = _MODEL_UNITS[type(model)](model, tp, folder)
     software = f"torch {version('torch')}, megatron-core {version('megatron-core')}, engine {ENGINE_VERSION}"
     context = {
         "device": config.cluster.device,
@@ -70,7 +80,7 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
         "hardware": experiment.inputs.hardware,
         "software": software,
     }
-    return {key: [unit | {"context": context} for unit in group] for key, group in units.items()}
+    return {owner: [unit | {"context": context} for unit in group] for owner, group in units.items()}
 
 
 def unit_path(cache_dir: str, unit: Unit) -> Path:
@@ -81,17 +91,12 @@ def unit_path(cache_dir: str, unit: Unit) -> Path:
 def store_unit(
     cache_dir: str, unit: Unit, curves: Curves, device_name: str, device_memory_bytes: int
 ) -> None:
-    measured = {"device_name": device_name, "device_memory_bytes": device_memory_bytes}
-    stored = {name: dataclasses.asdict(curve) for name, curve in curves.items()}
-    write_json(unit_path(cache_dir, unit), {"format": FORMAT, "unit": unit, **measured, "curves": stored})
+    stored = to_json(_Measured(device_name, device_memory_bytes, curves))
+    write_json(unit_path(cache_dir, unit), {"format": FORMAT, "unit": unit, **stored})
 
 
-def _read_unit(path: Path) -> dict[str, Any]:
-    stored = read_json(path, newest_format=FORMAT)
-    try:
-        return stored | {"curves": {name: Curve(**curve) for name, curve in stored["curves"].items()}}
-    except (KeyError, TypeError, AttributeError):
-        raise UserError(f"{path} is not a profile") from None
+def _read_unit(path: Path) -> _Measured:
+    return from_json(_Measured, read_json(path, newest_format=FORMAT), path)
 
 
 def is_cached(cache_dir: str, unit: Unit) -> bool:
@@ -112,18 +117,15 @@ def missing_units(experiment: Experiment) -> list[Unit]:
 def load_profile(experiment: Experiment) -> Profile:
     cache_dir = experiment.config.profile.cache_dir
     stored = {
-        key: [_read_unit(unit_path(cache_dir, unit)) for unit in group]
-        for key, group in _units(experiment).items()
+        owner: [_read_unit(unit_path(cache_dir, unit)) for unit in group]
+        for owner, group in _units(experiment).items()
     }
     curves = {
-        key: {name: curve for unit in group for name, curve in unit["curves"].items()}
-        for key, group in stored.items()
+        owner: {name: curve for unit in group for name, curve in unit.curves.items()}
+        for owner, group in stored.items()
     }
-    device, models = stored[None][0], {key: value for key, value in curves.items() if key is not None}
-    on_cuda = experiment.config.cluster.device == "cuda"
-    return Profile(
-        "measured", device["device_name"], device["device_memory_bytes"], on_cuda, curves[None], models
-    )
+    device, models = stored[None][0], {owner: value for owner, value in curves.items() if owner is not None}
+    return Profile("measured", device.device_name, device.device_memory_bytes, curves[None], models)
 
 
 def cached_profile(experiment: Experiment) -> Profile | None:

@@ -10,10 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
-from real_hpc.backend.cuda.flash import paged_flash_obstacle
+from real_hpc.backend.decode_attention import reads_padded_rows
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.backend.replay import step_runner
+from real_hpc.backend.traits import TRAITS
 from real_hpc.estimate.profile import Curves
 from real_hpc.generation.interface import Request
 from real_hpc.generation.kv_cache import KVCache
@@ -23,7 +24,6 @@ from real_hpc.generation.scheduler import Scheduler
 from real_hpc.generation.work import Decode
 from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
-from real_hpc.paging import paging_for
 from real_hpc.profiling.cache import Unit
 from real_hpc.profiling.timing import Operation, Timer, difference
 from real_hpc.rewards.classifier import Classifier
@@ -40,7 +40,7 @@ UNCACHED_BYTES = 2**26
 class ComputeProfiler:
     def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
         self._group, self._device, self._dtype = group, device, dtype
-        self._timer, self._paging = Timer(device), paging_for(on_cpu=device.type == "cpu")
+        self._timer, self._paging = Timer(device), TRAITS[device.type].paging
 
     def measure(self, unit: Unit) -> Curves:
         if unit["kind"] == "classifier":
@@ -147,7 +147,7 @@ class ComputeProfiler:
             cached = self._timer.curve(decode, 16, min(most, 2**17), share=lambda _: 1 / depth)
         # A layer's own decode time already holds the attention's fixed cost.
         seconds = [value - 0.9 * cached.seconds[0] for value in cached.seconds]
-        padded = self._device.type == "cuda" and paged_flash_obstacle(shape.head_dim, self._dtype)
+        padded = reads_padded_rows(self._device, shape.head_dim, self._dtype)
         name = "attention_decode_padded" if padded else "attention_decode"
         return curves | {name: dataclasses.replace(cached, seconds=seconds)}
 

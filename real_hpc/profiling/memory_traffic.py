@@ -7,6 +7,7 @@ from torch import Tensor
 
 from real_hpc.backend.device import host_buffers
 from real_hpc.backend.linear import packed_weights
+from real_hpc.backend.traits import TRAITS
 from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.timing import Operation, Timer
 
@@ -42,6 +43,6 @@ def measure_memory_traffic(device: torch.device, dtype: torch.dtype) -> Curves:
         "copy": timer.curve(
             lambda size_bytes: functools.partial(buffer(size_bytes).copy_, buffer(size_bytes)), *sizes
         ),
-        **({"pack": timer.curve(pack, *sizes)} if device.type == "cpu" else {}),
+        **({"pack": timer.curve(pack, *sizes)} if TRAITS[device.type].packs_weights else {}),
         "host_copy": timer.curve(to_host, *sizes),
     }

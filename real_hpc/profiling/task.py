@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
+from real_hpc.backend.traits import TRAITS
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.cache import Unit, store_unit
@@ -46,8 +47,8 @@ def _measure_together(unit: Unit, device: torch.device, node_size: int, factory:
 
 
 def _stay_busy_until_all_are_done(device: torch.device) -> None:
-    """CPU ranks slow each other down, and in a real run the neighbours work too."""
-    if device.type != "cpu":
+    """Ranks that share cores slow each other down, and in a real run the neighbours work too."""
+    if not TRAITS[device.type].shares_cores:
         return
     done = dist.all_reduce(torch.zeros(1), async_op=True)
     x = torch.ones(512, 512)

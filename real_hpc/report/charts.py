@@ -12,12 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from real_hpc.plans.document import GraphOutline, RankMemory
 from real_hpc.report.timeline import Bar
 
 WIDTH_INCHES = 10
 MOST_POINTS = 400
 _CALL_COLOURS = ("#8ecae6", "#ffd166", "#95d5b2", "#f4a6c0", "#f9a875", "#c3b1e1", "#d9ed92", "#bcb8b1")
-_OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", "offload": "#6a4c93"}
+_REST = "offload or release"
+_OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", _REST: "#6a4c93"}
 _KIND_NAMES = {"reallocate": "reallocation", "data": "data transfer"}
 _IDLE, _INK = "#f0f0f0", "#1d6996"
 
@@ -46,8 +48,8 @@ def call_colours(names: Sequence[str]) -> dict[str, str]:
     return dict(zip(names, itertools.cycle(_CALL_COLOURS)))
 
 
-def graph_chart(graph: dict[str, Any], colours: dict[str, str]) -> str:
-    levels = graph["levels"]
+def graph_chart(graph: GraphOutline, colours: dict[str, str]) -> str:
+    levels = graph.levels
     figure = new_figure(0.8 + 0.75 * max(map(len, levels)))
     axes = figure.subplots()
     places = {
@@ -70,11 +72,11 @@ def graph_chart(graph: dict[str, Any], colours: dict[str, str]) -> str:
             "", places[target], places[source], arrowprops={"arrowstyle": "-|>", **ends, **style}, zorder=4
         )
 
-    for target, parents in graph["data"].items():
+    for target, parents in graph.parents.items():
         for source in parents:
             bend = 0.12 * (places[target][0] - places[source][0] > 1)
             arrow(source, target, color="#666", connectionstyle=f"arc3,rad={bend}")
-    for source, target in graph["versions"]:
+    for source, target in graph.version_edges:
         if source != target:
             bend = 0.22 if places[source][1] >= 0 else -0.22
             arrow(
@@ -99,7 +101,7 @@ def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[
         # Calls are drawn last: a transfer's bar includes the time that it waited for one.
         for step, ranks, start, end in sorted(bars, key=lambda bar: bar.step.kind == "call"):
             is_call = step.kind == "call"
-            colour = colours[step.call] if is_call else _OTHER_COLOURS[_KIND_NAMES.get(step.kind, "offload")]
+            colour = colours[step.call] if is_call else _OTHER_COLOURS[_KIND_NAMES.get(step.kind, _REST)]
             axes.barh(
                 ranks.start - 0.5,
                 end - start,
@@ -124,15 +126,13 @@ def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[
     return as_svg(figure)
 
 
-def memory_chart(parts: list[dict[str, int]], limit_bytes: int | None, measured_bytes: int | None) -> str:
+def memory_chart(parts: list[RankMemory], limit_bytes: int | None, measured_bytes: int | None) -> str:
     figure = new_figure(2.4)
     axes = figure.subplots()
-    edges = np.cumsum([0] + [part["ranks"] for part in parts]) - 0.5
-    for key, label, colour in (
-        ("peak_bytes", "estimated peak", _CALL_COLOURS[0]),
-        ("static_bytes", "static", _INK),
-    ):
-        axes.stairs([part[key] / 2**30 for part in parts], edges, fill=True, color=colour, label=label)
+    edges = np.cumsum([0] + [part.ranks for part in parts]) - 0.5
+    peak, static = np.array([(part.peak_bytes, part.static_bytes) for part in parts]).T / 2**30
+    axes.stairs(peak, edges, fill=True, color=_CALL_COLOURS[0], label="estimated peak")
+    axes.stairs(static, edges, fill=True, color=_INK, label="static")
     for size_bytes, label, style in (
         (limit_bytes, "usable limit", "r-"),
         (measured_bytes, "measured peak, any rank", "k--"),

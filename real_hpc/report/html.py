@@ -10,7 +10,7 @@ import jinja2
 
 from real_hpc.errors import warn
 from real_hpc.files import read_json, read_lines, write_atomically
-from real_hpc.plans.plan import plan_from_json
+from real_hpc.plans.document import PlanDocument
 from real_hpc.report import charts
 from real_hpc.report.progress import sweep_rows
 from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table
@@ -58,29 +58,22 @@ def _samples(folder: RunFolder) -> list[dict[str, Any]]:
 
 
 def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]]) -> dict[str, Any]:
-    document = read_json(folder.plan)
-    plan, estimate = plan_from_json(document["calls"]), document.get("estimate") or {}
-    colours = charts.call_colours(list(plan))
-    sections = {
-        "summary": estimate_summary(document),
-        "calls": call_table(document),
-        "baselines": baseline_table(document),
-    }
-    timelines = (
-        {"Estimated (simulated)": bars_of(estimate["timeline"], plan)} if estimate.get("timeline") else {}
-    )
+    document = PlanDocument.read(folder.plan)
+    plan, estimate, colours = document.plan, document.estimate, charts.call_colours(list(document.plan))
+    sections: dict[str, Any] = {"summary": estimate_summary(estimate)}
+    sections |= {"calls": call_table(document), "baselines": baseline_table(document)}
+    timelines = {"Estimated (simulated)": bars_of(estimate.timeline, plan)} if estimate.timeline else {}
     if measured := measured_iterations(folder, TRACED_ITERATIONS):
-        timelines[f"Measured, iteration {measured[-1]['iteration']}"] = bars_of(measured[-1]["steps"], plan)
+        timelines[f"Measured, iteration {max(measured)}"] = bars_of(measured[max(measured)], plan)
         write_atomically(folder.trace, json.dumps(trace_events(measured, plan)))
-    drawn = {}
     if timelines:
-        drawn["timeline"] = charts.timeline_chart(timelines, devices, colours)
-    if "graph" in document:
-        drawn["graph"] = charts.graph_chart(document["graph"], colours)
-    if "memory" in estimate:
+        sections["timeline"] = charts.timeline_chart(timelines, devices, colours)
+    if document.graph:
+        sections["graph"] = charts.graph_chart(document.graph, colours)
+    if estimate.memory:
         peak = metrics[-1].get("peak_memory_bytes") if metrics else None
-        drawn["memory"] = charts.memory_chart(estimate["memory"], estimate["memory_limit_bytes"], peak)
-    return sections | drawn
+        sections["memory"] = charts.memory_chart(estimate.memory, estimate.memory_limit_bytes, peak)
+    return sections
 
 
 def _write_run_report(folder: RunFolder) -> Path:

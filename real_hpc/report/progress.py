@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.files import last_lines, read_json
+from real_hpc.plans.document import Estimate
 from real_hpc.run_folder import RunFolder, runs_in
+from real_hpc.stored import from_json
 
 STATIC_MEMORY_SIGN = 0.6
 """The ReaL paper's sign that more devices have stopped paying: static memory use under this."""
@@ -21,8 +23,10 @@ def iterations_done(folder: RunFolder) -> int:
     return recent[-1]["iteration"] if recent else 0
 
 
-def read_estimate(folder: RunFolder) -> dict[str, Any]:
-    return (read_json(folder.plan).get("estimate") or {}) if folder.plan.exists() else {}
+def read_estimate(folder: RunFolder) -> Estimate:
+    """This also works while the calls in plan.json have a mistake."""
+    stored = read_json(folder.plan).get("estimate") if folder.plan.exists() else None
+    return from_json(Estimate, stored or {}, folder.plan)
 
 
 def progress_of(folder: RunFolder) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def progress_of(folder: RunFolder) -> dict[str, Any]:
     seconds = (
         statistics.median(line["seconds"] for line in recent)
         if recent
-        else read_estimate(folder).get("iteration_seconds")
+        else read_estimate(folder).iteration_seconds
     )
     left = (total - done) * seconds if total and seconds else None
     return {
@@ -50,17 +54,16 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
         steady = [line for line in recent if line["iteration"] > 1] or recent
         row |= {name: statistics.mean(line.get(name, 0) for line in steady) for name in ("seconds", "tokens")}
         row |= {"basis": "measured", "reward": recent[-1].get("reward"), "loss": recent[-1].get("loss")}
-    elif estimate.get("iteration_seconds"):
-        row |= {"seconds": estimate["iteration_seconds"], "tokens": estimate["tokens_per_iteration"]}
-        row["basis"] = f"simulated, {estimate['profile']} profile"
+    elif estimate.iteration_seconds:
+        row |= {"seconds": estimate.iteration_seconds, "tokens": estimate.tokens_per_iteration}
+        row["basis"] = f"simulated, {estimate.profile_basis} profile"
     if "seconds" in row:
         row |= {
             "tokens_per_second": row["tokens"] / row["seconds"],
             "device_hours": row["devices"] * row["seconds"] / 3600,
         }
-    if estimate.get("device_memory_bytes"):
-        static = sum(part["ranks"] * part["static_bytes"] for part in estimate["memory"])
-        row["static_memory"] = static / (estimate["devices"] * estimate["device_memory_bytes"])
+    if estimate.static_share is not None:
+        row["static_memory"] = estimate.static_share
     if folder.failure.exists():
         row["note"] = "does not fit" if read_json(folder.failure).get("does_not_fit") else "failed"
     return row

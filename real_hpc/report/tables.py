@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from real_hpc.plans.plan import plan_from_json
+from real_hpc.plans.document import CallEstimate, Estimate, PlanDocument
 
 GIB = 2**30
 
@@ -24,68 +24,49 @@ def rank_span(ranks: range) -> str:
     return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
 
 
-def call_table(document: dict[str, Any]) -> Table:
-    figures = (document.get("estimate") or {}).get("calls", {})
+def call_table(document: PlanDocument) -> Table:
     rows = []
-    for name, call in plan_from_json(document["calls"]).items():
-        ranks, own = call.layout.ranks, figures.get(name, {})
-        layout = [rank_span(ranks), *map(str, (call.dp, call.tp, call.pp, call.micro_batches))]
-        options = ", ".join(option for option in ("recompute", "offload") if getattr(call, option))
-        if call.cache_tokens:
-            options = ", ".join(filter(None, [options, f"{call.cache_tokens:,} cached tokens"]))
-        rows.append(
-            [
-                name,
-                *layout,
-                options,
-                _number(own.get("seconds")),
-                _number(own.get("peak_memory_bytes"), unit=GIB),
-            ]
-        )
+    for name, call in document.plan.items():
+        layout, own = call.layout, document.estimate.calls.get(name, CallEstimate())
+        options = [option for option in ("recompute", "offload") if getattr(call, option)]
+        options += [f"{call.cache_tokens:,} cached tokens"] if call.cache_tokens else []
+        counts = map(str, (layout.dp, layout.tp, layout.pp, call.micro_batches))
+        figures = _number(own.seconds), _number(own.peak_memory_bytes or None, unit=GIB)
+        rows.append([name, rank_span(layout.ranks), *counts, ", ".join(options), *figures])
     return Table(["call", "ranks", "dp", "tp", "pp", "micro", "options", "seconds", "GiB"], rows)
 
 
-def baseline_table(document: dict[str, Any]) -> Table:
-    own, rows = (document.get("estimate") or {}).get("iteration_seconds"), []
-    for name, baseline in (document.get("baselines") or {}).items():
-        seconds = baseline.get("iteration_seconds")
+def baseline_table(document: PlanDocument) -> Table:
+    own, rows = document.estimate.iteration_seconds, []
+    for name, baseline in document.baselines.items():
+        seconds = baseline.iteration_seconds
         time = [_number(seconds), f"{seconds / own:.2f}x"] if seconds and own else ["does not fit", "-"]
-        rows.append([name, *time, _number(baseline.get("peak_memory_bytes"), unit=GIB)])
+        rows.append([name, *time, _number(baseline.peak_memory_bytes, unit=GIB)])
     return Table(["baseline placement", "seconds", "of this plan's time", "GiB"], rows)
 
 
-def estimate_summary(document: dict[str, Any]) -> list[str]:
-    estimate = document.get("estimate") or {}
+def estimate_summary(estimate: Estimate) -> list[str]:
     sentences = []
-    if seconds := estimate.get("iteration_seconds"):
-        rate = (
-            f", {estimate['tokens_per_iteration'] / seconds:,.0f} tokens/s"
-            if "tokens_per_iteration" in estimate
-            else ""
-        )
-        bound = f" No plan can beat {_number(low)} s." if (low := estimate.get("lower_bound_seconds")) else ""
-        sentences.append(f"Simulated: {_number(seconds)} s an iteration{rate}.{bound}")
-        span = max((step["end"] for step in estimate.get("timeline", [])), default=0)
-        if span > 1.02 * seconds:
+    if seconds := estimate.iteration_seconds:
+        rate = f", {tokens / seconds:,.0f} tokens/s" if (tokens := estimate.tokens_per_iteration) else ""
+        bound = f" No plan can beat {_number(low)} s." if (low := estimate.lower_bound_seconds) else ""
+        sentences.append(f"Simulated: {_number(seconds)} s per iteration{rate}.{bound}")
+        if max((step.end for step in estimate.timeline or []), default=0) > 1.02 * seconds:
             sentences.append("The timeline is longer, because an iteration starts before the last has ended.")
-    if peak := estimate.get("peak_memory_bytes"):
-        limit = estimate.get("memory_limit_bytes")
-        sentences.append(
-            f"Estimated peak memory: {peak / GIB:.3g} GiB"
-            + (f" of {limit / GIB:.3g} GiB usable." if limit else ".")
-        )
-    if host := estimate.get("host_memory_bytes"):
+    if peak := estimate.peak_memory_bytes:
+        usable = f" of {limit / GIB:.3g} GiB usable" if (limit := estimate.memory_limit_bytes) else ""
+        sentences.append(f"Estimated peak memory: {peak / GIB:.3g} GiB{usable}.")
+    if host := estimate.host_memory_bytes:
         sentences.append(f"Estimated host memory: {_number(host, unit=GIB)} GiB on the fullest node.")
-    if "profile" in estimate:
-        sentences.append(profile_note(estimate["profile"], estimate["device"]))
-    return sentences
+    return [*sentences, profile_note(estimate)] if estimate.profile_basis else sentences
 
 
-def profile_note(basis: str, device: str) -> str:
-    if basis == "measured":
-        return f"Times rest on a measured profile of {device}."
+def profile_note(estimate: Estimate) -> str:
+    device = estimate.device_name
+    if estimate.profile_basis == "measured":
+        return f"Times come from a measured profile of {device}."
     return (
-        f"Times rest on an analytic profile of {device}, which counts our kernels but is calibrated on "
+        f"Times come from an analytic profile of {device}, which counts our kernels but is calibrated on "
         "other engines' published runs, not on ours."
     )
 
@@ -93,10 +74,10 @@ def profile_note(basis: str, device: str) -> str:
 def sweep_table(rows: list[dict[str, Any]]) -> Table:
     columns = {
         "devices": ("devices", "d"),
-        "tokens": ("tokens an iteration", ",.0f"),
+        "tokens": ("tokens per iteration", ",.0f"),
         "seconds": ("seconds", ".3g"),
         "tokens_per_second": ("tokens/s", ",.0f"),
-        "device_hours": ("device-hours an iteration", ".3g"),
+        "device_hours": ("device-hours per iteration", ".3g"),
         "static_memory": ("static memory", ".0%"),
         "reward": ("reward", ".3g"),
         "loss": ("loss", ".3g"),

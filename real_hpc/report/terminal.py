@@ -9,7 +9,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
-from real_hpc.plans.plan import plan_from_json
+from real_hpc.plans.document import PlanDocument
 from real_hpc.report.progress import read_estimate, scaling_advice, sweep_rows
 from real_hpc.report.tables import (
     Table,
@@ -40,9 +40,8 @@ def _print_table(console: Console, table: Table) -> None:
     console.print(grid)
 
 
-def _timeline_lines(document: dict[str, Any]) -> list[str]:
-    plan = plan_from_json(document["calls"])
-    bars = bars_of(document["estimate"]["timeline"], plan)
+def _timeline_lines(document: PlanDocument) -> list[str]:
+    plan, bars = document.plan, bars_of(document.estimate.timeline or [], document.plan)
     letters, total = dict(zip(plan, itertools.cycle(string.ascii_uppercase))), max(bar.end for bar in bars)
     edges = sorted({edge for bar in bars for edge in (bar.ranks.start, bar.ranks.stop)})
     lines = []
@@ -62,14 +61,14 @@ def _timeline_lines(document: dict[str, Any]) -> list[str]:
     ]
 
 
-def print_plan(document: dict[str, Any]) -> None:
+def print_plan(document: PlanDocument) -> None:
     console = _console()
     _print_table(console, call_table(document))
-    if (document.get("estimate") or {}).get("timeline"):
+    if document.estimate.timeline:
         console.print(*_timeline_lines(document), sep="\n")
-    if document.get("baselines"):
+    if document.baselines:
         _print_table(console, baseline_table(document))
-    console.print(*estimate_summary(document), sep="\n")
+    console.print(*estimate_summary(document.estimate), sep="\n")
 
 
 def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
@@ -78,7 +77,7 @@ def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
         for folder, row in zip(runs_in(root).values(), rows)
         if row["basis"] not in (None, "measured")
     ]
-    notes = dict.fromkeys(profile_note(estimate["profile"], estimate["device"]) for estimate in estimates)
+    notes = dict.fromkeys(map(profile_note, estimates))
     return [note for note in (scaling_advice(rows), *notes) if note]
 
 

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from real_hpc.files import read_lines
 from real_hpc.plans.plan import Plan
-from real_hpc.plans.steps import Step
+from real_hpc.plans.steps import Step, TimedStep
 from real_hpc.report.tables import rank_span
 from real_hpc.run_folder import RunFolder
+from real_hpc.stored import from_json
 
 TRACED_ITERATIONS = 200
 
@@ -19,57 +20,42 @@ class Bar(NamedTuple):
     end: float
 
 
-def _step(record: dict[str, Any]) -> Step:
-    return Step(record["kind"], record["call"], record["source"])
+def _meshes(step: TimedStep, plan: Plan) -> list[range]:
+    """The step's own ranks come first. If it does not name them, they are the plan's."""
+    if step.meshes is None:
+        return [layout.ranks for layout in step.layouts(plan)]
+    return [range(first, first + size) for first, size in step.meshes]
 
 
-def _meshes(record: dict[str, Any], plan: Plan) -> list[range]:
-    """The step's own ranks come first. A record need not name them."""
-    if "meshes" in record:
-        return [range(first, first + size) for first, size in record["meshes"]]
-    return [layout.ranks for layout in _step(record).layouts(plan)]
-
-
-def bars_of(records: list[dict[str, Any]], plan: Plan) -> list[Bar]:
+def bars_of(steps: list[TimedStep], plan: Plan) -> list[Bar]:
     """Seconds count from the first step. A transfer has a bar on each of its meshes."""
-    origin = min((record["start"] for record in records), default=0.0)
+    origin = min((step.start for step in steps), default=0.0)
     return [
-        Bar(_step(record), ranks, record["start"] - origin, record["end"] - origin)
-        for record in records
-        for ranks in set(_meshes(record, plan))
+        Bar(step, ranks, step.start - origin, step.end - origin)
+        for step in steps
+        for ranks in set(_meshes(step, plan))
     ]
 
 
-def measured_iterations(folder: RunFolder, count: int) -> list[dict[str, Any]]:
-    return list(deque(read_lines(folder.timeline), maxlen=count))
+def measured_iterations(folder: RunFolder, count: int) -> dict[int, list[TimedStep]]:
+    """The steps of the last `count` iterations, by iteration."""
+    lines = deque(read_lines(folder.timeline), maxlen=count)
+    return {line["iteration"]: from_json(list[TimedStep], line["steps"], folder.timeline) for line in lines}
 
 
-def trace_events(iterations: list[dict[str, Any]], plan: Plan) -> dict[str, Any]:
+def trace_events(iterations: dict[int, list[TimedStep]], plan: Plan) -> dict[str, Any]:
     """Chrome's trace format, with a process for each mesh and a track for each step on it."""
-    origin = min(record["start"] for record in iterations[0]["steps"])
+    origin = min(step.start for step in iterations[min(iterations)])
     meshes: dict[range, int] = {}
     tracks: dict[tuple[int, str], int] = {}
     events = []
-    for line in iterations:
-        for record in line["steps"]:
-            step = _step(record)
-            pid = meshes.setdefault(_meshes(record, plan)[0], len(meshes) + 1)
+    for iteration, steps in iterations.items():
+        for step in steps:
+            pid = meshes.setdefault(_meshes(step, plan)[0], len(meshes) + 1)
             tid = tracks.setdefault((pid, step.label), len(tracks) + 1000)
-            times = {
-                "ts": round((record["start"] - origin) * 1e6),
-                "dur": round((record["end"] - record["start"]) * 1e6),
-            }
-            events.append(
-                {
-                    "ph": "X",
-                    "name": step.label,
-                    "cat": step.kind,
-                    "pid": pid,
-                    "tid": tid,
-                    **times,
-                    "args": {"iteration": line["iteration"]},
-                }
-            )
+            times = {"ts": round((step.start - origin) * 1e6), "dur": round((step.end - step.start) * 1e6)}
+            names = {"ph": "X", "name": step.label, "cat": step.kind, "pid": pid, "tid": tid}
+            events.append(names | times | {"args": {"iteration": iteration}})
     events += [
         # Perfetto writes the pid after the name.
         {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": f"ranks {rank_span(r)}, mesh"}}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from real_hpc.shapes import CLASSIFIER_TOKENS
+from real_hpc.limits import CLASSIFIER_TOKENS
 
 
 class Classifier:

@@ -3,7 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,18 +22,10 @@ from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.graph import ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss
 from real_hpc.plans.plan import CallPlan, cache_tokens
-from real_hpc.runtime.hosted import HostedModel, sampling_temperature
+from real_hpc.runtime.hosted import HostedModel, ShardedModel, sampling_temperature
+from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
-
-
-@dataclass(frozen=True)
-class Round:
-    """One batch's pass through the graph. An iteration has one, and more when it evaluates."""
-
-    iteration: int
-    split: str
-    positions: range
 
 
 @dataclass
@@ -67,14 +59,10 @@ class RunningCall:
         rows: list[Row],
         state: dict[str, Any],
     ) -> None:
-        self._experiment, self._call, self._plan, self._hosted, self._scorer = (
-            experiment,
-            call,
-            plan,
-            hosted,
-            scorer,
-        )
+        self._experiment, self._call, self._plan, self._scorer = experiment, call, plan, scorer
         self._round, self._rows = current, rows
+        # Only a sharded model generates, trains, or infers without a scorer.
+        self._sharded = cast(ShardedModel, hosted)
         self._groups = hosted.groups[plan.layout]
         self._own = plan.layout.rows(self._groups.place.dp, len(current.positions))
         self._generations = 0
@@ -116,23 +104,13 @@ class RunningCall:
             greedy or settings.temperature == 0,
             () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
         )
-        purpose = "/".join(
-            map(
-                str,
-                (
-                    experiment.config.seed,
-                    current.iteration,
-                    current.split,
-                    self._call.name,
-                    self._generations,
-                ),
-            )
-        )
+        seed, name = experiment.config.seed, self._call.name
+        purpose = f"{seed}/{current.iteration}/{current.split}/{name}/{self._generations}"
         self._generations += 1
         keys = sequence_keys(
             purpose, current.positions[self._own.start : self._own.stop], self._call.responses
         )
-        stage = self._hosted.pipelines[self._plan.layout].stage
+        stage = self._sharded.pipelines[self._plan.layout].stage
         generator = PagedGenerator(
             stage, self._groups, cache_tokens(experiment.workload, self._call.name, self._plan)
         )
@@ -146,10 +124,8 @@ class RunningCall:
                 # Its plan sizes a cache, and has room for passes no larger than a prefill's.
                 tokens = int((prompt >= 0).sum() + (response >= 0).sum())
                 count = max(count, -(-tokens // self._experiment.workload.paging.prefill_tokens))
-            return self._hosted.pipelines[self._plan.layout].infer(prompt, response, count)
-        scores, failures = self._scorer.score(
-            self._groups, self._plan.micro_batches, self._round.split, self._rows, prompt, response
-        )
+            return self._sharded.pipelines[self._plan.layout].infer(prompt, response, count)
+        scores, failures = self._scorer.score(self._plan, self._round.split, self._rows, prompt, response)
         if self._experiment.config.reward.error_score is not None:
             self.context.log(reward_errors=failures)
         return scores
@@ -158,21 +134,15 @@ class RunningCall:
         self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
     ) -> dict[str, float]:
         self._require("train", prompt)
-        pipeline, optimizer, plan = (
-            self._hosted.pipelines[self._plan.layout],
-            self._hosted.optimizer,
-            self._plan,
-        )
+        plan, optimizer = self._plan, self._sharded.optimizer
+        pipeline = self._sharded.pipelines[plan.layout]
         batch, minibatches = Minibatch(prompt.cpu(), response.cpu(), data, count), self._call.minibatches
         if self._round.split != "train":
             return measure_loss(pipeline, batch, loss, plan.micro_batches * minibatches)
         assert optimizer is not None
         settings = self._experiment.config.optimizer
-        peak = (
-            settings.critic_lr
-            if self._call.model == "critic" and settings.critic_lr is not None
-            else settings.lr
-        )
+        own_lr = settings.critic_lr if self._call.model == "critic" else None
+        peak = settings.lr if own_lr is None else own_lr
         results = []
         for number in range(minibatches):
             # Row i of the batch is in minibatch i % minibatches, whichever rank holds it.

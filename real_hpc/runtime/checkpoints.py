@@ -4,7 +4,6 @@ A checkpoint is written under a hidden name and renamed when its manifest is the
 or absent. A tensor's key is `kind:parameter:first element`, counted in the saving rank's slice.
 """
 
-import dataclasses
 import functools
 import json
 import shutil
@@ -25,8 +24,9 @@ from real_hpc.errors import UserError, warn
 from real_hpc.files import check_format, flush_to_disk, read_json, write_json
 from real_hpc.models.stage import Reader
 from real_hpc.models.tensor_files import Streamed, write_tensors
+from real_hpc.plans.layout import Layout
 from real_hpc.run_folder import RunFolder
-from real_hpc.sharding import Layout, Parameter, overlap, stage_layers
+from real_hpc.sharding import Parameter, overlap, stage_layers
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -70,7 +70,7 @@ def save_part(
         _part_name(model, number): {"bytes": size, "crc32": crc}
         for number, (size, crc) in enumerate(facts.tolist())
     }
-    layout = dataclasses.asdict(groups.layout) | {"first_rank": 0}
+    layout = {"first_rank": 0, "dp": groups.layout.dp, "tp": groups.layout.tp, "pp": groups.layout.pp}
     stages = [len(layers) for layers in stage_layers(optimizer.shape, groups.layout.pp)]
     return {"layout": layout, "stage_layers": stages, "adam_steps": optimizer.steps, "files": files}
 
@@ -105,7 +105,7 @@ class Checkpoint:
 
     def reader(self, model: str, kind: str = "weight") -> Reader:
         entry = self.manifest["models"][model]
-        layout = Layout(**entry["layout"])
+        layout = Layout(0, *(entry["layout"][axis] for axis in ("dp", "tp", "pp")))
         stage_of_layer = [stage for stage, layers in enumerate(entry["stage_layers"]) for _ in range(layers)]
 
         def saved_elements(parameter: Parameter, tp: int, wanted: range) -> Tensor:

@@ -13,16 +13,16 @@ import torch.distributed as dist
 from real_hpc.backend.device import check_device_supports, claim_device, collective_backend
 from real_hpc.config import Config
 from real_hpc.files import read_json, write_json
-from real_hpc.runtime.attempt import Attempt
+from real_hpc.runtime.identity import RankIdentity
 
 # A rank may wait for as long as another's call takes. The master and the supervisors find real hangs.
 NO_TIMEOUT = timedelta(days=7)
 
 
-def serve(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
+def serve(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
     """The system picks a free port, so jobs that share a node never collide."""
-    host = "127.0.0.1" if attempt.on_one_host else socket.gethostname()
-    listener = socket.create_server((host if attempt.on_one_host else "", 0), backlog=4096)
+    host = "127.0.0.1" if identity.on_one_host else socket.gethostname()
+    listener = socket.create_server((host if identity.on_one_host else "", 0), backlog=4096)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
         host,
@@ -32,36 +32,36 @@ def serve(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    write_json(attempt.address_file, {"host": host, "port": port})
+    write_json(identity.address_file, {"host": host, "port": port})
     return store
 
 
-def connect(attempt: Attempt, timeout: timedelta) -> dist.TCPStore:
+def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
     deadline = time.monotonic() + timeout.total_seconds()
-    attempt.directory.mkdir(parents=True, exist_ok=True)
-    while attempt.address_file.name not in os.listdir(attempt.directory):
+    identity.directory.mkdir(parents=True, exist_ok=True)
+    while identity.address_file.name not in os.listdir(identity.directory):
         if time.monotonic() > deadline:
             raise TimeoutError(
-                f"rank 0 did not write {attempt.address_file}; all nodes must share the run folder"
+                f"rank 0 did not write {identity.address_file}; all nodes must share the run folder"
             )
         time.sleep(0.1)
-    address = read_json(attempt.address_file)
+    address = read_json(identity.address_file)
     return dist.TCPStore(address["host"], address["port"], timeout=timeout)
 
 
-def join_ranks(attempt: Attempt, config: Config) -> tuple[torch.device, dist.TCPStore]:
-    if attempt.on_one_host:
+def join_ranks(identity: RankIdentity, config: Config) -> tuple[torch.device, dist.TCPStore]:
+    if identity.on_one_host:
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo")
-    device = claim_device(config.cluster.device, attempt.local_rank)
+    device = claim_device(config.cluster.device, identity.local_rank)
     check_device_supports(device.type, str(config.dtype))
     timeout = timedelta(seconds=config.runtime.startup_seconds)
-    store = serve(attempt, timeout) if attempt.rank == 0 else connect(attempt, timeout)
+    store = serve(identity, timeout) if identity.rank == 0 else connect(identity, timeout)
     dist.init_process_group(
         collective_backend(device),
         store=dist.PrefixStore("groups", store),
-        rank=attempt.rank,
-        world_size=attempt.world_size,
+        rank=identity.rank,
+        world_size=identity.world_size,
         timeout=NO_TIMEOUT,
     )
     barrier(device)  # NCCL needs all ranks in a group's first operation, and transfers are between pairs

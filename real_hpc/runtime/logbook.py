@@ -10,16 +10,15 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines, drop_lines_after, flush_to_disk
+from real_hpc.plans.steps import TimedStep
+from real_hpc.stored import to_json
 
 
 class Logbook:
     def __init__(self, experiment: Experiment, done: int) -> None:
         """Lines past iteration `done` are dropped: their work is in no checkpoint, and is done again."""
-        self._folder, self._total, settings = (
-            experiment.folder,
-            experiment.iterations,
-            experiment.config.logging,
-        )
+        self._folder, self._total = experiment.folder, experiment.iterations
+        settings = experiment.config.logging
         self._logs = (self._folder.metrics, self._folder.samples, self._folder.timeline)
         for path in self._logs:
             drop_lines_after(path, done)
@@ -44,12 +43,12 @@ class Logbook:
                 settings=wandb.Settings(silent=True, console="off"),
             )
 
-    def write(self, metrics: dict[str, Any], steps: list[dict[str, Any]], wall_time: float) -> None:
+    def write(self, metrics: dict[str, Any], steps: list[TimedStep], wall_time: float) -> None:
         iteration = metrics["iteration"]
         numbers = {
             name: value for name, value in metrics.items() if value is not None and math.isfinite(value)
         }
-        append_lines(self._folder.timeline, [{"iteration": iteration, "steps": steps}])
+        append_lines(self._folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
         # JSON has no NaN.
         append_lines(self._folder.metrics, [dict.fromkeys(metrics) | numbers])
         del numbers["iteration"]

@@ -9,7 +9,8 @@ from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines
 from real_hpc.graph import DataflowGraph
 from real_hpc.interface import Batch
-from real_hpc.runtime.call import CallContext, Round
+from real_hpc.runtime.call import CallContext
+from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.scoring import decode_groups
 
 
@@ -35,7 +36,7 @@ def record(
     )
     context.log(response_length=context.mean(lengths), tokens=round(tokens))
     limit = experiment.config.logging.samples
-    if "response" in batch and current.split == "train" and limit and context.groups.place[1:] == (0, 0):
+    if "response" in batch and current.split == "train" and limit and context.groups.place.leads_replica:
         _write_samples(experiment, store, current, batch, context, None if limit < 0 else limit)
 
 

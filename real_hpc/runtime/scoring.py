@@ -9,17 +9,16 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
-from real_hpc.data.sources import row_place
-from real_hpc.data.store import Row, padded
+from real_hpc.data.readers.sources import row_place
+from real_hpc.data.store import Row
 from real_hpc.data.tokenizing import load_tokenizer
-from real_hpc.engine.groups import Groups
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
+from real_hpc.plans.plan import CallPlan
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.rewards.retokenize import retokenize
 from real_hpc.rewards.signatures import Group
-from real_hpc.runtime.hosted import HostedModel
-from real_hpc.shapes import ModelShape
+from real_hpc.runtime.hosted import HostedModel, Responses
 
 
 @functools.cache
@@ -42,11 +41,11 @@ def decode_groups(experiment: Experiment, rows: list[Row], response: Tensor) -> 
 class Scorer:
     def __init__(self, experiment: Experiment, hosted: HostedModel, device: torch.device) -> None:
         self._experiment, self._hosted, self._device = experiment, hosted, device
-        self._settings, self._shape = experiment.config.reward, experiment.workload.shapes["reward"]
+        self._settings = experiment.config.reward
         # A chat is rendered again, because reward models are trained on the template's closing tokens too.
         inputs = experiment.inputs
         self._model_reads_text = inputs.data["train"].chat or inputs.models["reward"].own_tokenizer
-        runs_functions = any(groups.place[1:] == (0, 0) for groups in hosted.groups.values())
+        runs_functions = any(groups.place.leads_replica for groups in hosted.groups.values())
         self._pool = FunctionPool(self._settings) if self._settings.function and runs_functions else None
 
     def close(self) -> None:
@@ -59,28 +58,26 @@ class Scorer:
         return load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor"))
 
     def score(
-        self,
-        groups: Groups,
-        micro_batches: int,
-        split: str,
-        rows: list[Row],
-        prompt: Tensor,
-        response: Tensor,
+        self, plan: CallPlan, split: str, rows: list[Row], prompt: Tensor, response: Tensor
     ) -> tuple[Tensor, float]:
         """Scores [prompts, responses], and the number of function calls that failed on all replicas."""
-        reads_text = self._settings.function or self._model_reads_text
+        groups, reads_text = (
+            self._hosted.groups[plan.layout],
+            self._settings.function or self._model_reads_text,
+        )
         decoded = decode_groups(self._experiment, rows, response) if reads_text else []
+        retokenized = functools.partial(self._retokenize, decoded) if self._model_reads_text else None
         scores = (
-            self._model_scores(groups, micro_batches, decoded, prompt, response) * self._settings.model_weight
+            self._hosted.score(plan, Responses(prompt, response, retokenized)) * self._settings.model_weight
         )
         summary = self._experiment.inputs.data[split]
         places = [row_place(summary.source, row.number) for row in rows]
-        if spoilt := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
-            raise UserError(f"the reward model's score is not finite for {places[spoilt[0]]}")
+        if not_finite := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
+            raise UserError(f"the reward model's score is not finite for {places[not_finite[0]]}")
         if not self._settings.function:
             return scores, 0.0
         added, failures = torch.zeros_like(scores), torch.zeros((), device=self._device)
-        if groups.place[1:] == (0, 0) and self._pool and rows:
+        if groups.place.leads_replica and self._pool and rows:
             for group in decoded:
                 group["cells"] = summary.all_cells(group["cells"])
             totals, failed = self._pool.score(decoded, places)
@@ -91,31 +88,14 @@ class Scorer:
         groups.reduce_over_mesh(failures)
         return scores + added, failures.item()
 
-    def _model_scores(
-        self, groups: Groups, micro_batches: int, decoded: list[Group], prompt: Tensor, response: Tensor
-    ) -> Tensor:
-        hosted, size = self._hosted, response.shape[:2]
-        if not isinstance(self._shape, ModelShape):
-            if hosted.classifier is None:
-                return torch.zeros(size, device=self._device)
-            return hosted.classifier.score(
-                self._retokenize(decoded, self._shape.max_tokens, sharded=False)
-            ).view(size)
-        pipeline = hosted.pipelines[groups.layout]
-        if not self._model_reads_text:
-            return pipeline.infer(prompt, response, micro_batches)
-        sequences = self._retokenize(decoded, self._shape.max_positions, sharded=True)
-        whole = padded(sequences, max(map(len, sequences), default=1))
-        return pipeline.infer(whole[:, :1], whole[:, None, 1:], micro_batches * size[1]).view(size)
-
-    def _retokenize(self, decoded: list[Group], max_tokens: int, *, sharded: bool) -> list[list[int]]:
+    def _retokenize(self, decoded: list[Group], max_tokens: int, add_end: bool) -> list[list[int]]:
         stops = self._experiment.inputs.stop_tokens
         return [
             retokenize(
                 self._tokenizer,
                 group["prompt"],
                 text,
-                close=sharded and ids[-1] in stops,
+                close=add_end and ids[-1] in stops,
                 max_tokens=max_tokens,
             )
             for group in decoded

@@ -1,28 +1,29 @@
 """A rank's model worker. It takes its own steps from the master's orders, one at a time and in order."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from real_hpc.backend.collectives import open_links
 from real_hpc.backend.device import peak_memory_bytes, release_cached_memory, synchronize
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.experiment import Experiment
 from real_hpc.interface import Batch
 from real_hpc.plans.plan import Plan
-from real_hpc.plans.steps import Step
-from real_hpc.runtime.attempt import Attempt
-from real_hpc.runtime.call import Round, RunningCall
+from real_hpc.plans.steps import Step, iteration_steps, loading_steps
+from real_hpc.runtime.call import RunningCall
 from real_hpc.runtime.checkpoints import Checkpoint, draft_path, save_part
-from real_hpc.runtime.connections import open_connections
 from real_hpc.runtime.control import NO_TIMEOUT, Channel
-from real_hpc.runtime.hosted import HostedModel
+from real_hpc.runtime.hosted import HostedModel, host_model
+from real_hpc.runtime.identity import RankIdentity
+from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.samples import record, recording_call
 from real_hpc.runtime.scoring import Scorer
-from real_hpc.runtime.supervisor import CurrentStep
-from real_hpc.transfer.data import move_rows
+from real_hpc.transfer.data import move_rows, row_routes
 
 
 class Worker:
@@ -30,20 +31,23 @@ class Worker:
         self,
         experiment: Experiment,
         plan: Plan,
-        attempt: Attempt,
+        identity: RankIdentity,
         device: torch.device,
         checkpoint: Checkpoint | None,
     ) -> None:
-        self._experiment, self._plan, self._attempt, self._device = experiment, plan, attempt, device
+        """All ranks call this together. It opens the plan's connections and loads the models."""
+        self._experiment, self._plan, self._identity, self._device = experiment, plan, identity, device
         graph, config = experiment.graph, experiment.config
         factory = GroupFactory(device, NO_TIMEOUT)
-        self._models = {name: HostedModel(name, experiment, plan, factory, device) for name in graph.models}
+        self._models = {name: host_model(name, experiment, plan, factory, device) for name in graph.models}
         scored = "reward" in self._models and "reward" not in graph.trainers
         self._scorer = Scorer(experiment, self._models["reward"], device) if scored else None
-        open_connections(experiment, plan, self._models, device)
-        for model in self._models.values():
-            model.load(checkpoint)
-            release_cached_memory(device)
+        for step in iteration_steps(experiment.workload, plan):
+            if step.involves(identity.rank, plan):
+                self._open_connections(step)
+        for step in loading_steps(experiment.workload, plan):
+            if step.involves(identity.rank, plan):
+                self.take(step, Round(0), checkpoint)
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
         self._stores = {
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
@@ -57,24 +61,22 @@ class Worker:
         self._outputs: dict[str, Batch] = {}
         self._received: dict[str, Batch] = {}
 
-    def serve(self, channel: Channel, doing: CurrentStep) -> dict[str, Any]:
-        """Work until the master's last order, and return that."""
-        rank = self._attempt.rank
+    def serve(self, channel: Channel, announce: Callable[[str], None]) -> dict[str, Any]:
+        """Work until the master's last order, and return that. `announce` is told what the rank is doing."""
+        rank = self._identity.rank
         while "rounds" in (order := channel.next_order()):
             for entry in order["rounds"]:
                 current = Round(order["iteration"], entry["split"], range(*entry["positions"]))
                 for number, *fields in entry["steps"]:
-                    step = Step(*fields)
-                    layouts = step.layouts(self._plan)
-                    if any(rank in layout.ranks for layout in layouts):
-                        doing.set(f"{step.label}, iteration {current.iteration}")
+                    if (step := Step(*fields)).involves(rank, self._plan):
+                        announce(f"{step.label}, iteration {current.iteration}")
                         start = time.time()
                         result = self.take(step, current)
-                        if rank == layouts[0].first_rank:
+                        if rank == self._plan[step.call].layout.first_rank:
                             synchronize(self._device)
                             channel.report({"step": number, "start": start, "end": time.time(), **result})
                 self.forget_round()
-            doing.set("the wait for orders")
+            announce("the wait for orders")
         if self._scorer:
             self._scorer.close()
         return order
@@ -82,32 +84,51 @@ class Worker:
     def forget_round(self) -> None:
         self._outputs, self._received = {}, {}
 
-    def take(self, step: Step, current: Round) -> dict[str, Any]:
-        model = self._models[self._experiment.graph.calls[step.call].model]
-        layout = self._plan[step.call].layout
-        if step.kind in ("call", "reallocate", "onload"):
+    def _model_of(self, step: Step) -> Any:
+        """The compiler gives a model only the steps that its kind of `HostedModel` can take."""
+        return self._models[self._experiment.graph.calls[step.call].model]
+
+    def _open_connections(self, step: Step) -> None:
+        """NCCL allocates at a group's first collective and a pair's first send, when memory may be full."""
+        workload, layouts, model = self._experiment.workload, step.layouts(self._plan), self._model_of(step)
+        match step.kind:
+            case "call":
+                kind = workload.graph.calls[step.call].kind
+                tied = kind == "train" and workload.model_of(step.call).tied
+                model.groups[layouts[0]].open(self._device, kind, tied=tied)
+            case "reallocate":
+                open_links(model.parameter_routes(layouts[0]), None, self._device)
+            case "data":
+                for size in self._experiment.batch_sizes():
+                    routes = row_routes(layouts[1], layouts[0], size, workload.node_size, self._identity.rank)
+                    open_links([(sender, receiver) for sender, receiver, _ in routes], None, self._device)
+
+    def take(self, step: Step, current: Round, checkpoint: Checkpoint | None = None) -> dict[str, Any]:
+        """Do this rank's part of a step, and return what to report. `plans/compiler.py` lists the kinds."""
+        model, layout = self._model_of(step), self._plan[step.call].layout
+        if step.kind in ("call", "reallocate", "load", "onload"):
             release_cached_memory(self._device)
         match step.kind:
             case "call":
                 return self._run_call(step.call, model, current)
-            case "save":
-                assert model.optimizer is not None
-                draft = draft_path(self._experiment.folder, current.iteration, self._attempt.name)
-                return {
-                    "saved": {
-                        model.name: save_part(
-                            draft, model.name, model.optimizer, model.groups[layout], self._device
-                        )
-                    }
-                }
             case "data":
                 self._move_data(step.call, str(step.source), len(current.positions))
             case "reallocate":
                 model.reallocate(layout)
+            case "release":
+                model.release(layout)
+            case "load":
+                model.load(layout, checkpoint)
             case "onload":
                 model.onload()
             case "offload":
                 model.offload()
+            case "save":
+                draft = draft_path(self._experiment.folder, current.iteration, self._identity.name)
+                entry = save_part(draft, model.name, model.optimizer, model.groups[layout], self._device)
+                return {"saved": {model.name: entry}}
+            case _:
+                raise NotImplementedError(step.kind)
         return {}
 
     def _move_data(self, name: str, source: str, batch_size: int) -> None:
@@ -145,7 +166,6 @@ class Worker:
         )
         batch = self._inputs(name, rows)
         self._outputs[name] = {key: value.to(self._device) for key, value in call.run(batch).items()}
-        model.finish_call(plan.layout)
         if name == self._recording_call:
             record(experiment, store, current, batch | self._outputs[name], call.context)
         # This also makes one rank's report true of the whole mesh.

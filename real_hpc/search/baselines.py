@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from real_hpc.estimate.calls import needed_bytes
 from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.plans.tables import CallRow, Table, join_tables, new_table
 from real_hpc.plans.workload import Workload, divisors
-from real_hpc.search.annealing import anneal
-from real_hpc.search.fast_cost import evaluate, new_scratch
-from real_hpc.search.space import ACTIVE, OFFLOAD, PP, SECONDS, STATE, TP, WEIGHTS, Space
+from real_hpc.search.annealing import Judge, anneal, evaluate
+from real_hpc.search.space import Space
 
 MOST_CUTS = 16
 
@@ -42,13 +43,9 @@ RULES = {
 BASELINES = ("heuristic", *RULES)
 
 
-def best_baseline(name: str, workload: Workload, space: Space) -> np.ndarray | None:
-    """The baseline's best choice, which may overflow; None if the cluster has no place for it."""
-    return _heuristic(workload, space) if name == "heuristic" else _best_under(RULES[name], workload, space)
-
-
-def _rows(space: Space, call: int, size: int) -> np.ndarray:
-    return np.arange(space.starts[call, size], space.starts[call, size + 1])
+def best_baseline(name: str, space: Space) -> Table | None:
+    """The baseline's best plan, which may overflow; None if the cluster has no place for it."""
+    return _heuristic(space) if name == "heuristic" else _best_under(RULES[name], space)
 
 
 def _splits(workload: Workload, parts: int) -> Iterator[list[int]]:
@@ -61,21 +58,19 @@ def _splits(workload: Workload, parts: int) -> Iterator[list[int]]:
             yield edges
 
 
-def _smallest_common_layout(space: Space, calls: list[int], size: int, max_pp: int) -> list[int] | None:
-    """A row for each call, all with one tp and pp, that need the least memory."""
-    options: list[dict[tuple[int, int], tuple[float, int]]] = []
-    for call in calls:
-        rows = _rows(space, call, size)
-        rows = rows[space.rows[rows, PP] <= max_pp]
-        need = space.costs[rows][:, [WEIGHTS, STATE, ACTIVE]].sum(1) - space.rows[rows, OFFLOAD]
-        order = np.argsort(-need)
-        layouts = map(tuple, space.rows[rows[order]][:, [TP, PP]].tolist())
-        options.append(dict(zip(layouts, zip(need[order].tolist(), rows[order].tolist()))))
-    common = sorted(set.intersection(*map(set, options)))
-    if not common:
-        return None
-    layout = min(common, key=lambda layout: sum(option[layout][0] for option in options))
-    return [option[layout][1] for option in options]
+def _smallest_common_layout(space: Space, calls: list[int], size: int, max_pp: int) -> Table | None:
+    """An option for each call, all with one tp and pp, that together need the least memory."""
+    smallest: list[dict[tuple[int, int], Table]] = []
+    for options in (space.options_of(call, size) for call in calls):
+        # From the largest to the smallest, so that each split keeps its smallest.
+        options = options[np.argsort(options.offload - needed_bytes(options))]
+        numbers = {
+            split: number for number, split in enumerate(zip(options.tp.tolist(), options.pp.tolist()))
+        }
+        smallest.append({(tp, pp): options[[number]] for (tp, pp), number in numbers.items() if pp <= max_pp})
+    common = sorted(set.intersection(*map(set, smallest)))
+    candidates = [join_tables([options[split] for options in smallest]) for split in common]
+    return min(candidates, key=lambda rows: needed_bytes(rows).sum(), default=None)
 
 
 def _numbered(labels: list[Hashable]) -> np.ndarray:
@@ -83,71 +78,74 @@ def _numbered(labels: list[Hashable]) -> np.ndarray:
     return np.array([distinct.index(label) for label in labels])
 
 
-def _best_under(rules: Rules, workload: Workload, space: Space) -> np.ndarray | None:
+def _best_under(rules: Rules, space: Space) -> Table | None:
+    workload = space.workload
     calls = [workload.graph.calls[name] for name in workload.graph.order]
     groups = _numbered([rules.group(call) for call in calls])
     ties = _numbered([(call.model, call.kind == "generate") for call in calls])
     max_pp = np.array([workload.world_size if rules.pipelines(call) else 1 for call in calls])
-    results = []
+    chains = []
     for edges in _splits(workload, groups.max() + 1):
-        start = np.zeros((len(calls), 2), dtype=np.int64)
+        start = new_table(CallRow, len(calls))
         for tie in range(ties.max() + 1):
             members = np.flatnonzero(ties == tie).tolist()
-            first, stop = edges[groups[members[0]] :][:2]
-            rows = _smallest_common_layout(space, members, stop - first, max_pp[members[0]])
+            first_rank, stop_rank = edges[groups[members[0]] :][:2]
+            rows = _smallest_common_layout(space, members, stop_rank - first_rank, max_pp[members[0]])
             if rows is None:
                 break
-            start[members, 0], start[members, 1] = rows, first
+            start[members], start.first_rank[members] = rows, first_rank
         else:
-            results.append(anneal(space, start, 3000, 0.1, 0, ties, max_pp))
-    finalists = sorted(results, key=lambda result: result[1])[:3]
+            chains.append(anneal(space, start, 3000, 0.1, 0, (ties, max_pp)))
+    finalists = sorted(chains, key=lambda chain: chain.score)[:3]
     polished = [
-        anneal(space, result[0], 30000, 0.1, seed, ties, max_pp) for result in finalists for seed in (1, 2)
+        anneal(space, each.best, 30000, 0.1, seed, (ties, max_pp)) for each in finalists for seed in (1, 2)
     ]
-    return min(polished, key=lambda result: result[1])[0] if polished else None
+    return min(polished, key=lambda chain: chain.score).best if polished else None
 
 
-def _heuristic(workload: Workload, space: Space) -> np.ndarray | None:
+def _heuristic(space: Space) -> Table | None:
     """All devices for every call, the largest tp, and no more stages than memory needs."""
-    graph, world, scratch = workload.graph, workload.world_size, new_scratch(space)
+    workload, graph, world = space.workload, space.workload.graph, space.workload.world_size
     models = [graph.calls[name].model for name in graph.order]
-    tps = {model: max(workload.tensor_degrees(model)) for model in graph.models}
+    judge = Judge.of(space, calls := new_table(CallRow, len(models)))
 
-    def options(call: int, pp: int, offload: bool) -> list[int]:
+    def options_with(call: int, pp: int, offload: bool) -> Table:
         """From the fastest to the smallest."""
-        rows = _rows(space, call, world)
-        rows = rows[(space.rows[rows, TP] == tps[models[call]]) & (space.rows[rows, PP] == pp)]
-        return rows[
-            space.rows[rows, OFFLOAD] == min(offload, space.rows[rows, OFFLOAD].max(initial=0))
-        ].tolist()
+        options = space.options_of(call, world)
+        options = options[(options.tp == max(workload.tensor_degrees(models[call]))) & (options.pp == pp)]
+        return options[options.offload == (offload and options.offload.any())]
 
-    def price(rows: list[int]) -> tuple[float, float]:
-        seconds, _, excess = evaluate(space, np.array([(row, 0) for row in rows]), scratch)
-        return excess, seconds
+    def fit(choices: list[Table]) -> tuple[tuple[float, float], Table]:
+        """The overflow and seconds of the best plan from these options, and that plan."""
+        calls[:] = join_tables([options[-1:] for options in choices])
+        if not evaluate(judge)[1]:
+            # Calls run in turn, so each can take its fastest option that still fits.
+            for call, options in enumerate(choices):
+                for calls[call] in options:
+                    if not evaluate(judge)[1]:
+                        break
+        return evaluate(judge)[::-1], calls.copy()
 
-    closest: tuple[tuple[float, float], list[int]] | None = None
+    tried = []
     for offload in (False, True):
-        tables = [{pp: options(call, pp, offload) for pp in divisors(world)} for call in range(len(models))]
+        tables = [
+            {pp: options_with(call, pp, offload) for pp in divisors(world)} for call in range(len(models))
+        ]
         depths = [
-            [pp for pp in divisors(world) if all(table[pp] for table, m in zip(tables, models) if m == model)]
+            [
+                pp
+                for pp in divisors(world)
+                if all(len(each[pp]) for each, m in zip(tables, models) if m == model)
+            ]
             for model in graph.models
         ]
         for _, equally_deep in itertools.groupby(
             sorted(itertools.product(*depths), key=np.prod), key=np.prod
         ):
             for combination in equally_deep:
-                choices = [
-                    table[combination[graph.models.index(model)]] for table, model in zip(tables, models)
-                ]
-                rows = [min(choice, key=lambda row: space.costs[row, ACTIVE]) for choice in choices]
-                if price(rows)[0] == 0:
-                    # Calls run in turn, so each can take its fastest strategy that still fits.
-                    for call, choice in enumerate(choices):
-                        fitting = [
-                            row for row in choice if price([*rows[:call], row, *rows[call + 1 :]])[0] == 0
-                        ]
-                        rows[call] = min(fitting, key=lambda row: space.costs[row, SECONDS])
-                closest = min(closest or (price(rows), rows), (price(rows), rows))
-            if closest and closest[0][0] == 0:
-                return np.array([(row, 0) for row in closest[1]])
-    return np.array([(row, 0) for row in closest[1]]) if closest else None
+                depth = dict(zip(graph.models, combination))
+                tried.append(fit([table[depth[model]] for table, model in zip(tables, models)]))
+            (overflow, _), closest = min(tried, key=lambda entry: entry[0])
+            if not overflow:
+                return closest
+    return closest if tried else None

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from real_hpc.plans.tables import layout_of
 from real_hpc.plans.workload import Workload
-from real_hpc.search.space import SECONDS, SIZE, Space
+from real_hpc.search.space import Space
 
 # A call's part in a cycle.
 IN_TURN, BETWEEN = 1, 2
@@ -31,23 +32,25 @@ def find_cycles(workload: Workload) -> np.ndarray:
     return np.array([[cycle.get(name, 0) for name in graph.order] for cycle in cycles])
 
 
-def lower_bound(workload: Workload, space: Space) -> float:
+def lower_bound(space: Space) -> float:
     """No plan in the search's space is faster, by the same cost model.
 
     Within a time T, each cycle must fit, so a call can be no slower than its cycles leave room
     for. The calls' device-seconds at such speeds must then fit in T on all devices.
     """
-    cycles = find_cycles(workload)
-    tables = [(space.costs[a:b, SECONDS], space.rows[a:b, SIZE]) for a, b in space.starts[:, [0, -1]]]
+    cycles, world_size = find_cycles(space.workload), space.workload.world_size
+    tables = [
+        (each.seconds, layout_of(each).size) for each in map(space.options_of, range(len(space.starts)))
+    ]
     fastest = np.array([seconds.min() for seconds, _ in tables])
     areas = np.array([(seconds * sizes).min() for seconds, sizes in tables])
-    lengths = (cycles == IN_TURN) @ fastest + (cycles == BETWEEN) @ areas / space.world_size
+    lengths = (cycles == IN_TURN) @ fastest + (cycles == BETWEEN) @ areas / world_size
     longest_through = ((cycles == IN_TURN) * lengths[:, None]).max(0)
 
     def possible(total: float) -> bool:
         room = total - longest_through + fastest * (1 + 1e-9)
         area = sum((seconds * sizes)[seconds <= most].min() for (seconds, sizes), most in zip(tables, room))
-        return area <= total * space.world_size
+        return area <= total * world_size
 
     low, high = float(lengths.max()), float(fastest.sum())
     for _ in range(40):

@@ -1,14 +1,12 @@
 """Says when memory is short: which call, by how much, and what would help."""
 
-import numpy as np
-
 from real_hpc.errors import UserError, warn
+from real_hpc.estimate.calls import needed_bytes, priced_rows
 from real_hpc.estimate.connections import CONTEXT_BYTES
-from real_hpc.estimate.cost import Strategy
-from real_hpc.estimate.host import process_bytes
-from real_hpc.estimate.memory import call_memory
-from real_hpc.estimate.simulator import MemoryEstimate, estimate_memory
-from real_hpc.plans.plan import Plan
+from real_hpc.estimate.simulation import process_bytes
+from real_hpc.plans.document import Estimate
+from real_hpc.plans.layout import Layout
+from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.workload import Workload
 
 GIB = 2**30
@@ -30,9 +28,9 @@ def _over(name: str, need: float, limit_bytes: float) -> str:
     )
 
 
-def overflow_message(memory: MemoryEstimate, limit_bytes: float) -> str | None:
-    name = max(memory.by_call, key=memory.by_call.__getitem__)
-    return _over(name, memory.by_call[name], limit_bytes) if memory.by_call[name] > limit_bytes else None
+def overflow_message(estimate: Estimate, limit_bytes: float) -> str | None:
+    name, call = max(estimate.calls.items(), key=lambda entry: entry[1].peak_memory_bytes)
+    return _over(name, call.peak_memory_bytes, limit_bytes) if call.peak_memory_bytes > limit_bytes else None
 
 
 def host_overflow_message(host_bytes: float, workload: Workload) -> str | None:
@@ -44,18 +42,17 @@ def host_overflow_message(host_bytes: float, workload: Workload) -> str | None:
     )
 
 
-def check_given_plan(workload: Workload, plan: Plan, limit_bytes: float | None, usable_share: float) -> None:
+def check_given_plan(workload: Workload, estimate: Estimate, usable_share: float) -> None:
     """The user's own plan may put NCCL's memory in the share that the search leaves free."""
-    memory = estimate_memory(workload, plan)
-    if limit_bytes:
-        room = max(0.0, min(memory.connections.max(), limit_bytes / usable_share - limit_bytes))
-        if problem := overflow_message(memory, limit_bytes + room):
+    if limit_bytes := estimate.memory_limit_bytes:
+        room = max(0.0, min(estimate.connection_bytes, limit_bytes / usable_share - limit_bytes))
+        if problem := overflow_message(estimate, limit_bytes + room):
             raise UserError(
                 f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, fewer "
                 "cache_tokens, or recompute or offload; or use plan=search; "
                 "or raise cluster.usable_memory to try it anyway"
             )
-    if problem := host_overflow_message(memory.host, workload):
+    if problem := host_overflow_message(estimate.host_memory_bytes, workload):
         warn(f"under this plan {problem}")
 
 
@@ -68,10 +65,12 @@ def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
         needs = []
         for tp, pp in workload.model_splits(call.model):
             if dps := workload.replica_counts(tp, pp):
-                smallest = Strategy(dps[-1], tp, pp, workload.batch_size, np.array([0, 1]), least_cache)
-                memory = call_memory(workload, name, smallest)
-                needs.append(np.min(memory.weights + memory.state + memory.active))
-        least[name] = min(needs) + CONTEXT_BYTES * (not workload.on_cpu)
+                for recompute in (False, True):
+                    smallest = CallPlan(
+                        Layout(0, dps[-1], tp, pp), workload.batch_size, recompute, False, least_cache
+                    )
+                    needs.append(needed_bytes(priced_rows(workload, None, name, smallest))[0])
+        least[name] = min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)
     name = max(least, key=least.__getitem__)
     if least[name] > limit_bytes:
         raise NoFit(f"no plan fits. Even alone, {_over(name, least[name], limit_bytes)}. {REMEDIES}")

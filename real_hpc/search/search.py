@@ -1,68 +1,58 @@
-"""The search: rounds of parallel annealing chains, started from the baselines and from the best so far."""
+"""The search: rounds of parallel annealing chains, started from the baselines and the best plan so far."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 import psutil
 
-from real_hpc.search.annealing import anneal
-from real_hpc.search.space import ACTIVE, STATE, WEIGHTS, Space
+from real_hpc.estimate.calls import needed_bytes
+from real_hpc.plans.document import SearchEffort
+from real_hpc.plans.tables import Table, join_tables
+from real_hpc.search.annealing import Chain, anneal
+from real_hpc.search.space import Space
 
-# Fixed, so that a seed gives the same plan on any number of cores.
 CHAINS = 8
+"""Per round. It is fixed, so that a seed gives the same plan on any number of cores."""
 TEMPERATURES = (0.03, 0.1, 0.01, 0.05)
 LEAST_MOVES, MOST_IDLE_ROUNDS = 6_400_000, 32
 
 
-@dataclass(frozen=True)
-class SearchResult:
-    choice: np.ndarray
-    plans_tried: int
-    seconds: float
-
-
-def _smallest_choice(space: Space) -> np.ndarray:
-    need = space.costs[:, [WEIGHTS, STATE, ACTIVE]].sum(1)
-    return np.array([(start + need[start:stop].argmin(), 0) for start, stop in space.starts[:, [0, -1]]])
+def _smallest_plan(space: Space) -> Table:
+    tables = map(space.options_of, range(len(space.starts)))
+    return join_tables([options[[needed_bytes(options).argmin()]] for options in tables])
 
 
 def search(
-    space: Space,
-    starts: list[np.ndarray],
-    budget_seconds: float,
-    seed: int = 0,
-    early_stop: bool = True,
-) -> SearchResult:
-    """The result is never worse than a start."""
-    starts = [*starts, _smallest_choice(space)]
-    free = np.zeros(0, dtype=np.int64)
+    space: Space, starts: list[Table], budget_seconds: float, seed: int = 0, early_stop: bool = True
+) -> tuple[Table, SearchEffort]:
+    """The result is never worse than any of the starts."""
+    starts = [*starts, _smallest_plan(space)]
     # Pricing the starts also compiles the loop, which the budget should not pay for.
-    best, best_rank, tried = min(
-        (anneal(space, start, 1, 0.1, 0, free, free) for start in starts), key=lambda r: r[1]
+    best, best_score, tried = min(
+        (anneal(space, start, 1, 0.1, 0) for start in starts), key=lambda c: c.score
     )
     # On a small cluster, many short chains find the rare best basin sooner than a few long ones.
-    moves = int(np.clip(66 * len(space.calls) * np.log2(2 * space.world_size) ** 3, 10_000, 200_000))
+    moves = int(np.clip(66 * len(best) * np.log2(2 * space.workload.world_size) ** 3, 10_000, 200_000))
     least_rounds = min(MOST_IDLE_ROUNDS, LEAST_MOVES // (CHAINS * moves))
     began, rounds, last_gain = time.monotonic(), 0, 0
 
-    def chain(number: int) -> tuple[np.ndarray, float, int]:
+    def run_chain(number: int) -> Chain:
         start = best if number % 2 else starts[number // 2 % len(starts)]
         temperature = TEMPERATURES[number // 2 % len(TEMPERATURES)]
-        return anneal(space, start, moves, temperature, (seed << 32) + number, free, free)
+        return anneal(space, start, moves, temperature, (seed << 32) + number)
 
     with ThreadPoolExecutor(len(psutil.Process().cpu_affinity())) as pool:
         while True:
-            results = list(pool.map(chain, range(rounds * CHAINS, (rounds + 1) * CHAINS)))
+            chains = list(pool.map(run_chain, range(rounds * CHAINS, (rounds + 1) * CHAINS)))
             rounds += 1
-            for choice, rank, count in results:
-                tried += count
-                if rank < best_rank - 1e-4:
+            for chain in chains:
+                tried += chain.plans_tried
+                if chain.score < best_score - 1e-4:
                     last_gain = rounds
-                if rank < best_rank:
-                    best, best_rank = choice, rank
+                if chain.score < best_score:
+                    best, best_score = chain.best, chain.score
             elapsed = time.monotonic() - began
             stalled = rounds >= 2 * last_gain + least_rounds
             if elapsed * (rounds + 1) / rounds > budget_seconds or (early_stop and stalled):
-                return SearchResult(best, tried, elapsed)
+                return best, SearchEffort(tried, elapsed)

@@ -1,57 +1,46 @@
-"""Every strategy worth trying for every call, priced once, as arrays for the compiled search.
+"""Every way worth trying to run each call, priced once.
 
-A choice for a call is a row of the table and a first rank. A strategy's time and memory do not
-depend on where its mesh lies; the transfers' do.
+A call's time and memory do not depend on where its mesh lies, so its options all start at rank 0.
+The search builds a plan's table from one option per call, and sets their first ranks.
 """
 
 import itertools
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from real_hpc.estimate.connections import feeding_calls, tied_trainers
-from real_hpc.estimate.cost import Strategy, call_seconds
-from real_hpc.estimate.host import process_bytes
-from real_hpc.estimate.links import Links, links_of
-from real_hpc.estimate.memory import call_memory
+from real_hpc.estimate.calls import needed_bytes, priced_rows
 from real_hpc.estimate.profile import Profile
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.tables import Table, join_tables, layout_of, plan_of
 from real_hpc.plans.workload import Workload
-from real_hpc.shapes import ExternalModel
-
-# Columns of Space.rows and Space.costs.
-SIZE, DP, TP, PP, MICRO_BATCHES, RECOMPUTE, OFFLOAD, CACHE_TOKENS = range(8)
-SECONDS, WEIGHTS, STATE, SAVED_STATE, ACTIVE, HOST = range(6)
-_COSTS = 8
-"""Where the costs begin while both are in one table."""
-# Columns of Space.calls.
-LEVEL, HOME, TRAINED, EXTERNAL = range(4)
 
 CACHE_SHARES = 24
-"""KV caches are tried in steps of this share of a device."""
+"""KV caches are tried in steps of one such share of a device."""
 
 
-class Space(NamedTuple):
-    rows: np.ndarray
-    """Sorted by call, then mesh size, then seconds."""
-    costs: np.ndarray
-    starts: np.ndarray
-    """[call, size]: the first row on a mesh of at least that size."""
-    calls: np.ndarray
-    """In the graph's level order."""
-    edge_bytes: np.ndarray
-    """[consumer, producer]."""
-    parents: np.ndarray
-    """[consumer, n]: producers in the order that their transfers run, then -1."""
-    links: Links
-    world_size: int
+@dataclass(frozen=True)
+class Space:
+    workload: Workload
+    profile: Profile
     limit_bytes: float
-    on_cpu: bool
-    feeds: np.ndarray
-    tied: np.ndarray
-    """These two are for `connection_bytes`."""
-    process_bytes: float
-    node_memory_bytes: float
+    options: Table
+    """Sorted by call, then by mesh size, then by seconds."""
+    starts: np.ndarray
+    """[call, size]: the call's first option on a mesh of at least that size."""
+
+    def options_of(self, call: int, size: int | None = None) -> Table:
+        starts = self.starts[call]
+        return (
+            self.options[starts[0] : starts[-1]]
+            if size is None
+            else self.options[starts[size] : starts[size + 1]]
+        )
+
+    def to_plan(self, calls: Table) -> Plan:
+        rows = dict(zip(self.workload.graph.order, calls))
+        return {name: plan_of(rows[name]) for name in self.workload.graph.calls}
 
 
 def _micro_batch_counts(pp: int, most: int) -> list[int]:
@@ -72,101 +61,48 @@ def _cache_sizes(
     ]
 
 
-def _price_layouts(
+def _price_split(
     workload: Workload, profile: Profile, name: str, tp: int, pp: int, limit_bytes: float
-) -> np.ndarray:
-    """Rows and costs side by side, for all mesh sizes. Those with a faster and smaller rival are left out."""
-    call, grid = workload.graph.calls[name], []
-    for dp in workload.replica_counts(tp, pp):
-        prompts = int(Strategy(dp, tp, pp, 1, 0).split(call, workload.batch_size)[0])
-        if call.kind == "generate":
-            grid += [
-                (dp, 1, 0, cache) for cache in _cache_sizes(workload, name, prompts, tp, pp, limit_bytes)
-            ]
+) -> Table:
+    """The options with one tp and pp. One is left out if another of its layout is both faster and smaller."""
+    kind = workload.graph.calls[name].kind
+    grid: list[tuple[int, ...]] = []
+    for replicas in workload.replica_counts(tp, pp):
+        prompts = workload.replica_prompts(name, replicas)
+        if kind == "generate":
+            caches = _cache_sizes(workload, name, prompts, tp, pp, limit_bytes)
+            grid += itertools.product([replicas], [1], [0], caches)
         else:
-            options = itertools.product(_micro_batch_counts(pp, prompts), range(1 + (call.kind == "train")))
-            grid += [(dp, count, recompute, 0) for count, recompute in options]
-    if not grid:
-        return np.zeros((0, _COSTS + HOST + 1))
-    dp, count, recompute, cache = np.array(grid).T
-    strategy = Strategy(dp, tp, pp, count, recompute, cache)
-    costs = (call_seconds(workload, profile, name, strategy), *call_memory(workload, name, strategy))
-    columns = (dp * tp * pp, dp, tp, pp, count, recompute, 0, cache, *costs)
-    table = np.column_stack(np.broadcast_arrays(*columns)).astype(float)
-    table = table[np.lexsort((table[:, _COSTS + ACTIVE], table[:, _COSTS + SECONDS], table[:, DP]))]
-    keep, smallest = [], np.inf
-    for number, (replicas, active) in enumerate(table[:, [DP, _COSTS + ACTIVE]].tolist()):
-        if number == 0 or replicas != table[number - 1, DP] or active < smallest:
-            keep.append(number)
-            smallest = active
-    return table[keep]
+            recomputing = [0, 1] if kind == "train" else [0]
+            grid += itertools.product([replicas], _micro_batch_counts(pp, prompts), recomputing, [0])
+    dp, micro_batches, recompute, cache_tokens = np.array(grid).T
+    plans = CallPlan(Layout(0, dp, tp, pp), micro_batches, recompute, cache_tokens=cache_tokens)
+    options = priced_rows(workload, profile, name, plans)
+    options = options[np.lexsort((options.active_bytes, options.seconds, options.dp))]
+    kept, previous_dp, smallest = [], 0, np.inf
+    for number, (replicas, active) in enumerate(zip(options.dp.tolist(), options.active_bytes.tolist())):
+        if replicas != previous_dp or active < smallest:
+            kept.append(number)
+            previous_dp, smallest = replicas, active
+    return options[kept]
 
 
-def _price_call(workload: Workload, profile: Profile, name: str, limit_bytes: float) -> np.ndarray:
-    graph, shape = workload.graph, workload.shape_of(name)
-    model = graph.calls[name].model
-    table = np.concatenate(
-        [
-            _price_layouts(workload, profile, name, tp, pp, limit_bytes)
-            for tp, pp in workload.model_splits(model)
-        ]
-    )
+def _price_call(workload: Workload, profile: Profile, name: str, limit_bytes: float) -> Table:
+    model = workload.graph.calls[name].model
+    splits = [split for split in workload.model_splits(model) if workload.replica_counts(*split)]
+    options = join_tables([_price_split(workload, profile, name, *split, limit_bytes) for split in splits])
     # When nothing fits even alone, the smallest stays, so that the search can say by how much.
-    alone = table[:, _COSTS + WEIGHTS] + table[:, _COSTS + STATE] + table[:, _COSTS + ACTIVE]
-    table = table[alone <= max(limit_bytes, alone.min())]
-    if graph.homes[model] == name and profile.accelerator and shape != ExternalModel():
-        offloading = table.copy()
-        offloading[:, OFFLOAD] = 1
-        table = np.concatenate([table, offloading])
-    return table[np.lexsort((table[:, OFFLOAD], table[:, _COSTS + SECONDS], table[:, SIZE]))]
+    options = options[needed_bytes(options) <= max(limit_bytes, needed_bytes(options).min())]
+    if workload.graph.homes[model] == name and workload.device.own_memory and options[0].weight_bytes:
+        options = join_tables([options, options])
+        options.offload[len(options) // 2 :] = True
+    return options[np.lexsort((options.offload, options.seconds, layout_of(options).size))]
 
 
 def build_space(workload: Workload, profile: Profile, limit_bytes: float) -> Space:
-    graph = workload.graph
-    names, count = graph.order, len(graph.order)
-    tables = [_price_call(workload, profile, name, limit_bytes) for name in names]
-    offsets = np.cumsum([0] + [len(table) for table in tables])
-    sizes = np.arange(workload.world_size + 2)
-    starts = np.array(
-        [offset + np.searchsorted(table[:, SIZE], sizes) for offset, table in zip(offsets, tables)]
-    )
-    calls, edge_bytes = np.zeros((count, 4), dtype=np.int64), np.zeros((count, count))
-    parents = np.full((count, count), -1)
-    for number, name in enumerate(names):
-        model = graph.calls[name].model
-        level = next(depth for depth, members in enumerate(graph.levels) if name in members)
-        external = isinstance(workload.shapes[model], ExternalModel)
-        calls[number] = level, names.index(graph.homes[model]), model in graph.trainers, external
-        for slot, (parent, keys) in enumerate(graph.parents[name].items()):
-            parents[number, slot] = names.index(parent)
-            edge_bytes[number, names.index(parent)] = len(keys) * workload.key_bytes(parent)
-    table = np.concatenate(tables)
-    rows, costs = table[:, :_COSTS].astype(np.int64), table[:, _COSTS:].copy()
-    links = links_of(profile, workload.node_size)
-    return Space(
-        rows,
-        costs,
-        starts,
-        calls,
-        edge_bytes,
-        parents,
-        links,
-        workload.world_size,
-        float(limit_bytes),
-        workload.on_cpu,
-        feeding_calls(workload),
-        tied_trainers(workload),
-        process_bytes(workload),
-        float(workload.node_memory_bytes),
-    )
-
-
-def to_plan(workload: Workload, space: Space, choice: np.ndarray) -> Plan:
-    """`choice` is [call, (row, first rank)]."""
-    calls = {}
-    for name, (row, first_rank) in zip(workload.graph.order, choice.tolist()):
-        _, dp, tp, pp, micro_batches, recompute, offload, cache = space.rows[row].tolist()
-        calls[name] = CallPlan(
-            first_rank, dp, tp, pp, micro_batches, bool(recompute), bool(offload), cache or None
-        )
-    return {name: calls[name] for name in workload.graph.calls}
+    tables = [_price_call(workload, profile, name, limit_bytes) for name in workload.graph.order]
+    offsets, sizes = np.cumsum([0, *map(len, tables)]), np.arange(workload.world_size + 2)
+    starts = [
+        offset + np.searchsorted(layout_of(table).size, sizes) for offset, table in zip(offsets, tables)
+    ]
+    return Space(workload, profile, float(limit_bytes), join_tables(tables), np.array(starts))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import exchange
 from real_hpc.interface import Batch
-from real_hpc.sharding import Layout, overlap
+from real_hpc.plans.layout import Layout
+from real_hpc.sharding import overlap
 from real_hpc.transfer.routing import Need, Piece, route
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.float64, torch.int32, torch.float16)

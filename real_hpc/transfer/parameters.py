@@ -10,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.collectives import exchanging
+from real_hpc.limits import BUCKET_BYTES
 from real_hpc.models.stage import Stage
-from real_hpc.shapes import BUCKET_BYTES, ModelShape
-from real_hpc.sharding import Layout, Parameter, overlap, stage_parameters
+from real_hpc.plans.layout import Layout
+from real_hpc.shapes import ModelShape
+from real_hpc.sharding import Parameter, overlap, stage_parameters
 from real_hpc.transfer.routing import Need, Piece, Routes, route
 
 

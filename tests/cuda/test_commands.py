@@ -13,11 +13,11 @@ from real_hpc.estimate.simulator import estimate_memory
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
 from real_hpc.plans.plan import read_plan
-from real_hpc.plans.steps import compile_steps, save_steps
+from real_hpc.plans.steps import iteration_steps
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.attempt import Attempt
 from real_hpc.runtime.call import Round
 from real_hpc.runtime.worker import Worker
+from real_hpc.supervision.attempt import Attempt
 from tests import standin
 from tests.models import save_model
 from tests.ranks import on_ranks, require_devices
@@ -65,7 +65,7 @@ def _connections_after_loading_and_at_the_end(device, path):
     loaded = standin.counters()
     # The second batch is the short last one of an evaluation.
     for current in (Round(1, "train", range(5)), Round(1, "eval", range(5, 8))):
-        for step in compile_steps(workload, plan) + save_steps(workload, plan):
+        for step in iteration_steps(workload, plan) + saving_steps(workload, plan):
             if any(rank in layout.ranks for layout in step.layouts(plan)):
                 worker.take(step, current)
         worker.forget_round()

@@ -18,15 +18,15 @@ from real_hpc.backend.cuda.graphs import StepGraphs
 from real_hpc.backend.decode_attention import decode_attention
 from real_hpc.backend.device import release_cached_memory
 from real_hpc.backend.megatron import DistributedDataParallelConfig, accumulate_weight_gradient
+from real_hpc.backend.traits import CUDA
 from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.training import Minibatch, update
 from real_hpc.generation.kv_cache import KVCache
 from real_hpc.generation.runner import Runner
-from real_hpc.paging import CUDA_PAGING
+from real_hpc.plans.layout import Layout
 from real_hpc.profiling.self_check import SmallModel, check_bfloat16
-from real_hpc.sharding import Layout
 from real_hpc.transfer.offload import Offloadable
 from tests import standin
 from tests.models import load_shard, save_model
@@ -54,7 +54,7 @@ def _generate_twice(device):
     bursts.reset_mock()
     release_cached_memory(device)
     after = standin.counters()
-    buckets = {CUDA_PAGING.bucket(len(each.sequences)) for each in work}
+    buckets = {CUDA.paging.bucket(len(each.sequences)) for each in work}
     assert len(buckets) > 1, buckets
     assert after.captures - before.captures == len(buckets) and len(set(pools)) == 1, pools
     # A bucket's first step runs eagerly, and the first graph is replayed once to check it.

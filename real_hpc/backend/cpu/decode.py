@@ -16,7 +16,8 @@ from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 from torch import Tensor
 
-from real_hpc.backend.cpu.matmul import emit_prefetch
+from real_hpc.backend.cpu.matmul import SOURCES, emit_prefetch
+from real_hpc.numba_cache import cached_njit
 
 TOKENS_AHEAD = 8
 
@@ -118,9 +119,7 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
                         output[row, head, member, i] = total[member * head_dim + i] / mass[member]
         return output
 
-    # Numba's cache mixes up the machine code of closures that share a name.
-    kernel.__qualname__ = f"decode_{group}x{head_dim}"
-    return numba.njit(kernel, cache=True, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
+    return cached_njit(kernel, SOURCES, group, head_dim, fastmath=_FAST_MATH, error_model="numpy")
 
 
 def attend(table: np.ndarray, lengths: np.ndarray, window: int, q: Tensor, pages: Tensor) -> Tensor:

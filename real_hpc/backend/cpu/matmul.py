@@ -3,6 +3,7 @@
 The libraries' kernels first wait for the weights and then compute. This one fetches ahead as it computes.
 """
 
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -12,6 +13,10 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
+
+from real_hpc.numba_cache import cached_njit
+
+SOURCES = list(Path(__file__).parent.glob("*.py"))
 
 # A tile of sums fills most of the vector registers.
 TILE_ROWS, PANEL_COLUMNS = 6, 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
@@ -104,9 +109,7 @@ def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
     return out
 
 
-# Numba's cache tells functions apart by name, and would not see that the panels' width has changed.
-_multiply.__qualname__ = f"multiply_{PANEL_COLUMNS}"
-_multiply = numba.njit(_multiply, cache=True, nogil=True)
+_multiply = cached_njit(_multiply, SOURCES, PANEL_COLUMNS)
 
 
 def project(weight: Tensor, panels: np.ndarray, x: Tensor, bias: Tensor | None) -> Tensor:

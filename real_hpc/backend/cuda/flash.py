@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from real_hpc.backend.device import upload
-from real_hpc.shapes import FLASH_HEAD_MULTIPLE, flash_takes
+from real_hpc.backend.traits import CUDA
+
+FLASH_HEAD_MULTIPLE = 8
+"""The kernel's head sizes are multiples of this. Others are padded."""
 
 # Read off the function, because NVIDIA's builds lie between torch's releases.
 _ARGUMENTS = inspect.signature(varlen_attn).parameters
@@ -51,7 +54,7 @@ class FlashAttention:
 
 def paged_flash_obstacle(head_dim: int, dtype: torch.dtype) -> str | None:
     """Why the kernel cannot read pages of this kind, or None if it can."""
-    if not flash_takes(head_dim, dtype.itemsize) or head_dim % FLASH_HEAD_MULTIPLE:
+    if not CUDA.flash_takes(head_dim, dtype.itemsize) or head_dim % FLASH_HEAD_MULTIPLE:
         return (
             f"it needs dtype=bfloat16 and a head size that is a multiple of {FLASH_HEAD_MULTIPLE}, up to 256"
         )

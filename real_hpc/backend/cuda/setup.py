@@ -5,7 +5,7 @@ import platform
 
 import torch
 
-from real_hpc.backend.cuda.environment import export_defaults
+from real_hpc.backend.environment import export_defaults
 from real_hpc.errors import UserError
 
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")

@@ -1,0 +1,1 @@
+"""Checks and fetches on the login node, before anything is queued."""

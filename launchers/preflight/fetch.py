@@ -1,0 +1,176 @@
+"""Finds, fetches and checks the models on the login node. Compute nodes have no internet."""
+
+import dataclasses
+import functools
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from real_hpc.config import Config, ModelConfig
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import ModelSource
+from real_hpc.files import read_json
+from real_hpc.graph import HEADS, DataflowGraph
+from real_hpc.models.families import FAMILIES, shape_from_config
+from real_hpc.models.weights import StoredWeights
+from real_hpc.shapes import UnshardedModel
+
+_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+
+
+def _has_weights(fetch: Callable[..., str]) -> bool:
+    try:
+        return any(Path(fetch(local_files_only=True)).glob("*.safetensors"))
+    except Exception:  # the hub client raises many unrelated types
+        return False
+
+
+def _local_folder(key: str, name: str, *, weights: bool) -> Path:
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise UserError(f"{key}: {name} is not a folder")
+        return Path(name)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    files: Any = {
+        "allow_patterns": _HUB_FILES if weights else ["config.json"],
+        "ignore_patterns": _OTHER_FORMATS,
+    }
+    fetch: Any = functools.partial(snapshot_download, name, **files)
+    # The hub draws three bars even when it has nothing to download.
+    disable_progress_bars()
+    if weights and sys.stderr.isatty() and not _has_weights(fetch):
+        enable_progress_bars()
+    try:
+        return Path(fetch())
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(
+            f"{key}={name} is no folder here, and the hub did not give it ({type(error).__name__}). "
+            "Check the name and the connection; for a gated model, log in with `hf auth login`"
+        ) from None
+
+
+def _named_model(
+    config: Config, graph: DataflowGraph, name: str, *, for_planning: bool
+) -> tuple[str, ModelConfig] | None:
+    """The settings that a model takes, its own or its default's, and their key."""
+    defaults = {"actor": [], "reference": ["actor"], "critic": ["actor"], "reward": []}[name]
+    if name == "reward" and ("reward" in graph.trainers or (for_planning and not config.reward.function)):
+        defaults = ["critic", "actor"]
+    for key in (name, *defaults):
+        if (settings := getattr(config, key)).path or settings.config:
+            return key, settings
+    if name != "reward" or "reward" in graph.trainers:
+        raise UserError("name a model: actor.path=NAME_OR_FOLDER, or a preset such as model@actor=llama3_8b")
+    if not config.reward.function:
+        raise UserError("name a reward: reward.path=NAME_OR_FOLDER, or reward.function=file.py:name")
+    return None
+
+
+def find_models(
+    config: Config, graph: DataflowGraph, *, for_planning: bool = False, weights: bool = True
+) -> dict[str, ModelSource]:
+    sources = {}
+    for name in graph.models:
+        named = _named_model(config, graph, name, for_planning=for_planning)
+        if named is None:
+            sources[name] = ModelSource(unsharded=UnshardedModel())
+            continue
+        key, settings = named
+        source = ModelSource(config=settings.config or {})
+        if settings.path and not (for_planning and settings.config):
+            folder = _local_folder(f"{key}.path", settings.path, weights=weights)
+            if (folder / "adapter_config.json").exists():
+                raise UserError(
+                    f"{key}.path: {folder} is a PEFT adapter (adapter_config.json); "
+                    "merge it into its model first"
+                )
+            source = ModelSource(str(folder), read_json(folder / "config.json"))
+        try:
+            frozen_reward = name == "reward" and name not in graph.trainers
+            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source.config):
+                _describe_classifier(source, config.reward.label)
+            else:
+                _check_transformer(source, name, config, needs_score=frozen_reward, weights=not for_planning)
+        except UserError as error:
+            raise UserError(f"{key}.path={settings.path}: {error}") from None
+        sources[name] = source
+    return sources
+
+
+def weights_fingerprint(folder: str) -> str:
+    """From samples of each file, because a large checkpoint takes minutes to read."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with path.open("rb") as file:
+            size_bytes = path.stat().st_size
+            for start in range(0, size_bytes, max(2**12, size_bytes // 64)):
+                file.seek(start)
+                digest.update(file.read(2**12))
+    return digest.hexdigest()
+
+
+def _is_sharded_reward(settings: dict[str, Any]) -> bool:
+    classifies = any("SequenceClassification" in name for name in settings.get("architectures") or [])
+    labels = len(settings["id2label"]) if "id2label" in settings else settings.get("num_labels", 2)
+    return settings.get("model_type") in FAMILIES and (labels == 1 or not classifies)
+
+
+def _check_transformer(
+    source: ModelSource, name: str, config: Config, *, needs_score: bool, weights: bool
+) -> None:
+    shape = shape_from_config(source.config, HEADS[name])
+    if config.context_length > shape.max_positions:
+        if shape.rotary is None:
+            raise UserError(
+                f"the model has {shape.max_positions} positions; set context_length to at most that"
+            )
+        if shape.rotary.kind == "default":
+            warn(
+                f"context_length={config.context_length} is past the {shape.max_positions} positions that "
+                f"the {name} was made for"
+            )
+    if not (weights and source.folder):
+        return
+    stored = StoredWeights(Path(source.folder), shape)
+    if shape.tied and stored.has_own_lm_head:
+        source.config["tie_word_embeddings"] = False
+        stored = StoredWeights(Path(source.folder), dataclasses.replace(shape, tied=False))
+    if needs_score and not stored.score_outputs:
+        raise UserError(
+            "it has no score head, so it is no reward model; train one with algorithm=reward_model"
+        )
+    stored.check()
+
+
+def _describe_classifier(source: ModelSource, label: str | None) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    try:
+        settings = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = AutoModelForSequenceClassification.from_config(settings, trust_remote_code=False)
+    except (ValueError, OSError) as error:
+        raise UserError(
+            f"Transformers cannot build it as a classifier without remote code: {str(error).splitlines()[0]}"
+        ) from None
+    if type(model).__name__ not in (settings.architectures or []):
+        raise UserError(
+            f"it is saved as {settings.architectures}, not as a sequence classifier, "
+            "so its head would be random"
+        )
+    labels = {str(text).casefold(): index for index, text in settings.id2label.items()}
+    if label is not None and label.casefold() not in labels:
+        raise UserError(
+            f"reward.label={label} is not one of {', '.join(map(str, settings.id2label.values()))}"
+        )
+    if settings.num_labels > 1:
+        source.label = settings.num_labels - 1 if label is None else labels[label.casefold()]
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    max_tokens = getattr(settings, "max_position_embeddings", 512)
+    source.unsharded = UnshardedModel(parameters, settings.hidden_size, max_tokens)

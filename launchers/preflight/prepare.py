@@ -1,0 +1,129 @@
+"""Everything that can be known before queueing is checked here, and stored in the run folder."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from real_hpc.algorithms import build_graph
+from real_hpc.backend.decode_attention import warn_without_paged_flash
+from real_hpc.backend.device import DTYPES
+from real_hpc.config import Config
+from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
+from real_hpc.data.readers.sources import embedded_path, row_place
+from real_hpc.data.store import RowStore
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment, Inputs
+from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
+from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
+from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
+from real_hpc.plans.document import PlanDocument
+from real_hpc.profiling.cache import cached_profile
+from real_hpc.rewards.functions import FunctionPool
+from real_hpc.run_folder import RunFolder
+from real_hpc.search.feasibility import check_anything_fits, check_given_plan
+from real_hpc.search.planner import describe_plan, fixed_plan
+
+SYNTHETIC_BATCHES = 4
+
+
+def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True) -> Experiment:
+    resolve_defaults(config)
+    if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
+        raise UserError("logging.wandb_project needs `pip install wandb`")
+    graph = build_graph(config)
+    resolve_lengths(config, graph)
+    if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
+        warn(f"algorithm={config.algorithm.name} does not use reward.function")
+    inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
+    fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
+    for source in inputs.models.values():
+        source.fingerprint = source.folder and fingerprint(source.folder)
+    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
+    inputs.node_memory_bytes = node_memory_bytes(config.cluster)
+    tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
+    experiment = Experiment(folder, config, inputs)
+    inputs.data = _prepare_data(experiment, tokenizer)
+    if config.reward.function and config.reward.trial and "reward" in graph.models:
+        _try_reward_functions(experiment, tokenizer)
+    _warn_of_slow_decoding(experiment)
+    if document := plan_before_queueing(experiment):
+        document.write(folder.plan)
+    experiment.save()
+    return experiment
+
+
+def _warn_of_slow_decoding(experiment: Experiment) -> None:
+    """Ranks warn too, but only in their logs. With `cluster.python`, they may have another torch."""
+    config, workload = experiment.config, experiment.workload
+    for name, call in experiment.graph.calls.items():
+        if call.kind == "generate" and workload.device.has_flash and not config.cluster.python:
+            warn_without_paged_flash(workload.shape_of(name).head_dim, DTYPES[str(config.dtype)])
+
+
+def file_digest(source: str) -> str | None:
+    if not Path(source).is_file():
+        return None
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
+    config, graph, folder = experiment.config, experiment.graph, experiment.folder
+    settings, context = config.data, config.context_length
+    kind = next((key for key in graph.data_keys if key != "prompt"), "prompt")
+    readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
+    vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
+    if settings.synthetic:
+        if settings.path or settings.eval_path:
+            raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
+        limits = Limits(config.max_prompt_length or context // 2, context, vocab)
+        rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
+        return {"train": synthesize(rows, responses, limits, config.seed, folder.rows("train"))}
+    limits = Limits(config.max_prompt_length or context, context, vocab)
+    sources = {
+        "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)
+    }
+    if settings.eval_path:
+        sources["eval"] = settings.eval_path, settings.eval_split
+    summaries = {}
+    for name, (source, split) in sources.items():
+        summaries[name] = prepare(source, split, settings, kind, tokenizer, limits, folder.rows(name))
+        summaries[name].sha256 = file_digest(source)
+    return summaries
+
+
+def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
+    """A wrong name, signature or column shows on the first row, whatever the response."""
+    settings, text = experiment.config.reward, "The answer is 42."
+    pool = FunctionPool(dataclasses.replace(settings, workers=1))
+    try:
+        for split, summary in experiment.inputs.data.items():
+            [row] = RowStore(experiment.folder.rows(split), None).take(range(1))
+            cells = summary.all_cells(row.cells)
+            count = experiment.config.algorithm.group_size
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            place = f"a trial response to {row_place(summary.source, row.number)}"
+            pool.score(
+                [{"prompt": row.prompt, "texts": [text] * count, "ids": [ids] * count, "cells": cells}],
+                [place],
+            )
+    finally:
+        pool.close()
+
+
+def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:
+    """Check and describe a given plan. For a plan that is still to be searched, check that any can fit."""
+    workload, profile = experiment.workload, cached_profile(experiment)
+    limit_bytes = experiment.memory_limit_bytes(profile)
+    if experiment.config.plan.needs_profile:
+        if limit_bytes:
+            check_anything_fits(workload, limit_bytes)
+        return None
+    document = describe_plan(fixed_plan(experiment.config.plan, workload), workload, profile, limit_bytes)
+    check_given_plan(workload, document.estimate, experiment.usable_share)
+    return document

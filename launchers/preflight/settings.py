@@ -1,0 +1,105 @@
+"""Fills in the defaults that depend on other values or on this machine."""
+
+import math
+from pathlib import Path
+
+from real_hpc.backend.traits import TRAITS
+from real_hpc.config import Config
+from real_hpc.data.readers.sources import is_file_name
+from real_hpc.errors import UserError
+from real_hpc.graph import DataflowGraph
+from real_hpc.launchers.preflight.value_checks import check_values
+from real_hpc.user_code import absolute_reference
+
+
+def _absolute(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().absolute())
+
+
+def _if_local(name: str | None) -> str | None:
+    """A file or folder becomes absolute, because jobs may start elsewhere. A hub name stays."""
+    local = name and (
+        Path(name).expanduser().exists() or is_file_name(name) or name.startswith((".", "/", "~"))
+    )
+    return _absolute(name) if local else name
+
+
+def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
+    """Make the config mean the same from any folder and on any node."""
+    check_values(config)
+    for model in (config.actor, config.reference, config.critic, config.reward):
+        model.path = _if_local(model.path)
+    data, cluster, reward = config.data, config.cluster, config.reward
+    data.path, data.eval_path, data.chat_template = (
+        _if_local(data.path),
+        _if_local(data.eval_path),
+        _absolute(data.chat_template),
+    )
+    config.plan.file, cluster.template_dir = _absolute(config.plan.file), _absolute(cluster.template_dir)
+    config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
+    config.algorithm.file = config.algorithm.file and absolute_reference(config.algorithm.file)
+
+    functions = (
+        reward.function if isinstance(reward.function, list) else [reward.function] if reward.function else []
+    )
+    reward.function = [absolute_reference(str(function)) for function in functions] or None
+    if reward.weights is not None and len(reward.weights) != len(functions):
+        raise UserError(
+            f"reward.weights has {len(reward.weights)} entries for {len(functions)} in reward.function"
+        )
+    if not all(map(math.isfinite, [*(reward.weights or []), reward.model_weight, reward.error_score or 0])):
+        raise UserError("reward.weights, reward.model_weight and reward.error_score must be finite")
+    if config.tokens_per_iteration:
+        config.batch_size = max(1, config.tokens_per_iteration // config.context_length)
+    _resolve_devices(config, needs_devices)
+
+
+def _resolve_devices(config: Config, needs_devices: bool) -> None:
+    import torch
+
+    from real_hpc.backend.device import check_device_supports
+
+    cluster = config.cluster
+    if cluster.launcher == "slurm":
+        if cluster.device == "auto" or cluster.devices_per_node is None:
+            raise UserError("on Slurm, set cluster.device to cpu or cuda, and set cluster.devices_per_node")
+    elif cluster.hardware is not None and not needs_devices:
+        cluster.device, cluster.devices_per_node = "cuda", cluster.devices_per_node or 8
+    else:
+        gpus = torch.cuda.device_count()
+        if cluster.device == "auto":
+            cluster.device = "cuda" if gpus else "cpu"
+        cluster.devices_per_node = cluster.devices_per_node or (
+            max(1, gpus // cluster.nodes) if cluster.device == "cuda" else 2
+        )
+        if cluster.device == "cuda" and cluster.world_size > gpus:
+            raise UserError(
+                f"cluster.device=cuda needs {cluster.world_size} GPUs, and this machine has {gpus}; "
+                "use cluster.device=cpu or fewer devices"
+            )
+    cluster.usable_memory = cluster.usable_memory or TRAITS[cluster.device].usable_share
+    config.dtype = config.dtype or ("bfloat16" if cluster.device == "cuda" else "float32")
+    if cluster.launcher == "local" and needs_devices:
+        check_device_supports(cluster.device, config.dtype)
+
+
+def resolve_lengths(config: Config, graph: DataflowGraph) -> None:
+    for call in graph.calls.values():
+        if call.minibatches > config.batch_size:
+            raise UserError(
+                f"algorithm.minibatches={call.minibatches} is more than batch_size={config.batch_size}"
+            )
+    context, generation = config.context_length, config.generation
+    prompt, new = config.max_prompt_length, generation.max_new_tokens
+    if graph.generates:
+        # Each takes half the context, or what the other leaves of it.
+        new = generation.max_new_tokens = new or min(context - context // 2, context - (prompt or 0))
+        prompt = config.max_prompt_length = prompt or min(context // 2, context - new)
+    else:
+        prompt, new = prompt or context // 2, 1
+    if min(prompt, new) < 1 or prompt + new > context:
+        raise UserError(
+            f"a prompt of max_prompt_length={max(prompt, 1)} and a response of "
+            f"generation.max_new_tokens={max(new, 1)} "
+            f"do not fit in context_length={context}; raise the context, or lower one of them"
+        )

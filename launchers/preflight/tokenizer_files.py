@@ -1,0 +1,91 @@
+"""Checks that the models can read each other's tokens, and stores their tokenizers in the run folder."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+from typing import Any
+
+from real_hpc.config import Config
+from real_hpc.data.tokenizing import byte_tokenizer, load_tokenizer
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import ModelSource
+from real_hpc.files import read_json
+from real_hpc.graph import DataflowGraph
+from real_hpc.run_folder import RunFolder
+
+# Settings of generation_config.json that change which tokens come out, with their neutral values.
+_REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
+_UNSUPPORTED_SAMPLING: dict[str, Any] = {
+    **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "min_p", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), []),
+    **dict.fromkeys(("sequence_bias", "stop_strings", "exponential_decay_length_penalty"), []),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+}
+
+
+def store_tokenizers(
+    config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
+) -> tuple[Any, list[int]]:
+    """Save the tokenizers in the run folder. Returns the data's, and the tokens that end a response."""
+    main = sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
+    tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
+    if config.data.chat_template:
+        tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
+    tokenizer.save_pretrained(folder.tokenizer())
+    for name, source in sources.items():
+        if source.folder in (None, main.folder) and (source.unsharded is None or source.folder is None):
+            continue
+        other = load_tokenizer(str(source.folder))
+        same = other.get_vocab() == tokenizer.get_vocab()
+        if name != "reward" and not same:
+            raise UserError(
+                f"{name}.path has another tokenizer than the actor, and must read the actor's tokens; "
+                "use a model of its family"
+            )
+        if name == "reward" and (
+            source.unsharded or not same or other.chat_template not in (None, tokenizer.chat_template)
+        ):
+            source.own_tokenizer = True
+            other.save_pretrained(folder.tokenizer(name))
+            if source.unsharded:
+                limit = min(source.unsharded.max_tokens, other.model_max_length)
+                source.unsharded = dataclasses.replace(source.unsharded, max_tokens=limit)
+    # Models of one family pad their vocabularies differently. A padding id reads as a zero embedding.
+    needed = min(len(tokenizer), main.config["vocab_size"])
+    for name, source in sources.items():
+        if source.reads_actor_tokens and source.config["vocab_size"] < needed:
+            raise UserError(
+                f"the {name} has {source.config['vocab_size']} tokens, and must read the actor's {needed}"
+            )
+    return tokenizer, _stop_tokens(config, graph, main, tokenizer, folder)
+
+
+def _stop_tokens(
+    config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any, folder: RunFolder
+) -> list[int]:
+    settings = main.config
+    if main.folder and (path := Path(main.folder) / "generation_config.json").exists():
+        settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
+        shutil.copyfile(path, folder.tokenizer() / path.name)
+    if graph.generates:
+        odd = [
+            f"{key}={settings[key]}"
+            for key, plain in _UNSUPPORTED_SAMPLING.items()
+            if settings.get(key) not in (None, plain)
+        ]
+        if odd and not config.generation.plain_sampling:
+            raise UserError(
+                f"the actor's generation config sets {', '.join(odd)}, which training cannot follow; "
+                "set generation.plain_sampling=true to sample without"
+            )
+        replaced = [
+            f"{key}={settings[key]}"
+            for key in _REPLACED_SAMPLING
+            if settings.get(key) not in (None, getattr(config.generation, key))
+        ]
+        if replaced:
+            warn(f"the generation.* keys replace the checkpoint's {', '.join(replaced)}")
+    listed = settings.get("eos_token_id")
+    return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None})

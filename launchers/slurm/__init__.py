@@ -1,0 +1,1 @@
+"""Renders sbatch scripts, submits them, and asks Slurm about jobs."""

@@ -1,0 +1,81 @@
+"""What the rest of the program may know about a kind of device. This file needs no torch."""
+
+from dataclasses import dataclass
+
+from real_hpc.paging import Paging
+
+
+@dataclass(frozen=True)
+class DeviceTraits:
+    own_memory: bool
+    """Whether the device has memory apart from the host's. NCCL and the CUDA context then take some of it."""
+    shares_cores: bool
+    """Whether the ranks of a node compute on its cores, and so slow each other down."""
+    usable_share: float
+    """The default of `cluster.usable_memory`."""
+    paging: Paging
+    widened_elements: int
+    """Elements of a large matrix that are converted to float32 at once."""
+    logit_elements: int
+    """Logits that exist at once."""
+    has_flash: bool
+
+    # The rest describes the backend's kernels to the memory estimate.
+    allocator_gaps: float = 1.0
+    """Bytes that the allocator reserves per byte of short-lived tensors, which leave gaps."""
+    workspace_bytes: int = 0
+    driver_bytes: int = 0
+    """Host memory per rank."""
+    mask_copies: int = 1
+    """Tensors of an attention mask's size that stay reserved after it is built."""
+    repeats_keys: bool = False
+    """Whether attention without flash copies a key for every query head."""
+    gathers_pages: bool = False
+    """Whether decoding without paged flash copies pages and needs a mask."""
+    replays_graphs: bool = False
+    packs_weights: bool = False
+    """Whether decoding reads a second copy of the weights, in the kernel's own order."""
+    fused_norm: bool = False
+    fused_weight_gradient: bool = False
+    """Whether a bfloat16 matmul can add its result to a float32 total."""
+
+    def flash_takes(self, head_dim: int, dtype_bytes: int) -> bool:
+        return self.has_flash and dtype_bytes == 2 and head_dim <= 256
+
+    def widened_rows(self, width: int) -> int:
+        return max(1, self.widened_elements // width)
+
+    def logit_rows(self, vocab: int) -> int:
+        return max(1, self.logit_elements // vocab)
+
+
+CPU = DeviceTraits(
+    own_memory=False,
+    shares_cores=True,
+    usable_share=0.9,
+    paging=Paging(page_tokens=4, prefill_tokens=1024, burst_steps=1, pads_rows=False),
+    widened_elements=2**17,  # fits a core's cache
+    logit_elements=2**26,
+    has_flash=False,
+    packs_weights=True,
+)
+CUDA = DeviceTraits(
+    own_memory=True,
+    shares_cores=False,
+    usable_share=0.95,
+    # The flash kernel takes no smaller pages.
+    paging=Paging(page_tokens=256, prefill_tokens=8192, burst_steps=8, pads_rows=True),
+    widened_elements=2**24,
+    logit_elements=2**27,  # with fewer, passes over the head's float32 gradient would dominate
+    has_flash=True,
+    allocator_gaps=1.35,
+    workspace_bytes=2**27,  # cuBLAS has one workspace per stream and thread
+    driver_bytes=2**30,  # an allowance for CUDA and NCCL, which has not been measured
+    mask_copies=3,
+    repeats_keys=True,
+    gathers_pages=True,
+    replays_graphs=True,
+    fused_norm=True,
+    fused_weight_gradient=True,
+)
+TRAITS = {"cpu": CPU, "cuda": CUDA}

@@ -1,0 +1,95 @@
+"""Rows from any supported source, each with its line or row number."""
+
+import zlib
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from real_hpc.config import DataConfig
+from real_hpc.data.readers.csv_rows import csv_rows
+from real_hpc.data.readers.json_rows import json_rows
+from real_hpc.data.readers.text import lines_of, open_text
+from real_hpc.errors import UserError
+
+TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".text")
+Rows = Iterator[tuple[int, Any]]
+
+
+def embedded_path(name: str) -> str:
+    return str(files("real_hpc.data") / "embedded" / f"{name}.jsonl")
+
+
+def _suffix(source: str) -> str:
+    return Path(source.lower().removesuffix(".gz")).suffix
+
+
+def is_file_name(source: str) -> bool:
+    return _suffix(source) in (*TEXT_SUFFIXES, ".parquet")
+
+
+def row_place(source: str, number: int) -> str:
+    """How messages name a row: by its line in a text file, and otherwise by its count."""
+    return f"{source}, {'line' if _suffix(source) in TEXT_SUFFIXES else 'row'} {number}"
+
+
+def read_rows(source: str, split: str, settings: DataConfig, wanted: list[str]) -> Rows:
+    """`wanted` are the column names by which a CSV header is recognised."""
+    path, suffix = Path(source), _suffix(source)
+    try:
+        if path.is_dir() or not (path.exists() or is_file_name(source) or source.startswith((".", "/"))):
+            yield from _data_set_rows(source, split, settings.subset)
+        elif not path.exists():
+            raise UserError(f"{path} does not exist")
+        elif suffix == ".parquet":
+            yield from _numbered(pq.ParquetFile(path).iter_batches(1024))
+        elif suffix in TEXT_SUFFIXES:
+            yield from _text_rows(path, suffix, settings, wanted)
+        else:
+            raise UserError(
+                f"{path}: the name must end in {', '.join(TEXT_SUFFIXES)} or .parquet, and then perhaps .gz"
+            )
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not valid {error.encoding}; set data.encoding") from None
+    except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _text_rows(path: Path, suffix: str, settings: DataConfig, wanted: list[str]) -> Rows:
+    with open_text(path, settings.encoding) as file:
+        if suffix in (".csv", ".tsv"):
+            yield from csv_rows(lines_of(file, path), path, wanted, settings.delimiter)
+        elif suffix in (".txt", ".text"):
+            lines = enumerate(lines_of(file, path), 1)
+            yield from ((number, line.rstrip()) for number, line in lines if line.strip())
+        else:
+            yield from json_rows(file, path, one_a_line=suffix != ".json")
+
+
+def _numbered(batches: Iterator[Any]) -> Rows:
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _data_set_rows(source: str, split: str, subset: str | None) -> Rows:
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{source} is not a file, and Hugging Face data sets need `pip install datasets`"
+        ) from None
+    try:
+        if any((Path(source) / name).exists() for name in ("state.json", "dataset_dict.json")):
+            data = datasets.load_from_disk(source)
+            data = data[split] if isinstance(data, dict) else data
+        else:
+            data = datasets.load_dataset(source, subset, split=split)
+    except Exception as error:  # the hub client raises many unrelated types
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+        raise UserError(
+            f"cannot load split {split!r} of the data set {source} ({cause}); check data.path, "
+            "data.split and data.subset"
+        ) from None
+    return _numbered(data.with_format("arrow").iter(1024))

@@ -1,0 +1,54 @@
+"""Prices a call of any kind of model."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from real_hpc.config import HardwareConfig
+from real_hpc.estimate import cost, memory
+from real_hpc.estimate.profile import Curves, Numbers, Profile
+from real_hpc.estimate.roofline import Roofline
+from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.tables import Table, call_rows
+from real_hpc.plans.workload import Workload
+from real_hpc.shapes import ModelShape, UnshardedModel
+
+
+class Estimator(NamedTuple):
+    """The functions for one kind of model."""
+
+    seconds: Callable[[Any, Workload, Profile, str, CallPlan], Numbers]
+    memory: Callable[[Any, Workload, str, CallPlan], memory.CallMemory]
+    analytic_curves: Callable[[Roofline, Any, int], Curves]
+
+
+ESTIMATORS: dict[type, Estimator] = {
+    ModelShape: Estimator(cost.sharded_seconds, memory.sharded_memory, Roofline.model_curves),
+    UnshardedModel: Estimator(cost.unsharded_seconds, memory.unsharded_memory, Roofline.classifier_curves),
+}
+
+
+def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: CallPlan) -> Table:
+    """A generation call's plan must state its `cache_tokens`. Without a profile, the seconds stay 0."""
+    model, rows = workload.model_of(name), call_rows(workload, name, plan)
+    estimator = ESTIMATORS[type(model)]
+    for field, values in estimator.memory(model, workload, name, plan)._asdict().items():
+        rows[field] = values
+    if profile:
+        rows.seconds = estimator.seconds(model, workload, profile, name, plan)
+    return rows
+
+
+def needed_bytes(rows: Table) -> Numbers:
+    """What each call needs on a device that it has to itself."""
+    return rows.weight_bytes + rows.state_bytes + rows.active_bytes
+
+
+def analytic_profile(workload: Workload, hardware: HardwareConfig, device_memory_bytes: int) -> Profile:
+    roofline = Roofline(hardware, workload.dtype_bytes)
+    models = {
+        (name, tp): ESTIMATORS[type(model)].analytic_curves(roofline, model, tp)
+        for name, model in workload.models.items()
+        for tp in workload.tensor_degrees(name)
+    }
+    device = roofline.device_curves(workload.node_size)
+    return Profile("analytic", hardware.name, device_memory_bytes, device, models)

@@ -1,0 +1,212 @@
+"""Compiles a plan to steps: their order, their time, and what each keeps in memory.
+
+This is the only description of a plan's work. The master sends these steps, the simulator plays them,
+and the search compiles these same functions with Numba. So they use tables and allocate nothing.
+A new kind of step is added here and in `runtime/worker.py`.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from real_hpc.limits import BUCKET_BYTES
+from real_hpc.plans.tables import CallRow, Table, layout_of, new_table
+from real_hpc.plans.transfers import Links, data_seconds, reallocation_seconds
+from real_hpc.plans.workload import Workload
+
+
+class Kind(IntEnum):
+    """Timelines store these names in lower case."""
+
+    CALL = 0
+    DATA = 1
+    """Sends a call's outputs to the ranks of a call that reads them."""
+    REALLOCATE = 2
+    """Copies a model's weights from its home to another layout."""
+    RELEASE = 3
+    """Frees that copy."""
+    LOAD = 4
+    ONLOAD = 5
+    OFFLOAD = 6
+    SAVE = 7
+
+
+class StepRow:
+    kind: int
+    call: int
+    """The call that the step runs or serves. For a step on a model's home copy, it is the home call."""
+    source: int
+    """The call whose ranks send something. If nothing is sent, this equals `call`."""
+    seconds: float
+    kept_bytes: float
+    """The lasting change in device memory on each of the call's ranks."""
+    passing_bytes: float
+    """Device memory that each of the step's ranks needs only during the step."""
+    host_bytes: float
+    """The lasting change in host memory for each of the call's ranks."""
+    start: float
+    """The simulator fills this in."""
+
+
+class Schedule(NamedTuple):
+    """The compiler's input and output. To compile another plan, overwrite `calls` and set `length` to 0."""
+
+    calls: Table
+    input_bytes: np.ndarray
+    """[call, producer]: the size of the producer's outputs that the call reads."""
+    links: Links
+    order: np.ndarray
+    """Scratch space."""
+    steps: Table
+    length: np.ndarray
+    """One element: how many steps are filled in."""
+
+
+def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
+    names, parents = workload.graph.order, workload.graph.parents
+    sizes = [[len(parents[a].get(b, ())) * workload.key_bytes(b) for b in names] for a in names]
+    # Compiled code checks no bounds, so there is ample room.
+    steps = new_table(StepRow, len(names) * (len(names) + 4 * len(Kind)))
+    return Schedule(calls, np.array(sizes, float), links, np.zeros(len(names), int), steps, np.zeros(1, int))
+
+
+def add_loading(schedule: Schedule) -> None:
+    """Append the steps of a job's start. What they leave on the devices stays there between iterations."""
+    calls = schedule.calls
+    for call, row in enumerate(calls):
+        at_home = call == row.home
+        if row.included and (at_home or not (row.sharded or _shares_weights(calls, call, range(call)))):
+            offloads = at_home and _offloads(calls, call)
+            host_bytes = _host_copy_bytes(row) if offloads else 0.0
+            _add(schedule, Kind.LOAD, call, call, kept=row.weight_bytes + row.state_bytes, host=host_bytes)
+            if offloads:
+                _add_offload(schedule, call)
+
+
+def add_iteration(schedule: Schedule) -> None:
+    """Append one iteration's steps, level by level of the graph.
+
+    A level's transfers come before its calls, because a transfer needs both meshes and would otherwise
+    make one call wait for another. Larger meshes go first, so that smaller ones then run side by side.
+    """
+    calls, order = schedule.calls, schedule.order
+    for call, row in enumerate(calls):
+        position, key = 0, (row.level, -layout_of(row).size, call)
+        for other, other_row in enumerate(calls):
+            position += (other_row.level, -layout_of(other_row).size, other) < key
+        order[position] = call
+    start = 0
+    for stop in range(1, len(order) + 1):
+        if stop == len(order) or calls[order[stop]].level != calls[order[start]].level:
+            for position in range(start, stop):
+                if calls[order[position]].included:
+                    _add_inputs(schedule, order[position], order[start:position])
+            for position in range(start, stop):
+                if calls[order[position]].included:
+                    _add_call(schedule, order[position], order[position + 1 : stop])
+            start = stop
+
+
+def add_saving(schedule: Schedule) -> None:
+    """Append the steps that write a checkpoint."""
+    for call, row in enumerate(schedule.calls):
+        if row.trained and call == row.home:
+            offloads = _offloads(schedule.calls, call)
+            if offloads:
+                _add_onload(schedule, call)
+            _add(schedule, Kind.SAVE, call, call)
+            if offloads:
+                _add_offload(schedule, call)
+
+
+def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> None:
+    calls, row = schedule.calls, schedule.calls[call]
+    if _needs_reallocation(calls, call) and not _shares_weights(calls, call, earlier_in_level):
+        weights_on_host = not row.trained and _offloads(calls, row.home)
+        if weights_on_host:
+            _add_onload(schedule, row.home)
+        size = row.weight_bytes
+        seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
+        staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
+        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=size, passing=staged)
+        if weights_on_host:
+            _add_offload(schedule, row.home)
+    for producer in range(call):
+        size = schedule.input_bytes[call, producer]
+        if size and calls[producer].included and layout_of(calls[producer]) != layout_of(row):
+            seconds = data_seconds(schedule.links, layout_of(calls[producer]), layout_of(row), size)
+            _add(schedule, Kind.DATA, call, producer, seconds)
+
+
+def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None:
+    calls, row = schedule.calls, schedule.calls[call]
+    # A trained model offloads only its optimizer state, which only its train call needs.
+    uses_offloaded = call == row.home if row.trained else layout_of(row) == layout_of(calls[row.home])
+    onloads = uses_offloaded and _offloads(calls, row.home)
+    if onloads:
+        _add_onload(schedule, row.home)
+    _add(schedule, Kind.CALL, call, call, row.seconds, passing=row.active_bytes)
+    if onloads:
+        _add_offload(schedule, row.home)
+    if _needs_reallocation(calls, call) and not _shares_weights(calls, call, later_in_level):
+        _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
+
+
+def _add_onload(schedule: Schedule, home: int) -> None:
+    row = schedule.calls[home]
+    seconds = _host_copy_bytes(row) * schedule.links.host_copy
+    _add(schedule, Kind.ONLOAD, home, home, seconds, kept=_offloaded_bytes(row))
+
+
+def _add_offload(schedule: Schedule, home: int) -> None:
+    """Frozen weights keep their copy on the host, so only optimizer state takes time."""
+    row = schedule.calls[home]
+    seconds = row.optimizer_bytes * schedule.links.host_copy
+    _add(schedule, Kind.OFFLOAD, home, home, seconds, kept=-_offloaded_bytes(row))
+
+
+def _add(
+    schedule: Schedule,
+    kind: Kind,
+    call: int,
+    source: int,
+    seconds: float = 0.0,
+    kept: float = 0.0,
+    passing: float = 0.0,
+    host: float = 0.0,
+) -> None:
+    step = schedule.steps[schedule.length[0]]
+    step.kind, step.call, step.source, step.seconds = kind, call, source, seconds
+    step.kept_bytes, step.passing_bytes, step.host_bytes = kept, passing, host
+    schedule.length[0] += 1
+
+
+def _offloaded_bytes(home: CallRow) -> float:
+    return home.state_bytes if home.trained else home.weight_bytes
+
+
+def _host_copy_bytes(home: CallRow) -> float:
+    """Gradients are freed and not copied."""
+    return home.optimizer_bytes if home.trained else home.weight_bytes
+
+
+def _needs_reallocation(calls: Table, call: int) -> bool:
+    return calls[call].sharded and layout_of(calls[call]) != layout_of(calls[calls[call].home])
+
+
+def _offloads(calls: Table, home: int) -> bool:
+    """`offload` on any call applies to its model."""
+    for row in calls:  # noqa: SIM110, because Numba has no generator expressions
+        if row.home == home and row.offload:
+            return True
+    return False
+
+
+def _shares_weights(calls: Table, call: int, others: np.ndarray | range) -> bool:
+    """Whether one of the other calls runs the same model on the same layout."""
+    for other in others:
+        row = calls[other]
+        if row.included and row.home == calls[call].home and layout_of(row) == layout_of(calls[call]):
+            return True
+    return False

@@ -1,0 +1,88 @@
+"""Plans as NumPy tables with named fields, which both plain Python and Numba can read.
+
+A row class only declares a table's fields. The rows themselves are NumPy records.
+"""
+
+from typing import Any, get_type_hints
+
+import numpy as np
+
+from real_hpc.plans.layout import Layout
+from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.workload import Workload
+
+Table = Any
+"""A NumPy record array. `table.dp` is a column, and `table[0].dp` is one row's field."""
+
+
+class CallRow:
+    """One call under a plan. A plan's table has its calls in the graph's order."""
+
+    # The fields of its Layout and its CallPlan.
+    first_rank: int
+    dp: int
+    tp: int
+    pp: int
+    micro_batches: int
+    recompute: bool
+    offload: bool
+    cache_tokens: int
+
+    included: bool
+    """Steps are compiled for included calls only."""
+    level: int
+    home: int
+    """The row of the call on whose layout the model stays."""
+    trained: bool
+    """Whether any call trains the model."""
+    sharded: bool
+    tied: bool
+
+    # The estimate fills these in. Bytes are those of the call's fullest rank.
+    seconds: float
+    weight_bytes: float
+    state_bytes: float
+    """Gradients and optimizer state."""
+    optimizer_bytes: float
+    """The part of the state whose values must survive between updates."""
+    active_bytes: float
+    """What the call adds to its weights and state while it runs."""
+    host_bytes: float
+    """What it adds to the host's memory while it runs, loads or saves."""
+
+    # The ledger fills these in.
+    first_segment: int
+    stop_segment: int
+    peak_bytes: float
+    """The fullest rank's memory while the call runs or receives its weights."""
+
+
+def new_table(row: type, length: int) -> Table:
+    return np.zeros(length, np.dtype(list(get_type_hints(row).items()), align=True)).view(np.recarray)
+
+
+def join_tables(tables: list[Table]) -> Table:
+    return np.concatenate(tables, dtype=tables[0].dtype).view(np.recarray)
+
+
+def layout_of(row: CallRow) -> Layout:
+    """For a whole table, the layout holds arrays."""
+    return Layout(row.first_rank, row.dp, row.tp, row.pp)
+
+
+def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
+    """One row, or a row per element if the plan holds arrays."""
+    graph, model, rows = workload.graph, workload.model_of(name), new_table(CallRow, np.size(plan.layout.dp))
+    role = graph.calls[name].model
+    rows.first_rank, rows.dp, rows.tp, rows.pp = plan.layout
+    rows.micro_batches, rows.recompute, rows.offload = plan.micro_batches, plan.recompute, plan.offload
+    rows.cache_tokens = 0 if plan.cache_tokens is None else plan.cache_tokens
+    rows.included, rows.level = True, [name in level for level in graph.levels].index(True)
+    rows.home, rows.trained = graph.order.index(graph.homes[role]), role in graph.trainers
+    rows.sharded, rows.tied = model.sharded, model.tied
+    return rows
+
+
+def plan_of(row: CallRow) -> CallPlan:
+    layout, cache_tokens = Layout(*map(int, layout_of(row))), int(row.cache_tokens) or None
+    return CallPlan(layout, int(row.micro_batches), bool(row.recompute), bool(row.offload), cache_tokens)

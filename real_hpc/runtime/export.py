@@ -1,0 +1,33 @@
+"""Writes the trained model to the run's `model/`. All ranks call this together and share the files."""
+
+import shutil
+
+import torch
+
+from real_hpc.backend.device import DTYPES
+from real_hpc.experiment import Experiment
+from real_hpc.models.export import Export
+from real_hpc.runtime.checkpoints import Checkpoint
+from real_hpc.runtime.control import barrier
+from real_hpc.runtime.identity import RankIdentity
+
+
+def export_model(
+    experiment: Experiment, checkpoint: Checkpoint, identity: RankIdentity, device: torch.device
+) -> None:
+    """The folder gets its name only when it is whole."""
+    folder, name = experiment.folder, str(experiment.graph.exported_model)
+    shape = experiment.workload.shape_of(experiment.graph.trainers[name])
+    export = Export(shape, DTYPES[str(experiment.config.dtype)])
+    draft = folder.checkpoints / f".model-{identity.name}"
+    draft.mkdir(exist_ok=True)
+    for file_name in list(export.files)[identity.rank :: identity.world_size]:
+        export.write_weights(draft, file_name, checkpoint.reader(name))
+    barrier(device)
+    if identity.rank == 0:
+        export.write_description(draft, experiment.inputs.models[name].config, folder.tokenizer())
+        earlier = folder.checkpoints / ".earlier-model"
+        if folder.model.exists():
+            folder.model.rename(earlier)
+        draft.rename(folder.model)
+        shutil.rmtree(earlier, ignore_errors=True)

@@ -1,0 +1,25 @@
+"""A rank's place in its job."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from real_hpc.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class RankIdentity:
+    folder: RunFolder
+    name: str
+    """Of this start of the job. All its ranks have the same."""
+    rank: int
+    local_rank: int
+    world_size: int
+    on_one_host: bool
+
+    @property
+    def directory(self) -> Path:
+        return self.folder.state / self.name
+
+    @property
+    def address_file(self) -> Path:
+        return self.directory / "address.json"

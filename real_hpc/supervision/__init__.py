@@ -1,0 +1,1 @@
+"""Starts ranks, watches them, and stops them when one fails or time runs out."""

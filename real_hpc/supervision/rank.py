@@ -1,0 +1,81 @@
+"""Runs one rank of the execution stage: it joins the others, loads, serves the master and exports."""
+
+import threading
+from datetime import timedelta
+
+import torch
+
+from real_hpc.backend.device import device_name, is_out_of_memory, peak_memory_bytes
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.plan import read_plan
+from real_hpc.runtime.checkpoints import Checkpoint, newest_sound_checkpoint
+from real_hpc.runtime.control import Channel, barrier, connect, join_ranks
+from real_hpc.runtime.export import export_model
+from real_hpc.runtime.master import Master
+from real_hpc.runtime.worker import Worker
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.deadline import Deadline
+from real_hpc.supervision.supervisor import fail
+from real_hpc.supervision.watchdog import CurrentStep
+
+
+def run_rank(attempt: Attempt, current_step: CurrentStep) -> bool:
+    """Return whether the run is finished. If not, it has been saved, to go on in a later job."""
+    experiment = Experiment.load(attempt.folder)
+    config, folder = experiment.config, attempt.folder
+    if attempt.world_size != config.cluster.world_size:
+        raise UserError(
+            f"the run needs {config.cluster.world_size} ranks, and {attempt.world_size} were started"
+        )
+    plan, document = read_plan(folder.plan, experiment.workload), PlanDocument.read(folder.plan)
+    estimate = document.estimate
+    timeout = timedelta(seconds=config.runtime.startup_seconds)
+    late = TimeoutError(f"start-up took over {config.runtime.startup_seconds:g} s (runtime.startup_seconds)")
+    startup = threading.Timer(config.runtime.startup_seconds, lambda: fail(attempt, late, str(current_step)))
+    startup.start()
+    device, store = join_ranks(attempt, config)
+    name = device_name(device.type)
+    if attempt.rank == 0 and estimate.profile_basis == "measured" and estimate.device_name != name:
+        warn(f"the plan was made for {estimate.device_name}, and this is {name}")
+    try:
+        current_step.set("loading")
+        checkpoint = newest_sound_checkpoint(folder, device)
+        worker = Worker(experiment, plan, attempt, device, checkpoint)
+        barrier(device)
+        startup.cancel()
+        if attempt.rank == 0:
+            # A blocked request holds its connection, so the master needs its own.
+            channel = Channel(connect(attempt, timeout), attempt.world_size)
+            deadline = Deadline(attempt, experiment, estimate.iteration_seconds)
+            master = Master(experiment, document, attempt.name, deadline, channel, checkpoint)
+            threading.Thread(target=_run_master, args=(master, attempt), name="master", daemon=True).start()
+        del checkpoint
+        outcome = worker.serve(Channel(store, attempt.world_size), current_step.set)
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UserError(_out_of_memory_message(error, estimate.peak_memory_bytes, device)) from error
+        raise
+    if outcome["finished"] and experiment.graph.exported_model:
+        current_step.set("the export")
+        export_model(experiment, Checkpoint(folder.checkpoints / outcome["checkpoint"]), attempt, device)
+    barrier(device)  # rank 0 serves the store until all have read the last order
+    return outcome["finished"]
+
+
+def _run_master(master: Master, attempt: Attempt) -> None:
+    try:
+        master.run()
+    except BaseException as error:
+        fail(attempt, error, "the master")
+
+
+def _out_of_memory_message(error: BaseException, planned: int, device: torch.device) -> str:
+    expected = f"the plan's estimate was {planned / 2**30:.3g} GiB" if planned else "the plan has no estimate"
+    return (
+        f"out of memory at a peak of {peak_memory_bytes(device) / 2**30:.3g} GiB; {expected}. "
+        "Resume with a lower cluster.usable_memory or more cluster.nodes, or give this call more "
+        "micro_batches, fewer cache_tokens, recompute or offload in plan.json. "
+        f"The allocator said: {str(error).partition(chr(10))[0]}"
+    )
