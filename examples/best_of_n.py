@@ -19,7 +19,7 @@ def score(model: Model, batch: Batch, context: Context) -> Batch:
 
 
 def negative_log_likelihood(logprobs: torch.Tensor, data: Batch) -> Batch:
-    return {"loss": -logprobs.sum()}  # a sum: the runtime divides by the minibatch's count
+    return {"loss": -logprobs.sum()}  # a sum: the runtime divides by the minibatch's token count
 
 
 def learn_from_best(model: Model, batch: Batch, context: Context) -> None:

@@ -10,5 +10,5 @@ def brief_with_a_number(completions, **columns):
 
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-    """verl's signature. 1 if the response contains the truth."""
+    """verl's signature. 1 if the response contains the ground truth."""
     return float(str(ground_truth) in solution_str)

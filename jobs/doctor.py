@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def _try_bfloat16(device: "torch.device", node_size: int) -> dict[str, Any]:
-    """With tp=2 where it can be, so that the graphs hold collectives. Each slower fallback warns."""
+    """Uses tp=2 if possible, so that the CUDA graphs contain collectives. Each slower fallback warns."""
     import torch.distributed as dist
 
     from real_hpc.backend.device import check_device_supports
@@ -25,18 +25,18 @@ def _try_bfloat16(device: "torch.device", node_size: int) -> dict[str, Any]:
     from real_hpc.plans.layout import Layout
     from real_hpc.profiling.self_check import check_bfloat16
 
-    tp = 2 - node_size % 2
+    tp = 1 if node_size % 2 else 2
     factory, replicas = GroupFactory(device), range(0, dist.get_world_size(), tp)
     [groups] = filter(None, [factory.groups(Layout(first, 1, tp, 1)) for first in replicas])
     try:
         check_device_supports(device.type, "bfloat16")
     except UserError as error:
         return {"unsupported": str(error)}
-    with contextlib.redirect_stderr(io.StringIO()) as said:
+    with contextlib.redirect_stderr(io.StringIO()) as output:
         found = check_bfloat16(groups, device)
     return {
         "found": found,
-        "warnings": [line for line in said.getvalue().splitlines() if line.startswith("warning:")],
+        "warnings": [line for line in output.getvalue().splitlines() if line.startswith("warning:")],
     }
 
 

@@ -1,4 +1,4 @@
-"""Execution: `python -m real_hpc.jobs.execute RUN_DIR`, on every rank. Goes on from the last checkpoint."""
+"""Execution: `python -m real_hpc.jobs.execute RUN_DIR`, on every rank. Resumes from the last checkpoint."""
 
 import functools
 import sys

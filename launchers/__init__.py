@@ -1,1 +1,1 @@
-"""The command line, and the local and Slurm chains."""
+"""The command line, and the code that starts a run's stages on this machine or on Slurm."""

@@ -18,7 +18,7 @@ from real_hpc.run_folder import RunFolder, sweep_file
 
 @contextmanager
 def errors_naming_point(point: Point) -> Iterator[None]:
-    """Say which point of a sweep a mistake is in."""
+    """Prefix a `UserError` with the sweep point that caused it."""
     try:
         yield
     except UserError as error:
@@ -38,7 +38,7 @@ def _prepare_all(
 
 
 def queue(root: Path, jobs: list[Job]) -> tuple[bool, list[Path] | None]:
-    """Submit the jobs, if they are for the queue. Returns whether they were, and their scripts."""
+    """Submit the jobs, unless they run in the foreground. Returns whether it did, and their scripts."""
     clusters = [job.experiment.config.cluster for job in jobs]
     if clusters[0].launcher == "local":
         return False, None

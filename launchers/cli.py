@@ -1,4 +1,4 @@
-"""The `real-hpc` command. Each command imports what it needs, so `--help` and `status` answer at once."""
+"""The `real-hpc` command. Each command imports only what it needs, so `--help` and `status` start fast."""
 
 import argparse
 import os
@@ -19,7 +19,7 @@ Commands
   doctor OVERRIDES            check this installation and the cluster
   status RUN_DIR [--json]     stages, progress and the cause of a failure
   cancel RUN_DIR              stop a run or a sweep
-  resume RUN_DIR [OVERRIDES]  go on from the last checkpoint
+  resume RUN_DIR [OVERRIDES]  continue from the last checkpoint
   report RUN_DIR              write report.html and trace.json now
 
 Examples
@@ -58,7 +58,7 @@ def _with_config(command: str, arguments: list[str]) -> int:
     from real_hpc.launchers.compose import compose_points
 
     points = compose_points(arguments, demo=command != "doctor")
-    if not points:  # Hydra answered a flag such as --cfg
+    if not points:  # Hydra handled a flag such as --cfg
         return 0
     if command == "doctor":
         from real_hpc.launchers.doctor import doctor

@@ -1,4 +1,4 @@
-"""From the command line to typed configs, one for each point of a sweep."""
+"""Turns the command line into typed configs, one per point of a sweep."""
 
 import dataclasses
 import logging
@@ -28,7 +28,7 @@ from real_hpc.run_folder import escape_interpolations
 ConfigStore.instance().store("schema", Config)
 
 GROUPS = ("algorithm", "cluster", "data", "plan", "experiment")
-# Naming any of these means that the user has an experiment of their own.
+# Any of these arguments means that the user has their own experiment, so the demo's defaults do not apply.
 _NOT_THE_DEMO = re.compile(
     r"[+~]*(experiment=|model@|algorithm(=|\.file=|\.name=)|data(=|\.path=|\.synthetic=)"
     r"|(actor|critic|reference|reward)\.(path|config|function))|--config-(name|path)|-c[np]$"
@@ -39,7 +39,7 @@ _QUIET = ["hydra/hydra_logging=none", "hydra/job_logging=none"]
 @dataclass
 class Point:
     label: str
-    """The overrides that set it apart in a sweep; empty for a single run."""
+    """The overrides that distinguish it from the sweep's other points; empty for a single run."""
     config: Config
 
 
@@ -82,7 +82,7 @@ def _explained_errors() -> Iterator[None]:
 
 
 def _typed(composed: DictConfig) -> Config:
-    # Through plain values: `+key=` marks a section as open, and an unknown key would then be dropped.
+    # Convert to plain values first: `+key=` marks a section as open, and an unknown key would be dropped.
     values = escape_interpolations(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
     config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
@@ -115,7 +115,7 @@ def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser wants its overrides in one block."""
+    """Hydra's parser needs all overrides in one contiguous block."""
     is_override = [
         not argument.startswith("-") and ("=" in argument or argument.startswith("~"))
         for argument in arguments
@@ -138,7 +138,7 @@ def override_config(config: Config, overrides: list[str], config_dir: str | None
         for override in sorted(parsed, key=lambda each: each.key_or_group not in GROUPS):
             key = override.key_or_group
             if override.is_sweep_override() or override.is_delete():
-                raise UserError(f"{override.input_line}: resume takes one value for each key")
+                raise UserError(f"{override.input_line}: resume accepts only one value per key")
             if key in ("cluster", "plan"):
                 flags = ["--config-dir", config_dir] if config_dir else []
                 fresh = compose_points([*flags, str(override.input_line)], demo=False)[0].config

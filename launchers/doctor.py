@@ -75,7 +75,7 @@ def _partitions(config: Config) -> str:
             )
             if gpus < cluster.node_size:
                 raise UserError(
-                    f"partition {','.join(names)} has {gpus} GPUs a node; "
+                    f"partition {','.join(names)} has {gpus} GPUs per node; "
                     "set cluster.partition or cluster.devices_per_node"
                 )
     return ask_slurm("sinfo", "--version").strip()
@@ -152,10 +152,10 @@ def _describe_kernels(config: Config, folder: RunFolder) -> str:
             raise UserError(problem)
         return "this GPU has no bfloat16"
     warnings = dict.fromkeys(line for report in reports for line in report["warnings"])
-    graphs = config.cluster.device == "cuda" and not any("graphs" in line for line in warnings)
-    return "\n        ".join(
-        [f"bfloat16 has {reports[0]['found']}" + "; decode graphs work" * graphs, *warnings]
-    )
+    summary = f"bfloat16 has {reports[0]['found']}"
+    if config.cluster.device == "cuda" and not any("graphs" in line for line in warnings):
+        summary += "; decode graphs work"
+    return "\n        ".join([summary, *warnings])
 
 
 def _short_job(config: Config) -> str:
@@ -170,10 +170,10 @@ def _short_job(config: Config) -> str:
         if folder.failure.exists():
             raise UserError(f"{describe_failure(read_json(folder.failure))}; see {folder.logs}")
         if not folder.finished.exists():
-            said = [line for log in sorted(first.logs.iterdir()) for line in last_lines(log)[-1:]]
+            log_ends = [line for log in sorted(first.logs.iterdir()) for line in last_lines(log)[-1:]]
             raise UserError(
-                said[0]
-                if said
+                log_ends[0]
+                if log_ends
                 else f"the job wrote nothing to {root}; compute nodes must share that folder (set run_dir)"
             )
     tokens = [[sample["response_ids"] for sample in read_lines(folder.samples)] for folder in (first, second)]
@@ -181,7 +181,7 @@ def _short_job(config: Config) -> str:
     gap = max(float((tensor - weights[1][name]).abs().max()) for name, tensor in weights[0].items())
     if tokens[0] != tokens[1] or not gap < 1e-4:
         raise UserError(
-            f"two plans disagree (same tokens: {tokens[0] == tokens[1]}, weights apart by {gap:.2g}); "
+            f"two plans disagree (same tokens: {tokens[0] == tokens[1]}, weights differ by {gap:.2g}); "
             f"see {root}"
         )
     kernels = _describe_kernels(config, first)

@@ -1,4 +1,4 @@
-"""Claims new run folders. An old run is never overwritten, and a refused one leaves nothing behind."""
+"""Claims new run folders. An old run is never overwritten, and a rejected run leaves nothing behind."""
 
 import itertools
 import re
@@ -21,18 +21,18 @@ def _claim(path: Path) -> list[Path]:
     try:
         if any(path.iterdir()):
             raise FileExistsError
-        RunFolder(path).state.mkdir()  # only one of two launchers can do this
+        RunFolder(path).state.mkdir()  # if two launchers race, only one succeeds
     except FileExistsError:
         raise UserError(
-            f"{path} is not empty. Choose another run_dir, or go on with `real-hpc resume {path}`"
+            f"{path} is not empty. Choose another run_dir, or continue with `real-hpc resume {path}`"
         ) from None
     return made
 
 
 def _fresh_name(algorithm: str) -> Path:
     stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{algorithm}"
-    names = (Path("runs", stem + f"-{number}" * (number > 1)).absolute() for number in itertools.count(1))
-    return next(name for name in names if not name.exists())
+    names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+    return next(path for name in names if not (path := Path("runs", name).absolute()).exists())
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from real_hpc.supervision.attempt import describe_failure
 
 
 class _LogFollower:
-    """The lines that a stage's ranks have added to their logs."""
+    """Reads the lines that a stage's ranks append to their logs."""
 
     def __init__(self, folder: RunFolder, stage: str) -> None:
         self._logs, self._pattern = folder.logs, f"{stage}-*.log"
@@ -33,29 +33,27 @@ class _LogFollower:
         for path in self._logs.glob(self._pattern):
             with path.open("rb") as file:
                 start = file.seek(self._offsets.get(path, 0))
-                whole = file.read().rpartition(b"\n")
-            self._offsets[path] = start + len(whole[0] + whole[1])
-            lines += whole[0].decode(errors="replace").splitlines()
+                complete, newline, _ = file.read().rpartition(b"\n")
+            self._offsets[path] = start + len(complete + newline)
+            lines += complete.decode(errors="replace").splitlines()
         return lines
 
 
-def _note_stage(jobs: list[Job], running: Job | None) -> None:
+def _write_launch_record(jobs: list[Job], running: Job | None) -> None:
     """Lets `status` and `cancel` find this process."""
-    me = {"host": socket.gethostname(), "pid": os.getpid(), "created": psutil.Process().create_time()}
+    launcher = {"host": socket.gethostname(), "pid": os.getpid(), "created": psutil.Process().create_time()}
     for folder in {served.folder.path: served.folder for job in jobs for served in job.serves}.values():
         own = [job for job in jobs if any(served.folder is folder for served in job.serves)]
         stages = {
             job.stage: {"folder": str(job.experiment.folder.path), "running": job is running} for job in own
         }
-        write_json(folder.jobs, {"format": FORMAT, "launcher": "foreground", **me, "stages": stages})
+        write_json(folder.jobs, {"format": FORMAT, "launcher": "foreground", **launcher, "stages": stages})
 
 
 def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
     experiment, folder = job.experiment, job.experiment.folder
-    follower, console = (
-        _LogFollower(folder, job.stage),
-        Console(highlight=False, markup=False, soft_wrap=True),
-    )
+    follower = _LogFollower(folder, job.stage)
+    console = Console(highlight=False, markup=False, soft_wrap=True)
     columns = (
         TextColumn("{task.description}"),
         BarColumn(),
@@ -106,11 +104,11 @@ def _report_failure(job: Job, rank: int, code: int, *, local_ranks: bool) -> int
     failure = read_json(folder.failure) if folder.failure.exists() else None
     if failure is None or (code < 0 and local_ranks):
         log = folder.logs / f"{job.stage}-{rank}.log"
-        said = [line for line in last_lines(log) if line.strip()][-1:]
+        last_line = [line for line in last_lines(log) if line.strip()][-1:]
         cause = (
             f"the process was killed by signal {-code}"
             if code < 0
-            else f"exit status {code}: {''.join(said)}"
+            else f"exit status {code}: {''.join(last_line)}"
         )
         failure = {"stage": job.stage, "cause": cause, "log": str(log if local_ranks else folder.logs)}
         failure |= {"rank": rank, "host": socket.gethostname()} if local_ranks else {}
@@ -120,9 +118,9 @@ def _report_failure(job: Job, rank: int, code: int, *, local_ranks: bool) -> int
 
 
 def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int:
-    """A failure skips the jobs behind it, and the other points of a sweep go on."""
+    """A failure skips the jobs that depend on it. The other points of a sweep still run."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup ignores SIGHUP, and it must stay ignored
             signal.signal(number, signal.default_int_handler)
     status, failed = 0, set()
     for index, job in enumerate(jobs):
@@ -130,14 +128,14 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
         if job.after in failed:
             failed.add(job)
             continue
-        _note_stage(jobs, job)
+        _write_launch_record(jobs, job)
         if job.stage == "execute":
             print_plan(PlanDocument.read(folder.plan))
         try:
             outcome = _run_job(job, scripts[index] if scripts else None)
         except KeyboardInterrupt:
             folder.cancelled.touch()
-            print(f"Stopped. Go on with: real-hpc resume {folder.path}", file=sys.stderr)
+            print(f"Stopped. Continue with: real-hpc resume {folder.path}", file=sys.stderr)
             raise
         if outcome:
             failed.add(job)
@@ -145,7 +143,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
         elif job.stage == "execute" and folder.finished.exists():
             print(f"Done: {folder.path}")
         elif job.stage == "execute":
-            print(f"Saved and stopped early. Go on with: real-hpc resume {folder.path}")
+            print(f"Saved and stopped early. Continue with: real-hpc resume {folder.path}")
             status = status or os.EX_TEMPFAIL
-    _note_stage(jobs, None)
+    _write_launch_record(jobs, None)
     return status

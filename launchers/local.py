@@ -22,7 +22,7 @@ STACK_SECONDS = 4
 
 
 def _prepare_child(cores: list[int]) -> None:
-    """Ranks that compute on the host's cores each get their own, as under Slurm, which speeds up messages."""
+    """Each CPU rank is pinned to its own cores, as under Slurm, which speeds up communication."""
     die_with_parent()
     os.sched_setaffinity(0, cores)
 
@@ -30,7 +30,8 @@ def _prepare_child(cores: list[int]) -> None:
 def start_ranks(
     stage: str, folder: RunFolder, cluster: ClusterConfig, nodes: int, work_dir: str
 ) -> list[subprocess.Popen[bytes]]:
-    ranks, job = 1 if stage == "search" else nodes * cluster.node_size, uuid.uuid4().hex[:12]
+    ranks = 1 if stage == "search" else nodes * cluster.node_size
+    job = uuid.uuid4().hex[:12]
     cores, threads = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster)
     shared = {
         "OMP_NUM_THREADS": str(threads),
@@ -43,7 +44,7 @@ def start_ranks(
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
         own_cores = cores[rank * threads : (rank + 1) * threads] if pinned else cores
         with (folder.logs / f"{stage}-{rank}.log").open("ab") as log:
-            # In sessions of their own, so that Ctrl-C reaches the launcher alone.
+            # Each rank is detached from the terminal, so that Ctrl-C reaches only the launcher.
             process = subprocess.Popen(
                 [sys.executable, "-m", f"real_hpc.jobs.{stage}", folder.path],
                 env=environment,
@@ -67,7 +68,7 @@ def _wait_up_to(processes: list[subprocess.Popen[bytes]], seconds: float) -> Non
 def wait_for(
     processes: list[subprocess.Popen[bytes]], on_tick: Callable[[], None], worth_saving: Callable[[], bool]
 ) -> tuple[int, int] | None:
-    """Returns the first rank that failed and its status. No process is left, whatever happens."""
+    """Returns the first rank that failed and its exit status. It never leaves a process running."""
     try:
         while True:
             codes = [process.poll() for process in processes]

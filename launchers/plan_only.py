@@ -30,7 +30,7 @@ from real_hpc.search.planner import describe_plan, fixed_plan, make_plan
 
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
-    """Without data, every prompt and response is taken at its full length."""
+    """Without data, every prompt and response is assumed to have its full length."""
     resolve_defaults(config, needs_devices=False)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
@@ -39,7 +39,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     measures_here = cluster.launcher == "local" and cluster.hardware is None
     inputs = Inputs(find_models(config, graph, for_planning=True, weights=False), work_dir=os.getcwd())
     if measures_here and any(source.unsharded and source.folder for source in inputs.models.values()):
-        inputs.models = find_models(config, graph, for_planning=True)  # a classifier is timed as it is
+        inputs.models = find_models(config, graph, for_planning=True)  # timing a classifier needs weights
     if measures_here or cluster.launcher == "slurm":
         inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
     inputs.node_memory_bytes = node_memory_bytes(cluster)
@@ -70,11 +70,8 @@ def profile_to_plan_with(experiment: Experiment) -> Profile:
 
 
 def _plan(experiment: Experiment, label: str) -> None:
-    settings, workload, profile = (
-        experiment.config.plan,
-        experiment.workload,
-        profile_to_plan_with(experiment),
-    )
+    settings, workload = experiment.config.plan, experiment.workload
+    profile = profile_to_plan_with(experiment)
     limit_bytes = experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None
     if settings.needs_profile:
@@ -86,7 +83,7 @@ def _plan(experiment: Experiment, label: str) -> None:
 
 
 def _what_was_planned(workload: Workload, config: Config) -> str:
-    """Defaults decide much of a plan, such as a critic as large as the actor."""
+    """Printed because defaults, such as a critic as large as the actor, decide much of a plan."""
     sizes = {name: model.parameters for name, model in workload.models.items()}
     models = ", ".join(f"{name} {size / 1e9:.3g}B" for name, size in sizes.items() if size)
     return (

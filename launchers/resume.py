@@ -1,4 +1,4 @@
-"""`real-hpc resume`: go on from the last checkpoint, under the same plan where that can be."""
+"""`real-hpc resume`: continue from the last checkpoint, with the same plan if possible."""
 
 import copy
 import fcntl
@@ -47,7 +47,7 @@ _MAY_CHANGE = (
 )
 
 
-def _planned_for(cluster: ClusterConfig) -> tuple[Any, ...]:
+def _plan_inputs(cluster: ClusterConfig) -> tuple[Any, ...]:
     """A change to any of these needs a new plan."""
     return cluster.nodes, cluster.node_size, cluster.device, cluster.device_memory_gb, cluster.usable_memory
 
@@ -68,15 +68,15 @@ def _changed_experiment(
     if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE)]:
         raise UserError(
             f"{fixed[0]} cannot change in the middle of a run; start a new one, "
-            "with actor.path at this one's model/"
+            "with actor.path set to this run's model/"
         )
-    asked = [
+    plan_keys = [
         key
         for key in (override.lstrip("+").partition("=")[0] for override in overrides)
         if key.split(".")[0] == "plan"
     ]
-    replan = bool(asked) or _planned_for(config.cluster) != _planned_for(stored.config.cluster)
-    if replan and "plan.file" not in asked:
+    replan = bool(plan_keys) or _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster)
+    if replan and "plan.file" not in plan_keys:
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
@@ -97,7 +97,7 @@ def _report_changed_inputs(experiment: Experiment) -> None:
         if summary.sha256 and file_digest(summary.source) != summary.sha256:
             warn(
                 f"{summary.source} has changed since the run began; "
-                "the run goes on with its own copy of the earlier rows"
+                "the run continues with its own copy of the earlier rows"
             )
     for name, source in experiment.inputs.models.items():
         loaded_again = name not in experiment.graph.trainers or not experiment.folder.saved_checkpoints()
@@ -108,12 +108,12 @@ def _report_changed_inputs(experiment: Experiment) -> None:
         if source.fingerprint not in (None, weights_fingerprint(source.folder)):
             warn(
                 f"the {name}'s weights in {source.folder} have changed since the run began; "
-                "the run goes on with the new ones"
+                "the run continues with the new ones"
             )
 
 
 def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument | None]:
-    """Whether plan.json stays as it is, and if not its new contents, unless a search has to write them."""
+    """Whether plan.json is kept, and its replacement (None if it is kept or a search will write it)."""
     folder = experiment.folder
     if replan or not folder.plan.exists():
         return False, plan_before_queueing(experiment)
@@ -138,12 +138,12 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
 
 
 @contextmanager
-def _only_launcher(folders: list[RunFolder]) -> Iterator[None]:
+def _resume_lock(folders: list[RunFolder]) -> Iterator[None]:
     with ExitStack() as stack:
         for folder in folders:
             folder.state.mkdir(exist_ok=True)
             lock = stack.enter_context((folder.state / "resume.lock").open("w"))
-            # Some cluster file systems have no locks. The job's own claim on the folder still holds there.
+            # Some cluster file systems have no locks. There, the job's claim on the folder still protects it.
             with suppress(OSError):
                 try:
                     fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -175,7 +175,7 @@ def prepare_resume(
 
 def resume(path: Path, overrides: list[str], config_dir: str | None = None) -> int:
     folders = list(runs_in(path).values())
-    with _only_launcher(folders):
+    with _resume_lock(folders):
         jobs = jobs_for(prepare_resume(folders, overrides, config_dir))
         if not jobs:
             print("Nothing to resume. To train a finished run further, give it more iterations=.")

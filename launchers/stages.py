@@ -1,4 +1,4 @@
-"""The jobs that some runs still need, in order. The points of a sweep share their profiling."""
+"""Lists the jobs that runs still need, in order. The points of a sweep share their profiling."""
 
 import json
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class Job:
 
 
 def _profile_jobs(experiments: list[Experiment]) -> list[Job]:
-    """One array for the runs that use one kind of node. It lives in the first one's folder."""
-    alike: dict[str, list[tuple[Experiment, list[Unit]]]] = {}
+    """Runs that use the same kind of node share one job array. Its files are in the first run's folder."""
+    by_node_kind: dict[str, list[tuple[Experiment, list[Unit]]]] = {}
     for experiment in experiments:
         if units := missing_units(experiment):
             config = experiment.config
@@ -34,9 +34,9 @@ def _profile_jobs(experiments: list[Experiment]) -> list[Job]:
                     config.profile.cache_dir,
                 ]
             )
-            alike.setdefault(key, []).append((experiment, units))
+            by_node_kind.setdefault(key, []).append((experiment, units))
     jobs = []
-    for members in alike.values():
+    for members in by_node_kind.values():
         owner = members[0][0]
         units = list({unit_path("", unit): unit for _, units in members for unit in units}.values())
         tasks = group_into_tasks(units)

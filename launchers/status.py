@@ -18,13 +18,13 @@ from real_hpc.run_folder import FORMAT, RunFolder, runs_in, sweep_file
 from real_hpc.supervision.attempt import describe_failure
 
 ACTIVE = ("pending", "running")
-_QUIET_ENDS = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
+_NOT_FAILURES = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
 
 
 def _launch_record(folder: RunFolder) -> dict[str, Any]:
     if folder.jobs.exists():
         return read_json(folder.jobs, newest_format=FORMAT)
-    # Rendered scripts that went to plain sbatch are found by their job names.
+    # Rendered scripts that the user submitted with sbatch are found by their job names.
     stages = [
         stage for stage in ("profile", "search", "execute") if (folder.scripts / f"{stage}.sbatch").exists()
     ]
@@ -50,7 +50,7 @@ def _in_queue(entry: dict[str, Any], queue: list[QueuedJob]) -> list[QueuedJob]:
 
 
 def _queue_for(folders: list[RunFolder]) -> list[QueuedJob]:
-    """Slurm is asked only about runs that may still be in it."""
+    """Slurm is asked only about runs that may still be in its queue."""
     open_runs = [folder for folder in folders if _launch_record(folder)["launcher"] == "slurm"]
     if not open_runs or (
         not shutil.which("squeue") and all(folder.finished.exists() for folder in open_runs)
@@ -60,7 +60,7 @@ def _queue_for(folders: list[RunFolder]) -> list[QueuedJob]:
 
 
 def _failure_from_logs(entry: dict[str, Any], stage: str, cause: str) -> dict[str, Any]:
-    """For a job that left no record. The batch script's own log has the shortest name."""
+    """For a job that wrote no failure record. The batch script's own log has the shortest name."""
     folder = RunFolder(entry["folder"]).logs
     logs = sorted(folder.glob(f"{stage}-{entry.get('id', '')}*.log"), key=lambda path: len(path.name))
     for log in logs:
@@ -85,11 +85,11 @@ def _stage_status(
         return status | {"state": "running"}
     if folder.finished.exists() or (stage != "execute" and folder.plan.exists()):
         return status | {"state": "done"}
-    home = RunFolder(entry["folder"]) if stage == "profile" else folder
-    if home.failure.exists() and (failure := read_json(home.failure))["stage"] == stage:
+    job_folder = RunFolder(entry["folder"]) if stage == "profile" else folder
+    if job_folder.failure.exists() and (failure := read_json(job_folder.failure))["stage"] == stage:
         return status | {"state": "failed", "failure": failure}
     ends = final_states(entry["id"]) if "id" in entry else set()
-    if bad := sorted(ends - _QUIET_ENDS):
+    if bad := sorted(ends - _NOT_FAILURES):
         return status | {
             "state": "failed",
             "failure": _failure_from_logs(entry, stage, f"Slurm reports {', '.join(bad)}"),
@@ -101,7 +101,7 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
     record = _launch_record(folder)
     queue = _queue_for([folder]) if queue is None else queue
     stages = {stage: _stage_status(folder, stage, record, queue) for stage in record["stages"]}
-    # A stage that left no word is judged by those around it.
+    # If a stage wrote no status, infer it from the stages before and after.
     names = list(stages)
     for index, name in enumerate(names):
         before = [stages[other]["state"] for other in names[:index]]
@@ -156,7 +156,7 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
     if failure := status["failure"]:
         print(f"  {describe_failure(failure)}\n  log: {failure['log']}")
     if status["state"] in ("failed", "cancelled", "stopped"):
-        print(f"  go on with: real-hpc resume {status['run_dir']}")
+        print(f"  continue with: real-hpc resume {status['run_dir']}")
 
 
 def print_status(path: Path, as_json: bool) -> int:
@@ -176,7 +176,7 @@ def print_status(path: Path, as_json: bool) -> int:
 
 def cancel(path: Path) -> int:
     folders = list(runs_in(path).values())
-    # One point of a sweep must leave the profiling that the other points wait for.
+    # Cancelling one point of a sweep must not cancel the profiling that the other points wait for.
     is_point = not sweep_file(path).exists() and sweep_file(path.parent).exists()
     queue, ids, launchers = _queue_for(folders), set(), {}
     for folder in folders:

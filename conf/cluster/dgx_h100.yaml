@@ -10,9 +10,9 @@ hardware:
   link_gb_per_s: 450
   network_gb_per_s: 50
   host_gb_per_s: 50
-  host_memory_gb: 1900 # what the system leaves of the 2 TB
+  host_memory_gb: 1900 # what the operating system leaves of the 2 TB
 profile:
   cpus_per_task: 8
 execute:
   cpus_per_task: 8
-  memory_gb: 0 # all of the node's
+  memory_gb: 0 # all of the node's memory

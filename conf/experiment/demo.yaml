@@ -1,5 +1,5 @@
 # @package _global_
-# PPO teaches a small model to finish review openings kindly, in a few minutes on two CPU cores.
+# PPO teaches a small model to continue reviews positively, in a few minutes on two CPU cores.
 actor:
   path: HuggingFaceTB/SmolLM2-135M
 reward:

@@ -1,5 +1,5 @@
 # @package _global_
-# The whole chain with tiny random models, offline.
+# All three stages with tiny random models, offline.
 defaults:
   - override /model@actor: tiny
   - override /model@reward: tiny

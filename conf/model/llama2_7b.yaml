@@ -1,4 +1,4 @@
-# The shape that the model's makers publish. A run reads the checkpoint's own config.json.
+# The model's published architecture. A run reads the checkpoint's own config.json.
 path: meta-llama/Llama-2-7b-hf
 config:
   model_type: llama

@@ -1,4 +1,4 @@
-# The shape that the model's makers publish. A run reads the checkpoint's own config.json.
+# The model's published architecture. A run reads the checkpoint's own config.json.
 path: Qwen/Qwen2.5-32B
 config:
   model_type: qwen2

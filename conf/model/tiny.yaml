@@ -1,4 +1,4 @@
-# Random weights and a token a byte, for offline trials.
+# Random weights and one token per byte, for offline trials.
 path: null
 config:
   model_type: llama

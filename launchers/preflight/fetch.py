@@ -49,7 +49,7 @@ def _local_folder(key: str, name: str, *, weights: bool) -> Path:
         return Path(fetch())
     except Exception as error:  # the hub client raises many unrelated types
         raise UserError(
-            f"{key}={name} is no folder here, and the hub did not give it ({type(error).__name__}). "
+            f"{key}={name} is not a local folder, and the hub download failed ({type(error).__name__}). "
             "Check the name and the connection; for a gated model, log in with `hf auth login`"
         ) from None
 
@@ -57,7 +57,7 @@ def _local_folder(key: str, name: str, *, weights: bool) -> Path:
 def _named_model(
     config: Config, graph: DataflowGraph, name: str, *, for_planning: bool
 ) -> tuple[str, ModelConfig] | None:
-    """The settings that a model takes, its own or its default's, and their key."""
+    """A model's config key and settings: its own, or else those of the model that it defaults to."""
     defaults = {"actor": [], "reference": ["actor"], "critic": ["actor"], "reward": []}[name]
     if name == "reward" and ("reward" in graph.trainers or (for_planning and not config.reward.function)):
         defaults = ["critic", "actor"]
@@ -103,7 +103,7 @@ def find_models(
 
 
 def weights_fingerprint(folder: str) -> str:
-    """From samples of each file, because a large checkpoint takes minutes to read."""
+    """Hashes only samples of each file, because a large checkpoint takes minutes to read."""
     digest = hashlib.sha256()
     for path in sorted(Path(folder).glob("*.safetensors")):
         with path.open("rb") as file:
@@ -131,7 +131,7 @@ def _check_transformer(
             )
         if shape.rotary.kind == "default":
             warn(
-                f"context_length={config.context_length} is past the {shape.max_positions} positions that "
+                f"context_length={config.context_length} exceeds the {shape.max_positions} positions that "
                 f"the {name} was made for"
             )
     if not (weights and source.folder):
@@ -142,7 +142,7 @@ def _check_transformer(
         stored = StoredWeights(Path(source.folder), dataclasses.replace(shape, tied=False))
     if needs_score and not stored.score_outputs:
         raise UserError(
-            "it has no score head, so it is no reward model; train one with algorithm=reward_model"
+            "it has no score head, so it is not a reward model; train one with algorithm=reward_model"
         )
     stored.check()
 

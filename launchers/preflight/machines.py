@@ -1,4 +1,4 @@
-"""What the login node can tell of the machines that will run a job."""
+"""What the login node can find out about the machines that will run a job."""
 
 import hashlib
 from pathlib import Path
@@ -18,7 +18,7 @@ def threads_per_rank(cluster: ClusterConfig) -> int:
 
 
 def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int | None]:
-    """A text that tells this hardware from other in the profile cache, and a device's bytes if known."""
+    """A text that identifies this hardware in the profile cache, and the bytes per device if known."""
     cluster = config.cluster
     on_cpu = cluster.device == "cpu"
     if cluster.launcher == "local":
@@ -29,20 +29,20 @@ def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int 
     cores = f"{cluster.execute.cpus_per_task or 1} cores" if on_cpu else ""
     request = ", ".join(fact for fact in ("slurm", partition, constraint, cluster.gpu_type, cores) if fact)
 
-    # The login node cannot see the devices, so Slurm's description of them stands in. It is kept for
-    # `plan` and `render`, which must work where Slurm does not answer.
-    note = Path(config.profile.cache_dir, f"nodes-{hashlib.sha256(request.encode()).hexdigest()[:20]}.txt")
+    # The login node cannot see the devices, so Slurm's description of them is used. It is cached for
+    # `plan` and `render`, which must work where Slurm is unreachable.
+    cached = Path(config.profile.cache_dir, f"nodes-{hashlib.sha256(request.encode()).hexdigest()[:20]}.txt")
     if contact_slurm:
         only = [f"--partition={partition}"] if partition else []
         listed = ask_slurm("sinfo", "--noheader", "--exact", "--format=%V %R %c %G %f", *only)
-        write_atomically(note, "; ".join(sorted(set(listed.splitlines()))))
-    nodes = note.read_text() if note.exists() else ""
+        write_atomically(cached, "; ".join(sorted(set(listed.splitlines()))))
+    nodes = cached.read_text() if cached.exists() else ""
     memory_bytes = host_memory_gb(cluster, "execute") * 2**30 // cluster.node_size if on_cpu else 0
     return f"{request}: {nodes}", memory_bytes or None
 
 
 def node_memory_bytes(cluster: ClusterConfig) -> int | None:
-    """The host memory beside a node's GPUs, if it is known. On CPU, the devices' own limit covers it."""
+    """The host memory of a GPU node, if known. On CPU, the device memory limit already covers it."""
     if cluster.device == "cpu" or any(name.startswith("mem") for name in cluster.execute.directives):
         return None
     if cluster.launcher == "local" and cluster.hardware is None:

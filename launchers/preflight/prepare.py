@@ -58,7 +58,7 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
 
 
 def _warn_of_slow_decoding(experiment: Experiment) -> None:
-    """Ranks warn too, but only in their logs. With `cluster.python`, they may have another torch."""
+    """Ranks warn too, but only in their logs. With `cluster.python`, they may use a different torch."""
     config, workload = experiment.config, experiment.workload
     for name, call in experiment.graph.calls.items():
         if call.kind == "generate" and workload.device.has_flash and not config.cluster.python:
@@ -98,7 +98,7 @@ def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
 
 
 def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
-    """A wrong name, signature or column shows on the first row, whatever the response."""
+    """A wrong name, signature or column already fails on the first row, whatever the response."""
     settings, text = experiment.config.reward, "The answer is 42."
     pool = FunctionPool(dataclasses.replace(settings, workers=1))
     try:

@@ -16,8 +16,8 @@ def _absolute(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().absolute())
 
 
-def _if_local(name: str | None) -> str | None:
-    """A file or folder becomes absolute, because jobs may start elsewhere. A hub name stays."""
+def _absolute_if_local(name: str | None) -> str | None:
+    """A file or folder becomes absolute, because jobs may start elsewhere. A hub name is unchanged."""
     local = name and (
         Path(name).expanduser().exists() or is_file_name(name) or name.startswith((".", "/", "~"))
     )
@@ -28,13 +28,11 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     """Make the config mean the same from any folder and on any node."""
     check_values(config)
     for model in (config.actor, config.reference, config.critic, config.reward):
-        model.path = _if_local(model.path)
+        model.path = _absolute_if_local(model.path)
     data, cluster, reward = config.data, config.cluster, config.reward
-    data.path, data.eval_path, data.chat_template = (
-        _if_local(data.path),
-        _if_local(data.eval_path),
-        _absolute(data.chat_template),
-    )
+    data.path = _absolute_if_local(data.path)
+    data.eval_path = _absolute_if_local(data.eval_path)
+    data.chat_template = _absolute(data.chat_template)
     config.plan.file, cluster.template_dir = _absolute(config.plan.file), _absolute(cluster.template_dir)
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
     config.algorithm.file = config.algorithm.file and absolute_reference(config.algorithm.file)
@@ -92,7 +90,7 @@ def resolve_lengths(config: Config, graph: DataflowGraph) -> None:
     context, generation = config.context_length, config.generation
     prompt, new = config.max_prompt_length, generation.max_new_tokens
     if graph.generates:
-        # Each takes half the context, or what the other leaves of it.
+        # An unset length defaults to half the context, or to what the other length leaves if that is less.
         new = generation.max_new_tokens = new or min(context - context // 2, context - (prompt or 0))
         prompt = config.max_prompt_length = prompt or min(context // 2, context - new)
     else:

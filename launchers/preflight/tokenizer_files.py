@@ -13,7 +13,7 @@ from real_hpc.files import read_json
 from real_hpc.graph import DataflowGraph
 from real_hpc.run_folder import RunFolder
 
-# Settings of generation_config.json that change which tokens come out, with their neutral values.
+# Settings of generation_config.json that change which tokens are sampled, with their neutral values.
 _REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
 _UNSUPPORTED_SAMPLING: dict[str, Any] = {
     **dict.fromkeys(("repetition_penalty", "typical_p", "num_beams"), 1),
@@ -28,7 +28,7 @@ _UNSUPPORTED_SAMPLING: dict[str, Any] = {
 def store_tokenizers(
     config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
 ) -> tuple[Any, list[int]]:
-    """Save the tokenizers in the run folder. Returns the data's, and the tokens that end a response."""
+    """Save the tokenizers in the run folder. Returns the one that tokenizes the data, and the stop tokens."""
     main = sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
     tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
     if config.data.chat_template:
@@ -42,7 +42,7 @@ def store_tokenizers(
         if name != "reward" and not same:
             raise UserError(
                 f"{name}.path has another tokenizer than the actor, and must read the actor's tokens; "
-                "use a model of its family"
+                "use a model of the actor's family"
             )
         if name == "reward" and (
             source.unsharded or not same or other.chat_template not in (None, tokenizer.chat_template)
@@ -52,7 +52,7 @@ def store_tokenizers(
             if source.unsharded:
                 limit = min(source.unsharded.max_tokens, other.model_max_length)
                 source.unsharded = dataclasses.replace(source.unsharded, max_tokens=limit)
-    # Models of one family pad their vocabularies differently. A padding id reads as a zero embedding.
+    # Models of one family pad their vocabularies differently. A padding id gets a zero embedding.
     needed = min(len(tokenizer), main.config["vocab_size"])
     for name, source in sources.items():
         if source.reads_actor_tokens and source.config["vocab_size"] < needed:
@@ -70,15 +70,15 @@ def _stop_tokens(
         settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
         shutil.copyfile(path, folder.tokenizer() / path.name)
     if graph.generates:
-        odd = [
+        unsupported = [
             f"{key}={settings[key]}"
-            for key, plain in _UNSUPPORTED_SAMPLING.items()
-            if settings.get(key) not in (None, plain)
+            for key, neutral in _UNSUPPORTED_SAMPLING.items()
+            if settings.get(key) not in (None, neutral)
         ]
-        if odd and not config.generation.plain_sampling:
+        if unsupported and not config.generation.plain_sampling:
             raise UserError(
-                f"the actor's generation config sets {', '.join(odd)}, which training cannot follow; "
-                "set generation.plain_sampling=true to sample without"
+                f"the actor's generation config sets {', '.join(unsupported)}, which is unsupported; "
+                "set generation.plain_sampling=true to ignore these settings"
             )
         replaced = [
             f"{key}={settings[key]}"

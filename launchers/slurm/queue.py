@@ -1,4 +1,4 @@
-"""Asks Slurm about jobs. The queue comes first: accounting lags it, and some sites have none."""
+"""Asks Slurm about jobs. The queue is asked first: accounting lags behind it, and some sites have none."""
 
 import logging
 import subprocess

@@ -19,7 +19,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 def _for_shell(value: Any) -> Markup:
-    """One shell word on one line, so that it is harmless in a comment too.
+    """Quote a value as one shell word on one line, so that it is harmless in a comment too.
 
     Jinja marks what it has already rendered, such as `super()`, as Markup, which passes unchanged.
     """
@@ -44,7 +44,7 @@ def render(template: str, template_dir: str | None, **values: Any) -> str:
     if template_dir:
         known = [name for name in ours.list_templates() if name.endswith(".j2")]
         if not any(Path(template_dir, name).is_file() for name in known):
-            raise UserError(f"cluster.template_dir={template_dir} holds none of {', '.join(known)}")
+            raise UserError(f"cluster.template_dir={template_dir} contains none of {', '.join(known)}")
         loaders.insert(0, jinja2.FileSystemLoader(template_dir, encoding="utf-8-sig"))
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
@@ -79,7 +79,7 @@ def stage_setting(cluster: ClusterConfig, stage: str, name: str) -> Any:
 
 
 def host_memory_gb(cluster: ClusterConfig, stage: str) -> int:
-    """A site's default, often 1 GB a core, is too little to import torch and load a model."""
+    """A site's default, often 1 GB per core, is too little to import torch and load a model."""
     if (own := getattr(cluster, stage).memory_gb) is not None:
         return own
     if stage == "search":
@@ -89,7 +89,7 @@ def host_memory_gb(cluster: ClusterConfig, stage: str) -> int:
 
 
 def job_name(folder: RunFolder, stage: str) -> str:
-    """Job ids come round again, so a name ties a job to its folder."""
+    """Slurm reuses job ids, so a name ties a job to its folder."""
     return f"real-hpc-{stage}-{hashlib.sha256(str(folder.path.resolve()).encode()).hexdigest()[:8]}"
 
 
@@ -113,10 +113,8 @@ def _resources(config: Config, stage: str, nodes: int) -> dict[str, Any]:
         "time": own.time_minutes or default_minutes[stage],
     }
     # Ranks pick their GPU by local rank, so each must see all of its node's. That rules out --gpus-per-task.
-    style, kind = (
-        stage_setting(cluster, stage, "gpu_request"),
-        f"{cluster.gpu_type}:" if cluster.gpu_type else "",
-    )
+    style = stage_setting(cluster, stage, "gpu_request")
+    kind = f"{cluster.gpu_type}:" if cluster.gpu_type else ""
     requests = {
         "gres": f"gpu:{kind}{ranks}",
         "gpus-per-node": f"{kind}{ranks}",
@@ -130,8 +128,9 @@ def _resources(config: Config, stage: str, nodes: int) -> dict[str, Any]:
 def render_stage(
     config: Config, folder: RunFolder, work_dir: str, stage: str, nodes: int, tasks: int = 1, **extra: Any
 ) -> str:
-    """`stage` may also be `doctor`, which asks for the execution's resources for a short time."""
-    cluster, like = config.cluster, "execute" if stage == "doctor" else stage
+    """`stage` may also be `doctor`, which requests the execute stage's resources for a short time."""
+    cluster = config.cluster
+    like = "execute" if stage == "doctor" else stage
     if _CONTROL.search(str(folder.path)) or "\\" in str(folder.path):
         raise UserError(
             "Slurm cannot write logs to a path with a line break or a backslash; choose another run_dir"

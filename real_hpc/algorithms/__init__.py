@@ -1,4 +1,4 @@
-"""A file an algorithm: its graph and its maths, with no word of ranks."""
+"""One file per algorithm, with its graph and its maths. Algorithms know nothing about ranks."""
 
 from real_hpc.config import Config
 from real_hpc.errors import UserError

@@ -23,7 +23,7 @@ def generate_call(responses: int) -> ModelFunctionCallDef:
 
 
 def infer_call(name: str, model_name: str, reads: str, writes: str, responses: int) -> ModelFunctionCallDef:
-    """A call that stores a model's output for the responses under the key `reads`."""
+    """A call that runs a model on the responses in `batch[reads]`, and stores its output as `writes`."""
 
     def infer(model: Model, batch: Batch, context: Context) -> Batch:
         return {writes: model.infer(batch["prompt"], batch[reads])}
@@ -46,7 +46,7 @@ def train_call(
 
 
 def keys_of(calls: list[ModelFunctionCallDef]) -> list[str]:
-    """The prompt and all that the calls produce."""
+    """The batch keys of the prompt and of everything that the calls produce."""
     return ["prompt", *(key for call in calls for key in call.outputs)]
 
 
@@ -67,13 +67,13 @@ def clipped_reward(reward: Tensor, settings: AlgorithmConfig) -> Tensor:
 
 
 def centred(reward: Tensor) -> Tensor:
-    """Rewards less their group's mean. Taking one member off first makes equal rewards give exactly 0."""
+    """Rewards minus their group's mean. Subtracting one member first makes equal rewards give exactly 0."""
     shifted = reward - reward[:, :1]
     return shifted - shifted.mean(1, keepdim=True)
 
 
 def penalised_reward(batch: Batch, context: Context) -> Tensor:
-    """The clipped score [prompts, responses], less the KL penalty of the whole response."""
+    """The clipped score [prompts, responses], minus the KL penalty of the whole response."""
     settings = context.config.algorithm
     reward = clipped_reward(batch["reward"], settings)
     return (
@@ -84,7 +84,7 @@ def penalised_reward(batch: Batch, context: Context) -> Tensor:
 
 
 def log_ratio_to_reference(batch: Batch, context: Context) -> Tensor:
-    """The sampled estimate of the KL divergence a token. Logs its mean sum over a response."""
+    """The sampled estimate of the KL divergence per token. Logs the mean KL per response."""
     log_ratio = batch["old_logprobs"] - batch["reference_logprobs"]
     context.log(kl=context.mean(log_ratio.sum(2)))
     return log_ratio
@@ -93,7 +93,7 @@ def log_ratio_to_reference(batch: Batch, context: Context) -> Tensor:
 def train_policy(
     model: Model, batch: Batch, context: Context, advantages: Tensor, kl_in_loss: float = 0.0
 ) -> None:
-    """The clipped policy-gradient update. `advantages` are for each token, or [prompts, responses, 1]."""
+    """The clipped policy-gradient update. `advantages` are per token, or [prompts, responses, 1]."""
     settings = context.config.algorithm
     mask = batch["response"] >= 0
     weights = mask.float()

@@ -21,7 +21,7 @@ def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, gae_la
     """GAE along the last dimension. Rewards and values are 0 past a response's end."""
     following = torch.nn.functional.pad(values[..., 1:], (0, 1))
     advantages = rewards + gamma * following - values
-    # The discounted sum by doubling: a dozen steps for thousands of tokens.
+    # Compute the discounted sum by recursive doubling: a dozen steps for thousands of tokens.
     reach, discount = 1, gamma * gae_lambda
     while reach < advantages.shape[-1]:
         advantages[..., :-reach] += discount * advantages[..., reach:]
@@ -30,7 +30,7 @@ def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, gae_la
 
 
 def advantages_of(batch: Batch, context: Context) -> Tensor:
-    """Both train calls work these out, each with its own copy of the KL controller, so neither waits."""
+    """Both train calls compute these, each with its own copy of the KL controller, so neither waits."""
     settings = context.config.algorithm
     kl_coef = context.state.get("kl_coef", settings.kl_coef)
     log_ratio = log_ratio_to_reference(batch, context)

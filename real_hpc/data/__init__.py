@@ -1,1 +1,1 @@
-"""From users' files to packed batches."""
+"""Turns users' files into packed batches."""

@@ -1,4 +1,4 @@
-"""From a row in TRL's, verl's or OpenRLHF's shape to a prompt and its given responses."""
+"""Turns a row in TRL's, verl's or OpenRLHF's format into a prompt and its given responses."""
 
 import functools
 import os
@@ -21,7 +21,7 @@ class BadRow(Exception):
 class Example(NamedTuple):
     prompt: Text
     responses: list[Text]
-    """None, a completion, or the chosen and the rejected one. Each continues the prompt."""
+    """Empty, one completion, or the chosen and the rejected response. Each continues the prompt."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -73,7 +73,7 @@ class ExampleReader:
         )
 
     def as_given(self, row: Any, example: Example) -> Text:
-        """The prompt before `data.chat` made a message of it."""
+        """The prompt before `data.chat` wrapped it in a message."""
         wrapped = self._settings.chat and self._kind == "prompt"
         return self._example(self._cells(row)).prompt if wrapped else example.prompt
 
@@ -133,11 +133,11 @@ class ExampleReader:
         repeats_prompt = isinstance(pair[0], list) and pair[0][0]["role"] != "assistant"
         if prompt is not None and not repeats_prompt:
             return Example(prompt, pair)
-        shared = _shared_start(*pair)
+        shared = _shared_prompt_length(*pair)
         return Example(pair[0][:shared], [text[shared:] for text in pair])
 
 
-def _shared_start(chosen: Text, rejected: Text) -> int:
+def _shared_prompt_length(chosen: Text, rejected: Text) -> int:
     if isinstance(chosen, list):
         last = min(len(chosen), len(rejected)) - 1
         return next((index for index in range(last) if chosen[index] != rejected[index]), last)

@@ -15,7 +15,7 @@ from real_hpc.shapes import ModelShape
 
 
 def balance(sizes: list[int], count: int) -> list[list[int]]:
-    """Share rows between at most `count` bins so that their sizes are close. There is always one bin.
+    """Split rows into at most `count` bins of similar total size. There is always at least one bin.
 
     No bin gets more than its share of rows, which is what the memory estimate assumes.
     """
@@ -37,9 +37,9 @@ class Packed:
     positions: Tensor
     segments: list[Segment]
     reads: Tensor
-    """The packed rows at which the head is read."""
+    """The indices of the packed tokens at which the model's head is evaluated."""
     targets: Tensor
-    """The token that follows each read row."""
+    """The token that follows each of `reads`."""
     slots: Tensor
     """Where each read goes in the flattened output."""
     output_shape: tuple[int, ...]
@@ -50,7 +50,7 @@ class Packed:
 
 
 def packed_lengths(prompt: Tensor, response: Tensor, shape: ModelShape) -> list[int]:
-    """The tokens that `pack` makes of each prompt and its responses."""
+    """How many tokens `pack` produces for each prompt and its responses."""
     lengths = (response >= 0).sum(2)
     own = lengths if shape.head == "score" else (lengths - 1).clamp(min=0)
     return ((prompt >= 0).sum(1) + own.sum(1)).tolist()

@@ -37,7 +37,7 @@ class Summary:
     dropped: int = key("dropped", 0)
     prompt_tokens: int = key("prompt_tokens", 0)
     response_tokens: float = key("response_tokens", 0.0)
-    """Summed over rows, with a pair's mean."""
+    """Summed over rows. A pair counts as the mean of its two lengths."""
     max_prompt: int = key("max_prompt", 0)
     max_response: int = key("max_response", 0)
     columns: list[str] = key("columns", list)

@@ -1,4 +1,4 @@
-"""The tokenized rows, mapped from disk so that no rank holds them, and the order they are taken in."""
+"""The tokenized rows, memory-mapped so that no rank loads them all, and the order in which they are read."""
 
 import functools
 import json
@@ -26,15 +26,15 @@ class Row(NamedTuple):
     number: int
     """Its line or row in the user's file."""
     prompt: Any
-    """As the model is given it: a text or messages."""
+    """The prompt as the model receives it: a text or messages."""
     given: Any
-    """As it is in the data."""
+    """The prompt as it appears in the data."""
     cells: dict[str, Any]
 
 
 @functools.lru_cache(maxsize=2)
 def _epoch_order(rows: int, seed: int, epoch: int) -> np.ndarray:
-    # numpy promises RandomState's streams for good, so a resumed run sees the same order after an upgrade.
+    # numpy never changes RandomState's streams, so a resumed run sees the same order after an upgrade.
     return np.random.RandomState([seed, epoch]).permutation(rows)
 
 

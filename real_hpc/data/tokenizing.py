@@ -1,4 +1,4 @@
-"""Tokenizers, and examples to token ids."""
+"""Loads tokenizers, and turns examples into token ids."""
 
 import os
 from pathlib import Path
@@ -31,16 +31,14 @@ def load_tokenizer(folder: Path | str) -> Any:
 
 
 def byte_tokenizer() -> Any:
-    """A token a byte and an end token, for models with random weights."""
+    """One token per byte, plus an end token, for models with random weights."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=_BYTE_TEMPLATE
     )
@@ -63,7 +61,7 @@ def render(tokenizer: Any, text: Text, *, to_be_continued: bool) -> str:
             continue_final_message=to_be_continued and begun,
         )
     except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise BadRow(f"the chat template refuses the row: {error}") from None
+        raise BadRow(f"the chat template rejects the row: {error}") from None
 
 
 def render_example(tokenizer: Any, example: Example) -> list[tuple[str, bool]]:
@@ -75,7 +73,7 @@ def render_example(tokenizer: Any, example: Example) -> list[tuple[str, bool]]:
     try:
         "".join(texts).encode()
     except UnicodeEncodeError:
-        raise BadRow("the text holds half of a surrogate pair, which is no character") from None
+        raise BadRow("the text contains half of a surrogate pair, which is not valid Unicode") from None
     # A template writes its own special tokens, and some people write the first one by hand.
     plain, start = isinstance(example.prompt, str), tokenizer.bos_token
     return [(text, plain and not (start and text.startswith(start))) for text in texts]
@@ -97,11 +95,11 @@ def encode(tokenizer: Any, texts: list[tuple[str, bool]]) -> list[list[int]]:
 
 
 def split_ids(tokenizer: Any, example: Example, ids: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-    """Cut whole sequences where the prompt ends. A token that spans the seam goes to the response."""
+    """Split whole sequences where the prompt ends. A token that spans the boundary goes to the response."""
     prompt, *wholes = ids
     end = tokenizer.eos_token_id
     if not wholes:
-        # A tokenizer that closes every text must not close a prompt.
+        # Some tokenizers append the end token to every text, but a prompt must not end with it.
         closed = (
             isinstance(example.prompt, str)
             and prompt[-1:] == [end]

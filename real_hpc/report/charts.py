@@ -16,10 +16,10 @@ from real_hpc.plans.document import GraphOutline, RankMemory
 from real_hpc.report.timeline import Bar
 
 WIDTH_INCHES = 10
-MOST_POINTS = 400
+MAX_POINTS = 400
 _CALL_COLOURS = ("#8ecae6", "#ffd166", "#95d5b2", "#f4a6c0", "#f9a875", "#c3b1e1", "#d9ed92", "#bcb8b1")
-_REST = "offload or release"
-_OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", _REST: "#6a4c93"}
+_OFFLOAD = "offload or release"
+_OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", _OFFLOAD: "#6a4c93"}
 _KIND_NAMES = {"reallocate": "reallocation", "data": "data transfer"}
 _IDLE, _INK = "#f0f0f0", "#1d6996"
 
@@ -74,7 +74,7 @@ def graph_chart(graph: GraphOutline, colours: dict[str, str]) -> str:
 
     for target, parents in graph.parents.items():
         for source in parents:
-            bend = 0.12 * (places[target][0] - places[source][0] > 1)
+            bend = 0.12 if places[target][0] - places[source][0] > 1 else 0.0
             arrow(source, target, color="#666", connectionstyle=f"arc3,rad={bend}")
     for source, target in graph.version_edges:
         if source != target:
@@ -98,10 +98,10 @@ def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[
     for axes, (title, bars) in zip(
         figure.subplots(len(timelines), sharex=True, squeeze=False)[:, 0], timelines.items()
     ):
-        # Calls are drawn last: a transfer's bar includes the time that it waited for one.
+        # Calls are drawn last: a transfer's bar includes the time that it waited for a call.
         for step, ranks, start, end in sorted(bars, key=lambda bar: bar.step.kind == "call"):
             is_call = step.kind == "call"
-            colour = colours[step.call] if is_call else _OTHER_COLOURS[_KIND_NAMES.get(step.kind, _REST)]
+            colour = colours[step.call] if is_call else _OTHER_COLOURS[_KIND_NAMES.get(step.kind, _OFFLOAD)]
             axes.barh(
                 ranks.start - 0.5,
                 end - start,
@@ -110,7 +110,7 @@ def timeline_chart(timelines: dict[str, list[Bar]], devices: int, colours: dict[
                 align="edge",
                 color=colour,
                 ec="white",
-                lw=0.5 * is_call,
+                lw=0.5 if is_call else 0.0,
             )
             if is_call and (end - start) / longest > 0.0075 * len(step.call) and len(ranks) / devices > 0.1:
                 axes.text((start + end) / 2, (ranks[0] + ranks[-1]) / 2, step.call, ha="center", va="center")
@@ -145,10 +145,10 @@ def memory_chart(parts: list[RankMemory], limit_bytes: int | None, measured_byte
     return as_svg(figure)
 
 
-def _thinned(points: list[tuple[float, float]]) -> np.ndarray:
-    """Means of neighbours, so that a long run stays a small picture."""
+def _downsampled(points: list[tuple[float, float]]) -> np.ndarray:
+    """Averages neighbouring points, so that a long run's chart stays small."""
     return np.array(
-        [part.mean(0) for part in np.array_split(np.array(points), min(len(points), MOST_POINTS))]
+        [part.mean(0) for part in np.array_split(np.array(points), min(len(points), MAX_POINTS))]
     ).T
 
 
@@ -164,7 +164,7 @@ def curves_chart(metrics: list[dict[str, Any]]) -> str:
         for key, colour in ((name, _INK), (f"eval_{name}", "#e76f51")):
             if points := [(line["iteration"], line[key]) for line in metrics if line.get(key) is not None]:
                 axes.plot(
-                    *_thinned(points),
+                    *_downsampled(points),
                     color=colour,
                     marker="." if len(points) < 30 else None,
                     label="held out" if key != name else "training",

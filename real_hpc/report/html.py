@@ -41,7 +41,7 @@ def _shown(text: Any) -> str:
 
 
 def _samples(folder: RunFolder) -> list[dict[str, Any]]:
-    """The first few of the first and of the last iteration."""
+    """The first few samples of the first and the last iteration."""
     iterations: deque[list[dict[str, Any]]] = deque()
     for sample in read_lines(folder.samples):
         if not iterations or iterations[-1][0]["iteration"] != sample["iteration"]:
@@ -130,7 +130,7 @@ def write_reports(path: Path) -> Path:
 
 
 def write_reports_after_job(folder: RunFolder) -> None:
-    """The model is already safe, so a fault in a picture must not fail the job."""
+    """The model is already saved, so an error in a chart must not fail the job."""
     try:
         _write_run_report(folder)
         if sweep_file(folder.path.parent).exists():

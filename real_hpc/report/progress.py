@@ -10,8 +10,8 @@ from real_hpc.plans.document import Estimate
 from real_hpc.run_folder import RunFolder, runs_in
 from real_hpc.stored import from_json
 
-STATIC_MEMORY_SIGN = 0.6
-"""The ReaL paper's sign that more devices have stopped paying: static memory use under this."""
+LOW_STATIC_MEMORY = 0.6
+"""In the ReaL paper, more devices bring diminishing returns once static memory use is below this."""
 
 
 def _recent_metrics(folder: RunFolder) -> list[dict[str, Any]]:
@@ -50,7 +50,7 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     estimate, recent = read_estimate(folder), _recent_metrics(folder)
     row: dict[str, Any] = {"point": label, "devices": folder.read_config().cluster.world_size, "basis": None}
     if recent:
-        # The first iteration also warms up.
+        # The first iteration includes warm-up time.
         steady = [line for line in recent if line["iteration"] > 1] or recent
         row |= {name: statistics.mean(line.get(name, 0) for line in steady) for name in ("seconds", "tokens")}
         row |= {"basis": "measured", "reward": recent[-1].get("reward"), "loss": recent[-1].get("loss")}
@@ -74,25 +74,24 @@ def sweep_rows(root: Path) -> list[dict[str, Any]]:
 
 
 def scaling_advice(rows: list[dict[str, Any]]) -> str | None:
-    """For a sweep over the cluster's size alone: where more devices stop paying."""
+    """For a sweep over the cluster's size alone: where more devices stop paying off."""
     timed = sorted((row for row in rows if "seconds" in row), key=lambda row: row["devices"])
     if len(timed) < 2 or len({row["devices"] for row in timed}) < len(timed):
         return None
-    advice = "Throughput grows nearly in step with the devices over the whole sweep."
+    advice = "Throughput grows almost linearly with the devices over the whole sweep."
     for smaller, larger in zip(timed, timed[1:]):
-        gain, cost = (
-            larger["tokens_per_second"] / smaller["tokens_per_second"],
-            larger["devices"] / smaller["devices"],
-        )
+        gain = larger["tokens_per_second"] / smaller["tokens_per_second"]
+        cost = larger["devices"] / smaller["devices"]
         if gain - 1 < 0.7 * (cost - 1):
             advice = (
-                f"More nodes stop paying after {smaller['point']}: "
+                f"More nodes stop paying off after {smaller['point']}: "
                 f"{cost:.3g}x the devices give {gain:.2f}x the throughput."
             )
             break
-    roomy = next((row for row in timed if row.get("static_memory", 1) < STATIC_MEMORY_SIGN), None)
+    underused = next((row for row in timed if row.get("static_memory", 1) < LOW_STATIC_MEMORY), None)
     return advice + (
-        f" Static memory is under {STATIC_MEMORY_SIGN:.0%}, the paper's sign of that, from {roomy['point']}."
-        if roomy
+        f" From {underused['point']} on, static memory is under {LOW_STATIC_MEMORY:.0%}, "
+        "the ReaL paper's sign of diminishing returns."
+        if underused
         else ""
     )

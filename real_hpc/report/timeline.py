@@ -21,7 +21,7 @@ class Bar(NamedTuple):
 
 
 def _meshes(step: TimedStep, plan: Plan) -> list[range]:
-    """The step's own ranks come first. If it does not name them, they are the plan's."""
+    """The step's own ranks come first. If the step records no meshes, they come from the plan."""
     if step.meshes is None:
         return [layout.ranks for layout in step.layouts(plan)]
     return [range(first, first + size) for first, size in step.meshes]

@@ -1,4 +1,4 @@
-"""Any Transformers sequence classifier as a reward. Each rank runs it whole."""
+"""Any Transformers sequence classifier as a reward. Each rank runs the whole model, unsharded."""
 
 from typing import Any
 

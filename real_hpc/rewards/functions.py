@@ -105,7 +105,7 @@ class FunctionPool:
     def _after_failure(self, worker: _Worker, function: int, place: str, cause: str) -> float:
         message = f"the reward {self._references[function]} failed on {place}: {cause}"
         if self._settings.error_score is None:
-            raise UserError(f"{message}. Fix it, or set reward.error_score to go on with that score")
+            raise UserError(f"{message}. Fix it, or set reward.error_score to continue with that score")
         warn(message)
         worker.stop()
         self._workers[self._workers.index(worker)] = _Worker(self._references)

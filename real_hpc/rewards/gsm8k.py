@@ -1,4 +1,4 @@
-"""Rewards for GSM8K, whose answers end with `#### N`. They take TRL's signature."""
+"""Rewards for GSM8K, whose answers end with `#### N`. They use TRL's signature."""
 
 import re
 from decimal import Decimal
@@ -25,7 +25,7 @@ def final_number(text: str) -> Decimal | None:
 def gsm8k(
     completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None
 ) -> list[float]:
-    """1 for the right number. The truth is in the `answer` column, or in verl's `reward_model`."""
+    """1 for the right number. The ground truth is in the `answer` column, or in verl's `reward_model`."""
     truths = [
         final_number(str(truth))
         for truth in answer or [model["ground_truth"] for model in reward_model or []]

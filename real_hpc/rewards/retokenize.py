@@ -1,4 +1,4 @@
-"""Gives a reward model the prompt and the response in its own tokens."""
+"""Tokenizes a prompt and its response for a reward model. Truncation keeps the response."""
 
 from typing import Any
 
@@ -6,17 +6,15 @@ from real_hpc.data.tokenizing import encode, render
 
 
 def retokenize(tokenizer: Any, prompt: Any, text: str, *, close: bool, max_tokens: int) -> list[int]:
-    """`close` ends a plain text with the end token. Too long a text loses its start, not the response."""
+    """`close` ends a plain text with the end token. A long text is truncated from the left."""
     if isinstance(prompt, list) and tokenizer.chat_template:
         chat = render(tokenizer, [*prompt, {"role": "assistant", "content": text}], to_be_continued=False)
         return encode(tokenizer, [(chat, False)])[0][-max_tokens:]
     if isinstance(prompt, list):
         prompt = "".join(f"{message.get('content', '')}\n" for message in prompt)
     tokenizer.truncation_side = "left"
-    ids, end = (
-        tokenizer(prompt + text, truncation=True, max_length=max_tokens)["input_ids"],
-        tokenizer.eos_token_id,
-    )
+    ids = tokenizer(prompt + text, truncation=True, max_length=max_tokens)["input_ids"]
+    end = tokenizer.eos_token_id
     if end is not None and (close or not ids) and ids[-1:] != [end]:
         ids = [*ids, end][-max_tokens:]
     return ids

@@ -1,4 +1,4 @@
-"""Calls a reward function in TRL's or in verl's way, and checks what it returns."""
+"""Calls a reward function with TRL's or verl's signature, and checks what it returns."""
 
 import asyncio
 import inspect
@@ -30,12 +30,12 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def _call(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
-    """Pass by keyword what the function takes. Column names match in any letter case."""
+    """Pass the keyword arguments that the function accepts. Column names match in any letter case."""
     parameters = inspect.signature(function).parameters.values()
     offered = {name.strip().lower().replace(" ", "_"): value for name, value in offered.items()} | offered
     named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
-        raise UserError(f"it takes {missing[0]!r}, which is none of {', '.join(offered)}")
+        raise UserError(f"it takes {missing[0]!r}, which is not one of {', '.join(offered)}")
     if not any(p.kind == p.VAR_KEYWORD for p in parameters):
         offered = {p.name: offered[p.name] for p in named if p.name in offered}
     result = function(**offered)

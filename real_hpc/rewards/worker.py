@@ -1,4 +1,7 @@
-"""A process that scores groups, a JSON line each way. Functions run on its main thread, so alarms work."""
+"""A process that scores groups of responses. Each request and each reply is one JSON line.
+
+Reward functions run on its main thread, so they can use `signal.alarm`.
+"""
 
 import json
 import os
@@ -12,7 +15,7 @@ from real_hpc.user_code import describe_exception
 
 def main() -> None:
     die_with_parent()
-    # What the user's code prints or reads must stay out of the exchange.
+    # What the user's code prints or reads must not mix with the requests and replies.
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

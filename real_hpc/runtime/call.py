@@ -64,9 +64,9 @@ class RunningCall:
         # Only a sharded model generates, trains, or infers without a scorer.
         self._sharded = cast(ShardedModel, hosted)
         self._groups = hosted.groups[plan.layout]
-        self._own = plan.layout.rows(self._groups.place.dp, len(current.positions))
+        self._own_rows = plan.layout.rows(self._groups.place.dp, len(current.positions))
         self._generations = 0
-        # An evaluation must leave no trace in what training carries on.
+        # An evaluation must not change the state that training keeps between iterations.
         state = state if current.split == "train" else copy.deepcopy(state)
         self.context = CallContext(experiment.config, current.iteration, state, self._groups)
 
@@ -108,7 +108,7 @@ class RunningCall:
         purpose = f"{seed}/{current.iteration}/{current.split}/{name}/{self._generations}"
         self._generations += 1
         keys = sequence_keys(
-            purpose, current.positions[self._own.start : self._own.stop], self._call.responses
+            purpose, current.positions[self._own_rows.start : self._own_rows.stop], self._call.responses
         )
         stage = self._sharded.pipelines[self._plan.layout].stage
         generator = PagedGenerator(
@@ -121,7 +121,7 @@ class RunningCall:
         if self._scorer is None:
             count = self._plan.micro_batches
             if self._call.kind == "generate":
-                # Its plan sizes a cache, and has room for passes no larger than a prefill's.
+                # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
                 tokens = int((prompt >= 0).sum() + (response >= 0).sum())
                 count = max(count, -(-tokens // self._experiment.workload.paging.prefill_tokens))
             return self._sharded.pipelines[self._plan.layout].infer(prompt, response, count)
@@ -146,7 +146,7 @@ class RunningCall:
         results = []
         for number in range(minibatches):
             # Row i of the batch is in minibatch i % minibatches, whichever rank holds it.
-            rows = [index for index, row in enumerate(self._own) if row % minibatches == number]
+            rows = [index for index, row in enumerate(self._own_rows) if row % minibatches == number]
             chosen = batch.select(rows)
             done = (self._round.iteration - 1) * minibatches + number
             lr = peak * lr_ratio(settings, done, self._experiment.iterations * minibatches)

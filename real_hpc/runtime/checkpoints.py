@@ -1,7 +1,8 @@
 """Checkpoints: each rank writes its own part, and any layout can read them.
 
-A checkpoint is written under a hidden name and renamed when its manifest is there, so it is whole
-or absent. A tensor's key is `kind:parameter:first element`, counted in the saving rank's slice.
+A checkpoint is written under a hidden name and renamed once its manifest is written, so it is either
+complete or absent. A tensor's key is `kind:parameter:first element`, where the element is an offset into
+the saving rank's slice.
 """
 
 import functools
@@ -51,7 +52,7 @@ def _checksum(path: Path) -> int:
 def save_part(
     draft: Path, model: str, optimizer: ShardedAdam, groups: Groups, device: torch.device
 ) -> dict[str, Any]:
-    """Write this rank's share. Returns the model's entry for the manifest once all its ranks have."""
+    """Write this rank's shard. Returns the model's manifest entry once all its ranks have written theirs."""
     draft.mkdir(parents=True, exist_ok=True)
     index = dist.get_rank() - groups.layout.first_rank
     path = draft / _part_name(model, index)
@@ -75,16 +76,16 @@ def save_part(
     return {"layout": layout, "stage_layers": stages, "adam_steps": optimizer.steps, "files": files}
 
 
-def _seal(manifest: dict[str, Any]) -> int:
+def _manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(
         json.dumps({key: value for key, value in manifest.items() if key != "crc32"}, sort_keys=True).encode()
     )
 
 
 def commit(folder: RunFolder, draft: Path, manifest: dict[str, Any], keep: int) -> Path:
-    # Through JSON and back, so that the checksum is of what a reader will see.
+    # Round-trip through JSON, so that the checksum covers exactly what a reader will see.
     manifest = json.loads(json.dumps({"format": FORMAT, **manifest}))
-    write_json(draft / MANIFEST, manifest | {"crc32": _seal(manifest)})
+    write_json(draft / MANIFEST, manifest | {"crc32": _manifest_checksum(manifest)})
     flush_to_disk(draft)
     path = draft.rename(folder.checkpoints / f"iteration-{manifest['iteration']:08}")
     flush_to_disk(folder.checkpoints)
@@ -109,7 +110,7 @@ class Checkpoint:
         stage_of_layer = [stage for stage, layers in enumerate(entry["stage_layers"]) for _ in range(layers)]
 
         def saved_elements(parameter: Parameter, tp: int, wanted: range) -> Tensor:
-            """Some elements of one rank's flattened slice, which its replicas have shared out."""
+            """Elements of one tp rank's flattened slice, which is split across the replicas' files."""
             words = parameter.name.split(".")
             stage = 0 if words[0] in ("embedding", "positions") else layout.pp - 1
             stage = stage_of_layer[int(words[1])] if words[0] == "layers" else stage
@@ -147,19 +148,19 @@ def _find_damage(path: Path, rank: int, world_size: int) -> str | None:
         manifest = read_json(path / MANIFEST)
     except UserError as error:
         return str(error)
-    if manifest.get("crc32") != _seal(manifest):
+    if manifest.get("crc32") != _manifest_checksum(manifest):
         return f"{path / MANIFEST} does not match its checksum"
     check_format(path / MANIFEST, manifest.get("format"), FORMAT)
     files = [item for model in manifest["models"].values() for item in model["files"].items()]
     for name, facts in files[rank::world_size]:
         part = path / name
         if not part.is_file() or part.stat().st_size != facts["bytes"] or _checksum(part) != facts["crc32"]:
-            return f"{part} is missing, cut short or changed"
+            return f"{part} is missing, truncated or changed"
     return None
 
 
 def newest_sound_checkpoint(folder: RunFolder, device: torch.device) -> Checkpoint | None:
-    """All ranks call this together. Damaged checkpoints are set aside, not deleted."""
+    """All ranks call this together. Damaged checkpoints are renamed, not deleted."""
     rank, world_size = dist.get_rank(), dist.get_world_size()
     paths, damaged, found = folder.saved_checkpoints(), [], None
     while paths and found is None:
@@ -178,7 +179,7 @@ def newest_sound_checkpoint(folder: RunFolder, device: torch.device) -> Checkpoi
             aside = path.rename(path.with_name(f"damaged-{path.name}-{int(time.time())}"))
             warn(
                 f"checkpoint {path.name} is damaged and was moved to {aside.name}; "
-                f"going on from {found.path.name if found else 'the start'}"
+                f"continuing from {found.path.name if found else 'the start'}"
             )
         for draft in folder.checkpoints.glob(".*"):
             shutil.rmtree(draft, ignore_errors=True)

@@ -15,7 +15,7 @@ from real_hpc.config import Config
 from real_hpc.files import read_json, write_json
 from real_hpc.runtime.identity import RankIdentity
 
-# A rank may wait for as long as another's call takes. The master and the supervisors find real hangs.
+# A rank may wait for as long as another rank's call takes. The master and the supervisors detect real hangs.
 NO_TIMEOUT = timedelta(days=7)
 
 
@@ -77,7 +77,7 @@ def barrier(device: torch.device) -> None:
 
 
 class Channel:
-    """Orders go out under one key that all workers read, and reports come back through one queue."""
+    """Each order is stored under one key that all workers read. Reports come back through one queue."""
 
     def __init__(self, store: dist.Store, workers: int) -> None:
         self._store, self._workers, self._orders = store, workers, 0

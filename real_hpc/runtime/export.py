@@ -1,4 +1,4 @@
-"""Writes the trained model to the run's `model/`. All ranks call this together and share the files."""
+"""Writes the trained model to the run's `model/`. All ranks call this together and each writes some files."""
 
 import shutil
 
@@ -15,7 +15,7 @@ from real_hpc.runtime.identity import RankIdentity
 def export_model(
     experiment: Experiment, checkpoint: Checkpoint, identity: RankIdentity, device: torch.device
 ) -> None:
-    """The folder gets its name only when it is whole."""
+    """The folder gets its final name only when it is complete."""
     folder, name = experiment.folder, str(experiment.graph.exported_model)
     shape = experiment.workload.shape_of(experiment.graph.trainers[name])
     export = Export(shape, DTYPES[str(experiment.config.dtype)])

@@ -31,21 +31,21 @@ class Responses(NamedTuple):
     prompt: Tensor
     response: Tensor
     retokenized: Callable[[int, bool], list[list[int]]] | None
-    """For a model that reads text: from a token limit, and whether to add end tokens, to its own ids."""
+    """For a model that reads text: maps (token limit, whether to add end tokens) to the model's own ids."""
 
 
 def sampling_temperature(experiment: Experiment) -> float:
-    """Log-probabilities of sampled tokens are always taken at the temperature that sampled them."""
+    """Log-probabilities of sampled tokens are always computed at the sampling temperature."""
     return (experiment.config.generation.temperature or 1.0) if experiment.graph.generates else 1.0
 
 
 class HostedModel:
-    """The interface of every kind of model. As it is, it serves a reward of functions alone."""
+    """The base class of all models. It is used directly for a reward that consists only of functions."""
 
     def __init__(
         self, name: str, experiment: Experiment, plan: Plan, factory: GroupFactory, device: torch.device
     ) -> None:
-        """All ranks build every model, in one order, because they create its process groups together."""
+        """All ranks build every model, in the same order, because they create its process groups together."""
         self.name, self._experiment, self._device = name, experiment, device
         self._source, self._dtype = experiment.inputs.models[name], DTYPES[str(experiment.config.dtype)]
         self._home = plan[experiment.graph.homes[name]].layout

@@ -10,7 +10,7 @@ from real_hpc.run_folder import RunFolder
 class RankIdentity:
     folder: RunFolder
     name: str
-    """Of this start of the job. All its ranks have the same."""
+    """Identifies this start of the job. It is the same on all ranks."""
     rank: int
     local_rank: int
     world_size: int

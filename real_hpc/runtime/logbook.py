@@ -65,7 +65,7 @@ class Logbook:
             self._wandb.log(numbers, step=iteration)
 
     def flush(self) -> None:
-        """A checkpoint must not outlast the lines that it covers."""
+        """Called before a checkpoint is committed, so that a crash cannot lose the lines that it covers."""
         for path in self._logs:
             if path.exists():
                 flush_to_disk(path)

@@ -21,11 +21,11 @@ ITERATIONS_IN_FLIGHT = 2
 
 
 class Stuck(Exception):
-    """No step ended for too long."""
+    """No step finished within the timeout."""
 
 
 class Supervision(Protocol):
-    """What the master asks of whoever watches the job. See `supervision/deadline.py`."""
+    """What the master needs from the code that supervises the job. See `supervision/deadline.py`."""
 
     longest_wait: float
 
@@ -39,7 +39,7 @@ class Supervision(Protocol):
 
 @dataclass
 class _Order:
-    """An iteration, or the save after one. Both dicts are by step number."""
+    """An iteration, or the save after one. Both dicts are keyed by step number."""
 
     iteration: int
     saves: bool
@@ -66,7 +66,7 @@ class Master:
         self._sent = self._saved = self._started_at = checkpoint.manifest["iteration"] if checkpoint else 0
         self._states = dict(checkpoint.manifest["states"]) if checkpoint else {}
         self._orders: deque[_Order] = deque()
-        self._numbered, self._stopping = 0, False
+        self._next_number, self._stopping = 0, False
         self._logbook, self._last_end = Logbook(experiment, self._sent), time.time()
 
     def run(self) -> None:
@@ -84,7 +84,7 @@ class Master:
         )
 
     def _send_ahead(self) -> None:
-        """Send the next iteration just early enough to keep every rank busy, so that a stop comes soon."""
+        """Send the next iteration only early enough to keep all ranks busy, so that a stop is quick."""
         experiment, supervision = self._experiment, self._supervision
         while not self._stopping and self._sent < experiment.iterations:
             if unfinished := [order for order in self._orders if not order.saves]:
@@ -110,8 +110,8 @@ class Master:
     def _send(self, order: _Order, rounds: list[tuple[Round, list[Step]]]) -> None:
         entries = []
         for current, steps in rounds:
-            numbered = dict(enumerate(steps, self._numbered))
-            self._numbered += len(steps)
+            numbered = dict(enumerate(steps, self._next_number))
+            self._next_number += len(steps)
             order.steps |= {number: (step, current) for number, step in numbered.items()}
             listed = [[number, step.kind, step.call, step.source] for number, step in numbered.items()]
             positions = [current.positions.start, current.positions.stop]

@@ -1,4 +1,4 @@
-"""Adds up the workers' reports of an iteration to its line of metrics.jsonl."""
+"""Combines the workers' reports for an iteration into its line of metrics.jsonl."""
 
 from collections import Counter
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from real_hpc.plans.steps import Step
 from real_hpc.runtime.rounds import Round
 
 _SUMMED = ("tokens", "reward_errors")
-"""Over an evaluation's rounds. All other metrics are averaged by rows."""
+"""Summed over an evaluation's rounds. All other metrics are averaged, weighted by rows."""
 
 
 class FinishedStep(NamedTuple):

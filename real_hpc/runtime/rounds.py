@@ -16,7 +16,7 @@ class Round:
 
 
 def evaluated_calls(graph: DataflowGraph) -> set[str]:
-    """An evaluation needs only the reward, or the loss where there is none."""
+    """An evaluation needs only the reward, or the loss if the graph has no reward."""
     return graph.upstream(graph.producers["reward"]) if "reward" in graph.producers else set(graph.calls)
 
 

@@ -16,10 +16,10 @@ from real_hpc.runtime.scoring import decode_groups
 
 def recording_call(graph: DataflowGraph) -> str:
     wanted = {"response", "reward"} & set(graph.producers) or set(graph.data_keys) - {"prompt"}
-    seeing = (
+    candidates = (
         name for name in graph.order if wanted <= {*graph.calls[name].inputs, *graph.calls[name].outputs}
     )
-    return next(seeing, graph.producers.get("response", graph.order[0]))
+    return next(candidates, graph.producers.get("response", graph.order[0]))
 
 
 def record(

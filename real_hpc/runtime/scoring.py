@@ -60,11 +60,9 @@ class Scorer:
     def score(
         self, plan: CallPlan, split: str, rows: list[Row], prompt: Tensor, response: Tensor
     ) -> tuple[Tensor, float]:
-        """Scores [prompts, responses], and the number of function calls that failed on all replicas."""
-        groups, reads_text = (
-            self._hosted.groups[plan.layout],
-            self._settings.function or self._model_reads_text,
-        )
+        """Scores [prompts, responses], and the number of failed function calls, summed over replicas."""
+        groups = self._hosted.groups[plan.layout]
+        reads_text = self._settings.function or self._model_reads_text
         decoded = decode_groups(self._experiment, rows, response) if reads_text else []
         retokenized = functools.partial(self._retokenize, decoded) if self._model_reads_text else None
         scores = (
@@ -82,9 +80,9 @@ class Scorer:
                 group["cells"] = summary.all_cells(group["cells"])
             totals, failed = self._pool.score(decoded, places)
             added, failures = torch.tensor(totals, device=self._device), failures + failed
-        for sharers in (groups.tp, groups.pp):
+        for process_group in (groups.tp, groups.pp):
             if rows:
-                all_reduce(added, sharers)
+                all_reduce(added, process_group)
         groups.reduce_over_mesh(failures)
         return scores + added, failures.item()
 

@@ -1,4 +1,4 @@
-"""A rank's model worker. It takes its own steps from the master's orders, one at a time and in order."""
+"""A rank's model worker. It runs its own steps of the master's orders, one at a time and in order."""
 
 import time
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class Worker:
             name: dict(saved_states.get(name, {})) for name in graph.calls
         }
         self._recording_call = recording_call(graph)
-        # This round's tensors, by the call that made them and by the call that they were sent to.
+        # This round's tensors, keyed by the call that produced them and by the call that they were sent to.
         self._outputs: dict[str, Batch] = {}
         self._received: dict[str, Batch] = {}
 
@@ -85,11 +85,11 @@ class Worker:
         self._outputs, self._received = {}, {}
 
     def _model_of(self, step: Step) -> Any:
-        """The compiler gives a model only the steps that its kind of `HostedModel` can take."""
+        """The compiler gives a model only the steps that its kind of `HostedModel` supports."""
         return self._models[self._experiment.graph.calls[step.call].model]
 
     def _open_connections(self, step: Step) -> None:
-        """NCCL allocates at a group's first collective and a pair's first send, when memory may be full."""
+        """Done early: NCCL allocates at a first collective or first send, and memory may be full by then."""
         workload, layouts, model = self._experiment.workload, step.layouts(self._plan), self._model_of(step)
         match step.kind:
             case "call":
@@ -146,12 +146,13 @@ class Worker:
                     [row.prompt_ids for row in rows], max(summary.max_prompt for summary in summaries)
                 )
             elif key not in graph.producers:
-                width, responses = max(summary.max_response for summary in summaries), 1 + (key == "pair")
+                width = max(summary.max_response for summary in summaries)
+                responses = 2 if key == "pair" else 1
                 batch[key] = padded([ids for row in rows for ids in row.response_ids], width).view(
                     len(rows), responses, width
                 )
             elif key not in batch:
-                # A copy, as after a transfer: a call that edits its input must not reach other calls.
+                # Copy, as a transfer would, so that a call that edits its input cannot affect other calls.
                 batch[key] = self._outputs[graph.producers[key]][key].clone()
         return {key: value.to(self._device) for key, value in batch.items()}
 
@@ -168,7 +169,7 @@ class Worker:
         self._outputs[name] = {key: value.to(self._device) for key, value in call.run(batch).items()}
         if name == self._recording_call:
             record(experiment, store, current, batch | self._outputs[name], call.context)
-        # This also makes one rank's report true of the whole mesh.
+        # The reduction also waits for all ranks, so one rank's report holds for the whole mesh.
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
         groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)
         return {"metrics": call.context.metrics, "state": self._states[name], "peak_memory_bytes": int(peak)}

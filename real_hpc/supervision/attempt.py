@@ -59,7 +59,7 @@ class Attempt(RankIdentity):
         return self.directory / "beats" / str(rank)
 
     def record_failure(self, cause: str, step: str = "", **details: Any) -> None:
-        """Only the first cause of an attempt is kept: the others follow from it."""
+        """Only an attempt's first failure is kept, because it causes the later ones."""
         failure = {
             "stage": self.stage,
             "rank": self.rank,
@@ -87,7 +87,7 @@ class Attempt(RankIdentity):
             return None
 
     def claim_folder(self, silence_seconds: float) -> None:
-        """Become the one attempt that may write. An older attempt of the same job sees this and ends."""
+        """Become the one attempt that may write. An older attempt of the same job sees this and exits."""
         for _ in range(2):
             with contextlib.suppress(FileExistsError):
                 draft = self.directory / "owner.json"

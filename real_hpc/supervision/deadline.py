@@ -10,7 +10,7 @@ from real_hpc.supervision.watchdog import LAST_SECONDS
 
 SAVED_PARAMETER_BYTES = 12
 SLOW_DISK_BYTES_PER_SECOND = 1e8
-"""Per node. It stands in for the time of a save until one has been measured."""
+"""Per node. Used to estimate the time of a save until one has been measured."""
 
 
 class Deadline:
@@ -26,7 +26,7 @@ class Deadline:
         return self._attempt.end_time is None or bool(self._iteration_seconds)
 
     def must_stop(self, unfinished_iterations: int) -> bool:
-        """Whether a signal came, or one more iteration, a save and an export might not end in time."""
+        """Whether a signal arrived, or one more iteration, a save and an export might not finish in time."""
         if self._attempt.stop_file.exists():
             return True
         if self._attempt.end_time is None:

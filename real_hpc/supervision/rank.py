@@ -1,4 +1,4 @@
-"""Runs one rank of the execution stage: it joins the others, loads, serves the master and exports."""
+"""Runs one rank of the execution stage: joins the others, loads the models, runs its steps and exports."""
 
 import threading
 from datetime import timedelta
@@ -22,7 +22,7 @@ from real_hpc.supervision.watchdog import CurrentStep
 
 
 def run_rank(attempt: Attempt, current_step: CurrentStep) -> bool:
-    """Return whether the run is finished. If not, it has been saved, to go on in a later job."""
+    """Return whether the run is finished. If not, it has been saved, and a later job can resume it."""
     experiment = Experiment.load(attempt.folder)
     config, folder = experiment.config, attempt.folder
     if attempt.world_size != config.cluster.world_size:

@@ -1,7 +1,7 @@
 """Every rank is a worker process under a small supervisor, which imports no torch.
 
-A worker that is killed, stopped, or stuck inside native code cannot say so. Its supervisor can,
-and it ends its own worker as soon as any rank of the job has failed.
+A worker that is killed, stopped, or stuck inside native code cannot report that. Its supervisor can,
+and it also kills its own worker as soon as any rank of the job has failed.
 """
 
 import contextlib
@@ -24,13 +24,13 @@ _PEER_ERRORS = ("gloo", "NCCL", "Connection", "DistNetworkError", "DistStoreErro
 
 
 def fail(attempt: Attempt, error: BaseException, step: str) -> NoReturn:
-    """Record an error and leave at once: an orderly exit would wait for peers that are stuck."""
+    """Record an error and exit at once: an orderly exit would wait for peers that are stuck."""
     cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
     if not isinstance(error, UserError):
         with contextlib.suppress(OSError):
             traceback.print_exception(error)
         if any(word in cause for word in _PEER_ERRORS):
-            # A lost connection is usually the echo of another rank's failure, which must be named first.
+            # A lost connection is usually caused by another rank's failure, which must be recorded first.
             time.sleep(PEER_GRACE_SECONDS)
     attempt.record_failure(cause, step, users_mistake=isinstance(error, UserError))
     os._exit(2 if isinstance(error, UserError) else 1)
@@ -57,7 +57,7 @@ def supervise(attempt: Attempt, work: Callable[[CurrentStep], None], silence_sec
         except UserError as error:
             fail(attempt, error, str(step))
     if (child := os.fork()) == 0:
-        _be_worker(attempt, work, step)
+        _run_worker(attempt, work, step)
     try:
         return Watchdog(attempt, child, step, silence_seconds).run()
     finally:
@@ -65,7 +65,7 @@ def supervise(attempt: Attempt, work: Callable[[CurrentStep], None], silence_sec
             attempt.beat_file(0).unlink(missing_ok=True)
 
 
-def _be_worker(attempt: Attempt, work: Callable[[CurrentStep], None], step: CurrentStep) -> NoReturn:
+def _run_worker(attempt: Attempt, work: Callable[[CurrentStep], None], step: CurrentStep) -> NoReturn:
     try:
         die_with_parent()
         # Slurm signals every process of a job. The supervisor passes the request to the master.

@@ -12,7 +12,7 @@ from real_hpc.supervision.attempt import Attempt
 STOP_SIGNALS = {signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT}
 DUMP_STACKS = signal.SIGRTMIN
 LAST_SECONDS = 6
-"""How long before the time limit a job that has not stopped by itself is ended."""
+"""How long before the time limit a job is killed if it has not stopped by itself."""
 
 
 class CurrentStep:
@@ -50,7 +50,7 @@ class Watchdog:
                 return status
             if problem := self._find_problem():
                 attempt.record_failure(problem, str(self._step))
-            # Listing the folder makes NFS look again; a test for the file could be answered from its cache.
+            # Listing the folder refreshes NFS's cache; `exists()` could return a stale answer.
             if problem or attempt.failure_file.name in os.listdir(attempt.directory) or self._replaced():
                 return self._end_worker()
 
@@ -71,7 +71,7 @@ class Watchdog:
         elif not self._attempt.failure_file.exists():
             self._attempt.record_failure(f"the worker exited with status {code}", str(self._step))
         if code > 0 and self._attempt.world_size > 1:
-            time.sleep(2.5)  # the launcher ends all ranks at the first exit, and they have stacks to print
+            time.sleep(2.5)  # the first exit kills all ranks, so let the others print their stacks first
         return code if code >= 0 else 1
 
     def _replaced(self) -> bool:
@@ -88,7 +88,7 @@ class Watchdog:
         if attempt.rank == 0 and out_of_time and not attempt.folder.finished.exists():
             if attempt.progress_file.exists():
                 attempt.folder.requeue.touch()
-                return "the time limit came before a save; the job goes on from its last checkpoint"
+                return "the time limit came before a save; the job resumes from its last checkpoint"
             return "the time limit came before the job had saved anything; raise cluster.time_minutes"
         return self._check_neighbour(now) if now - self._last_beat > self._silence / 6 else None
 
@@ -97,7 +97,7 @@ class Watchdog:
         attempt = self._attempt
         neighbour = (attempt.rank + 1) % attempt.world_size
         if self._last_beat and now - self._last_beat > self._silence / 2:
-            self._neighbour_seen = now  # this rank was suspended too, and proves nothing
+            self._neighbour_seen = now  # this rank was suspended too, so the silence proves nothing
         self._last_beat = now
         with contextlib.suppress(OSError):
             attempt.beat_file(attempt.rank).write_text(f"{os.uname().nodename} {now:.1f}")

@@ -19,7 +19,7 @@ _NO_DELIMITER = "\x1f"
 
 
 def _find_header(lines: list[str], path: Path, wanted: list[str], delimiters: str) -> tuple[int, str]:
-    """The header's index and delimiter. A one-word title loses to a wider header below it."""
+    """The header's index and delimiter. A wider header is preferred to a one-word title above it."""
     found = []
     for index, line in enumerate(lines):
         for delimiter in delimiters:

@@ -61,10 +61,10 @@ class _Values:
         return line, value
 
 
-def json_rows(file: TextIO, path: Path, *, one_a_line: bool) -> Iterator[tuple[int, Any]]:
+def json_rows(file: TextIO, path: Path, *, one_per_line: bool) -> Iterator[tuple[int, Any]]:
     values = _Values(file, path)
     values.peek()
-    wrapped = not one_a_line and values.take(_WRAPPED_ROWS)
+    wrapped = not one_per_line and values.take(_WRAPPED_ROWS)
     if wrapped or values.take(re.compile(r'\[(?!\s*\{\s*"(?:role|content)")')):
         while values.peek() not in ("]", ""):
             yield values.next_row()
@@ -77,7 +77,7 @@ def json_rows(file: TextIO, path: Path, *, one_a_line: bool) -> Iterator[tuple[i
     first = True
     while values.peek():
         line, row = values.next_row()
-        if first and not one_a_line and not values.peek():
+        if first and not one_per_line and not values.peek():
             yield from ((line, inner) for inner in _unwrap(row))
         else:
             yield line, row
@@ -85,7 +85,7 @@ def json_rows(file: TextIO, path: Path, *, one_a_line: bool) -> Iterator[tuple[i
 
 
 def _unwrap(document: Any) -> list[Any]:
-    """The rows of a file that is one object: columns as lists, a list of rows beside notes, or one row."""
+    """The rows of a file that is one object: columns as lists, a list of rows with metadata, or one row."""
     if not isinstance(document, dict) or not document:
         return [document]
     columns = list(document.values())

@@ -32,7 +32,7 @@ def is_file_name(source: str) -> bool:
 
 
 def row_place(source: str, number: int) -> str:
-    """How messages name a row: by its line in a text file, and otherwise by its count."""
+    """How messages name a row: by its line in a text file, and otherwise by its row number."""
     return f"{source}, {'line' if _suffix(source) in TEXT_SUFFIXES else 'row'} {number}"
 
 
@@ -50,7 +50,7 @@ def read_rows(source: str, split: str, settings: DataConfig, wanted: list[str]) 
             yield from _text_rows(path, suffix, settings, wanted)
         else:
             raise UserError(
-                f"{path}: the name must end in {', '.join(TEXT_SUFFIXES)} or .parquet, and then perhaps .gz"
+                f"{path}: the name must end in {', '.join(TEXT_SUFFIXES)} or .parquet, optionally with .gz"
             )
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not valid {error.encoding}; set data.encoding") from None
@@ -66,7 +66,7 @@ def _text_rows(path: Path, suffix: str, settings: DataConfig, wanted: list[str])
             lines = enumerate(lines_of(file, path), 1)
             yield from ((number, line.rstrip()) for number, line in lines if line.strip())
         else:
-            yield from json_rows(file, path, one_a_line=suffix != ".json")
+            yield from json_rows(file, path, one_per_line=suffix != ".json")
 
 
 def _numbered(batches: Iterator[Any]) -> Rows:

@@ -12,7 +12,7 @@ from real_hpc.errors import UserError, warn
 
 MAX_ROW_CHARACTERS = 2**22
 SAMPLE_BYTES = 2**25
-"""The encoding is told from this much of a file's start."""
+"""The encoding is detected from this much of a file's start."""
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp932", "gb18030", "cp949", "cp950"]
 _ENCODINGS += [f"cp{page}" for page in range(1250, 1257)]
 
@@ -34,7 +34,8 @@ def _open_bytes(path: Path) -> Any:
 def _encoding_of(path: Path) -> str:
     with _open_bytes(path) as file:
         sample = file.read(SAMPLE_BYTES) + file.readline()
-    sample += bytes(-len(sample) % 4 * (len(sample) > SAMPLE_BYTES))  # completes a UTF-16 or UTF-32 line end
+    if len(sample) > SAMPLE_BYTES:
+        sample += bytes(-len(sample) % 4)  # completes a UTF-16 or UTF-32 line end
     matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
     plausible = [name for match in matches for name in match.could_be_from_charset]
     if not plausible:
@@ -54,9 +55,9 @@ def open_text(path: Path, encoding: str | None) -> TextIO:
 
 
 def lines_of(file: TextIO, path: Path) -> Iterator[str]:
-    """Lines with their ends. One that is too long is refused before it is read whole."""
+    """Yields lines with their line ends. A line that is too long is rejected before all of it is read."""
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS + 1:
             raise row_too_long(path, number)
-        # Joined files carry a byte-order mark at each seam, and DOS tools an end-of-file mark.
+        # Concatenated files have a byte-order mark where each part starts, and DOS adds an end-of-file mark.
         yield line.removeprefix("\ufeff").removesuffix("\x1a")
