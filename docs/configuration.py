@@ -18,7 +18,7 @@ the result, and `real-hpc --help` lists each group's choices.
 
 | Group | Chooses |
 | --- | --- |
-| `experiment=` | A ready-made set. `demo` applies when you name no algorithm, model, reward or data. |
+| `experiment=` | A preset experiment. `demo` applies when you name no algorithm, model, reward or data. |
 | `algorithm=` | The [algorithm](algorithms.md), and its defaults for `algorithm.*`. |
 | `model@actor=` | A model preset. Likewise `model@reference=`, `model@critic=` and `model@reward=`. |
 | `data=` | `rows` from a file, or `synthetic`: random prompts and responses at full length. |

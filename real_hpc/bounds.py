@@ -1,4 +1,4 @@
-"""Lets a config field state the values that it takes, and checks a config against them."""
+"""Lets a config field declare its allowed values, and checks a config against them."""
 
 import dataclasses
 import math

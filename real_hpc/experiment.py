@@ -21,14 +21,14 @@ from real_hpc.stored import from_json, key, to_json
 @dataclass
 class ModelSource:
     folder: str | None = key("folder", None)
-    """None for random weights, and for a reward that is functions alone."""
+    """None for random weights, and for a reward that has only functions and no model."""
     config: dict[str, Any] = key("config", dict)
     unsharded: UnshardedModel | None = key("external", None)
-    """For a reward that is not one of our sharded transformers."""
+    """Set for a reward that is not one of our sharded transformers."""
     label: int | None = key("label", None)
     own_tokenizer: bool = key("own_tokenizer", False)
     fingerprint: str | None = key("fingerprint", None)
-    """Of the weight files, so that `resume` can tell if they were replaced."""
+    """Identifies the weight files, so that `resume` can tell if they were replaced."""
 
     @property
     def reads_actor_tokens(self) -> bool:
@@ -41,10 +41,10 @@ class Inputs:
 
     models: dict[str, ModelSource] = key("models")
     data: dict[str, Summary] = key("data", dict)
-    """By split, `train` and perhaps `eval`. Empty for a run that is only planned."""
+    """Keyed by split: `train`, and `eval` if there is one. Empty for a run that is only planned."""
     stop_tokens: list[int] = key("stop_tokens", list)
     hardware: str = key("hardware", "")
-    """Tells this cluster's profiles from others' in the cache."""
+    """Distinguishes this cluster's profiles from other clusters' in the cache."""
     device_memory_bytes: int | None = key("device_memory_bytes", None)
     work_dir: str = key("work_dir", ".")
     measured_response: float | None = key("measured_response", None)
@@ -102,14 +102,12 @@ class Experiment:
             response = config.generation.max_new_tokens or config.context_length - prompt
             return Lengths(prompt, response, prompt, response)
         train = self.inputs.data["train"]
-        mean_prompt, max_prompt = (
-            train.prompt_tokens / train.rows,
-            max(summary.max_prompt for summary in summaries),
-        )
+        mean_prompt = train.prompt_tokens / train.rows
+        max_prompt = max(summary.max_prompt for summary in summaries)
         if self.graph.generates:
             longest = max(self.new_tokens, *(summary.max_response for summary in summaries))
             return Lengths(mean_prompt, self.inputs.measured_response or self.new_tokens, max_prompt, longest)
-        # The longest prompt and the longest response are not in one row.
+        # The longest prompt and response may come from different rows, and together exceed the context.
         longest = max(1, *(summary.max_response for summary in summaries))
         max_prompt = min(max_prompt, config.context_length - longest)
         return Lengths(mean_prompt, max(1.0, train.response_tokens / train.rows), max_prompt, longest)
@@ -123,7 +121,7 @@ class Experiment:
         return self.config.iterations or -(-self.inputs.data["train"].rows // self.config.batch_size)
 
     def batch_positions(self, iteration: int) -> range:
-        """Batches run on into the next epoch, except in a single pass that trains nothing."""
+        """A batch continues into the next epoch, except in a single pass that trains nothing."""
         size = self.config.batch_size
         stop = iteration * size
         if self.config.iterations is None and not self.graph.trainers:
@@ -143,7 +141,7 @@ class Experiment:
         return self.config.cluster.usable_memory or self.workload.device.usable_share
 
     def memory_limit_bytes(self, profile: Profile | None = None) -> float | None:
-        """What a plan may use of a device, if the config, the login node or the profile can tell."""
+        """The memory that a plan may use per device, if the config, login node or profile gives its size."""
         cluster = self.config.cluster
         if cluster.device_memory_gb:
             return cluster.device_memory_gb * 2**30 * self.usable_share

@@ -11,7 +11,7 @@ from real_hpc.errors import UserError
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
-    """Readers see the old file or the new one, never a part."""
+    """Readers see the old file or the new one, never a partial write."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -36,7 +36,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An `object_pairs_hook`. json would silently keep the last of two values."""
+    """An `object_pairs_hook`. json would silently keep the last value of a repeated key."""
     result = dict(pairs)
     if len(result) < len(pairs):
         keys = [key for key, _ in pairs]
@@ -89,7 +89,7 @@ def last_lines(path: Path, size_bytes: int = 65536) -> list[str]:
 
 
 def drop_lines_after(path: Path, iteration: int) -> None:
-    """Cut a log, which is in iteration order, back to what a checkpoint covers."""
+    """Truncate a log, which is in iteration order, to the iterations that a checkpoint covers."""
     if not path.exists():
         return
     kept_bytes = 0

@@ -9,7 +9,7 @@ from real_hpc.errors import UserError, suggestion
 from real_hpc.shapes import Head
 
 HEADS: dict[str, Head] = {"actor": "lm", "reference": "lm", "critic": "value", "reward": "score"}
-"""The models that a call can name, and what each computes."""
+"""The models that a call can name, and the output head of each."""
 
 DATA_KEYS = ("prompt", "completion", "pair")
 """Keys that come from the data set and need no producer."""
@@ -28,9 +28,9 @@ class ModelFunctionCallDef:
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
     responses: int = 1
-    """Responses a prompt that the call generates or reads. The planner sizes the call by it."""
+    """Responses per prompt that the call generates or reads. The planner estimates its cost from this."""
     minibatches: int = 1
-    """Updates that a train call makes in an iteration."""
+    """Optimizer updates that a train call makes per iteration."""
 
 
 class DataflowGraph:
@@ -52,7 +52,7 @@ class DataflowGraph:
         self.order = [name for level in self.levels for name in level]
         self.models = list(dict.fromkeys(call.model for call in calls))
         self.homes = {self.calls[name].model: name for name in reversed(self.order)} | self.trainers
-        """For each model, the call on whose layout it stays: its train call, or else its first."""
+        """For each model, the call whose layout is its home: its train call, or else its first call."""
         self.data_keys = [key for key in DATA_KEYS if any(key in call.inputs for call in calls)]
         if {"completion", "pair"} <= set(self.data_keys):
             raise UserError("an algorithm reads either `completion` or `pair` from the data, not both")
@@ -87,7 +87,7 @@ class DataflowGraph:
         return [name for name, call in self.calls.items() if call.model == model and call.kind != "train"]
 
     def waits_for(self, name: str) -> list[str]:
-        """Calls of the same iteration that come first. A model is trained after all its readers."""
+        """Same-iteration calls that must finish first. A model is trained after all its readers."""
         call = self.calls[name]
         readers = self.readers(call.model) if call.kind == "train" else []
         return list(dict.fromkeys([*self.parents[name], *readers]))
@@ -145,5 +145,5 @@ class Algorithm:
 
 
 def auto(calls: Callable[[Any], Sequence[ModelFunctionCallDef]]) -> Algorithm:
-    """Mark a function from the config to a list of calls as an algorithm to profile, search and run."""
+    """Mark a function that maps the config to a list of calls as an algorithm to profile, plan and run."""
     return Algorithm(calls)

@@ -1,7 +1,7 @@
 """What an algorithm's interface functions are given. See docs/algorithms.md.
 
-Every tensor's first dimension is this replica's share of the batch's prompts, which may be none.
-Token ids are padded on the right with -1, and other values a token with 0.
+Every tensor's first dimension is this replica's share of the batch's prompts, which may be empty.
+Token ids are padded on the right with -1. Other per-token values are padded with 0.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, "Tensor"]
 Loss = Callable[["Tensor", Batch], Batch]
-"""From the model's output and some prompts' data to named sums, one of them "loss"."""
+"""Maps the model's output and the data for some prompts to named sums. One must be named "loss"."""
 
 
 class Model(Protocol):
@@ -29,7 +29,7 @@ class Model(Protocol):
     def train(
         self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
     ) -> dict[str, float]:
-        """Update the model once a minibatch, and return the mean of each of the loss's sums.
+        """Update the model once per minibatch, and return the mean of each of the loss's sums.
 
         `count` [prompts] is the number of terms that each prompt adds to the sums. A minibatch's
         sums are divided by its count over all replicas.
@@ -43,7 +43,7 @@ class Context(Protocol):
     """JSON values that this call keeps between iterations. They are saved in checkpoints."""
 
     def mean(self, values: Tensor) -> float:
-        """The mean over the whole batch, on all replicas."""
+        """The mean over the whole batch, across all replicas."""
 
     def log(self, **metrics: float) -> None:
         """Add values to this iteration's line of metrics.jsonl."""

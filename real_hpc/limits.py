@@ -5,7 +5,7 @@ BUCKET_BYTES = 2**26
 CLASSIFIER_TOKENS = 4096
 """Tokens in one batch of a classifier reward."""
 MOST_ROWS = 2048
-"""Responses in one decode step."""
+"""The most responses in one decode step."""
 SAMPLED_ROWS = 128
 """Responses whose logits exist at once during sampling."""
 GATHERED_TOKENS = 2**16

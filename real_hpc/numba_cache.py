@@ -1,4 +1,4 @@
-"""Keeps Numba's cache in step with the sources."""
+"""Invalidates Numba's cache when the sources change."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -13,7 +13,7 @@ def cached_njit(
 ) -> Any:
     """Compile a function, and cache it under a name that changes with its sources and constants.
 
-    Numba alone watches only the function's own file, and not the functions or constants that it uses.
+    Numba itself checks only the function's own file, and not the functions or constants that it uses.
     """
     contents = b"".join(path.read_bytes() for path in sorted(sources)) + repr(constants).encode()
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(contents).hexdigest()[:16]}"

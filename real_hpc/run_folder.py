@@ -1,4 +1,4 @@
-"""Where everything lies in a run's folder. Stages talk through these files alone."""
+"""The paths in a run's folder. Stages communicate only through these files."""
 
 import dataclasses
 import re
@@ -34,7 +34,7 @@ class RunFolder:
         self.inputs = self.path / "inputs"
         self.manifest = self.inputs / "run.json"
         self.profile_tasks = self.inputs / "profile_tasks.json"
-        # What running jobs tell each other and `status`.
+        # State that running jobs share with each other and with `status`.
         self.state = self.path / "state"
         self.jobs = self.state / "jobs.json"
         self.owner = self.state / "owner.json"
@@ -50,7 +50,7 @@ class RunFolder:
         return self.inputs / f"{model}_tokenizer"
 
     def is_being_written(self, silence_seconds: float = 60.0) -> bool:
-        """Whether the rank 0 that owns the folder has shown a sign of life lately."""
+        """Whether the rank 0 that owns the folder has written a heartbeat recently."""
         try:
             beat = self.state / read_json(self.owner)["attempt"] / "beats" / "0"
             return time.time() - beat.stat().st_mtime < silence_seconds
@@ -97,7 +97,7 @@ def sweep_file(path: Path) -> Path:
 
 
 def runs_in(path: Path) -> dict[str, RunFolder]:
-    """A sweep's points by their overrides, or the one run under an empty label."""
+    """A sweep's runs, keyed by their overrides, or a single run under the key ""."""
     if sweep_file(path).exists():
         points = read_json(sweep_file(path), newest_format=FORMAT)["points"]
         return {point["label"]: RunFolder(path / point["folder"]) for point in points}

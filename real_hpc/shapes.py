@@ -1,4 +1,4 @@
-"""Describes each kind of model: a transformer that we shard, or a reward that runs whole."""
+"""Describes each kind of model: a transformer that we shard, or a reward that runs unsharded."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
@@ -11,7 +11,7 @@ Head = Literal["lm", "value", "score"]
 
 
 class AnyModel(Protocol):
-    """What plans know of a model. `estimate/calls.py` prices each kind, and `runtime/hosted.py` runs it."""
+    """The planner's view of a model. `estimate/calls.py` prices each kind; `runtime/hosted.py` runs it."""
 
     sharded: ClassVar[bool]
     """Whether its weights move between layouts. If not, each of its layouts loads a copy."""
@@ -34,7 +34,7 @@ class Rotary:
     theta: float
     kind: str = "default"
     settings: tuple[tuple[str, float], ...] = ()
-    """The scaling's own numbers, under their Hugging Face names."""
+    """The scaling method's parameters, under their Hugging Face names."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class ModelShape:
     head: Head = "lm"
     tied: bool = False
     rotary: Rotary | None = Rotary(10000.0)
-    """None stands for learned position embeddings."""
+    """None means learned position embeddings."""
     layer_norm: bool = False
     """LayerNorm with a bias, in place of RMSNorm."""
     norm_eps: float = 1e-6
@@ -91,14 +91,14 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class UnshardedModel:
-    """A reward that runs whole on each rank: a Transformers classifier, or Python functions alone."""
+    """A reward that runs unsharded on each rank: a Transformers classifier, or only Python functions."""
 
     sharded: ClassVar[bool] = False
     layers: ClassVar[int] = 1
     tied: ClassVar[bool] = False
 
     parameters: int = key("parameters", 0)
-    """0 for functions alone."""
+    """0 if the reward has only functions."""
     hidden: int = key("hidden", 0)
     max_tokens: int = key("max_tokens", 0)
 

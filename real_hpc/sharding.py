@@ -42,9 +42,9 @@ class Parameter:
         return math.prod(self.shape_of(span))
 
     def pieces(self, span: range) -> list[range]:
-        """Spans that are read in turn, so that the host never holds a vocabulary's whole table.
+        """Split a span into pieces to read one by one, so the host never holds a whole vocabulary table.
 
-        Each is a run of consecutive elements, so a matrix that is split by columns stays whole.
+        Each piece is contiguous in memory, so a matrix that is split by columns stays in one piece.
         """
         step = len(span) if self.dim else max(1, BUCKET_BYTES // 4 // self.elements(range(1)))
         return [span[start : start + step] for start in range(0, len(span), step)]
@@ -68,21 +68,21 @@ def _linear(name: str, outputs: int, inputs: int, split_dim: int, bias: bool) ->
 
 @functools.lru_cache(maxsize=4096)
 def layer_parameters(shape: ModelShape, layer: int) -> list[Parameter]:
-    at, hidden = f"layers.{layer}", shape.hidden
+    prefix, hidden = f"layers.{layer}", shape.hidden
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    parameters = _norm(shape, f"{at}.attention_norm") + _norm(shape, f"{at}.mlp_norm")
+    parameters = _norm(shape, f"{prefix}.attention_norm") + _norm(shape, f"{prefix}.mlp_norm")
     for name, width in (("q", queries), ("k", keys), ("v", keys)):
-        parameters += _linear(f"{at}.{name}", width, hidden, 0, shape.qkv_bias)
+        parameters += _linear(f"{prefix}.{name}", width, hidden, 0, shape.qkv_bias)
     if shape.qk_norm:
-        parameters += [Parameter(f"{at}.{name}.weight", (shape.head_dim,)) for name in ("q_norm", "k_norm")]
-    parameters += _linear(f"{at}.out", hidden, queries, 1, shape.out_bias)
+        parameters += [Parameter(f"{prefix}.{name}_norm.weight", (shape.head_dim,)) for name in ("q", "k")]
+    parameters += _linear(f"{prefix}.out", hidden, queries, 1, shape.out_bias)
     for name in ("gate", "up") if shape.gated else ("up",):
-        parameters += _linear(f"{at}.{name}", shape.ffn, hidden, 0, shape.mlp_bias)
-    return parameters + _linear(f"{at}.down", hidden, shape.ffn, 1, shape.mlp_bias)
+        parameters += _linear(f"{prefix}.{name}", shape.ffn, hidden, 0, shape.mlp_bias)
+    return parameters + _linear(f"{prefix}.down", hidden, shape.ffn, 1, shape.mlp_bias)
 
 
 def end_parameters(shape: ModelShape, *, first: bool, last: bool) -> list[Parameter]:
-    """What a stage holds beside its layers. Both ends hold a tied embedding."""
+    """A stage's parameters outside its layers. The first and last stages both hold a tied embedding."""
     parameters = []
     if first or (last and shape.tied):
         parameters.append(Parameter("embedding", (shape.vocab, shape.hidden), 0))
@@ -104,10 +104,10 @@ def count_elements(parameters: list[Parameter], tp: int = 1) -> int:
 
 @functools.cache
 def stage_layers(shape: ModelShape, pp: int) -> list[range]:
-    """Each stage's layers. The last stage gets fewer when that offsets its vocabulary head."""
+    """Each stage's layers. The last stage gets fewer if that makes up for the cost of its LM head."""
     if pp == 1:
         return [range(shape.layers)]
-    # The head sees response tokens only, taken as half of all.
+    # The head sees response tokens only, which are assumed to be half of all tokens.
     head_elements = shape.vocab * shape.hidden / 2 if shape.head == "lm" else 0
     head_layers = head_elements / count_elements(layer_parameters(shape, 0))
     last = min(

@@ -14,7 +14,7 @@ Record = TypeVar("Record")
 
 
 def key(name: str, default: Any = dataclasses.MISSING, *, omit_none: bool = False) -> Any:
-    """A stored field. A file may leave out a key that has a default, which `list` or `dict` makes empty."""
+    """A stored field. A file may omit a key that has a default. `list` and `dict` give empty defaults."""
     metadata = {"key": name, "omit_none": omit_none}
     if callable(default):
         return dataclasses.field(default_factory=default, metadata=metadata)

@@ -36,7 +36,7 @@ def load_module(source: str) -> ModuleType:
 
 
 def _run_file(path: Path) -> ModuleType:
-    # As with `python file.py`, the file may import its neighbours.
+    # As with `python file.py`, the file may import other modules in its folder.
     sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
     assert spec is not None and spec.loader is not None

@@ -13,7 +13,7 @@ from real_hpc.backend.device import upload
 from real_hpc.backend.traits import TRAITS
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
-"""(q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
+"""Maps (q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
 
 
 class Segment(NamedTuple):
@@ -26,9 +26,9 @@ class Segment(NamedTuple):
 def packed_attention(
     segments: list[Segment], head_dim: int, device: torch.device, dtype: torch.dtype
 ) -> Kernel:
-    """Index one micro-batch for all layers.
+    """Build the attention kernel for one micro-batch. All layers share it and its indices.
 
-    The segments cover the queries in order. Keys may go on past the queries, with prefixes that are cached.
+    The segments cover the queries in order. There may be more keys than queries: cached prefixes come last.
     """
     if TRAITS[device.type].flash_takes(head_dim, dtype.itemsize):
         return FlashAttention(segments, device)
@@ -43,31 +43,31 @@ class _Block:
             [(s.tokens.start, len(s.tokens), s.prefix.stop, len(s.prefix)) for s in segments]
         ).T[:, :, None]
         self.rows, self.width, self.prefix_width = len(segments), int(length.max()), int(prefix_length.max())
-        own, back = torch.arange(self.width), torch.arange(-self.prefix_width, 0)
+        own, before = torch.arange(self.width), torch.arange(-self.prefix_width, 0)
         queries = start + torch.minimum(own, length - 1)
-        self.real = (own < length).flatten()
-        self.tokens = queries.flatten()[self.real]
+        self.not_padding = (own < length).flatten()
+        self.tokens = queries.flatten()[self.not_padding]
         self.queries = upload(queries.flatten(), device)
-        self.keys = upload(torch.cat([(prefix_stop + back).clamp(min=0), queries], dim=1).flatten(), device)
+        self.keys = upload(torch.cat([(prefix_stop + before).clamp(min=0), queries], dim=1).flatten(), device)
         self._prefix_length, self._dtype = upload(prefix_length.contiguous(), device), dtype
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None) -> Tensor | None:
-        """None where the kernel's own causal mask is right."""
+        """None if the kernel's built-in causal mask is enough."""
         if not self.prefix_width and (window is None or window >= self.width):
             return None
         if window not in self._masks:
             columns = torch.arange(-self.prefix_width, self.width, device=self.keys.device)
             distance = columns[self.prefix_width :, None] - columns
-            seen = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
-            seen = seen & (columns >= -self._prefix_length)[:, None, None, :]
-            self._masks[window] = additive_mask(seen, self._dtype)
+            visible = (distance >= 0) if window is None else (distance >= 0) & (distance < window)
+            visible = visible & (columns >= -self._prefix_length)[:, None, None, :]
+            self._masks[window] = additive_mask(visible, self._dtype)
         return self._masks[window]
 
 
-def additive_mask(seen: Tensor, dtype: torch.dtype) -> Tensor:
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """SDPA would convert a boolean mask again in every layer."""
-    return torch.zeros_like(seen, dtype=dtype).masked_fill_(~seen, -torch.inf)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 def _similar_groups(segments: list[Segment]) -> list[list[Segment]]:
@@ -89,18 +89,18 @@ def _similar_groups(segments: list[Segment]) -> list[list[Segment]]:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     if q.is_cuda:
-        # With grouped heads, CUDA would fall back to a kernel that keeps every head's scores.
+        # With grouped-query attention, CUDA would fall back to a kernel that keeps every head's scores.
         k, v = (x[:, :, None].expand(-1, -1, q.shape[1] // x.shape[1], -1, -1).flatten(1, 2) for x in (k, v))
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
 
 
 class PaddedAttention:
-    """Padded blocks of segments, for CPU and for what the flash kernel does not take."""
+    """Attention over padded blocks of segments, for CPU and for inputs that the flash kernel cannot take."""
 
     def __init__(self, segments: list[Segment], device: torch.device, dtype: torch.dtype) -> None:
         self._kernel = matmul_attention if device.type == "cpu" and dtype != torch.float32 else _sdpa
         self._blocks = [_Block(group, device, dtype) for group in _similar_groups(segments)]
-        slots = torch.cat([block.real for block in self._blocks]).nonzero()[:, 0]
+        slots = torch.cat([block.not_padding for block in self._blocks]).nonzero()[:, 0]
         self._unpad = upload(slots[torch.cat([block.tokens for block in self._blocks]).argsort()], device)
         self._queries = torch.cat([block.queries for block in self._blocks])
         self._keys = torch.cat([block.keys for block in self._blocks])

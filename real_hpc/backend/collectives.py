@@ -1,7 +1,7 @@
 """The collectives on the engine's hot path.
 
-On CUDA they are NCCL's. gloo's copy the whole tensor and hand it to another thread, which takes several
-times as long as the wire, so there they are batches of paired sends and receives.
+On CUDA they are NCCL's. gloo's collectives copy the whole tensor and hand it to another thread, which
+takes several times as long as the transfer itself. So on gloo we use batches of paired sends and receives.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,16 +15,16 @@ from torch import Tensor
 from real_hpc.limits import BUCKET_BYTES
 
 DIRECT_BYTES = 2**20
-"""Up to this much, one exchange of whole tensors is faster than two of parts."""
+"""Up to this size, an all-reduce is faster as one exchange of whole tensors than as two of parts."""
 
-# torch 2.13 renamed both, and warns of the old names.
+# torch 2.13 renamed both, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @contextmanager
 def exchanging(operations: list[dist.P2POp]) -> Iterator[None]:
-    """Run sends and receives beside the block, as one batch, so that NCCL cannot deadlock on their order."""
+    """Overlap sends and receives with the block. They are one batch, so their order cannot deadlock NCCL."""
     requests = dist.batch_isend_irecv(operations) if operations else []
     yield
     for request in requests:
@@ -53,7 +53,7 @@ def open_links(
 
 class _Finished:
     def wait(self) -> None:
-        """Megatron waits for what it started with `async_op`."""
+        """Megatron calls this after an operation with `async_op`, but ours have already finished."""
 
 
 def _on_gloo(group: dist.ProcessGroup) -> bool:
@@ -73,7 +73,7 @@ def _swap(outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: dist.Pr
 
 
 def _add_others(parts: Sequence[Tensor], total: Tensor, group: dist.ProcessGroup) -> None:
-    """Add the other ranks' entries for this rank to `total`, a bucket at a time. All are flat."""
+    """Add the other ranks' entries for this rank to `total`, a bucket at a time. All tensors are 1-D."""
     step = BUCKET_BYTES // group.size() // total.itemsize
     for start in range(0, len(parts[0]), step):
         own = total[start : start + step]

@@ -14,7 +14,7 @@ from real_hpc.errors import warn
 from real_hpc.limits import GATHERED_TOKENS
 
 Kernel = Callable[[Tensor, Tensor], Tensor]
-"""From q [rows, heads, head_dim] and one layer's pages [2, pages, page tokens, KV heads, head_dim]."""
+"""Takes q [rows, heads, head_dim] and one layer's pages [2, pages, page tokens, KV heads, head_dim]."""
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def decode_attention(table: Tensor, lengths: Tensor, window: int | None, like: T
 
 
 def gathered_attention(table: Tensor, lengths: Tensor, window: int | None, like: Tensor) -> Kernel:
-    """Copies a few rows' pages at a time, and masks what lies past each row's end.
+    """Copies a few rows' pages at a time, and masks the positions past each row's end.
 
     It reads every row at the longest possible length, so that a CUDA graph can replay it.
     """
@@ -55,7 +55,7 @@ def gathered_attention(table: Tensor, lengths: Tensor, window: int | None, like:
     def attend_rows(q: Tensor, pages: Tensor, own_table: Tensor, own_mask: Tensor) -> Tensor:
         gathered = pages.index_select(1, own_table.flatten())
         keys, values = gathered.view(2, len(q), span, *pages.shape[3:]).transpose(2, 3)
-        # A KV head's query heads stand in for the query length, so its keys are read once.
+        # The query heads that share a KV head are passed as the query length, so its keys are read once.
         grouped = q.unflatten(1, (pages.shape[3], -1))
         return F.scaled_dot_product_attention(grouped, keys, values, own_mask).flatten(1, 2)
 

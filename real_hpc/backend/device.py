@@ -49,8 +49,8 @@ def device_memory_bytes(kind: str, ranks_on_host: int) -> int:
 def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)
-        beside_torch = total - free - torch.cuda.memory_reserved(device)  # the context and NCCL
-        return torch.cuda.max_memory_reserved(device) + beside_torch
+        outside_torch = total - free - torch.cuda.memory_reserved(device)  # the context and NCCL
+        return torch.cuda.max_memory_reserved(device) + outside_torch
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
@@ -59,7 +59,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def release_cached_memory(device: torch.device) -> None:
-    """Return what earlier work has freed, so that the next call's tensors need not fit its gaps."""
+    """Release the allocator's cached blocks, so that their fragmentation does not affect the next call."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
 
@@ -70,7 +70,8 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 
 def host_buffers(size_bytes: int, device: torch.device) -> list[Tensor]:
-    """Pinned buffers that add up to the size. They are powers of two, because torch rounds up to those."""
+    """Pinned buffers that add up to the size. Sizes are powers of two, as torch rounds up to those."""
     sizes = [1 << bit for bit in reversed(range(20, size_bytes.bit_length())) if size_bytes >> bit & 1]
-    sizes += [size_bytes % 2**20] * bool(size_bytes % 2**20)
+    if remainder := size_bytes % 2**20:
+        sizes.append(remainder)
     return [torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda") for size in sizes]

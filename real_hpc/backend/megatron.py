@@ -53,14 +53,14 @@ __all__ = [
 
 
 def accumulate_weight_gradient(inputs: Tensor, output_gradient: Tensor, total: Tensor) -> None:
-    """Add a linear layer's weight gradient to its float32 total, inside the matmul where it can be."""
+    """Add a linear layer's weight gradient to its float32 total, within the matmul if possible."""
     if inputs.dtype == total.dtype:
         total.addmm_(output_gradient.T, inputs)
         return
     if total.is_cuda:
         torch.addmm(total, output_gradient.T, inputs, out_dtype=total.dtype, out=total)
         return
-    # A CPU has no such matmul, and widens the whole addend before it adds.
+    # A CPU has no such matmul. Add in blocks, or torch would convert the whole addend to float32 first.
     rows = CPU.widened_rows(total.shape[1])
     for part, addend in zip(total.split(rows), (output_gradient.T @ inputs).split(rows)):
         part.add_(addend)
@@ -75,7 +75,7 @@ if not layers._grad_accum_fusion_available:
 
 
 class StageLink(P2PCommunicator):
-    """Megatron would send each micro-batch's shape ahead of it, and wait for the device to read that."""
+    """Knows the micro-batches' shapes. Megatron would send each one, and wait for the device to read it."""
 
     def __init__(self, group: Any, config: Any, shapes: list[tuple[int, ...]]) -> None:
         super().__init__(group, config)
@@ -104,7 +104,7 @@ def _cuda_type_name(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def megatron_scope(device: torch.device) -> Iterator[None]:
-    """Wrap every call into Megatron, which takes CUDA for granted."""
+    """Wrap every call into Megatron, which assumes CUDA."""
     with ExitStack() as stack:
         # Sequence parallelism gathers into this buffer. It must not outlive the call.
         parallel_state._set_global_memory_buffer()

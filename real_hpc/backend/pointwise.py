@@ -39,12 +39,12 @@ def _plain_swiglu(x: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def _plain_swiglu_slope(x: Tensor, incoming: Tensor) -> Tensor:
+def _plain_swiglu_backward(x: Tensor, gradient: Tensor) -> Tensor:
     result = torch.empty_like(x)
-    (gate, up), (gate_slope, up_slope) = x.chunk(2, dim=1), result.chunk(2, dim=1)
-    torch.mul(incoming, up, out=gate_slope)
-    torch.ops.aten.silu_backward.grad_input(gate_slope, gate, grad_input=gate_slope)
-    torch.ops.aten.silu.out(gate, out=up_slope).mul_(incoming)
+    (gate, up), (gate_gradient, up_gradient) = x.chunk(2, dim=1), result.chunk(2, dim=1)
+    torch.mul(gradient, up, out=gate_gradient)
+    torch.ops.aten.silu_backward.grad_input(gate_gradient, gate, grad_input=gate_gradient)
+    torch.ops.aten.silu.out(gate, out=up_gradient).mul_(gradient)
     return result
 
 
@@ -55,8 +55,8 @@ class _FusedRotation(torch.autograd.Function):
         return fused.rotate(x, cos, signed_sin)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None, None]:
-        return fused.rotate(incoming, *ctx.saved_tensors, back=True), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return fused.rotate(gradient, *ctx.saved_tensors, back=True), None, None
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -66,9 +66,9 @@ class _SwiGLU(torch.autograd.Function):
         return _swiglu(x)
 
     @staticmethod
-    def backward(ctx: Any, incoming: Tensor) -> Tensor:
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         [x] = ctx.saved_tensors
-        return (fused.swiglu_slope if _fuses(x) else _plain_swiglu_slope)(x, incoming)
+        return (fused.swiglu_backward if _fuses(x) else _plain_swiglu_backward)(x, gradient)
 
 
 def _fuses(x: Tensor) -> bool:
@@ -77,15 +77,15 @@ def _fuses(x: Tensor) -> bool:
 
 @functools.cache
 def fused_kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch calls its kernel compiler a beta, so each process compares the kernels with plain torch once."""
+    """torch's kernel compiler is in beta, so each process compares the kernels with plain torch once."""
     values = torch.linspace(-2, 2, 3 * 5 * 16).sin().to(dtype).view(3, 5, 16)
     x, cos, sin = values[:, :3], values[:, 3:4], values[:, 4:]
-    rows, incoming = x.flatten(1), values.flatten(1)[:, :24]
+    rows, gradient = x.flatten(1), values.flatten(1)[:, :24]
     cases: list[tuple[Any, tuple[Tensor, ...], Tensor]] = [
         (fused.rotate, (x, cos, sin), _plain_rotate(x, cos, sin)),
         (functools.partial(fused.rotate, back=True), (x, cos, sin), _plain_rotate(x, cos, -sin)),
         (fused.swiglu, (rows,), _plain_swiglu(rows)),
-        (fused.swiglu_slope, (rows, incoming), _plain_swiglu_slope(rows, incoming)),
+        (fused.swiglu_backward, (rows, gradient), _plain_swiglu_backward(rows, gradient)),
     ]
     try:
         results = [(kernel(*(x.to(device) for x in inputs)).cpu(), plain) for kernel, inputs, plain in cases]

@@ -1,4 +1,4 @@
-"""Runs a decode step: as a replayed graph on CUDA, and directly on CPU."""
+"""Runs a decode step: as a replayed CUDA graph on a GPU, and directly on CPU."""
 
 import operator
 from collections.abc import Callable

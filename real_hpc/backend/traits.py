@@ -8,7 +8,7 @@ from real_hpc.paging import Paging
 @dataclass(frozen=True)
 class DeviceTraits:
     own_memory: bool
-    """Whether the device has memory apart from the host's. NCCL and the CUDA context then take some of it."""
+    """Whether the device has its own memory. NCCL and the CUDA context then take some of it."""
     shares_cores: bool
     """Whether the ranks of a node compute on its cores, and so slow each other down."""
     usable_share: float
@@ -17,24 +17,24 @@ class DeviceTraits:
     widened_elements: int
     """Elements of a large matrix that are converted to float32 at once."""
     logit_elements: int
-    """Logits that exist at once."""
+    """The most logits that are held in memory at once."""
     has_flash: bool
 
     # The rest describes the backend's kernels to the memory estimate.
     allocator_gaps: float = 1.0
-    """Bytes that the allocator reserves per byte of short-lived tensors, which leave gaps."""
+    """Bytes that the allocator reserves per byte of short-lived tensors, because of fragmentation."""
     workspace_bytes: int = 0
     driver_bytes: int = 0
-    """Host memory per rank."""
+    """Host memory that the driver takes per rank."""
     mask_copies: int = 1
-    """Tensors of an attention mask's size that stay reserved after it is built."""
+    """How many mask-sized tensors stay reserved after an attention mask is built."""
     repeats_keys: bool = False
     """Whether attention without flash copies a key for every query head."""
     gathers_pages: bool = False
     """Whether decoding without paged flash copies pages and needs a mask."""
     replays_graphs: bool = False
     packs_weights: bool = False
-    """Whether decoding reads a second copy of the weights, in the kernel's own order."""
+    """Whether decoding reads a second copy of the weights, packed for the matmul kernel."""
     fused_norm: bool = False
     fused_weight_gradient: bool = False
     """Whether a bfloat16 matmul can add its result to a float32 total."""

@@ -1,1 +1,1 @@
-"""Generate, infer and train on one layout."""
+"""Inference and training on one layout."""

@@ -30,7 +30,7 @@ class Groups:
         return self.layout.rank(self.place.dp, self.place.tp, stage % self.layout.pp)
 
     def reduce_over_mesh(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> None:
-        """A group for the mesh would cost a communicator, unless it is the whole world."""
+        """Reduces over tp, dp and pp in turn to save a communicator, unless the mesh is the whole world."""
         whole = self.layout.size == dist.get_world_size()
         for group in [world_group()] if whole else [self.tp, self.dp, self.pp]:
             all_reduce(x, group, op)
@@ -55,7 +55,7 @@ class Groups:
 
 
 class GroupFactory:
-    """Creates each set of ranks once. Every rank must ask for the same layouts in the same order."""
+    """Creates one group per set of ranks. Every rank must ask for the same layouts in the same order."""
 
     def __init__(self, device: torch.device, timeout: timedelta | None = None) -> None:
         self._device, self._timeout = device, timeout
@@ -84,6 +84,6 @@ class GroupFactory:
         if alone is None or tp is None or pp is None or dp is None:
             return None
         if layout.pp > 1:
-            # NCCL needs all of a group in its first operation, and pipeline traffic is between pairs.
+            # All of a group's ranks must join its first NCCL operation, but pipeline traffic is pairwise.
             dist.all_reduce(torch.zeros(1, device=self._device), group=pp)
         return Groups(layout, layout.place(dist.get_rank()), alone, tp, pp, dp, ends)

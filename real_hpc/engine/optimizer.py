@@ -24,7 +24,7 @@ STATE_KINDS = ("weight", "exp_avg", "exp_avg_sq")
 
 
 def lr_ratio(settings: Settings, update: int, total_updates: int) -> float:
-    """The share of the peak rate at an update, counted from 0."""
+    """The learning rate at an update, as a fraction of the peak. Updates are counted from 0."""
     if update < settings.warmup_updates:
         return (update + 1) / settings.warmup_updates
     progress = min(1.0, (update - settings.warmup_updates) / max(1, total_updates - settings.warmup_updates))
@@ -37,7 +37,7 @@ class StatePiece(NamedTuple):
 
     slice: Slice
     elements: range
-    """Counted in the flattened slice."""
+    """Indices into the flattened slice."""
     tensors: dict[str, Tensor]
     counted: bool
     """Whether this is the one copy that is saved and that counts in the gradient norm."""
@@ -48,8 +48,8 @@ class _DataParallel(DistributedDataParallel):
         hook = super()._make_backward_post_hook(parameter)
 
         def after_backward(*unused: Any) -> None:
-            # A gradient that went straight to main_grad leaves no .grad. Megatron's hook insists on
-            # one, and drops it unread once this flag is set.
+            # A gradient that went straight to main_grad leaves no .grad. Megatron's hook requires
+            # one, but discards it without reading it if this flag is set.
             if parameter.grad is None:
                 parameter.grad, parameter.grad_added_to_main_grad = parameter.data, True
             hook(*unused)
@@ -84,14 +84,14 @@ class ShardedAdam:
 
     def _mark_parameters(self) -> None:
         for part in self._stage.slices.values():
-            # Each tp rank sees only its own tokens or heads, so whole parameters sum their gradients.
+            # Each tp rank sees only its own tokens or heads, so unsplit parameters need summed gradients.
             part.owner.sequence_parallel = part.parameter.split_dim is None
         if self._stage.shape.tied and self._groups.ends is not None:
-            # A bucket of its own shards it alike on both stages, so the shards can be summed.
+            # This gives it its own bucket, so both stages shard it the same way and can sum the shards.
             self._stage.tables["embedding"].shared_embedding = True
 
     def _wrap(self, pipeline: Pipeline) -> Any:
-        # Both buffers at once would be the run's peak of memory.
+        # Free our weight buffer first: holding it and Megatron's at once would be the run's memory peak.
         for parameter in pipeline.parameters():
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         config = DistributedDataParallelConfig(
@@ -176,7 +176,7 @@ class ShardedAdam:
             self._adam.state[master]["step"].fill_(steps)
 
     def state_tensors(self) -> list[Tensor]:
-        """What only training needs. In float32 the master weights are the model's own, and stay."""
+        """State that only training needs. In float32 the master weights are the model's, so are left out."""
         moments = [self._adam.state[master][kind] for master in self._masters for kind in STATE_KINDS[1:]]
         return moments if self._stage.dtype == torch.float32 else moments + self._masters
 
@@ -187,7 +187,7 @@ class ShardedAdam:
         self.module.zero_grad_buffer()
 
     def squared_gradient_norm(self) -> Tensor:
-        """This rank's share. Megatron's own waits for the device once per tensor, unless it has Apex."""
+        """This rank's share. Without Apex, Megatron's version waits for the device once per tensor."""
         squares = [torch.zeros((), device=self._stage.device)]
         for part, elements, _, counted in self.pieces:
             if counted:

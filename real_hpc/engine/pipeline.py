@@ -44,7 +44,7 @@ class Pipeline(nn.Module):
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return kernel(q, k, v, stage.shape.window(layer))
 
-        # Megatron sends three dimensions between stages.
+        # Megatron sends 3-D tensors between stages.
         x = stage.embed(packed.tokens, packed.positions) if received is None else received.squeeze(1)
         x = stage(x, packed.positions, attend, recompute)
         if not stage.last:
@@ -61,7 +61,7 @@ class Pipeline(nn.Module):
         with_gradients: nn.Module | None = None,
         recompute: bool = False,
     ) -> None:
-        """Run host tensors of token ids. `with_gradients` is this module inside Megatron's DDP."""
+        """Run on token ids in host memory. To train, set `with_gradients` to this module's DDP wrapper."""
         stage, groups = self.stage, self.groups
         lengths = packed_lengths(prompt, response, stage.shape)
         bins = balance(lengths, micro_batches)
@@ -72,9 +72,9 @@ class Pipeline(nn.Module):
         def forward_step(remaining: Iterator[list[int]], module: nn.Module) -> tuple[Tensor, Any]:
             rows = torch.tensor(next(remaining), dtype=torch.long)
             packed = pack(prompt[rows], response[rows], stage.shape, multiple, stage.device)
-            own = upload(rows, stage.device)
+            device_rows = upload(rows, stage.device)
             # Megatron would divide the loss by a token count. Ours is already divided.
-            return module(packed, recompute), lambda output: (finish(output, own), 0, None)
+            return module(packed, recompute), lambda output: (finish(output, device_rows), 0, None)
 
         pipelined = groups.layout.pp > 1
         schedule = (

@@ -19,7 +19,7 @@ class Minibatch:
 
     prompt: Tensor
     response: Tensor
-    """Both are on the host, which packs them."""
+    """`prompt` and `response` stay on the host, where they are packed."""
     data: Batch
     count: Tensor
 
@@ -46,10 +46,10 @@ def measure_loss(
     all_reduce(count, groups.dp)
     scale = 1 / count.clamp(min=1e-30)
 
-    # Only the last stage calls the loss on real rows. A call on none tells all ranks its keys.
-    none = batch.select([])
+    # Only the last stage calls the loss on real rows. An empty batch gives every rank the loss's keys.
+    empty = batch.select([])
     scored = pipeline.stage.shape.head == "score"
-    keys = list(loss(torch.zeros(none.response.shape[: 2 if scored else 3], device=device), none.data))
+    keys = list(loss(torch.zeros(empty.response.shape[: 2 if scored else 3], device=device), empty.data))
     if "loss" not in keys:
         raise ValueError(f'a loss function must return a dict with the key "loss", not only {keys}')
     totals = torch.zeros(len(keys), dtype=torch.float64, device=device)
@@ -63,11 +63,11 @@ def measure_loss(
     pipeline.run(
         batch.prompt, batch.response, micro_batches, finish, with_gradients=module, recompute=recompute
     )
-    figures = totals * scale / groups.layout.tp
+    metrics = totals * scale / groups.layout.tp
     if optimizer:
-        figures = torch.cat([figures, optimizer.squared_gradient_norm()[None]])
-    groups.reduce_over_mesh(figures)
-    values = figures.tolist()
+        metrics = torch.cat([metrics, optimizer.squared_gradient_norm()[None]])
+    groups.reduce_over_mesh(metrics)
+    values = metrics.tolist()
     return dict(zip(keys, values)) | ({"grad_norm": math.sqrt(values[-1])} if optimizer else {})
 
 

@@ -1,4 +1,4 @@
-"""The tensors that a transformer's passes keep, term by term. Each term follows the engine's code."""
+"""The memory that a transformer's activations take, term by term. Each term follows the engine's code."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from real_hpc.sharding import stage_layers
 FLOAT32 = 4
 KEY_AND_VALUE = COSINE_AND_SINE = 2
 
-# Tensors that are alive at once, by their width.
+# How many tensors are alive at once. Each name ends in the width of the tensors that it counts.
 FORWARD_HIDDEN = 3
 """The layer's input, the residual and a norm's output."""
 FLASH_QUERIES, PADDED_QUERIES = 3, 6
@@ -25,7 +25,7 @@ NORMED_QUERIES = 2
 FORWARD_KEYS = 4
 """Keys and values, before and after the rotation."""
 UNFUSED_NORM_HIDDEN = 4
-"""The same as FORWARD_HIDDEN, and the norm's product."""
+"""The tensors of FORWARD_HIDDEN, and the norm's intermediate product."""
 SAVED_HIDDEN = 4
 """The inputs and outputs of a layer's two norms, which the backward pass needs."""
 SAVED_PADDED_QUERIES = 3
@@ -38,7 +38,7 @@ INDEX_BYTES = 64
 PREFILL_MASK_BYTES = 10
 """Per entry of a prefill's mask: the int64 distances and two boolean masks that it is built from."""
 WIDENED_LOGIT_BYTES = 3 * FLOAT32
-"""A block of logits, its copy at the temperature and its softmax."""
+"""A block of logits, its temperature-scaled copy and its softmax."""
 SAMPLED_LOGIT_BYTES = 7 * FLOAT32
 """Logits, probabilities, and what top-p sorts and sums."""
 
@@ -68,7 +68,7 @@ class Activations:
     def _flash(self) -> bool:
         return self.device.flash_takes(self.shape.head_dim, self.size)
 
-    # These five are widths: one rank's values per token.
+    # The next five properties are widths: one rank's values per token.
     @property
     def _queries(self) -> float:
         return self.shape.heads * self.shape.head_dim / self.tp
@@ -79,7 +79,7 @@ class Activations:
 
     @property
     def _attended(self) -> float:
-        """A key and a value as the kernel gets them."""
+        """The keys and values that the attention kernel receives, which may be repeated per query head."""
         return KEY_AND_VALUE * (self._queries if self.device.repeats_keys and not self._flash else self._keys)
 
     @property
@@ -88,7 +88,7 @@ class Activations:
 
     @property
     def _mlp(self) -> float:
-        """From the first matmul's output to the last one's input. SwiGLU keeps no activated gate."""
+        """All values between the MLP's first matmul and its last. SwiGLU does not keep the activated gate."""
         keeps_gate = self.shape.gated and self.shape.activation != "silu"
         return self._gate_up + (2 if keeps_gate else 1) * self.shape.ffn / self.tp
 
@@ -133,14 +133,14 @@ class Activations:
         return (rows * self.size + widened_rows * WIDENED_LOGIT_BYTES) * self._vocab
 
     def infer(self, prompts: Numbers) -> list[Numbers]:
-        """`prompts` is a micro-batch's."""
+        """`prompts` is the number of prompts per micro-batch."""
         tokens, keys, shared = self._micro_batch(prompts)
         hidden, layer = tokens * self.shape.hidden * self.size, self._forward(tokens, keys)
         # Megatron keeps a stage's previous output until the next is done.
         previous_output = hidden if self.pp > 1 else 0
         head = FORWARD_HIDDEN * hidden + self._logits(prompts) + previous_output
-        passing = [layer + previous_output] * (self.pp - 1) + [np.maximum(layer, head)]
-        return [shared + self.device.allocator_gaps * own for own in passing]
+        temporary = [layer + previous_output] * (self.pp - 1) + [np.maximum(layer, head)]
+        return [shared + self.device.allocator_gaps * own for own in temporary]
 
     def _saved_by_layer(self, tokens: Numbers, keys: Numbers) -> Numbers:
         """What one layer keeps for its backward pass."""
@@ -170,7 +170,7 @@ class Activations:
         return values * self.size
 
     def train(self, prompts: Numbers, micro_batches: Numbers, recompute: Numbers) -> list[Numbers]:
-        """`prompts` is a micro-batch's."""
+        """`prompts` is the number of prompts per micro-batch."""
         shape, (tokens, keys, shared) = self.shape, self._micro_batch(prompts)
         # Sequence parallelism gives a rank its own share of the hidden states, and gathers all for a matmul.
         hidden = tokens * shape.hidden * self.size
@@ -189,8 +189,8 @@ class Activations:
         for number, layers in enumerate(stage_layers(shape, self.pp)):
             in_flight = np.minimum(micro_batches, self.pp - number)
             saved = in_flight * (len(layers) * kept + shared + between_stages)
-            passing = np.maximum(backward, head) if number == self.pp - 1 else backward
-            stages.append(saved + self.device.allocator_gaps * passing + with_gradient * between_stages)
+            temporary = np.maximum(backward, head) if number == self.pp - 1 else backward
+            stages.append(saved + self.device.allocator_gaps * temporary + with_gradient * between_stages)
         return stages
 
     def _prefill(self, prompts: Numbers, cache_tokens: Numbers) -> Numbers:
@@ -210,7 +210,7 @@ class Activations:
         return layer + np.where(masked, tokens * span * (self.size + PREFILL_MASK_BYTES), 0)
 
     def generate(self, prompts: Numbers, cache_tokens: Numbers) -> list[Numbers]:
-        """`prompts` is all of a replica's."""
+        """`prompts` is the number of prompts per replica."""
         paging, longest = self.device.paging, self.lengths.max_prompt + self.lengths.max_response
         token_values = KEY_AND_VALUE * self._keys
         layer_cache = (cache_tokens + paging.page_tokens) * token_values * self.size
@@ -224,7 +224,7 @@ class Activations:
         stages = []
         for number, layers in enumerate(stage_layers(self.shape, self.pp)):
             step = np.maximum(decode, sampling) if number == self.pp - 1 else decode
-            # Graphs keep one step's memory to themselves, while prefills and first steps run beside them.
-            passing = np.maximum(prefill, step) + (step if self.device.replays_graphs else 0)
-            stages.append(len(layers) * layer_cache + self.device.allocator_gaps * passing)
+            # CUDA graphs reserve one step's memory in their own pool. Prefills and first steps need more.
+            temporary = np.maximum(prefill, step) + (step if self.device.replays_graphs else 0)
+            stages.append(len(layers) * layer_cache + self.device.allocator_gaps * temporary)
         return stages

@@ -13,7 +13,7 @@ from real_hpc.shapes import ModelShape, UnshardedModel
 from real_hpc.sharding import stage_elements, stage_layers
 
 FUNCTION_SECONDS = 1e-4
-"""Per response. A reward function's time is unknown; this much only spreads it over idle ranks."""
+"""Per response. A reward function's real time is unknown; this small cost just spreads it over idle ranks."""
 
 
 def unsharded_seconds(
@@ -29,10 +29,8 @@ def unsharded_seconds(
 def sharded_seconds(
     shape: ModelShape, workload: Workload, profile: Profile, name: str, plan: CallPlan
 ) -> Numbers:
-    call, curves = (
-        workload.graph.calls[name],
-        profile.models[workload.graph.calls[name].model, plan.layout.tp],
-    )
+    call = workload.graph.calls[name]
+    curves = profile.models[call.model, plan.layout.tp]
     cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
     prompts = workload.replica_prompts(name, plan.layout.dp)
     count = np.minimum(plan.micro_batches, prompts)
@@ -45,7 +43,7 @@ def sharded_seconds(
 
 @dataclass(frozen=True)
 class ModelCost:
-    """Prices `count` micro-batches of `prompts` prompts each, on one replica."""
+    """Estimates the seconds for `count` micro-batches of `prompts` prompts each, on one replica."""
 
     shape: ModelShape
     curves: Curves
@@ -55,30 +53,30 @@ class ModelCost:
     layout: Layout
 
     def infer(self, prompts: Numbers, count: Numbers) -> Numbers:
-        tokens, reads = self._tokens(prompts), self._reads(prompts)
+        tokens, head_rows = self._tokens(prompts), self._head_rows(prompts)
         reduce = self._over_tp("all_reduce", tokens)
         stages = self._stages(
             self._layer("forward", prompts) + 2 * reduce,
             self.curves["embed_forward"](tokens) + reduce,
-            self.curves["head_forward"](reads),
+            self.curves["head_forward"](head_rows),
         )
-        return self.pipelined(stages + self._hop(tokens), count)
+        return self.pipelined(stages + self._to_next_stage(tokens), count)
 
     def update(self, prompts: Numbers, count: Numbers, recompute: Numbers) -> Numbers:
-        """One minibatch."""
+        """The seconds for one minibatch, including the optimizer step."""
         (_, dp, tp, pp), overlaps = self.layout, not self.workload.device.shares_cores
-        curves, tokens, reads = self.curves, self._tokens(prompts), self._reads(prompts)
+        curves, tokens, head_rows = self.curves, self._tokens(prompts), self._head_rows(prompts)
         gather = self._over_tp("all_gather", tokens)
         exchange = gather + self._over_tp("reduce_scatter", tokens)
         forward = self._layer("forward", prompts) + 2 * exchange
-        # The backward pass gathers each input again, behind a matmul where the device allows.
+        # The backward pass gathers each input again, overlapped with a matmul if the device can.
         backward = self._layer("backward", prompts) + 2 * exchange + (0.0 if overlaps else 2 * gather)
         stages = self._stages(
             forward * (1 + recompute) + backward,
             curves["embed_forward"](tokens) + curves["embed_backward"](tokens) + exchange,
-            curves["head_forward"](reads) + curves["head_backward"](reads) + exchange,
+            curves["head_forward"](head_rows) + curves["head_backward"](head_rows) + exchange,
         )
-        passes = self.pipelined(stages + 2 * self._hop(tokens / tp), count)
+        passes = self.pipelined(stages + 2 * self._to_next_stage(tokens / tp), count)
 
         elements = self._elements
         reduce = self._over_dp("reduce_scatter", 4 * elements)
@@ -90,7 +88,7 @@ class ModelCost:
         return passes + reduce + step + self._over_dp("all_gather", self.workload.dtype_bytes * elements)
 
     def generate(self, prompts: Numbers, cache_tokens: Numbers) -> Numbers:
-        """All of a replica's prompts. Each stage has one lane of them in flight."""
+        """The seconds for all of a replica's prompts. One batch (a lane) per stage is in flight."""
         curves, lengths, paging = self.curves, self.workload.lengths, self.workload.paging
         lanes = np.minimum(self.layout.pp, prompts * self.responses)
         load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens)
@@ -98,11 +96,10 @@ class ModelCost:
         tokens = prompts * lengths.mean_prompt + load.prefilled_again
         chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))
         attention = prompts * curves["attention_forward"](lengths.mean_prompt)
-        attention = attention + load.prefilled_again / load.context * curves["attention_forward"](
-            load.context
-        )
+        repeated_contexts = load.prefilled_again / load.context
+        attention = attention + repeated_contexts * curves["attention_forward"](load.context)
         reduce = self._over_tp("all_reduce", tokens / chunks)
-        prefill = self._hop(tokens / chunks) + self._stages(
+        prefill = self._to_next_stage(tokens / chunks) + self._stages(
             curves["layer_forward"](tokens / chunks) + attention / chunks + 2 * reduce,
             curves["embed_forward"](tokens / chunks) + reduce,
             0.0,
@@ -114,18 +111,18 @@ class ModelCost:
         else:
             reading = curves["attention_decode_padded"](rows * (lengths.max_prompt + lengths.max_response))
         reduce = self._over_tp("all_reduce", rows)
-        decode = self._hop(rows) + self._stages(
+        decode = self._to_next_stage(rows) + self._stages(
             curves["layer_decode"](rows) + reading + 2 * reduce,
             reduce,
             curves["head_decode"](rows)
             + self._over_tp("all_gather", rows * self.shape.vocab / self.shape.hidden),
         )
-        lap = np.maximum(decode.sum(0), lanes * decode.max(0))
+        step = np.maximum(decode.sum(0), lanes * decode.max(0))
 
         pack = (
             self.device["pack"](self.workload.dtype_bytes * self._elements) if "pack" in self.device else 0.0
         )
-        return pack + self.pipelined(prefill, chunks) + load.steps * lap
+        return pack + self.pipelined(prefill, chunks) + load.steps * step
 
     @property
     def _elements(self) -> int:
@@ -135,19 +132,19 @@ class ModelCost:
         lengths = self.workload.lengths
         return prompts * (lengths.mean_prompt + self.responses * lengths.mean_response)
 
-    def _reads(self, prompts: Numbers) -> Numbers:
+    def _head_rows(self, prompts: Numbers) -> Numbers:
         per_response = 1 if self.shape.head == "score" else self.workload.lengths.mean_response
         return prompts * self.responses * per_response
 
     def _layer(self, direction: str, prompts: Numbers) -> Numbers:
         attention, prompt = self.curves[f"attention_{direction}"], self.workload.lengths.mean_prompt
         whole = prompt + self.workload.lengths.mean_response
-        # Each response pays for a whole sequence, less the prompt's part, which is paid once.
+        # Each response costs a whole sequence's attention, minus the prompt's part, which is computed once.
         per_prompt = attention(whole) * (self.responses - (self.responses - 1) * (prompt / whole) ** 2)
         return self.curves[f"layer_{direction}"](self._tokens(prompts)) + prompts * per_prompt
 
     def _stages(self, layer: Numbers, first: Numbers, last: Numbers) -> np.ndarray:
-        """Each stage's seconds, from those of one layer and of the model's two ends."""
+        """Each stage's seconds, from those of one layer, the embedding (`first`) and the head (`last`)."""
         seconds = np.multiply.outer(
             [len(layers) for layers in stage_layers(self.shape, self.layout.pp)], layer
         )
@@ -174,7 +171,7 @@ class ModelCost:
         between = self.device["send_between_nodes"](size_bytes * (dp - 1) / dp / in_node)
         return np.maximum(seconds, between * (dp > in_node))
 
-    def _hop(self, tokens: Numbers) -> Numbers:
+    def _to_next_stage(self, tokens: Numbers) -> Numbers:
         return (
             self._send(tokens * self.shape.hidden * self.workload.dtype_bytes) if self.layout.pp > 1 else 0.0
         )

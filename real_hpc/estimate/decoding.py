@@ -1,4 +1,4 @@
-"""Predicts the generation scheduler's steps for a size of cache. A test compares it with the real one."""
+"""Predicts the generation scheduler's steps for a KV cache size. A test compares it with the scheduler."""
 
 from typing import NamedTuple
 
@@ -11,18 +11,18 @@ from real_hpc.plans.workload import Lengths
 
 # Both are fitted to the scheduler, on equal and on log-normal lengths.
 DRAINING_SHARE = 0.45
-"""Steps at the start and the end during which a tight cache is not full, as a share of the length limit."""
+"""Steps at the start and the end when an undersized cache is not full, as a fraction of the length limit."""
 PREFILLED_AGAIN_SHARE = 0.3
-"""Tokens that a tight cache loses to pauses, as a share of those sampled."""
+"""Tokens that an undersized cache evicts and prefills again, as a fraction of the tokens sampled."""
 
 
 class DecodeLoad(NamedTuple):
     steps: Numbers
-    """Of each lane."""
+    """Decode steps per lane. A pipeline keeps one lane (a batch) per stage in flight."""
     rows: Numbers
-    """In the mean step."""
+    """The mean number of rows per step."""
     context: float
-    """Cached tokens that the mean row reads."""
+    """The mean number of cached tokens that a row reads."""
     prefilled_again: Numbers
 
 
@@ -31,14 +31,14 @@ def decode_load(
 ) -> DecodeLoad:
     mean, limit, page = lengths.mean_response, lengths.max_response, paging.page_tokens
     sampled = prompts * responses * mean
-    # Long responses are in more steps. Lengths spread as an exponential's do, unless they press on the limit.
-    written = mean / 2 * (1 + (1 - mean / limit) ** 2)
+    # Long responses count in more steps. Lengths are taken as exponential, unless the mean nears the limit.
+    mean_generated = mean / 2 * (1 + (1 - mean / limit) ** 2)
     shared = lengths.mean_prompt // page * page
-    held = lengths.mean_prompt - shared + shared / responses + written + page / 2
+    held = lengths.mean_prompt - shared + shared / responses + mean_generated + page / 2
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
     missing = np.maximum(0.0, 1 - cache_tokens / full_length)
     tight = np.maximum(limit, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * limit))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
     prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / limit - 1))
-    return DecodeLoad(steps, sampled / lanes / steps, lengths.mean_prompt + written, prefilled_again)
+    return DecodeLoad(steps, sampled / lanes / steps, lengths.mean_prompt + mean_generated, prefilled_again)

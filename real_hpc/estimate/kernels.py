@@ -1,6 +1,6 @@
-"""What an engine's passes launch and move on a GPU, apart from the matmuls' and attention's own arithmetic.
+"""The kernels that an engine's passes launch on a GPU, and the bytes moved outside matmuls and attention.
 
-Ours are counted on the stand-in driver by `benchmarks.kernels`, and a test compares these with the counts.
+`benchmarks.kernels` counts ours on the stand-in driver, and a test compares these formulas with the counts.
 """
 
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from real_hpc.limits import SAMPLED_ROWS
 from real_hpc.shapes import ModelShape
 
 NOISE_BYTES = 320 * 2**10
-"""Hashing a row's sampling noise."""
+"""Memory traffic for hashing one row's sampling noise."""
 
 
 class Work(NamedTuple):
     kernels: int
     row_bytes: float
-    """Read and written per token by norms, residuals, rotary, activations, softmax and copies."""
+    """Bytes read and written per token by norms, residuals, rotary, activations, softmax and copies."""
 
 
 def widths(shape: ModelShape, tp: int) -> tuple[float, float, float, float]:
@@ -27,12 +27,12 @@ def widths(shape: ModelShape, tp: int) -> tuple[float, float, float, float]:
 class Kernels:
     """Each method takes the model, tp and the dtype's size in bytes.
 
-    The counts are for a gated MLP with rotary embeddings and grouped heads, as in all large models.
+    The counts are for a gated MLP with rotary embeddings and grouped-query attention, as in all large models.
     """
 
-    # Assumed, since the host's times have not been measured beside a GPU.
+    # These host times are assumptions: they have not been measured on a machine with a GPU.
     launch_seconds = 1e-5
-    """Per kernel, outside a graph."""
+    """Per kernel, outside a CUDA graph."""
     step_seconds, row_seconds = 1e-4, 1e-6
     """Per decode step, and per row of it, while the device waits for the scheduler."""
 
@@ -62,11 +62,11 @@ class Kernels:
         return Work(18 + 5 * shape.qk_norm, values * size)
 
     def head_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
-        """Logits are widened to float32, and then pass through a softmax."""
+        """Logits are converted to float32, and then pass through a softmax."""
         return Work(16, widths(shape, tp)[3] * (size + 12) + 4 * shape.hidden * size)
 
     def head_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
-        """The same again, then scaled and narrowed."""
+        """Repeats the forward pass, then scales the result and converts it back to the model's dtype."""
         return Work(17, widths(shape, tp)[3] * (2 * size + 24) + 8 * shape.hidden * size)
 
     def head_decode(self, shape: ModelShape, tp: int, size: int) -> Work:

@@ -1,4 +1,4 @@
-"""A call's memory on its fullest rank, at the longest lengths. `benchmarks.memory` checks it by tracing."""
+"""A call's peak memory over its ranks, at the longest lengths. `benchmarks.memory` checks it by tracing."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ MARGIN = 1.02
 """Covers alignment, index tensors and other small things that have no term of their own."""
 ADAM_MOMENT_BYTES = 2 * FLOAT32
 PROMPT_TOKEN_BYTES, RESPONSE_TOKEN_BYTES = 16, 64
-"""A call's inputs, outputs and the algorithm's temporaries: about a dozen values per response token."""
+"""Cover a call's inputs, outputs and the algorithm's temporaries: about a dozen values per response token."""
 HOST_TOKEN_BYTES = 24
 """An int64 id and its log-probability, and the same again while they are padded."""
 LISTED_TOKEN_BYTES = 64
@@ -73,7 +73,7 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
     response_tokens, batch_bytes = _batch(workload, name, dp)
     most = max(elements) * MARGIN
     active = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN - most * resident
-    # Loading reads a matrix that is split by columns whole and in float32, and then copies a piece of it.
+    # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
     matrix = FLOAT32 * shape.hidden * max(shape.ffn, shape.heads * shape.head_dim)
     host = response_tokens * HOST_TOKEN_BYTES + matrix + min(matrix, BUCKET_BYTES)
     return CallMemory(most * size, most * (gradient + optimizer), most * optimizer, active, host)

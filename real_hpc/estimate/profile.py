@@ -6,9 +6,9 @@ Curves of a model, for one rank at a given tp and without communication:
     attention_forward, attention_backward  the length of one causal sequence
     layer_decode                           rows, with an empty cache
     attention_decode                       cached tokens over all rows
-    attention_decode_padded                in its place without paged flash: all rows at the longest length
+    attention_decode_padded                replaces it without paged flash: all rows at the longest length
     embed_forward, embed_backward          tokens
-    head_forward, head_backward            rows read
+    head_forward, head_backward            positions at which the head is computed
     head_decode                            rows: embedding, logits, sampling and the step's own overhead
     classify                               tokens, for a classifier reward
 
@@ -42,11 +42,9 @@ class Curve:
     """Time grows with this power of the size, between the points and past the last."""
 
     def __call__(self, size: Numbers) -> Numbers:
-        work, known = (
-            np.asarray(size, dtype=float) ** self.power,
-            np.asarray(self.sizes, dtype=float) ** self.power,
-        )
-        # The first point stands for the fixed cost, which larger work does not pay again.
+        work = np.asarray(size, dtype=float) ** self.power
+        known = np.asarray(self.sizes, dtype=float) ** self.power
+        # The first point gives the fixed cost, which must not grow when we extrapolate past the last point.
         fixed = self.seconds[0] - self.seconds[-1] * known[0] / known[-1]
         rate = (self.seconds[-1] - np.clip(fixed, 0, self.seconds[-1] / 2)) / known[-1]
         return np.interp(work, known, self.seconds) + rate * np.maximum(0.0, work - known[-1])
@@ -63,7 +61,7 @@ class Profile:
     device_memory_bytes: int
     device: Curves
     models: dict[tuple[str, int], Curves]
-    """By model name and tp."""
+    """Keyed by model name and tp."""
 
     def links(self, node_size: int) -> Links:
         curves = self.device

@@ -1,7 +1,7 @@
 """A profile from a data sheet: a roofline over our engine's counted kernels and bytes.
 
-How close a GPU comes to its data sheet is a few constants, which `python -m benchmarks.calibrate`
-fits to other engines' published runs. docs/benchmarks.md gives the sources and the errors.
+A few constants say how close a GPU comes to its data sheet. `python -m benchmarks.calibrate` fits
+them to other engines' published runs. docs/benchmarks.md gives the sources and the errors.
 """
 
 import functools
@@ -58,13 +58,13 @@ class Roofline:
         compute = 2 * rows * weights / (self.peak_flops * self.constants.matmul_efficiency)
         return np.maximum(compute, self.stream(weights * self.dtype_bytes))
 
-    def _beside_matmuls(self, work: Work, rows: Numbers) -> Numbers:
+    def _other_kernels(self, work: Work, rows: Numbers) -> Numbers:
         return self.stream(rows * work.row_bytes) + work.kernels * self.constants.kernel_seconds
 
     def _eager(self, work: Work, matmuls: Callable[[Numbers], Numbers]) -> Curve:
-        """Outside a graph, a small pass is as slow as the host that launches it."""
+        """Outside a CUDA graph, a small pass is limited by how fast the host launches kernels."""
         launching = work.kernels * self.kernels.launch_seconds
-        return _curve(lambda rows: np.maximum(launching, matmuls(rows) + self._beside_matmuls(work, rows)))
+        return _curve(lambda rows: np.maximum(launching, matmuls(rows) + self._other_kernels(work, rows)))
 
     def model_curves(self, shape: ModelShape, tp: int) -> Curves:
         size, kernel, engine = self.dtype_bytes, self.constants.kernel_seconds, self.kernels
@@ -78,9 +78,7 @@ class Roofline:
 
         def decode_ends(rows: Numbers) -> Numbers:
             parts = np.maximum(1, rows / engine.sampled_rows)
-            part = head(rows / parts) + self._beside_matmuls(
-                engine.head_decode(shape, tp, size), rows / parts
-            )
+            part = head(rows / parts) + self._other_kernels(engine.head_decode(shape, tp, size), rows / parts)
             return parts * part + engine.step_seconds + rows * engine.row_seconds
 
         return {
@@ -93,7 +91,7 @@ class Roofline:
             "attention_forward": _curve(attention, power=2),
             "attention_backward": _curve(lambda length: 2.5 * attention(length), power=2),
             "layer_decode": _curve(
-                lambda rows: layer(rows) + self._beside_matmuls(engine.layer_decode(shape, tp, size), rows)
+                lambda rows: layer(rows) + self._other_kernels(engine.layer_decode(shape, tp, size), rows)
             ),
             "attention_decode": _curve(lambda tokens: self.stream(tokens * 2 * keys * size)),
             "embed_forward": _curve(lambda rows: kernel + self.stream(rows * shape.hidden * 2 * size)),

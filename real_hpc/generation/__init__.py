@@ -1,1 +1,1 @@
-"""Samples responses with a continuous batcher over a pool of KV pages."""
+"""Samples responses with continuous batching over a pool of KV pages."""

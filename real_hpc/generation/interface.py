@@ -1,4 +1,4 @@
-"""What the rest of the program knows of generation."""
+"""The interface through which the rest of the program uses generation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Generator(Protocol):
 def generate_groups(
     generator: Generator, prompt: Tensor, keys: Tensor, settings: Sampling
 ) -> tuple[Tensor, Tensor]:
-    """From prompts [prompts, tokens] and keys [prompts, responses] to padded ids and log-probabilities."""
+    """Return padded ids and log-probabilities for `prompt` [prompts, tokens], `keys` [prompts, responses]."""
     prompts = [tuple(row[row >= 0].tolist()) for row in prompt.cpu()]
     requests = [Request(ids, key) for ids, group in zip(prompts, keys.tolist()) for key in group]
     response = np.full((len(requests), settings.max_new_tokens), -1, dtype=np.int64)

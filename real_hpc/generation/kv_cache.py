@@ -19,7 +19,7 @@ class KVCache:
         # Zeros, because a masked NaN would still spread through the attention.
         self._memory = torch.zeros(size, device=stage.device, dtype=stage.dtype)
         self._pages = dict(zip(stage.layer_numbers, self._memory))
-        # A slot is one token's place: [keys and values][slots, heads, head_dim].
+        # A slot holds one token. Each layer has a key and a value tensor, both [slots, heads, head_dim].
         self._slots = {layer: pages.flatten(1, 2).unbind() for layer, pages in self._pages.items()}
 
     def copy(self, work: Copy) -> None:
@@ -34,7 +34,7 @@ class KVCache:
         return torch.tensor(pages)[at // self._page_tokens] * self._page_tokens + at % self._page_tokens
 
     def prefill(self, spans: list[Span]) -> Attend:
-        """Attention for the spans' tokens, packed. What a sequence has cached is gathered behind them."""
+        """Attention for the spans' packed tokens. Cached keys and values are appended after the new ones."""
         stage, segments = self._stage, []
         own_start, earlier_start = 0, sum(len(span.positions) for span in spans)
         for _, positions in spans:

@@ -1,4 +1,4 @@
-"""The generator: one replica's ranks play the scheduler's work, with a lane per pipeline stage."""
+"""The generator: one replica's ranks run the scheduler's work, with one lane (batch) per pipeline stage."""
 
 import itertools
 from collections import Counter, deque
@@ -49,22 +49,21 @@ class PagedGenerator:
         scheduler = Scheduler(requests, settings, paging, pages, lanes)
         most_rows = min(MOST_ROWS, -(-len(requests) // lanes))
         with packed_weights(self._stage.matrices()):
-            self._circulate(scheduler, Runner(self._stage, settings, paging, pages, row_pages, most_rows))
+            self._run_lanes(scheduler, Runner(self._stage, settings, paging, pages, row_pages, most_rows))
         return scheduler.completions()
 
-    def _circulate(self, scheduler: Scheduler, runner: Runner) -> None:
-        """Every stage visits the lanes in turn, one pass per visit, and one visit behind the stage before.
+    def _run_lanes(self, scheduler: Scheduler, runner: Runner) -> None:
+        """Each stage visits the lanes in turn, one forward pass per visit, a visit behind its predecessor.
 
-        Sampled tokens go from the last stage around the ring. They travel ahead of the hidden states,
-        because a stage must schedule with them before it knows how many hidden states will come.
+        Sampled tokens go from the last stage to the first, and then down the pipeline. They are sent before
+        the hidden states, because a stage must schedule with them to know how many hidden states will come.
         """
         stage, stages = self._stage, self._groups.layout.pp
         sampled = hidden = None  # for the next stage, from the previous visit
         for lane in itertools.cycle([_Lane(number) for number in range(stages)]):
             burst = None if stage.last else lane.burst
-            received = self._pass_on(
-                sampled, None if burst is None else (len(burst.tokens), 2), torch.float64
-            )
+            sampled_size = None if burst is None else (len(burst.tokens), 2)
+            received = self._send_and_receive(sampled, sampled_size, torch.float64)
             if scheduler.finished:
                 return
             if burst is not None and received is not None:
@@ -74,7 +73,7 @@ class PagedGenerator:
             work = self._next_pass(lane, scheduler, runner)
             rows = 0 if work is None else work.tokens if isinstance(work, Prefill) else len(work.tokens)
             size = (rows, stage.shape.hidden) if rows and not stage.first else None
-            hidden = self._pass_on(hidden, size, stage.dtype)
+            hidden = self._send_and_receive(hidden, size, stage.dtype)
             if isinstance(work, Prefill):
                 hidden = runner.prefill(work, hidden)
             elif work is not None:
@@ -104,7 +103,7 @@ class PagedGenerator:
                     lane.burst = runner.start(work)
         return lane.burst
 
-    def _pass_on(
+    def _send_and_receive(
         self, outgoing: Tensor | None, size: tuple[int, int] | None, dtype: torch.dtype
     ) -> Tensor | None:
         """Send to the next stage and receive from the previous one, in one paired exchange."""

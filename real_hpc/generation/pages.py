@@ -1,4 +1,4 @@
-"""Which pages of the KV cache are in use. A page is free once all its holders have let it go."""
+"""Which pages of the KV cache are in use. A page is free once all its holders have released it."""
 
 
 class PagePool:

@@ -18,7 +18,7 @@ from real_hpc.paging import Paging
 
 @dataclass
 class Burst:
-    """The device's side of a Decode. Its steps run without a wait for the device. Rows may be padded."""
+    """The device tensors of a Decode, whose steps run without waiting for the device. Rows may be padded."""
 
     work: Decode
     tokens: Tensor
@@ -67,21 +67,17 @@ class Runner:
     def start(self, work: Decode) -> Burst:
         rows = self._paging.bucket(len(work.sequences))
         table = np.full((rows, self._row_pages), self._spare_page, dtype=np.int32)
-        facts = np.zeros((4, rows), dtype=np.int64)
+        columns = np.zeros((4, rows), dtype=np.int64)
         for row, sequence in enumerate(work.sequences):
             table[row, : len(sequence.pages)] = sequence.pages
-            facts[:, row] = (
-                sequence.tokens[-1],
-                len(sequence.tokens) - 1,
-                sequence.key,
-                sequence.prompt_length,
-            )
-        tokens, positions, keys, prompt_lengths = upload(torch.from_numpy(facts), self._stage.device)
+            position = len(sequence.tokens) - 1
+            columns[:, row] = sequence.tokens[-1], position, sequence.key, sequence.prompt_length
+        tokens, positions, keys, prompt_lengths = upload(torch.from_numpy(columns), self._stage.device)
         pages = upload(torch.from_numpy(table), self._stage.device)
         return Burst(work, tokens, positions, pages, keys, prompt_lengths)
 
     def decode(self, burst: Burst, hidden: Tensor | None) -> Tensor:
-        """One step. Returns what was sampled on the last stage, and the hidden states on the others."""
+        """Run one step. Returns the samples on the last stage, and the hidden states on the others."""
         x = burst.tokens if hidden is None else hidden
         return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.prompt_lengths)
 

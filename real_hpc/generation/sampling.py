@@ -1,4 +1,4 @@
-"""Picks tokens by Gumbel-max, with noise that is a hash of what is being sampled.
+"""Samples tokens with the Gumbel-max trick, using hashed noise instead of a random number generator.
 
 The noise depends on a sequence's key, the position and the vocabulary index, never on a rank or
 a batch slot. It is drawn in two levels, a block of the vocabulary and then a token in the block,
@@ -63,7 +63,7 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
 
 
 def sample(logits: Tensor, keys: Tensor, position: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
-    """Return a token a row, and its log-probability at the temperature, before any truncation."""
+    """Return one token per row, and its log-probability after the temperature but before top-k and top-p."""
     probabilities = (logits if settings.temperature == 1 else logits / settings.temperature).softmax(1)
     if settings.greedy:
         tokens = logits.argmax(1, keepdim=True)

@@ -1,9 +1,9 @@
 """Decides which responses decode and which pages they hold.
 
-A waiting response starts as soon as there are pages for it. When the pool runs dry, the youngest
-response pauses and gives up its pages from the end, only as the others need them. It later prefills
-what it lost. Decisions follow from the sampled tokens alone, so every rank of a replica runs its own
-scheduler and all of them agree.
+A waiting response starts as soon as there are pages for it. When no pages are free, the youngest
+response pauses and gives up its pages, last page first and only as the others need them. When it resumes,
+it prefills the tokens that it lost. Decisions depend only on the sampled tokens, so every rank of a replica
+runs its own scheduler and all of them agree.
 
 A pipeline keeps one batch per stage in flight. Each is a *lane*, and all lanes share the pool.
 """
@@ -20,8 +20,8 @@ from real_hpc.generation.work import Copy, Decode, Sequence, Span, Work, prefill
 from real_hpc.limits import MOST_ROWS
 from real_hpc.paging import Paging
 
-# A response starts only if all can then run some more steps. Otherwise it would often pause at once,
-# and prefill again. But pages that are kept for this stand empty, so short responses look less far ahead.
+# A response starts only if there are pages for all responses to run some more steps. Otherwise it would
+# often pause at once and prefill again. Reserved pages are idle, so a short length limit looks ahead less.
 LOOKAHEAD_STEPS, LOOKAHEAD_SHARE_OF_LIMIT = 16, 1 / 64
 
 
@@ -31,7 +31,7 @@ class _Admissions:
 
     copies: list[Copy] = field(default_factory=list)
     leaders: dict[int, Span] = field(default_factory=dict)
-    """By group: the sequence that prefills a prompt which nobody has cached."""
+    """For each group whose prompt is not cached yet, the sequence that prefills it."""
     copies_from_leaders: list[Copy] = field(default_factory=list)
     others: list[Span] = field(default_factory=list)
 
@@ -47,10 +47,8 @@ class Scheduler:
         self._sequences: list[Sequence] = []
         groups: dict[tuple[int, ...], list[Sequence]] = {}
         for number, request in enumerate(requests):
-            group, tokens = (
-                groups.setdefault(request.prompt, []),
-                array("i", request.prompt + request.response),
-            )
+            group = groups.setdefault(request.prompt, [])
+            tokens = array("i", request.prompt + request.response)
             remaining = settings.max_new_tokens - len(request.response)
             group.append(Sequence(number, request.key, len(request.prompt), tokens, remaining, group))
             self._sequences.append(group[-1])
@@ -86,7 +84,7 @@ class Scheduler:
         ]
 
     def record(self, lane: int, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
-        """Take the result [sequences, steps] of the lane's Decode."""
+        """Record the result [sequences, steps] of the lane's Decode."""
         running = self._running[lane]
         for sequence, sampled, scores in zip(running, tokens, logprobs):
             sequence.remaining -= len(sampled)
@@ -165,7 +163,7 @@ class Scheduler:
         return new
 
     def _find_donor(self, sequence: Sequence, new: _Admissions) -> Sequence | None:
-        """Another sequence from which this one can take its prompt's cache, if it lacks that."""
+        """If this sequence's prompt is not cached, another sequence that can share its cached prompt."""
         prompt = sequence.prompt_length - 1
         if sequence.cached >= prompt:
             return None

@@ -27,7 +27,7 @@ class Sequence:
 
 
 class Copy(NamedTuple):
-    """Copies the end of a prompt. Its page cannot be shared, because each response goes on in it."""
+    """Copies a prompt's last, partly filled page. It cannot be shared, because each response writes to it."""
 
     source: int
     target: int
@@ -60,7 +60,7 @@ Work = Copy | Prefill | Decode
 
 
 def prefill_chunks(spans: list[Span], most_tokens: int) -> Iterator[Prefill]:
-    """Cut spans into chunks that bound both the new tokens and the cached ones that they attend to."""
+    """Split spans into chunks that bound both the new tokens and the cached ones that they attend to."""
     chunk: list[Span] = []
     tokens = context = 0
     for sequence, positions in spans:

@@ -1,4 +1,4 @@
-"""From a Hugging Face config.json to a ModelShape. A setting is honoured here or refused by name."""
+"""Converts a Hugging Face config.json to a ModelShape. An unsupported setting is refused by name."""
 
 import dataclasses
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """One transformer layer on one tensor-parallel rank.
 
-With gradients on, the layers are Megatron's and the tokens between them are split over the ranks
-(sequence parallelism). Without, every rank holds all tokens and the matmuls are called directly.
+With gradients enabled, the linear layers are Megatron's and the tokens between them are split over the ranks
+(sequence parallelism). Without gradients, every rank holds all tokens and the matmuls are called directly.
 """
 
 import functools
@@ -20,7 +20,7 @@ from real_hpc.models.rotary import Angles
 from real_hpc.shapes import ModelShape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""(layer number, q, k, v) to the attention's output; tensors are [tokens, heads, head_dim]."""
+"""Maps (layer number, q, k, v) to the attention's output; tensors are [tokens, heads, head_dim]."""
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,

@@ -31,18 +31,18 @@ def _frequencies(rotary: Rotary, head_dim: int) -> tuple[Tensor, float]:
     if rotary.kind == "linear":
         return plain / factor, 1.0
 
-    # Both blend each frequency with its slowed form, by how often it turns in the original context.
+    # Llama 3 and YaRN blend each frequency with its scaled value, by its rotations in the original context.
     context = settings["original_max_position_embeddings"]
     if rotary.kind == "llama3":
         few, many = settings["low_freq_factor"], settings["high_freq_factor"]
         kept = ((context * plain / (2 * math.pi) - few) / (many - few)).clamp(0, 1)
         return torch.lerp(plain / factor, plain, kept), 1.0
 
-    def index_that_turns(times: float) -> float:
-        return head_dim / 2 * math.log(context / (2 * math.pi * times), rotary.theta)
+    def index_for_rotations(rotations: float) -> float:
+        return head_dim / 2 * math.log(context / (2 * math.pi * rotations), rotary.theta)
 
-    first = max(math.floor(index_that_turns(settings.get("beta_fast", 32))), 0)
-    last = min(math.ceil(index_that_turns(settings.get("beta_slow", 1))), head_dim - 1)
-    slowed = ((torch.arange(head_dim // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
+    first = max(math.floor(index_for_rotations(settings.get("beta_fast", 32))), 0)
+    last = min(math.ceil(index_for_rotations(settings.get("beta_slow", 1))), head_dim - 1)
+    scaled = ((torch.arange(head_dim // 2) - first) / max(last - first, 1e-3)).clamp(0, 1)
     amplitude = settings.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-    return torch.lerp(plain, plain / factor, slowed), amplitude
+    return torch.lerp(plain, plain / factor, scaled), amplitude

@@ -18,13 +18,13 @@ from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, end_parameters, stage_layers, stage_parameters
 
 Reader = Callable[[Parameter, range], Tensor]
-"""Gives a span of a parameter, from a checkpoint or from anywhere else."""
+"""Returns a span of a parameter, from a checkpoint or from anywhere else."""
 
 _FUSED_INTO = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 
 
 class Slice(NamedTuple):
-    """Where a rank's span of a parameter lies in the tensor that computes with it."""
+    """Where a rank's span of a parameter is stored in `owner`, a tensor that may fuse several parameters."""
 
     parameter: Parameter
     span: range
@@ -80,7 +80,7 @@ class Stage(nn.Module):
     def _allocate(self) -> None:
         """Make every parameter a view of one buffer, which can be freed and restored as a whole."""
         named = list(self.named_parameters())
-        # Matmul kernels want their operands aligned.
+        # Matmul kernels need aligned operands.
         sizes = [-(-placeholder.numel() // 64) * 64 for _, placeholder in named]
         buffer = torch.zeros(sum(sizes), device=self.device, dtype=self.dtype)
         for (name, placeholder), part in zip(named, buffer.split(sizes)):
@@ -163,7 +163,7 @@ class Stage(nn.Module):
 
 def _megatron_config(shape: ModelShape, tp: int, pp: int, dtype: torch.dtype) -> TransformerConfig:
     return TransformerConfig(
-        # Megatron only checks these three, and would refuse uneven stages.
+        # Megatron only validates these three, and would refuse a layer count that gives uneven stages.
         num_layers=pp,
         hidden_size=shape.hidden,
         num_attention_heads=shape.heads,

@@ -1,4 +1,4 @@
-"""Writes safetensors files a bounded piece at a time. The library first copies all to the host."""
+"""Writes safetensors files in bounded pieces. The library would first copy all tensors to the host."""
 
 import json
 import math
@@ -19,11 +19,11 @@ _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 class Streamed(NamedTuple):
     shape: tuple[int, ...]
     parts: Iterable[Tensor]
-    """Its elements in order, on any device. They are read only when their turn comes."""
+    """Its elements in order, on any device. Each part is read only when it is written."""
 
 
 def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
-    """Returns the file's CRC-32. The file is then on disk, and as readable as its folder."""
+    """Returns the file's CRC-32. It is flushed to disk, and gets its folder's read and write permissions."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
@@ -37,7 +37,7 @@ def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) 
         file.write(opening)
         for part in (part for tensor in tensors.values() for part in tensor.parts):
             for piece in part.flatten().split(BUCKET_BYTES // dtype.itemsize):
-                # A copy, because memory that NumPy has seen cannot be offloaded.
+                # A copy, because memory that was shared with NumPy cannot be offloaded.
                 data = piece.to("cpu", dtype, copy=True).view(torch.uint8).numpy().data
                 file.write(data)
                 checksum = zlib.crc32(data, checksum)

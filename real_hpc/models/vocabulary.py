@@ -40,7 +40,7 @@ class Embed(torch.autograd.Function):
 class LogProbs(torch.autograd.Function):
     """Log-probabilities of target tokens, from a bounded number of logit rows at a time.
 
-    A single chunk's logits are kept for the backward pass. Several are computed again.
+    With one chunk of rows, the logits are kept for the backward pass. With several, they are recomputed.
     """
 
     @staticmethod
@@ -48,16 +48,16 @@ class LogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, span: range, temperature: float, group: Any
     ) -> Tensor:
         columns, own = _own_ids(targets, span)
-        # Both at the target, or at a stand-in column where another rank holds the target.
+        # Both are taken at the target, or at a placeholder column if another rank holds the target.
         logit, logprob = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
         chunks, logits = _chunks(hidden, weight), None
-        for at in chunks:
+        for chunk in chunks:
             del logits
-            logits = hidden[at] @ weight[: len(span)].T
-            logit[at] = _widen(logits.gather(1, columns[at, None]), temperature)
+            logits, indices = hidden[chunk] @ weight[: len(span)].T, columns[chunk, None]
+            logit[chunk] = _scaled_float32(logits.gather(1, indices), temperature)
             for block in _blocks(logits):
-                widened = _widen(logits[block], temperature)
-                torch.gather(widened.log_softmax(1), 1, columns[at, None][block], out=logprob[at][block])
+                floats = _scaled_float32(logits[block], temperature)
+                torch.gather(floats.log_softmax(1), 1, indices[block], out=logprob[chunk][block])
         result, own_share = logprob[:, 0].clone(), torch.ones_like(logit[:, 0])
         if group.size() > 1 and len(hidden):
             own_total, parts = (logit - logprob)[:, 0], logit.new_empty(group.size() * 2, len(hidden))
@@ -72,17 +72,18 @@ class LogProbs(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, columns, own, own_share, kept = ctx.saved_tensors
         weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
-        at_all, at_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
+        on_softmax, on_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
         hidden_gradient = torch.empty_like(hidden)
-        for at in _chunks(hidden, ctx.weight):
-            # The logits' gradient takes their place.
-            slope = hidden[at] @ weight.T if kept is None else kept
-            for block in _blocks(slope):
-                widened = _widen(slope[block], ctx.temperature).softmax(1).mul_(at_all[at][block])
-                slope[block] = widened.scatter_add_(1, columns[at, None][block], at_target[at][block])
-            torch.mm(slope, weight, out=hidden_gradient[at])
-            accumulate_weight_gradient(hidden[at], slope, total)
-            del slope, widened  # before the next chunk's exist
+        for chunk in _chunks(hidden, ctx.weight):
+            # To save memory, `logits` is overwritten with its own gradient, a block at a time.
+            logits = hidden[chunk] @ weight.T if kept is None else kept
+            for block in _blocks(logits):
+                part = _scaled_float32(logits[block], ctx.temperature).softmax(1)
+                part.mul_(on_softmax[chunk][block])
+                logits[block] = part.scatter_add_(1, columns[chunk, None][block], on_target[chunk][block])
+            torch.mm(logits, weight, out=hidden_gradient[chunk])
+            accumulate_weight_gradient(hidden[chunk], logits, total)
+            del logits, part  # before the next chunk's are allocated
         return hidden_gradient, None, None, None, None, None
 
 
@@ -98,5 +99,5 @@ def _blocks(logits: Tensor) -> list[slice]:
     return _slices(len(logits), TRAITS[logits.device.type].widened_rows(logits.shape[1]))
 
 
-def _widen(logits: Tensor, temperature: float) -> Tensor:
+def _scaled_float32(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature == 1 else logits.float() / temperature

@@ -1,4 +1,4 @@
-"""Reads slices of Hugging Face safetensors checkpoints, and names our parameters as they do."""
+"""Reads slices of Hugging Face safetensors checkpoints, and maps our parameter names to theirs."""
 
 import re
 import zlib
@@ -61,7 +61,7 @@ def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
 
 
 def _bare(name: str) -> str:
-    """A checkpoint of the body alone has no prefix."""
+    """A checkpoint of the base model, without a head, has no prefix."""
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
@@ -93,7 +93,7 @@ class StoredWeights:
 
     @property
     def has_own_lm_head(self) -> bool:
-        """Transformers unties a head that is stored and differs, whatever the config says."""
+        """Transformers unties a stored head that differs from the embedding, whatever the config says."""
         head = self._tensors.get("lm_head.weight")
         embedding = self._tensors.get("wte.weight", self._tensors.get("embed_tokens.weight"))
         return head is not None and embedding is not None and not torch.equal(head[:256], embedding[:256])
@@ -125,9 +125,9 @@ class StoredWeights:
                 if parameter.name == "score":
                     continue
                 raise UserError(f"{self._folder} has no tensor {stored.name}")
-            expected = [parameter.shape[0] * stored.parts, *parameter.shape[1:]][
-                :: -1 if stored.transposed else 1
-            ]
+            expected = [parameter.shape[0] * stored.parts, *parameter.shape[1:]]
+            if stored.transposed:
+                expected.reverse()
             tensor = self._tensors[stored.name]
             if tensor.get_shape() != expected or tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 found = f"{tensor.get_dtype()} {tensor.get_shape()}"

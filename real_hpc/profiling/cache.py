@@ -1,7 +1,7 @@
 """What an experiment needs measured, and the cache of measurements that experiments share.
 
-A unit is keyed by all that its times depend on: one rank's layer shape, the dtype, the hardware
-and the software. A model's depth, the batch and the context length are not among them.
+A *unit* is one set of measurements. Its key is all that its times depend on: one rank's layer shape, the
+dtype, the hardware and the software. They do not depend on the model's depth, the batch or the context.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ ENGINE_VERSION = 3
 """Raise this when a change to the engine changes its speed."""
 
 Unit = dict[str, Any]
-"""`kind`, its own settings, and `context`, which all units of a cluster share."""
+"""Holds `kind`, the settings of that kind, and `context`, which all units of a cluster share."""
 
 _UNTIMED = {
     "family": "",
@@ -62,7 +62,7 @@ _MODEL_UNITS: dict[type, Any] = {ModelShape: _transformer_units, UnshardedModel:
 
 
 def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
-    """By (model, tp), and under None those of the devices."""
+    """The units for each (model, tp). The devices' units are under None."""
     workload, config = experiment.workload, experiment.config
     units: dict[tuple[str, int] | None, list[Unit]] = {None: [{"kind": "device"}]}
     if workload.node_size > 1:

@@ -11,17 +11,17 @@ from real_hpc.backend.traits import TRAITS
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.estimate.profile import Curve, Curves
 from real_hpc.plans.workload import divisors
-from real_hpc.profiling.timing import AmidWorkTimer, Timer
+from real_hpc.profiling.timing import BetweenMatmulsTimer, Timer
 
 SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
 
 
 def _timer(device: torch.device) -> Timer:
-    return AmidWorkTimer(device) if TRAITS[device.type].shares_cores else Timer(device, together=True)
+    return BetweenMatmulsTimer(device) if TRAITS[device.type].shares_cores else Timer(device, together=True)
 
 
 def _round_trips(device: torch.device, distance: int) -> Curve:
-    """Between ranks `distance` apart; a rank without a partner waits."""
+    """One-way seconds, from round trips between ranks `distance` apart. A rank without a partner waits."""
     rank = dist.get_rank()
     leads = rank // distance % 2 == 0
     peer = rank + distance if leads else rank - distance
@@ -29,12 +29,12 @@ def _round_trips(device: torch.device, distance: int) -> Curve:
     def setup(size_bytes: int) -> Callable[[], None]:
         tensor = torch.zeros(size_bytes // 4, device=device)
 
-        def there_and_back() -> None:
+        def round_trip() -> None:
             if peer < dist.get_world_size():
                 for operation in (dist.isend, dist.irecv) if leads else (dist.irecv, dist.isend):
                     exchange([dist.P2POp(operation, tensor, peer)])
 
-        return there_and_back
+        return round_trip
 
     return _timer(device).curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
 

@@ -32,7 +32,7 @@ from real_hpc.sharding import count_elements, layer_parameters
 
 MOST_TOKENS, MOST_ROWS = 2**13, 2**9
 MOST_BURSTS = 512
-"""More than a timer repeats anything."""
+"""More than the number of times that a timer runs any operation."""
 # One layer's weights would stay in a CPU's cache between repeats, which a real model's do not.
 UNCACHED_BYTES = 2**26
 
@@ -86,7 +86,7 @@ class ComputeProfiler:
     def _decode_step(
         self, stage: Stage, rows: int, length: int, step: Callable[[Attend], Tensor]
     ) -> Operation:
-        """`step` as the generator would run it, over rows that have each cached `length` tokens."""
+        """Run `step` as the generator would, over rows that have each cached `length` tokens."""
         pages = self._paging.pages_for(length)
         cache = KVCache(stage, rows * pages, self._paging.page_tokens)
         table = torch.arange(rows * pages, dtype=torch.int32, device=self._device).view(rows, pages)
@@ -145,7 +145,7 @@ class ComputeProfiler:
         most = 8 * UNCACHED_BYTES // (depth * 2 * shape.kv_heads * shape.head_dim * self._dtype.itemsize)
         with torch.no_grad():
             cached = self._timer.curve(decode, 16, min(most, 2**17), share=lambda _: 1 / depth)
-        # A layer's own decode time already holds the attention's fixed cost.
+        # A layer's own decode time already includes the attention's fixed cost.
         seconds = [value - 0.9 * cached.seconds[0] for value in cached.seconds]
         padded = reads_padded_rows(self._device, shape.head_dim, self._dtype)
         name = "attention_decode_padded" if padded else "attention_decode"
@@ -164,7 +164,7 @@ class ComputeProfiler:
             return functools.partial(stage.read_out, x, self._ids(rows, rows), targets, 1.0)
 
         def decode(rows: int) -> Operation:
-            """A whole burst, so that the time includes the scheduling between two."""
+            """Run a whole burst of steps, so that the time includes the scheduling between bursts."""
             paging = self._paging
             settings = Sampling(max_new_tokens=MOST_BURSTS * paging.burst_steps)
             row_pages = paging.pages_for(settings.max_new_tokens)

@@ -1,4 +1,4 @@
-"""Runs a small random model through generation and training, to try a device's kernels."""
+"""Runs a small random model through generation and training, to test a device's kernels."""
 
 import math
 from typing import NamedTuple
@@ -30,7 +30,7 @@ CACHE_TOKENS = 2560
 class Scored(NamedTuple):
     logprobs: Tensor
     gradient: Tensor
-    """Of the mean log-probability, for this rank's parameters."""
+    """The gradient of the mean log-probability, for this rank's parameters."""
 
 
 class SmallModel:
@@ -66,7 +66,7 @@ def gaps(sampled_logprobs: Tensor, ours: Scored, exact: Scored) -> tuple[float, 
 
 
 def check_bfloat16(groups: Groups, device: torch.device) -> str:
-    """On a GPU this tries flash attention, paged and packed, the fused kernels and decode graphs."""
+    """On a GPU this tests paged and packed flash attention, the fused kernels and decode graphs."""
     model = SmallModel(groups, device, torch.bfloat16)
     response, logprobs = model.generate()
     exact = SmallModel(groups, device, torch.float32).score(response)

@@ -16,7 +16,7 @@ SHARED_KINDS = ("collectives", "network", "device")
 
 
 def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size: int) -> None:
-    """All ranks time communication and memory together, and then share out the other units."""
+    """All ranks time communication and memory together, and then divide the other units among them."""
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
 
     def store(unit: Unit, curves: Curves) -> None:
@@ -47,7 +47,7 @@ def _measure_together(unit: Unit, device: torch.device, node_size: int, factory:
 
 
 def _stay_busy_until_all_are_done(device: torch.device) -> None:
-    """Ranks that share cores slow each other down, and in a real run the neighbours work too."""
+    """Ranks that share cores slow each other down, and in a real run all ranks are busy."""
     if not TRAITS[device.type].shares_cores:
         return
     done = dist.all_reduce(torch.zeros(1), async_op=True)

@@ -14,12 +14,12 @@ from real_hpc.estimate.profile import Curve
 
 SLOW_SECONDS = 0.15
 POINT_SECONDS = 0.02
-# From this size on, an operation that takes longer than a point has no fixed cost left to show.
+# From this size on, a curve ends once a run takes over POINT_SECONDS: the fixed cost no longer shows.
 LARGE_SIZE = 1024
 
 Operation = Callable[[], object]
 Setup = Callable[[int], Operation]
-"""From a size to the operation to time."""
+"""Maps a size to the operation to time."""
 
 
 class Timer:
@@ -58,14 +58,14 @@ class Timer:
         share: Callable[[int], float] = lambda _: 1.0,
         power: int = 1,
     ) -> Curve:
-        """`share` is the part of the timed operation that the curve is to hold, such as one layer of four."""
+        """`share` is the fraction of the measured time to record, such as one layer out of four."""
         sizes: list[float] = []
         seconds: list[float] = []
         size = smallest
         while size <= largest:
             try:
                 elapsed = self.seconds(operation := setup(size))
-                # Growth past the power is suspect, and the last point is extrapolated from.
+                # Time again if growth exceeds the power, because a noisy last point spoils extrapolation.
                 if seconds and elapsed * share(size) > 1.15 * 2**power * seconds[-1]:
                     elapsed = min(elapsed, self.seconds(operation))
                 del operation
@@ -81,7 +81,7 @@ class Timer:
         return Curve(sizes, never_falling(seconds), power)
 
 
-class AmidWorkTimer(Timer):
+class BetweenMatmulsTimer(Timer):
     """Times what a collective adds to a stream of matmuls.
 
     Between matmuls a CPU's caches are cold, and its ranks drift apart and fall asleep. So a collective
@@ -108,7 +108,7 @@ class AmidWorkTimer(Timer):
 
 
 def never_falling(seconds: list[float]) -> list[float]:
-    """More work is never faster. Neighbours that say otherwise were disturbed, and share their median."""
+    """More work is never faster. Adjacent points that say otherwise are noisy, and get their median."""
     pools: list[list[float]] = []
     for value in seconds:
         pools.append([value])
@@ -118,6 +118,6 @@ def never_falling(seconds: list[float]) -> list[float]:
 
 
 def difference(total: Curve, part: Curve) -> Curve:
-    """A backward pass cannot run alone, so it is the whole less the forward pass."""
+    """A backward pass cannot run alone, so its time is the total minus the forward pass."""
     seconds = [max(whole - float(part(size)), whole / 4) for size, whole in zip(total.sizes, total.seconds)]
     return Curve(total.sizes, never_falling(seconds), total.power)

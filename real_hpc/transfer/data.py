@@ -56,7 +56,7 @@ def move_rows(
     node_size: int,
     device: torch.device,
 ) -> Batch:
-    """Return this rank's rows under `target`, if it is in it. `outputs` are its rows under `source`."""
+    """Return this rank's rows in `target`, or {} if it is outside. `outputs` are its rows in `source`."""
     rank = dist.get_rank()
     pairs = row_routes(source, target, batch_size, node_size, rank)
     offset = source.rows(source.place(rank).dp, batch_size).start

@@ -1,4 +1,4 @@
-"""Frees device memory while tensors are idle. Views into them stay valid and come back with them."""
+"""Frees device memory while tensors are idle. Views of them work again once they are restored."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +9,7 @@ from real_hpc.backend.device import host_buffers
 
 
 class Releasable:
-    """Memory whose contents need not survive: gradients, or a replica that is filled anew."""
+    """Memory whose contents need not survive: gradients, or a model's copy that is refilled before use."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         storages = {tensor.untyped_storage()._cdata: tensor.untyped_storage() for tensor in tensors}
@@ -29,7 +29,7 @@ class Releasable:
 
 
 class Offloadable(Releasable):
-    """Memory that waits on the host. What never changes is copied there once."""
+    """Memory that is kept on the host while it is idle. If it never changes, it is copied there once."""
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device, *, changes: bool) -> None:
         super().__init__(tensors)
@@ -37,7 +37,7 @@ class Offloadable(Releasable):
         self._host = [host_buffers(size_bytes, device) for _, size_bytes in self._storages]
 
     def _pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each host buffer, and the bytes on the device that it stands for."""
+        """Each host buffer, and the bytes on the device that it backs up."""
         for (storage, _), buffers in zip(self._storages, self._host):
             whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
             yield from zip(buffers, whole.split([len(buffer) for buffer in buffers]))

@@ -66,8 +66,8 @@ def _view(stage: Stage | None, piece: Piece) -> Tensor:
     return part.tensor.narrow(part.parameter.dim, piece.span.start - part.span.start, len(piece.span))
 
 
-def _in_rounds(views: list[Tensor], limit_bytes: int) -> Iterator[tuple[int, Tensor]]:
-    """Cut one pair's tensors by rows into rounds of bounded size. Both ends cut alike."""
+def _in_exchanges(views: list[Tensor], limit_bytes: int) -> Iterator[tuple[int, Tensor]]:
+    """Split one pair's tensors by rows into numbered exchanges of bounded size, the same on both ranks."""
     number = filled = 0
     for view in views:
         row_bytes = view.nbytes // len(view)
@@ -81,7 +81,7 @@ def _in_rounds(views: list[Tensor], limit_bytes: int) -> Iterator[tuple[int, Ten
 class Reallocation:
     """One rank's part of a reallocation, worked out once and run every iteration.
 
-    In a round every pair moves its next few pieces, and no rank sends or receives more than a bucket.
+    In each exchange, every pair moves its next few pieces, and no rank sends or receives more than a bucket.
     Contiguous pieces go straight from parameter to parameter.
     """
 
@@ -94,33 +94,34 @@ class Reallocation:
         self._copies = [
             (_view(source, piece), _view(target, piece)) for piece in routes.get((rank, rank), [])
         ]
-        rounds: dict[int, tuple[list[_Message], list[_Message]]] = {}
+        exchanges: dict[int, tuple[list[_Message], list[_Message]]] = {}
         for sender, receiver in pairs:
             if rank in (sender, receiver):
                 receiving = rank == receiver
                 views = [_view(target if receiving else source, piece) for piece in routes[sender, receiver]]
-                for number, part in _in_rounds(views, bucket_bytes // max(fan_out[sender], fan_in[receiver])):
+                limit_bytes = bucket_bytes // max(fan_out[sender], fan_in[receiver])
+                for number, part in _in_exchanges(views, limit_bytes):
                     message = _Message(sender if receiving else receiver, part)
-                    rounds.setdefault(number, ([], []))[receiving].append(message)
-        self._rounds = [rounds[number] for number in sorted(rounds)]
+                    exchanges.setdefault(number, ([], []))[receiving].append(message)
+        self._exchanges = [exchanges[number] for number in sorted(exchanges)]
 
     def run(self) -> None:
-        rounds = self._rounds or [([], [])]
-        for number, (sends, receives) in enumerate(rounds):
-            _run_round(sends, receives, self._copies[number :: len(rounds)])
+        exchanges = self._exchanges or [([], [])]
+        for number, (sends, receives) in enumerate(exchanges):
+            _exchange(sends, receives, self._copies[number :: len(exchanges)])
 
 
-def _run_round(sends: list[_Message], receives: list[_Message], copies: list[tuple[Tensor, Tensor]]) -> None:
-    """What the rank already holds is copied while the rest is on the wire."""
-    landings = [
+def _exchange(sends: list[_Message], receives: list[_Message], copies: list[tuple[Tensor, Tensor]]) -> None:
+    """What the rank already holds is copied while the rest is in transit."""
+    buffers = [
         tensor if tensor.is_contiguous() else torch.empty_like(tensor, memory_format=torch.contiguous_format)
         for _, tensor in receives
     ]
-    operations = [dist.P2POp(dist.irecv, landing, peer) for (peer, _), landing in zip(receives, landings)]
+    operations = [dist.P2POp(dist.irecv, buffer, peer) for (peer, _), buffer in zip(receives, buffers)]
     operations += [dist.P2POp(dist.isend, tensor.contiguous(), peer) for peer, tensor in sends]
     with exchanging(operations):
         for source, target in copies:
             target.copy_(source)
-    for (_, tensor), landing in zip(receives, landings):
-        if landing is not tensor:
-            tensor.copy_(landing)
+    for (_, tensor), buffer in zip(receives, buffers):
+        if buffer is not tensor:
+            tensor.copy_(buffer)

@@ -21,11 +21,11 @@ class Need(NamedTuple):
 
 
 Routes = dict[tuple[int, int], list[Piece]]
-"""Pieces by (sender, receiver). A rank that holds a piece is its own sender."""
+"""Pieces, keyed by (sender, receiver). A rank that holds a piece is its own sender."""
 
 
 def route(needs: Iterable[Need], node_size: int) -> Routes:
-    """Take each need from the receiver itself, else from its node, else from anywhere; least loaded first."""
+    """Pick each need's sender: the receiver, else the least loaded holder on its node, else on any node."""
     routes: Routes = {}
     load: Counter[int] = Counter()
     for receiver, holders, pieces, size in needs:

@@ -1,6 +1,6 @@
 """Attention of one new token per row over a paged KV cache, on CPU.
 
-torch's kernel spends BLAS calls on every head of every row, and takes several times as long.
+torch's kernel makes BLAS calls for every head of every row, and takes several times as long.
 """
 
 import functools
@@ -28,7 +28,7 @@ _TAYLOR = tuple(np.float32(math.log(2) ** n / math.factorial(n)) for n in revers
 
 @intrinsic(prefer_literal=True)
 def _registers(typing_context: Any, count: Any) -> Any:
-    """Floats on the stack. Unlike an array's, the compiler may keep them in registers."""
+    """Floats on the stack. The compiler may keep these in registers, unlike an array's elements."""
 
     def allocate(context: Any, builder: Any, *_: Any) -> Any:
         return cgutils.alloca_once(builder, context.get_data_type(numba.float32), count.literal_value)
@@ -45,21 +45,21 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _fetch(bits: np.ndarray, start: Any, count: int) -> None:
-    """Pages lie anywhere, so the CPU cannot guess what comes next."""
+def _prefetch_span(bits: np.ndarray, start: Any, count: int) -> None:
+    """Pages are scattered in memory, so the hardware prefetcher cannot predict the next one."""
     for offset in range(0, count * bits.itemsize, 64):
         _prefetch(bits.ctypes.data + start * np.uint64(bits.itemsize) + np.uint64(offset))
 
 
 @numba.njit(inline="always")
 def _value(bits: np.ndarray, at: Any) -> Any:
-    """Numba has no bfloat16, whose bits are the upper half of a float32's."""
+    """Read an element as float32. Numba has no bfloat16, but its bits are the upper half of a float32's."""
     return np.uint32(np.uint32(bits[at]) << np.uint32(32 - 8 * bits.itemsize)).view(np.float32)
 
 
 @numba.njit(inline="always")
 def _exp2(x: Any) -> Any:
-    """For x up to 0, to float32's precision. A call to libm would not vectorise."""
+    """2**x for x <= 0, to float32 precision. A call to libm would not vectorise."""
     x = np.float32(-126) if x < -126 else x
     whole, power = np.floor(x + np.float32(0.5)), np.float32(0)
     for coefficient in _TAYLOR:
@@ -94,10 +94,9 @@ def _kernel(group: int, head_dim: int) -> Callable[..., np.ndarray]:
                         total[member * head_dim + i] = 0
                 for column in range(count):
                     base = slots[column] + np.uint64(head * head_dim)
-                    _fetch(
-                        keys, slots[column + np.uint64(TOKENS_AHEAD)] + np.uint64(head * head_dim), head_dim
-                    )
-                    _fetch(values, base, head_dim)
+                    ahead = slots[column + np.uint64(TOKENS_AHEAD)] + np.uint64(head * head_dim)
+                    _prefetch_span(keys, ahead, head_dim)
+                    _prefetch_span(values, base, head_dim)
                     for member in range(group):
                         score = np.float32(0)
                         for i in range(head_dim):

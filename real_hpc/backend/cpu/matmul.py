@@ -1,6 +1,6 @@
 """A float32 matmul for the few rows of a decode step, on one thread.
 
-The libraries' kernels first wait for the weights and then compute. This one fetches ahead as it computes.
+The libraries' kernels first wait for the weights and then compute. This one prefetches as it computes.
 """
 
 from pathlib import Path
@@ -22,11 +22,11 @@ SOURCES = list(Path(__file__).parent.glob("*.py"))
 TILE_ROWS, PANEL_COLUMNS = 6, 32 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
 LINE_FLOATS = 16
 MOST_ROWS = 128
-"""With more, the time goes to arithmetic, and the library is as fast."""
+"""With more rows the matmul is compute-bound, and torch's kernel is as fast."""
 
 
 def pack(weight: Tensor) -> np.ndarray:
-    """[outputs, inputs] to [panels, inputs, PANEL_COLUMNS], so that the kernel reads straight through."""
+    """Reorder [outputs, inputs] to [panels, inputs, PANEL_COLUMNS], so the kernel reads sequentially."""
     if spare := -len(weight) % PANEL_COLUMNS:
         weight = torch.nn.functional.pad(weight, (0, 0, 0, spare))
     return weight.unflatten(0, (-1, PANEL_COLUMNS)).mT.clone(memory_format=torch.contiguous_format).numpy()
@@ -40,9 +40,9 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
 
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, rows: Any, rest: Any) -> Any:
-    """Multiplies `rows` rows by one panel, and meanwhile fetches from `ahead` on, `step` bytes per input.
+    """Multiplies `rows` rows by one panel, while it prefetches `step` bytes per input from address `ahead`.
 
-    The arrays come as addresses. It is written in LLVM's vectors, which Numba has no way to ask for.
+    The arrays are passed as addresses. It is written in LLVM IR because Numba cannot express vector types.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -79,7 +79,7 @@ def _tile(_: Any, rows: Any, rest: Any) -> Any:
 def _multiply(x: np.ndarray, panels: np.ndarray) -> np.ndarray:
     (rows, depth), panel_bytes = x.shape, panels.strides[0]
     out = np.empty((rows, len(panels) * PANEL_COLUMNS), np.float32)
-    # Tiles are as even as can be, and each fetches its share of the next panel.
+    # Tiles are as equal in size as possible, and each prefetches its share of the next panel.
     tiles = -(-rows // TILE_ROWS)
     for number in range(len(panels)):
         panel = np.intp(panels.ctypes.data) + number * panel_bytes

@@ -1,7 +1,7 @@
-"""Attention as batched matmuls, for bfloat16 on CPU, where SDPA misses the hardware's bfloat16 units.
+"""Attention as batched matmuls, for bfloat16 on CPU, where SDPA does not use the hardware's bfloat16 units.
 
-As in Transformers' eager attention, scores are rounded to bfloat16. They exist a tile of queries at a
-time and are computed again in the backward pass, so memory stays linear in the length.
+As in Transformers' eager attention, scores are rounded to bfloat16. They are computed one tile of
+queries at a time, and again in the backward pass, so memory stays linear in the length.
 """
 
 from collections.abc import Iterator
@@ -14,18 +14,18 @@ TILE_QUERIES, TILE_SCORES = 128, 2**19
 
 
 def matmul_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Causal, with the last query at the last key. Tensors are [rows, heads, tokens, head_dim].
+    """Causal; the last query aligns with the last key. Tensors are [rows, heads, tokens, head_dim].
 
-    `mask` is additive, [rows, 1, queries, keys], and holds the causal part too.
+    `mask` is additive, [rows, 1, queries, keys], and must include the causal mask.
     """
-    # A KV head's query heads join the query length: [rows, KV heads, queries, group, head_dim].
+    # Fold each KV head's query heads into the query length: [rows, KV heads, queries, group, head_dim].
     folded = (q * q.shape[-1] ** -0.5).unflatten(1, (k.shape[1], -1)).transpose(2, 3)
     output = _Attention.apply(folded.contiguous(), k.contiguous(), v.contiguous(), mask)
     return output.transpose(1, 2).flatten(2, 3).transpose(1, 2)
 
 
 def _tiles(q: Tensor, k: Tensor, mask: Tensor | None) -> Iterator[tuple[Any, Any, Tensor]]:
-    """The index of some queries, the index of the keys that they can see, and their probabilities."""
+    """For each tile, yield the index of its queries, that of the keys they see, and the probabilities."""
     rows, kv_heads, queries, group, _ = q.shape
     for start in range(0, queries, TILE_QUERIES):
         stop = min(start + TILE_QUERIES, queries)
@@ -61,7 +61,7 @@ class _Attention(torch.autograd.Function):
         for at, seen, probabilities in _tiles(q, k, mask):
             incoming = gradient[at].flatten(2, 3)
             v_gradient[seen].add_(probabilities.mT @ incoming)
-            slope = torch._softmax_backward_data(incoming @ v[seen].mT, probabilities, -1, q.dtype)
-            q_gradient[at] = (slope @ k[seen]).view_as(q[at])
-            k_gradient[seen].add_(slope.mT @ q[at].flatten(2, 3))
+            score_gradient = torch._softmax_backward_data(incoming @ v[seen].mT, probabilities, -1, q.dtype)
+            q_gradient[at] = (score_gradient @ k[seen]).view_as(q[at])
+            k_gradient[seen].add_(score_gradient.mT @ q[at].flatten(2, 3))
         return q_gradient, k_gradient.to(k.dtype), v_gradient.to(v.dtype), None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Projection = Callable[[Tensor, Tensor | None], Tensor]
-"""From the input and the bias to the output."""
+"""Maps the input and the bias to the output."""
 
 
 def pack(weight: Tensor) -> Projection | None:

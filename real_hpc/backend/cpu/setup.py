@@ -10,7 +10,7 @@ import torch
 
 def claim_cpu() -> torch.device:
     _reuse_freed_memory()
-    _let_threads_finish_their_turn()
+    _disable_wakeup_preemption()
     torch.set_flush_denormal(True)
     return torch.device("cpu")
 
@@ -24,7 +24,7 @@ def _reuse_freed_memory() -> None:
         libc.mallopt(m_trim_threshold, -1)
 
 
-def _let_threads_finish_their_turn() -> None:
+def _disable_wakeup_preemption() -> None:
     """gloo's network thread spins on a lock, for milliseconds, if it has preempted the lock's holder.
 
     Under this policy, which later threads inherit, a thread that wakes preempts no other.

@@ -15,19 +15,19 @@ from real_hpc.backend.traits import CUDA
 FLASH_HEAD_MULTIPLE = 8
 """The kernel's head sizes are multiples of this. Others are padded."""
 
-# Read off the function, because NVIDIA's builds lie between torch's releases.
+# Check the signature and not torch's version, because NVIDIA's builds fall between releases.
 _ARGUMENTS = inspect.signature(varlen_attn).parameters
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
+_GQA_OPTION: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
 
 
 def _flash(*arguments: Any, **options: Any) -> Tensor:
-    output = varlen_attn(*arguments, **options | _GROUPED)
+    output = varlen_attn(*arguments, **options | _GQA_OPTION)
     assert isinstance(output, Tensor)
     return output
 
 
 class FlashAttention:
-    """The kernel's causal mask ends at the last key, which is what a segment with a prefix needs."""
+    """The kernel aligns its causal mask with the last key, which is what a segment with a prefix needs."""
 
     def __init__(self, segments: Sequence[tuple[range, range]], device: torch.device) -> None:
         queries = torch.tensor([0] + [len(tokens) for tokens, _ in segments])
@@ -47,8 +47,8 @@ class FlashAttention:
         head_dim = q.shape[2]
         if spare := -head_dim % FLASH_HEAD_MULTIPLE:
             q, k, v = (F.pad(x, (0, spare)) for x in (q, k, v))
-        reach = (-1 if window is None else window - 1, 0)
-        output = _flash(q, k, v, *self._offsets, *self._longest, window_size=reach, scale=head_dim**-0.5)
+        bounds = (-1 if window is None else window - 1, 0)
+        output = _flash(q, k, v, *self._offsets, *self._longest, window_size=bounds, scale=head_dim**-0.5)
         return output[..., :head_dim] if spare else output
 
 
@@ -70,19 +70,19 @@ def paged_flash(
     offsets = torch.arange(len(table) + 1, dtype=torch.int32, device=table.device)
     # One query sees all its keys anyway. Only with no mask at all does the kernel read a KV head once
     # for its whole group of query heads, and split a long row between processors.
-    reach = (-1, -1) if window is None or window >= span else (window - 1, 0)
-    options = {"window_size": reach, "seqused_k": lengths, "block_table": table}
+    bounds = (-1, -1) if window is None or window >= span else (window - 1, 0)
+    options = {"window_size": bounds, "seqused_k": lengths, "block_table": table}
 
     def attend(q: Tensor, pages: Tensor) -> Tensor:
         kv_heads = pages.shape[3]
-        splits = None if reach != (-1, -1) or q.shape[1] == kv_heads else _splits(len(q) * kv_heads, span)
+        splits = None if bounds != (-1, -1) or q.shape[1] == kv_heads else _splits(len(q) * kv_heads, span)
         return _flash(q, *pages, offsets, offsets, 1, span, num_splits=splits, **options)
 
     return attend
 
 
 def _splits(row_heads: int, span: int) -> int:
-    """Left alone, the kernel takes all rows as equally long, and a step would wait for the longest."""
-    if row_heads > 2048:  # so much other work hides a long row
+    """By default the kernel assumes equally long rows, and a step would wait for the longest."""
+    if row_heads > 2048:  # there is enough other work to hide a long row
         return 1
     return min(64, -(-span // (512 if row_heads <= 64 else 2048)))

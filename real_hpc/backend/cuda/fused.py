@@ -1,4 +1,4 @@
-"""Rotary embeddings and SwiGLU as one kernel each way.
+"""Rotary embeddings and SwiGLU as one kernel each for the forward and the backward pass.
 
 torch compiles them with NVRTC, which comes with it, so nodes need no compiler. A kernel has one
 output, so those that fill two halves broadcast over a dimension of two, and `second` says which half.
@@ -43,5 +43,5 @@ def swiglu(x: Tensor) -> Tensor:
     return _swiglu(*x.chunk(2, dim=1))
 
 
-def swiglu_slope(x: Tensor, incoming: Tensor) -> Tensor:
+def swiglu_backward(x: Tensor, incoming: Tensor) -> Tensor:
     return _swiglu_slope(*_halves(x).split(1, 1), incoming[:, None], _second(x.device, x.dtype)).flatten(1)

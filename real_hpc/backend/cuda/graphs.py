@@ -21,7 +21,7 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class StepGraphs:
-    """Runs one step whose inputs and output have rows first, and vary in nothing but their number of rows.
+    """Runs a step whose inputs and output vary only in their first dimension, the number of rows.
 
     The step must not wait for the device, and must give the same result when it is repeated. All graphs
     share one memory pool and one set of buffers, which is safe because only one runs at a time.
@@ -55,13 +55,13 @@ class StepGraphs:
         *fixed_inputs, output = (buffer[:rows] for buffer in self._buffers)
         # The outer block restores the stream, which a failed capture does not.
         with torch.cuda.stream(stream):
-            torch.cuda.current_blas_handle()  # or its workspace would land in the pool, and keep that alive
+            torch.cuda.current_blas_handle()  # or its workspace would be in the pool, and keep the pool alive
             try:
                 with torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
                     output.copy_(step(*fixed_inputs))
             except RuntimeError as error:
                 problem = str(error.__context__ or error).partition("\n")[0]
-                # torch 2.11 would go on allocating into the pool, and would never free cached memory again.
+                # torch 2.11 would keep allocating from the pool, and would never free cached memory again.
                 with contextlib.suppress(RuntimeError):
                     torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
         self._graphs[rows] = graph, fixed_inputs, output
@@ -74,8 +74,8 @@ class StepGraphs:
             warn(f"decoding without CUDA graphs, which is slower: {problem or 'another rank failed'}")
         return result
 
-    def _all_agree(self, fine: bool) -> bool:
-        """A replay holds collectives, so all tensor-parallel ranks must make the same choice."""
-        failures = torch.full((), float(not fine), device=self._device)
+    def _all_agree(self, succeeded: bool) -> bool:
+        """A graph contains collectives, so all tensor-parallel ranks must make the same choice."""
+        failures = torch.full((), float(not succeeded), device=self._device)
         all_reduce(failures, self._group)
         return not failures.item()

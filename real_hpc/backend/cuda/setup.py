@@ -21,7 +21,7 @@ def claim_gpu(local_rank: int) -> torch.device:
     torch.cuda.set_device(local_rank)
     settings = next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), "")
     if "expandable_segments" not in settings:
-        # Micro-batches of every size would otherwise leave gaps that no later tensor fits.
+        # Micro-batches of varying sizes would otherwise fragment the allocator's memory.
         torch._C._accelerator_setAllocatorSettings(
             ",".join(filter(None, [settings, "expandable_segments:True"]))
         )
