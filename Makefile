@@ -4,7 +4,7 @@ TORCH ?= 2.13.0
 # One environment per version: .venv-cuda for the default, and .venv-cuda-VERSION for another.
 CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 
-.PHONY: install run test test-cuda test-oldest lint
+.PHONY: install run test test-quick test-cuda test-oldest lint
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ run: install
 
 test: install
 	$(BIN)/pytest -m 'not cuda' $(ARGS)
+
+test-quick: install
+	$(BIN)/pytest -m 'not (cuda or slow or network or slurm)' $(ARGS)
 
 # Three equals signs rule out local versions such as +cpu, which leaves the CUDA build.
 $(CUDA_VENV)/installed: setup.cfg

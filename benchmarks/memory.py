@@ -135,7 +135,7 @@ def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
     model, dtype, context, prompts, responses, name, (dp, tp, pp), count, recompute = case
     settings = f"dtype={dtype} context_length={context} batch_size={prompts} algorithm.group_size={responses}"
     workload = planned_experiment(
-        model, "cluster=dgx_h100", "algorithm.minibatches=1", *settings.split()
+        *model.split(), "cluster=dgx_h100", "algorithm.minibatches=1", *settings.split()
     ).workload
     workload, peaks = dataclasses.replace(workload, device=TRAITS[device.type]), []
     plan = CallPlan(Layout(0, dp, tp, pp), count, recompute)

@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 from transformers.utils import logging
 
-from tests.models import VOCAB, save_model
+from tests.support.models import VOCAB, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -1,17 +1,14 @@
-"""The docs' commands run, their links lead somewhere, and stored formats still open."""
+"""The docs' commands run, and their links and paths lead somewhere."""
 
 import os
 import re
 import runpy
-import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from real_hpc.launchers.resume import prepare_resume
-from real_hpc.run_folder import RunFolder
-from tests.runs import REAL_HPC, ROOT, finish, metrics_of
+from tests.support.runs import REAL_HPC, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = {
@@ -22,6 +19,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("page", EXAMPLES)
+@pytest.mark.slow
 def test_the_commands_run(page, tmp_path):
     environment = os.environ | {
         "CHECKOUT": str(ROOT),
@@ -46,11 +44,10 @@ def test_the_configuration_page_is_up_to_date():
     )["page"]()
 
 
-def test_a_stored_run_of_format_1_resumes(tmp_path):
-    """The folder was saved under tp=2 and stopped after 2 of 4 iterations. Never write it anew."""
-    folder = RunFolder(shutil.copytree(ROOT / "tests/format_1/run", tmp_path / "run"))
-    folder.logs.mkdir()
-    folder.state.mkdir()
-    prepare_resume([folder], [])
-    expected = RunFolder(ROOT / "tests/format_1/unbroken")
-    assert metrics_of(finish(folder), "loss") == pytest.approx(metrics_of(expected, "loss"), abs=1e-5)
+def test_the_source_files_that_the_docs_name_exist():
+    files = [
+        str(path) for folder in ("real_hpc", "launchers", "tests") for path in (ROOT / folder).rglob("*.py")
+    ]
+    for page in ("architecture.md", "model-families.md"):
+        for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text()):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page}: {name}"

@@ -18,7 +18,9 @@ def test_ppo_has_the_papers_graph():
         ["actor_train", "critic_train"],
     ]
     assert graph.parents["critic_infer"] == {"actor_generate": ["response"]}
-    assert {("actor_train", "actor_generate"), ("critic_train", "critic_infer")} <= set(graph.version_edges())
+    assert {("actor_train", "actor_generate"), ("critic_train", "critic_infer")} <= set(
+        map(tuple, graph.version_edges())
+    )
     assert not any(target == "reference_infer" for _, target in graph.version_edges())
 
 

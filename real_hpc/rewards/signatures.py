@@ -45,7 +45,7 @@ def _call(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
 def _number(value: Any) -> float:
     value = value["score"] if isinstance(value, dict) and "score" in value else value
     if not hasattr(value, "__float__") or not math.isfinite(float(value)) or abs(float(value)) > 1e18:
-        raise UserError(f"it returned {value!r:.80}, which is not a finite number")
+        raise UserError(f"it returned {value!r:.80}, which is not a finite number of at most 1e18 in size")
     return float(value)
 
 

@@ -4,24 +4,26 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from real_hpc.estimate.connections import COMMUNICATOR_BYTES, CONTEXT_BYTES, LINK_BYTES
-from real_hpc.estimate.simulator import estimate_memory
+from real_hpc.estimate.simulation import new_simulation, play
+from real_hpc.estimate.simulator import plan_table
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
 from real_hpc.plans.plan import read_plan
-from real_hpc.plans.steps import iteration_steps
+from real_hpc.plans.steps import iteration_steps, saving_steps
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.call import Round
+from real_hpc.runtime.identity import RankIdentity
+from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.worker import Worker
-from real_hpc.supervision.attempt import Attempt
 from tests import standin
-from tests.models import save_model
-from tests.ranks import on_ranks, require_devices
-from tests.runs import ROOT, assert_same_run, call, cli, in_process, metrics_of, prepare, run, tiny
+from tests.support.models import save_model
+from tests.support.ranks import on_ranks, require_devices
+from tests.support.runs import ROOT, assert_same_run, call, cli, in_process, metrics_of, prepare, run, tiny
 
 
 @pytest.fixture(scope="module")
@@ -60,13 +62,13 @@ def test_a_searched_run_follows_the_cpu(algorithm, dtype, flash_assets, profile_
 def _connections_after_loading_and_at_the_end(device, path):
     experiment, rank = Experiment.load(folder := RunFolder(path)), dist.get_rank()
     workload, plan = experiment.workload, read_plan(folder.plan, experiment.workload)
-    attempt = Attempt(folder, "execute", "job", "0", rank, rank, dist.get_world_size(), True)
-    worker = Worker(experiment, plan, attempt, device, None)
+    identity = RankIdentity(folder, "job", rank, rank, dist.get_world_size(), True)
+    worker = Worker(experiment, plan, identity, device, None)
     loaded = standin.counters()
     # The second batch is the short last one of an evaluation.
     for current in (Round(1, "train", range(5)), Round(1, "eval", range(5, 8))):
         for step in iteration_steps(workload, plan) + saving_steps(workload, plan):
-            if any(rank in layout.ranks for layout in step.layouts(plan)):
+            if step.involves(rank, plan):
                 worker.take(step, current)
         worker.forget_round()
     return [(each.communicator_sizes, each.links) for each in (loaded, standin.counters())]
@@ -87,7 +89,9 @@ def test_connections_open_before_the_first_step_and_the_planner_counts_them(asse
     overrides = [*tiny(assets), f"data.eval_path={assets}/prompts.jsonl"]
     folder = prepare(tmp_path / "run", overrides, calls=MIXED, ranks=4, device="cuda")
     workload = Experiment.load(folder).workload
-    estimates = estimate_memory(workload, read_plan(folder.plan, workload)).connections
+    simulation = new_simulation(workload, None, plan_table(workload, None, read_plan(folder.plan, workload)))
+    segments = simulation.segments[: play(simulation).segment_count]
+    estimates = np.repeat(segments.connection_bytes, segments.stop_rank - segments.first_rank)
     results = on_ranks(4, "cuda", _connections_after_loading_and_at_the_end, folder.path)
     for estimate, (loaded, (sizes, links)) in zip(estimates, results):
         assert loaded == (sizes, links) and min(sizes) > 1

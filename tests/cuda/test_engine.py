@@ -4,6 +4,9 @@ import contextlib
 import functools
 import io
 import itertools
+import os
+import subprocess
+import sys
 from unittest.mock import patch
 
 import pytest
@@ -29,8 +32,9 @@ from real_hpc.plans.layout import Layout
 from real_hpc.profiling.self_check import SmallModel, check_bfloat16
 from real_hpc.transfer.offload import Offloadable
 from tests import standin
-from tests.models import load_shard, save_model
-from tests.ranks import on_ranks
+from tests.support.models import load_shard, save_model
+from tests.support.ranks import on_ranks
+from tests.support.runs import ROOT
 
 
 def _generate_twice(device):
@@ -219,3 +223,20 @@ def test_offloading_pins_what_it_holds_and_no_power_of_two():
     memory.release()
     memory.restore()
     assert x.cpu().equal(expected)
+
+
+@pytest.mark.standin_only
+def test_full_size_calls_stay_within_their_memory_estimates():
+    """On torch's real allocator. Values are skipped above the limit, which only a new process can set."""
+    program = """
+from benchmarks.memory import L8, claim_device, compare
+for case in [
+    (L8, "bfloat16", 8192, 1, 4, "actor_train", (4, 4, 1), 1, 1),
+    (L8, "bfloat16", 8192, 4, 1, "reference_infer", (1, 1, 1), 2, 0),
+    (L8, "bfloat16", 1024, 8, 8, "actor_generate", (1, 2, 1), 2, 0),
+]:
+    traced, estimate = compare(case, claim_device("cuda", 0))
+    assert traced <= estimate <= 1.15 * traced, (case, traced, estimate)
+"""
+    environment = os.environ | {"STANDIN_VALUE_LIMIT": "4194304"}
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=environment, check=True, timeout=280)

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 
 from tests import standin
-from tests.ranks import on_ranks
+from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.standin_only
 

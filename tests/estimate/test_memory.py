@@ -1,0 +1,28 @@
+"""The memory estimate is never under what the engine really holds."""
+
+import pytest
+
+from benchmarks.memory import compare
+from real_hpc.backend.device import claim_device
+from tests.support.ranks import CONTEXT
+
+SIZES = "hidden_size=256 intermediate_size=768 num_hidden_layers=4 vocab_size=4000 num_attention_heads=8"
+SMALL = " ".join(["model@actor=tiny", *(f"actor.config.{size}" for size in SIZES.split())])
+CASES = [
+    (SMALL, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
+    (SMALL, "float32", 128, 4, 4, "actor_train", (2, 2, 1), 2, 1),
+    (SMALL, "bfloat16", 64, 6, 1, "critic_train", (1, 1, 2), 3, 0),
+    (SMALL, "float32", 256, 8, 2, "reference_infer", (1, 1, 1), 2, 0),
+    (SMALL, "float32", 64, 4, 8, "actor_generate", (1, 1, 1), 1, 0),
+]
+
+
+def _compare(case):
+    return compare(case, claim_device("cpu", 0))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[5]} {case[6]}")
+def test_a_call_on_cpu_stays_within_its_estimate(case):
+    with CONTEXT.Pool(1) as pool:
+        traced, estimate = pool.apply_async(_compare, [case]).get(timeout=200)
+    assert traced <= estimate <= 1.15 * traced

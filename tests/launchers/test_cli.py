@@ -1,0 +1,262 @@
+"""The command line on this machine."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+import torch
+import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from real_hpc.errors import UserError
+from real_hpc.files import read_json, read_lines
+from real_hpc.launchers.compose import compose_points
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.launchers.stages import jobs_for
+from real_hpc.run_folder import RunFolder, runs_in
+from tests.support.ranks import wait_until
+from tests.support.runs import REAL_HPC, ROOT, cli, in_process, metrics_of, prepare, run, tiny
+
+
+@pytest.fixture(scope="module")
+def smoke(tmp_path_factory, profile_cache):
+    folder = RunFolder(tmp_path_factory.mktemp("smoke") / "a run")
+    settings = [
+        "cluster.device=cpu",
+        f"run_dir={folder.path}",
+        f"profile.cache_dir={profile_cache}",
+        "logging.wandb_project=trial",
+    ]
+    return folder, cli("experiment=smoke", *settings, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
+@pytest.mark.slow
+def test_smoke_runs_the_whole_chain_offline(smoke):
+    folder, result = smoke
+    assert "measured profile" in result.stdout and result.stderr == "" and "\x1b" not in result.stdout
+    assert all(log.read_text() == "" for log in folder.logs.glob("execute-1*"))
+    assert (
+        metrics_of(folder, "estimated_seconds")
+        == [read_json(folder.plan)["estimate"]["iteration_seconds"]] * 3
+    )
+    assert len(list(read_lines(folder.samples))) == 24 and folder.report.exists()
+    model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder.model, output_loading_info=True)
+    assert not any(loading.values())
+    assert model(
+        **transformers.AutoTokenizer.from_pretrained(folder.model)("Hi", return_tensors="pt")
+    ).logits.shape == (1, 2, 257)
+
+
+@pytest.mark.slow
+def test_curves_reach_tensorboard_and_wandb(smoke):
+    folder, _ = smoke
+    events = EventAccumulator(str(folder.path / "tensorboard")).Reload().Scalars("reward")
+    assert [event.value for event in events] == pytest.approx(metrics_of(folder, "reward"))
+    [log] = folder.path.glob("wandb/offline-run-*/*.wandb")
+    assert log.read_bytes().count(b"critic_loss") >= 3
+
+
+@pytest.mark.slow
+def test_another_experiment_reuses_the_profile_and_measured_lengths(smoke, profile_cache, tmp_path):
+    settings = [
+        "experiment=smoke",
+        "plan=heuristic",
+        "batch_size=20",
+        "context_length=256",
+        "actor.config.num_hidden_layers=9",
+    ]
+    folder = prepare(tmp_path / "run", [*settings, f"profile.cache_dir={profile_cache}"], ranks=2)
+    folder.metrics.write_text('{"iteration": 1, "seconds": 1, "response_length": 3}\n')
+    [experiment] = prepare_resume([folder], ["plan=search"])
+    assert [job.stage for job in jobs_for([experiment])] == ["search", "execute"]
+    assert experiment.workload.lengths.mean_response == 3
+
+
+@pytest.mark.slow
+def test_help_and_status_import_no_torch(smoke):
+    for arguments in (["--help"], ["status", smoke[0].path, "--json"]):
+        result = cli(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+        assert "real_hpc" in result.stderr and " torch" not in result.stderr
+    status = json.loads(result.stdout)
+    assert (status["state"], status["iteration"], list(status["stages"])) == (
+        "done",
+        3,
+        ["profile", "search", "execute"],
+    )
+
+
+def test_the_demo_applies_only_when_nothing_is_named():
+    assert "SmolLM2" in compose_points(["iterations=1"])[0].config.actor.path
+    for override in (
+        "algorithm=grpo",
+        "model@actor=tiny",
+        "data.path=a.csv",
+        "data=synthetic",
+        "reward.function=gsm8k",
+    ):
+        config = compose_points([override])[0].config
+        assert (config.actor.path, config.reward.path, config.iterations, config.optimizer.lr) == (
+            None,
+            None,
+            None,
+            1e-6,
+        )
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("batchsize=4", "no key batchsize. Did you mean batch_size"),
+        ("lr=1", "Did you mean optimizer.lr"),
+        ("+optimizer.rate=1", "no key optimizer.rate"),
+        ("algorithm=gpro", "no algorithm=gpro. Did you mean grpo"),
+        ("batch_size=many", "batch_size: Value 'many'"),
+        ("batch_size=0", "batch_size must be more than 0"),
+        ("dtype=bf16", "dtype=bf16 is not one of"),
+        ("data.path=a(b", "cannot read"),
+        ("batch_size=2,4", "multirun"),
+        ("algorithm.minibatches=9", "more than batch_size"),
+        ("generation.max_new_tokens=128", "do not fit in context_length=128"),
+        ("actor.path=./missing", "is not a folder"),
+        ("actor.config=null", "name a model"),
+        ("reward.function=missing.py:f", "missing.py does not exist"),
+        (
+            "plan=symmetric plan.tp=4 cluster.devices_per_node=4",
+            "tp=4 does not divide the model's 2 KV heads",
+        ),
+        ("cluster.device_memory_gb=0.0001", "no plan fits"),
+        ("+cluster.environment.HF_TOKEN=abc", "looks like a secret"),
+        ("-m context_length=128,16", "at context_length=16: .*prompts.jsonl, line 1: the prompt has"),
+        pytest.param(
+            "cluster.device=cuda",
+            "this machine has 0",
+            marks=pytest.mark.skipif(torch.cuda.is_available(), reason="has a GPU"),
+        ),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(arguments, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        in_process("experiment=smoke", "cluster.device=cpu", *arguments.split())
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_a_mistake_exits_2_and_an_old_run_is_never_overwritten(smoke):
+    assert "Did you mean status" in cli("statsu", status=2).stderr
+    before = smoke[0].metrics.read_text()
+    with pytest.raises(UserError, match="is not empty"):
+        in_process("experiment=smoke", f"run_dir={smoke[0].path}")
+    assert smoke[0].metrics.read_text() == before
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_and_leaves_no_process_and_resume_goes_on(assets, tmp_path):
+    folder = RunFolder(tmp_path / "run")
+    command = [
+        REAL_HPC,
+        *tiny(assets),
+        "plan=symmetric",
+        "cluster.device=cpu",
+        "iterations=100000",
+        "checkpoint.every=0",
+        "run_dir=run",
+    ]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as launcher:
+        try:
+            wait_until(folder.metrics.exists)
+            family = psutil.Process(launcher.pid).children(recursive=True)
+            listening = [
+                each.laddr.ip
+                for process in family
+                for each in process.net_connections()
+                if each.status == "LISTEN"
+            ]
+            with pytest.raises(UserError, match="still running"):
+                in_process("resume", folder.path)
+            launcher.send_signal(signal.SIGINT)
+            assert launcher.wait(60) == 130
+        finally:
+            launcher.kill()
+    assert len(family) == 4 and not any(process.is_running() for process in family)
+    assert set(listening) == {"127.0.0.1"}
+    done = metrics_of(folder, "iteration")[-1]
+    assert f"iteration {done + 1}/{done + 1}" in cli("resume", folder.path, f"iterations={done + 1}").stdout
+
+
+@pytest.mark.slow
+def test_plan_needs_no_weights_and_a_sweep_ends_in_one_table(capsys, tmp_path):
+    models = [
+        "model@actor=llama3_70b",
+        "model@critic=llama3_8b",
+        "cluster=dgx_h100",
+        "batch_size=512",
+        "context_length=2048",
+    ]
+    in_process("plan", "-m", *models, "cluster.nodes=1,4,8", "plan.seconds=0.5", "run_dir=sweep")
+    output = capsys.readouterr().out
+    assert all(
+        words in output for words in ("does not fit", "static memory", "analytic profile", "not on ours")
+    )
+    small, large = (
+        read_json(folder.plan)["estimate"]["iteration_seconds"]
+        for folder in list(runs_in(tmp_path / "sweep").values())[1:]
+    )
+    assert small / 2.5 < large < small
+
+
+def test_plan_says_what_its_defaults_made_of_the_request(capsys):
+    in_process("plan", "model@actor=llama3_8b", "cluster=dgx_h100", "plan=heuristic", "cluster.nodes=2")
+    assert capsys.readouterr().out.startswith(
+        "ppo with actor 8.03B, reward 7.5B, reference 8.03B, critic 7.5B; batch_size=64, context_length=1024"
+    )
+
+
+def test_the_custom_example_runs_from_outside_the_checkout(assets, tmp_path):
+    source = (ROOT / "examples/best_of_n.py").read_text()
+    (tmp_path / "mine.py").write_text(source)
+    (tmp_path / "low.py").write_text(
+        "def ids(completion_ids): return [ids[0] < 20 for ids in completion_ids]"
+    )
+    settings = [
+        *tiny(assets, "custom"),
+        "reward.path=null",
+        "reward.function=low.py:ids",
+        "algorithm.file=mine.py",
+        "algorithm.group_size=4",
+        "iterations=12",
+        "optimizer.lr=0.01",
+    ]
+    rewards = metrics_of(run(tmp_path / "run", settings, ranks=2), "reward")
+    assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.75 and source.count("\n") < 100
+
+
+@pytest.mark.slow
+def test_a_wheel_from_the_sdist_works_outside_the_checkout_and_inside(tmp_path):
+    def python(*arguments, **options):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            check=True,
+            capture_output=True,
+            text=True,
+            timeout=200,
+            **options,
+        ).stdout
+
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("dist/*.whl"))
+    installed = {path.name for path in (tmp_path / "site").rglob("*")}
+    assert {"smoke.yaml", "base.sbatch.j2", "report.html.j2", "prompts.jsonl", "execute.py"} <= installed
+    # -S leaves out the editable install, so only the wheel and the working folder can supply real_hpc.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(
+            [str(tmp_path / "site"), *(p for p in sys.path if p.endswith("site-packages"))]
+        )
+    }
+    for folder in (tmp_path, ROOT):
+        assert "name: ppo" in python(
+            "-S", "-m", "real_hpc.launchers", "--cfg", "job", cwd=folder, env=environment
+        )

@@ -1,0 +1,231 @@
+"""Against the real Slurm of the sandbox."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from real_hpc.errors import UserError
+from real_hpc.files import read_json
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
+from real_hpc.launchers.status import run_status
+from real_hpc.run_folder import RunFolder, runs_in
+from tests.support.ranks import wait_until
+from tests.support.runs import (
+    REAL_HPC,
+    ROOT,
+    assert_same_run,
+    cli,
+    in_process,
+    logs_of,
+    metrics_of,
+    run,
+    tiny,
+)
+
+pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm"), pytest.mark.timeout(600)]
+both_ways = pytest.mark.parametrize(
+    "slurm", [True, False], indirect=True, ids=["accounting", "no accounting"]
+)
+without_accounting = pytest.mark.parametrize("slurm", [False], indirect=True, ids=["no accounting"])
+
+CLUSTER = [
+    "cluster=slurm",
+    "cluster.device=cpu",
+    "cluster.partition=gpu",
+    "cluster.cpu_partition=cpu",
+    "profile.cache_dir=cache",
+]
+ONE_RANK = [*CLUSTER, "cluster.devices_per_node=1"]
+AWKWARD = 'it\'s "100%j" $(touch owned) #1'
+
+
+def wait_for_queue(timeout=400):
+    wait_until(lambda: not queued_jobs(), timeout, pause=0.5)
+
+
+def job_ids(folder):
+    return {stage: entry["id"] for stage, entry in read_json(folder.jobs)["stages"].items()}
+
+
+def quoted(key, text):
+    return f"{key}='" + text.replace("'", "\\'") + "'"
+
+
+def test_the_three_job_chain_on_two_nodes_gives_the_local_weights(assets, tmp_path):
+    folder, overrides = RunFolder(tmp_path / AWKWARD), [*tiny(assets), "critic.path=null"]
+    site = shutil.copytree(ROOT / "examples/site/templates/plain", tmp_path / "site")
+    cluster = [
+        "cluster.nodes=2",
+        "cluster.devices_per_node=2",
+        f"cluster.template_dir={site}",
+        "plan.seconds=1",
+    ]
+    in_process("run", *overrides, *CLUSTER, *cluster, quoted("run_dir", AWKWARD))
+    for stage, job in job_ids(folder).items():
+        submitted = ask_slurm("scontrol", "write", "batch_script", job, "-")
+        assert (
+            submitted == (folder.scripts / f"{stage}.sbatch").read_text()
+            and f'--comment="real-hpc {stage}"' in submitted
+        )
+    assert run_status(folder)["stages"]["execute"]["reason"] in ("Dependency", "None")
+    wait_for_queue()
+    assert run_status(folder)["state"] == "done", logs_of(folder)
+    assert_same_run(folder, run(tmp_path / "local", overrides))
+    assert not list(tmp_path.rglob("owned"))
+
+
+@without_accounting
+def test_a_sweep_of_a_custom_algorithm_profiles_once_and_ends_in_a_table(tmp_path, capsys):
+    shutil.copy(ROOT / "examples/best_of_n.py", tmp_path)
+    settings = [
+        "algorithm=custom",
+        "algorithm.file=best_of_n.py",
+        "model@actor=tiny",
+        "reward.function=gsm8k_format",
+        "data=synthetic",
+    ]
+    settings += [*ONE_RANK, "tokens_per_iteration=256", "iterations=2", "plan.seconds=1"]
+    in_process("run", "-m", "context_length=32,64", *settings, "run_dir=sweep")
+    folders = runs_in(tmp_path / "sweep").values()
+    assert len({job_ids(folder)["profile"] for folder in folders}) == 1
+    wait_for_queue()
+    assert [metrics_of(folder, "tokens") for folder in folders] == [[256, 256]] * 2
+    assert cli("status", "sweep").stdout.count("measured") == 2 and (tmp_path / "sweep/report.html").exists()
+    in_process("run", "context_length=48", *settings, "run_dir=later")
+    assert list(job_ids(RunFolder("later"))) == ["search", "execute"]
+
+
+def test_a_signalled_job_saves_and_requeues_itself(assets, tmp_path):
+    (tmp_path / "held.py").write_text(
+        "import os, time\ndef f(completions):\n    while os.path.exists('hold'): "
+        "time.sleep(0.05)\n    return [0]"
+    )
+    folder, overrides = (
+        RunFolder("run"),
+        [*tiny(assets), "iterations=5", "checkpoint.every=0", "reward.function=held.py:f"],
+    )
+    expected = run(tmp_path / "local", overrides)
+    in_process("render", *overrides, *ONE_RANK, "plan=symmetric", "run_dir=run")
+    assert not queued_jobs()
+    Path("hold").touch()
+    job = subprocess.run(
+        ["run/submit.sh"], capture_output=True, text=True, check=True, timeout=60
+    ).stdout.split()[1]
+    wait_until(folder.owner.exists)
+    ask_slurm("scancel", "--signal=USR2", job)
+    wait_until(lambda: list(folder.state.glob("*/stop")))
+    assert run_status(folder)["state"] == "running"
+    os.remove("hold")
+    wait_for_queue()
+    assert len(list(folder.state.glob("execute-*"))) == 2, logs_of(folder)
+    assert_same_run(folder, expected, exactly=True)
+
+
+@both_ways
+def test_a_failed_stage_cancels_those_behind_it(tmp_path):
+    (tmp_path / "profile.sbatch.j2").write_text(
+        '{% extends "real_hpc/profile.sbatch.j2" %}'
+        "{% block modules %}echo no such module; exit 3\n{% endblock %}"
+    )
+    in_process("experiment=smoke", *ONE_RANK, f"cluster.template_dir={tmp_path}", "run_dir=run")
+    wait_for_queue(60)
+    status = json.loads(cli("status", "run", "--json").stdout)
+    assert [stage["state"] for stage in status["stages"].values()] == ["failed", "cancelled", "cancelled"]
+    assert "no such module" in status["failure"]["cause"] and Path(status["failure"]["log"]).is_file()
+
+
+def test_a_refusal_midway_leaves_no_half_chain(tmp_path):
+    with pytest.raises(UserError, match="sbatch refused .*execute.sbatch"):
+        in_process("-m", "experiment=smoke", *ONE_RANK, "cluster.execute.memory_gb=1,9000", "run_dir=sweep")
+    wait_for_queue(20)
+    assert not (tmp_path / "sweep").exists()
+
+
+@both_ways
+def test_status_says_why_a_job_waits_and_cancel_ends_it(capsys):
+    in_process("experiment=smoke", *ONE_RANK, "+cluster.profile.directives.begin=now+1hour", "run_dir=run")
+    wait_until(lambda: run_status(RunFolder("run"))["stages"]["profile"]["reason"] == "BeginTime", pause=0.5)
+    in_process("cancel", "run")
+    wait_for_queue(20)
+    assert run_status(RunFolder("run"))["state"] == "cancelled"
+
+
+def test_awkward_text_reaches_slurm_and_the_job_unchanged(tmp_path):
+    text = AWKWARD + " \\ `id`"
+    (tmp_path / "execute.sbatch.j2").write_text(
+        '{% extends "base.sbatch.j2" %}{% block command %}printf %s "$NOTE" > note\n{% endblock %}'
+    )
+    (tmp_path / "conf/cluster").mkdir(parents=True)
+    site = {"defaults": ["slurm"], "device": "cpu", "devices_per_node": 1, "template_dir": str(tmp_path)}
+    site |= {
+        "environment": {"NOTE": text + "\ntouch owned"},
+        "execute": {"directives": {"comment": text + "\ntouch owned"}},
+    }
+    (tmp_path / "conf/cluster/ours.yaml").write_text(json.dumps(site))
+    in_process("--config-dir", "conf", "experiment=smoke", "cluster=ours", "plan=symmetric", "run_dir=run")
+    assert (
+        ask_slurm(
+            "squeue",
+            "--noheader",
+            "--states=all",
+            "--format=%k",
+            f"--jobs={job_ids(RunFolder('run'))['execute']}",
+        )
+        == text + "\\ntouch owned\n"
+    )
+    wait_for_queue(30)
+    assert Path("note").read_text() == text + "\ntouch owned" and not Path("owned").exists()
+
+
+@pytest.mark.parametrize("style", ["gres", "gpus-per-node", "gpus"])
+def test_slurm_accepts_each_style_of_gpu_request(style):
+    site = [
+        "--config-dir",
+        ROOT / "examples/site/conf",
+        "cluster=our_site",
+        "cluster.nodes=2",
+        f"cluster.gpu_request={style}",
+    ]
+    in_process("render", "experiment=smoke", *site, "profile.cache_dir=cache", "run_dir=run")
+    for stage in ("profile", "search", "execute"):
+        script = Path(f"run/sbatch/{stage}.sbatch")
+        ask_slurm("sbatch", "--test-only", str(script))
+        assert (f"#SBATCH --{style}=" in script.read_text()) == (stage != "search")
+
+
+@pytest.mark.parametrize(
+    "example, words", [("modules", "module load cuda"), ("apptainer", "apptainer exec --nv")]
+)
+def test_the_example_templates_render_valid_shell(example, words, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_not_for_files")
+    site = [
+        "--config-dir",
+        ROOT / "examples/site/conf",
+        "cluster=our_site",
+        f"cluster.template_dir={ROOT}/examples/site/templates/{example}",
+    ]
+    in_process("render", "experiment=smoke", *site, "profile.cache_dir=cache", "run_dir=run")
+    assert words in Path("run/sbatch/execute.sbatch").read_text()
+    subprocess.run(["bash", "-n", "run/sbatch/execute.sbatch"], check=True)
+    assert not any(
+        b"hf_not_for_files" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file()
+    )
+
+
+def test_a_run_inside_an_allocation_submits_nothing(tmp_path):
+    command = [REAL_HPC, "experiment=smoke", *ONE_RANK, "cluster.nodes=2", "plan=symmetric", "run_dir=run"]
+    result = subprocess.run(
+        ["salloc", "--partition=gpu", "--nodes=2", *command], capture_output=True, text=True, timeout=200
+    )
+    assert result.returncode == 0 and "submitted" not in result.stdout, result.stderr
+    assert metrics_of(RunFolder("run"), "iteration") == [1, 2, 3]
+
+
+def test_doctor(capsys):
+    assert "partition lost is missing" in cli("doctor", *ONE_RANK, "cluster.partition=lost", status=1).stdout
+    in_process("doctor", *ONE_RANK, "cluster.nodes=2")
+    assert "two plans agree" in capsys.readouterr().out

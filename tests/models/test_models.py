@@ -1,0 +1,262 @@
+"""Our transformer against Transformers', under tensor and pipeline parallelism."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+from real_hpc.backend.attention import Segment, packed_attention
+from real_hpc.config import OptimizerConfig
+from real_hpc.data.store import padded
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.training import Minibatch, measure_loss
+from real_hpc.errors import UserError
+from real_hpc.files import read_json
+from real_hpc.generation.interface import generate_groups
+from real_hpc.generation.paged import PagedGenerator
+from real_hpc.generation.sampling import Sampling, sequence_keys
+from real_hpc.models.export import Export
+from real_hpc.models.families import shape_from_config
+from real_hpc.models.weights import StoredWeights
+from real_hpc.plans.layout import Layout
+from tests.support.models import CONFIGS, STOP_TOKENS, load_reference, load_shard, save_model
+from tests.support.ranks import on_ranks
+
+LAYOUTS = [Layout(3, 1, 1, 1), Layout(0, 1, 4, 1), Layout(1, 1, 1, 3), Layout(0, 1, 2, 2)]
+# The 2 in the first prompt is the pad and the EOS token, and must be attended like any other.
+PROMPTS = [[1, 5, 2, 6], [9], [4, 8, 15, 16, 23, 42, 7, 7, 9, 30, 31]]
+RESPONSES = [[[7, 2], [7, 8, 9, 2]], [[5], list(range(20, 50))], [[3] * 7, [60, 66]]]
+
+
+def all_logits(pipeline, ids):
+    stage, groups = pipeline.stage, pipeline.groups
+    positions = torch.arange(len(ids), device=stage.device)
+    kernel = packed_attention([Segment(range(len(ids)))], stage.shape.head_dim, stage.device, stage.dtype)
+    x = torch.empty(len(ids), stage.shape.hidden, device=stage.device)
+    if stage.first:
+        x = stage.embed(torch.tensor(ids, device=stage.device), positions)
+    else:
+        dist.recv(x, groups.stage_rank(groups.place.pp - 1))
+    x = stage(x, positions, lambda layer, q, k, v: kernel(q, k, v, stage.shape.window(layer)))
+    if stage.last:
+        return stage.logits(x).cpu()
+    return dist.send(x, groups.stage_rank(groups.place.pp + 1))
+
+
+def as_tensors(responses):
+    return padded(PROMPTS, 12), padded([ids for group in responses for ids in group], 32).view(
+        len(responses), -1, 32
+    )
+
+
+@torch.no_grad()
+def _forward_passes(device, folders, layouts, stop_tokens):
+    results, factory = {}, GroupFactory(device)
+    prompt, response = as_tensors(RESPONSES)
+    for folder in folders:
+        for layout in layouts:
+            if pipeline := load_shard(folder, layout, device, factory=factory):
+                logits = all_logits(pipeline, PROMPTS[2] + RESPONSES[1][1])
+                logprobs = pipeline.infer(prompt, response, micro_batches=2).cpu()
+                settings = Sampling(12, greedy=True, stop_tokens=stop_tokens)
+                generator = PagedGenerator(pipeline.stage, pipeline.groups, 10_000)
+                tokens, _ = generate_groups(generator, prompt, sequence_keys("", range(3), 2), settings)
+                results[folder.name, layout] = logits, logprobs, tokens.cpu()
+    return results
+
+
+@torch.no_grad()
+def check_against_transformers(folder, layouts, results, stop_tokens, tolerance, dtype=torch.float32):
+    model = load_reference(folder).to(dtype)
+    logits = model(torch.tensor([PROMPTS[2] + RESPONSES[1][1]])).logits[0].float()
+    logprobs, greedy = torch.zeros(3, 2, 32), []
+    for row, (prompt, group) in enumerate(zip(PROMPTS, RESPONSES)):
+        for member, ids in enumerate(group):
+            output = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+            logprobs[row, member, : len(ids)] = output.log_softmax(1)[range(len(ids)), ids]
+        options = {
+            "attention_mask": torch.ones(1, len(prompt)),
+            "eos_token_id": list(stop_tokens),
+            "pad_token_id": 0,
+        }
+        greedy += [
+            model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12, **options)[
+                0, len(prompt) :
+            ].tolist()
+        ] * 2
+    for layout in layouts:
+        torch.testing.assert_close(results[layout.ranks[-1]][folder.name, layout][0], logits, **tolerance)
+        for rank in layout.ranks:
+            torch.testing.assert_close(results[rank][folder.name, layout][1], logprobs, **tolerance)
+            assert (
+                results[rank][folder.name, layout][2].tolist() == padded(greedy, 12).view(3, 2, 12).tolist()
+            )
+
+
+@pytest.fixture(scope="module")
+def families(tmp_path_factory):
+    root = tmp_path_factory.mktemp("families")
+    return [
+        save_model(root / name, name, shard_size="40KB" if index % 2 else "1GB")
+        for index, name in enumerate(CONFIGS)
+    ]
+
+
+@pytest.mark.slow
+def test_every_family_matches_transformers(families, device):
+    results = on_ranks(4, device, _forward_passes, families, LAYOUTS, tuple(STOP_TOKENS))
+    for folder in families:
+        check_against_transformers(folder, LAYOUTS, results, STOP_TOKENS, {"atol": 1e-4, "rtol": 0})
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
+@pytest.mark.network
+def test_real_checkpoints_match_transformers(name, device):
+    folder = Path(snapshot_download(name, allow_patterns=["config.json", "model.safetensors"]))
+    layouts, stops = (
+        [Layout(0, 1, 3, 1), Layout(1, 1, 1, 2)],
+        (read_json(folder / "config.json")["eos_token_id"],),
+    )
+    results = on_ranks(3, device, _forward_passes, [folder], layouts, stops)
+    # The yardstick for rounding is how far Transformers' own float32 logits are from its float64 ones.
+    with torch.no_grad():
+        model, ids = load_reference(folder), torch.tensor([PROMPTS[2] + RESPONSES[1][1]])
+        rounding = (model(ids).logits - model.double()(ids).logits).abs().max().item()
+    assert rounding < 2e-3
+    check_against_transformers(
+        folder, layouts, results, stops, {"atol": 3 * rounding, "rtol": 0}, torch.float64
+    )
+
+
+def _gradients(device, folders, cases):
+    results, factory = {}, GroupFactory(device)
+    prompt, response = as_tensors(RESPONSES)
+    count = (response >= 0).sum((1, 2)).to(device)
+    for folder in folders:
+        for layout, micro_batches in cases:
+            if pipeline := load_shard(folder, layout, device, temperature=0.7, factory=factory):
+                pipeline.groups.open(device, "train", tied=pipeline.stage.shape.tied)
+                optimizer = ShardedAdam(pipeline, OptimizerConfig())
+                pipeline.stage.load(StoredWeights(folder, pipeline.stage.shape))
+                rows = list(layout.rows(pipeline.groups.place.dp, 3))
+                batch = Minibatch(prompt, response, {}, count).select(rows)
+                metrics = measure_loss(
+                    pipeline,
+                    batch,
+                    lambda logprobs, _: {"loss": -logprobs.sum()},
+                    micro_batches,
+                    optimizer,
+                    micro_batches == 2,
+                )
+                pieces = [
+                    (
+                        part.parameter,
+                        part.span,
+                        own,
+                        part.owner.main_grad.flatten()[part.offset :][own.start : own.stop].cpu().clone(),
+                    )
+                    for part, own, _, _ in optimizer.pieces
+                ]
+                results[folder.name, layout] = pieces, metrics["grad_norm"]
+    return results
+
+
+def test_gradients_match_transformers_however_the_batch_is_split(families, device):
+    cases = [
+        (Layout(0, 1, 1, 1), 4),
+        (Layout(0, 4, 1, 1), 1),
+        (Layout(0, 2, 2, 1), 2),
+        (Layout(0, 1, 2, 2), 3),
+        (Layout(0, 2, 1, 2), 2),
+    ]
+    results = on_ranks(4, device, _gradients, families, cases)
+    for folder in families:
+        model, terms = load_reference(folder), []
+        for prompt, group in zip(PROMPTS, RESPONSES):
+            for ids in group:
+                logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+                terms.append(
+                    torch.nn.functional.cross_entropy(logits / 0.7, torch.tensor(ids), reduction="none")
+                )
+        torch.cat(terms).mean().backward()
+        save_file({name: p.grad for name, p in model.named_parameters()}, "model.safetensors")
+        expected = StoredWeights(Path(), shape_from_config(read_json(folder / "config.json")))
+        norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
+        for layout, _ in cases:
+            for rank in layout.ranks:
+                pieces, own_norm = results[rank][folder.name, layout]
+                assert own_norm == pytest.approx(norm, rel=1e-4)
+                for parameter, span, own, gradient in pieces:
+                    torch.testing.assert_close(
+                        gradient,
+                        expected(parameter, span).flatten()[own.start : own.stop],
+                        atol=2e-5,
+                        rtol=1e-4,
+                    )
+
+
+def all_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+@pytest.mark.parametrize("file_bytes", [10**9, 30_000])
+def test_export_then_import_is_bit_for_bit(families, file_bytes, tmp_path):
+    for folder in families:
+        config, target = read_json(folder / "config.json"), tmp_path / folder.name
+        shape = shape_from_config(config)
+        export = Export(shape, torch.float32, file_bytes)
+        target.mkdir()
+        for name in export.files:
+            export.write_weights(target, name, StoredWeights(folder, shape))
+        export.write_description(target, config, None)
+        StoredWeights(target, shape).check()
+        torch.testing.assert_close(all_tensors(target), all_tensors(folder), atol=0, rtol=0)
+        torch.testing.assert_close(
+            load_reference(target).state_dict(), load_reference(folder).state_dict(), atol=0, rtol=0
+        )
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"rope_scaling": {"type": "dynamic", "factor": 2}},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 2, "mscale": 2}},
+        {"quantization_config": {"bits": 4}},
+        {"auto_map": {"AutoModel": "code.Model"}},
+        {"hidden_act": "mish"},
+        {"partial_rotary_factor": 0.5},
+        {"model_type": "mixtral"},
+    ],
+)
+def test_unsupported_settings_are_refused_by_name(setting, families):
+    with pytest.raises(UserError, match=next(iter(setting))):
+        shape_from_config(read_json(families[0] / "config.json") | setting)
+
+
+def test_both_spellings_of_rotary_settings_agree(families):
+    new = read_json(families[2] / "config.json")
+    old = json.loads(json.dumps(new))
+    old["rope_scaling"] = old.pop("rope_parameters")
+    old["rope_theta"] = old["rope_scaling"].pop("rope_theta")
+    assert shape_from_config(old) == shape_from_config(new)
+
+
+@pytest.mark.parametrize(
+    "fault, message", [("missing", "has no tensor"), ("extra", "lacks"), ("shape", "implies")]
+)
+def test_a_checkpoint_that_disagrees_with_its_config_is_refused(fault, message, families, tmp_path):
+    tensors, name = all_tensors(families[0]), "model.layers.1.mlp.up_proj.weight"
+    weight = tensors.pop(name)
+    tensors |= {
+        "missing": {},
+        "extra": {name: weight, name.replace("weight", "bias"): weight[0].clone()},
+        "shape": {name: weight[1:]},
+    }[fault]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        StoredWeights(tmp_path, shape_from_config(read_json(families[0] / "config.json"))).check()

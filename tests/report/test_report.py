@@ -1,0 +1,79 @@
+"""report.html in a real browser, and the trace."""
+
+import html
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from real_hpc.files import append_lines, read_json
+from real_hpc.run_folder import RunFolder
+from tests.support.runs import in_process, run, tiny
+
+HOSTILE = (
+    "</td><script>document.title='owned'</script><img src=x onerror=\"document.title='owned'\"> {{ 7*7 }} $x$"
+)
+
+
+def page_in_chromium(path):
+    browser = shutil.which("chromium")
+    if browser is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
+    options = [
+        "--headless",
+        "--no-sandbox",
+        "--disable-gpu",
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+    ]
+    command = [browser, *options, f"--user-data-dir={os.getcwd()}/browser", "--dump-dom", path.as_uri()]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=100).stdout
+
+
+def test_a_run_s_report_shows_everything_and_keeps_text_as_text(assets, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": HOSTILE}))
+    folder = run(tmp_path / "run", [*tiny(assets), "data.path=rows.jsonl"], ranks=2)
+    in_process("report", folder.path)
+    page = page_in_chromium(folder.report)
+    assert "<title>run · real-hpc</title>" in page and "<script" not in page and "<img" not in page
+    assert html.escape(HOSTILE, quote=False) in page
+    assert page.count("<svg") == 4 and "Measured, iteration 3" in page
+
+    slices = [event for event in read_json(folder.trace)["traceEvents"] if event["ph"] == "X"]
+    assert len(slices) == 3 * 6 and all(event["dur"] > 0 and event["ts"] >= 0 for event in slices)
+
+
+@pytest.mark.slow
+def test_a_report_stays_small_at_1024_devices_and_10000_iterations():
+    in_process(
+        "plan",
+        "model@actor=llama3_70b",
+        "cluster=dgx_h100",
+        "cluster.nodes=128",
+        "batch_size=4096",
+        "plan.seconds=1",
+        "run_dir=run",
+    )
+    folder = RunFolder("run")
+    steps, numbers = read_json(folder.plan)["estimate"]["timeline"], range(1, 10_001)
+    append_lines(
+        folder.metrics,
+        [{"iteration": n, "seconds": 9, "reward": n % 17, "kl": n % 5, "loss": 1 / n} for n in numbers],
+    )
+    append_lines(folder.timeline, [{"iteration": n, "steps": steps} for n in numbers])
+    append_lines(
+        folder.samples,
+        [
+            {"iteration": n // 8, "prompt": "p" * 5000 * (n < 8), "response": "r", "reward": 1}
+            for n in range(80_000)
+        ],
+    )
+    in_process("report", "run")
+    assert folder.report.stat().st_size < 400_000
+    page = page_in_chromium(folder.report)
+    assert all(
+        words in page
+        for words in ("Estimated (simulated)", "Measured, iteration 10000", "heuristic", "usable limit")
+    )

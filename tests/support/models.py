@@ -1,0 +1,134 @@
+"""Small random checkpoints, written by Transformers, and our shards of them."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from real_hpc.engine.groups import GroupFactory
+from real_hpc.engine.pipeline import Pipeline
+from real_hpc.files import read_json
+from real_hpc.models.families import shape_from_config
+from real_hpc.models.stage import Stage
+from real_hpc.models.weights import StoredWeights
+from real_hpc.shapes import ModelShape
+
+VOCAB, EOS = 67, 2  # 67 divides by no tp
+# Several stop tokens, so that responses end at many different lengths.
+STOP_TOKENS = [EOS, 11, 23, 37, 41, 59]
+TEMPLATE = (
+    "{% for m in messages %}w3 {{ m.content }} {% if m.role == 'assistant' %}</s> {% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}w3 {% endif %}"
+)
+_DECODER = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 128,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+_CONTEXT = {"original_max_position_embeddings": 32, "factor": 4.0, "rope_theta": 500.0}
+CONFIGS = {
+    "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),
+    "llama2": (
+        "llama",
+        _DECODER
+        | {
+            "num_key_value_heads": 8,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4},
+        },
+    ),
+    "llama3": (
+        "llama",
+        _DECODER
+        | {
+            "head_dim": 16,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **_CONTEXT,
+            },
+        },
+    ),
+    "mistral": ("mistral", _DECODER | {"sliding_window": 5}),
+    "qwen2": (
+        "qwen2",
+        _DECODER
+        | {
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "max_window_layers": 2,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3": ("qwen3", _DECODER | {"head_dim": 16, "rope_parameters": {"rope_type": "yarn", **_CONTEXT}}),
+    "gpt2": (
+        "gpt2",
+        {
+            "vocab_size": VOCAB,
+            "n_embd": 32,
+            "n_layer": 5,
+            "n_head": 4,
+            "n_positions": 128,
+            "bos_token_id": 1,
+            "eos_token_id": EOS,
+        },
+    ),
+}
+
+
+def word_tokenizer(order=None):
+    """The word `wN` is token N, unless `order` permutes the ids."""
+    words = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, VOCAB))]
+    tokenizer = Tokenizer(models.WordLevel(dict(zip(words, order or range(VOCAB))), unk_token="w3"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.WhitespaceSplit(), decoders.Replace("w", " w")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", **changes):
+    family, settings = CONFIGS[name]
+    config = transformers.AutoConfig.for_model(
+        family, **settings | changes | ({"num_labels": 1} if score else {})
+    )
+    model = (
+        transformers.AutoModelForSequenceClassification if score else transformers.AutoModelForCausalLM
+    ).from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for key, parameter in model.named_parameters():
+        is_scale = parameter.dim() == 1 and key.endswith("weight")
+        parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_scale
+    if not score:
+        model.generation_config.eos_token_id = STOP_TOKENS
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    word_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_reference(folder, *, score=False, **changes):
+    kind = transformers.AutoModelForSequenceClassification if score else transformers.AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **changes).eval()
+
+
+def load_shard(folder, layout, device, *, head="lm", dtype=torch.float32, temperature=1.0, factory=None):
+    """This rank's pipeline, or None outside the layout."""
+    groups = (factory or GroupFactory(device)).groups(layout)
+    if groups is None:
+        return None
+    shape = shape_from_config(read_json(folder / "config.json"), head)
+    stage = Stage(shape, groups.tp, layout.pp, groups.place.pp, device, dtype)
+    stage.load(StoredWeights(folder, shape))
+    return Pipeline(stage, groups, temperature)
+
+
+# With 12 KV heads, one tp need not divide the other.
+SHAPE = ModelShape(
+    "llama", layers=5, hidden=24, ffn=36, heads=12, kv_heads=12, head_dim=2, vocab=67, max_positions=9
+)

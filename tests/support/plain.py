@@ -1,0 +1,258 @@
+"""Each algorithm in one process, a sequence at a time, on Transformers models and torch's AdamW.
+
+Nothing here imports real_hpc. The sampler is written again from its description, in Python integers.
+"""
+
+import hashlib
+import json
+import math
+
+import torch
+import torch.nn.functional as F
+import transformers
+
+from tests.support.models import EOS, STOP_TOKENS, load_reference
+from tests.support.runs import metrics_of, tokens_of, weights_of
+
+
+def _split_mix(state, counter):
+    x = (state + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+class Plain:
+    def __init__(self, assets, config):
+        self.config, self.settings = config, config.algorithm
+        self.actor, self.reference = load_reference(config.actor.path), load_reference(config.actor.path)
+        self.critic, self.reward = (
+            load_reference(assets / name, score=True) for name in ("critic", "reward")
+        )
+        self.trained = self.actor
+        if self.settings.name == "reward_model":
+            self.trained = load_reference(assets / "critic", score=True)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(assets / "actor")
+        with open(config.data.path) as file:
+            self.rows = [
+                {key: tokenizer.encode(str(text)) for key, text in json.loads(line).items()} for line in file
+            ]
+        self.temperature = 1.0 if "chosen" in self.rows[0] else config.generation.temperature
+        self.optimizers, self.kl_coef = {}, self.settings.kl_coef
+        self.tokens, self.losses = [], []
+
+    def run(self):
+        size = self.config.batch_size
+        for iteration in range(1, self.config.iterations + 1):
+            self.iteration = iteration
+            self.positions = range((self.iteration - 1) * size, self.iteration * size)
+            getattr(self, self.settings.name)(
+                [self.rows[position % len(self.rows)] for position in self.positions]
+            )
+        return self
+
+    # Models
+
+    def logprobs(self, model, prompt, response):
+        logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+        return (logits / self.temperature).log_softmax(1)[range(len(response)), response]
+
+    def values(self, prompt, response):
+        hidden = self.critic.model(torch.tensor([prompt + response])).last_hidden_state
+        return self.critic.score(hidden)[0, len(prompt) - 1 : -1, 0]
+
+    def score(self, prompt, response):
+        score = self.reward(torch.tensor([prompt + response])).logits.item()
+        limit = self.settings.reward_clip or math.inf
+        return min(max(score, -limit), limit)
+
+    def generate(self, prompt, name=None):
+        """Greedy without a name. The vocabulary is one block, so only the second level's noise matters."""
+        key, response = (
+            int.from_bytes(hashlib.blake2b(str(name).encode(), digest_size=8).digest(), "little"),
+            [],
+        )
+        while len(response) < self.config.generation.max_new_tokens and not set(response) & set(STOP_TOKENS):
+            logits = self.actor(torch.tensor([prompt + response])).logits[0, -1].double() / self.temperature
+            if top_k := self.config.generation.top_k:
+                logits[logits < logits.topk(top_k).values[-1]] = -math.inf
+            if name:
+                state = _split_mix(key, len(response))
+                uniform = [(_split_mix(state, token) % 2**52 + 0.5) / 2**52 for token in range(len(logits))]
+                logits += torch.tensor([-math.log(-math.log(value)) for value in uniform])
+            response.append(int(logits.argmax()))
+        return response
+
+    @torch.no_grad()
+    def rollouts(self, rows):
+        groups = []
+        for position, row in zip(self.positions, rows):
+            prompt, group = row["prompt"], []
+            for member in range(self.settings.group_size):
+                name = f"{self.config.seed}/{self.iteration}/train/actor_generate/0/{position}/{member}"
+                response = self.generate(prompt, name)
+                old, reference = (
+                    self.logprobs(model, prompt, response) for model in (self.actor, self.reference)
+                )
+                group.append(
+                    {
+                        "ids": (prompt, response),
+                        "old": old,
+                        "reference": reference,
+                        "score": self.score(prompt, response),
+                    }
+                )
+                self.tokens.append((self.iteration, prompt, response))
+            groups.append(group)
+        return groups
+
+    def train(self, model, groups, terms_of):
+        """The loss of a minibatch is the mean of all its terms."""
+        settings, count = self.config.optimizer, self.settings.minibatches
+        if model not in self.optimizers:
+            matrices, vectors = (
+                [p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (True, False)
+            )
+            decays = [
+                {"params": matrices, "weight_decay": settings.weight_decay},
+                {"params": vectors, "weight_decay": 0},
+            ]
+            self.optimizers[model] = torch.optim.AdamW(decays, eps=settings.eps)
+        optimizer, losses = self.optimizers[model], []
+        for number in range(count):
+            update, warmup = (self.iteration - 1) * count + number, settings.warmup_updates
+            progress = (update - warmup) / (self.config.iterations * count - warmup)
+            ratio = (update + 1) / warmup if update < warmup else 1 - progress * (settings.decay == "linear")
+            for group in optimizer.param_groups:
+                group["lr"] = settings.lr * ratio
+            loss = torch.cat(
+                [terms_of(item).flatten() for group in groups[number::count] for item in group]
+            ).mean()
+            optimizer.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm)
+            optimizer.step()
+            losses.append(loss.item())
+        if model is self.trained:
+            self.losses.append(sum(losses) / count)
+
+    def train_policy(self, groups, kl_coef=0.0):
+        def terms(item):
+            new = self.logprobs(self.actor, *item["ids"])
+            ratio, high = (new - item["old"]).exp(), self.settings.clip_high or self.settings.clip
+            objective = torch.minimum(
+                ratio * item["advantage"], ratio.clamp(1 - self.settings.clip, 1 + high) * item["advantage"]
+            )
+            loss = kl_coef * ((item["reference"] - new).exp() - (item["reference"] - new) - 1) - objective
+            return loss.mean() if self.settings.loss_mean == "sequence" else loss
+
+        self.train(self.actor, groups, terms)
+
+    def penalised(self, item):
+        return item["score"] - self.kl_coef * (item["old"] - item["reference"]).sum()
+
+    # Algorithms
+
+    def ppo(self, rows):
+        groups, settings = self.rollouts(rows), self.settings
+        items = [item for group in groups for item in group]
+        for item in items:
+            item["values"] = self.values(*item["ids"]).detach()
+            rewards = -self.kl_coef * (item["old"] - item["reference"])
+            rewards[-1] += item["score"]
+            advantage, following, advantages = 0.0, 0.0, []
+            for reward, value in zip(rewards.flip(0), item["values"].flip(0)):
+                advantage = (
+                    reward
+                    + settings.gamma * following
+                    - value
+                    + settings.gamma * settings.gae_lambda * advantage
+                )
+                advantages, following = [advantage, *advantages], value
+            item["advantage"] = torch.stack(advantages)
+            item["returns"] = item["advantage"] + item["values"]
+        everything = torch.cat([item["advantage"] for item in items])
+        for item in items:
+            item["advantage"] = (item["advantage"] - everything.mean()) / (
+                everything.var(correction=0) + 1e-8
+            ).sqrt()
+        self.train_policy(groups)
+
+        def value_terms(item):
+            values = self.values(*item["ids"])
+            clipped = item["values"] + (values - item["values"]).clamp(
+                -settings.value_clip, settings.value_clip
+            )
+            return torch.maximum((values - item["returns"]) ** 2, (clipped - item["returns"]) ** 2) / 2
+
+        self.train(self.critic, groups, value_terms)
+        if settings.kl_target:
+            kl = sum((item["old"] - item["reference"]).sum().item() for item in items) / len(items)
+            self.kl_coef *= (
+                1 + min(max(kl / settings.kl_target - 1, -0.2), 0.2) * len(items) / settings.kl_horizon
+            )
+
+    def grpo(self, rows):
+        groups = self.rollouts(rows)
+        for group in groups:
+            scores = torch.tensor([item["score"] for item in group])
+            for item in group:
+                item["advantage"] = (item["score"] - scores.mean()) / (
+                    scores.std() + 1e-4 if self.settings.divide_by_deviation else 1
+                )
+        self.train_policy(groups, self.kl_coef)
+
+    def rloo(self, rows):
+        groups = self.rollouts(rows)
+        for group in groups:
+            for item in group:
+                others = [self.penalised(other) for other in group if other is not item]
+                item["advantage"] = self.penalised(item) - sum(others) / len(others)
+        self.train_policy(groups)
+
+    def remax(self, rows):
+        groups = self.rollouts(rows)
+        with torch.no_grad():
+            for row, group in zip(rows, groups):
+                for item in group:
+                    item["advantage"] = self.penalised(item) - self.score(
+                        row["prompt"], self.generate(row["prompt"])
+                    )
+        self.train_policy(groups)
+
+    def sft(self, rows):
+        self.train(
+            self.actor,
+            [[row] for row in rows],
+            lambda row: -self.logprobs(self.actor, row["prompt"], row["chosen"] + [EOS]),
+        )
+
+    def train_on_pairs(self, rows, reward):
+        def terms(row):
+            chosen, rejected = (reward(row["prompt"], row[key] + [EOS]) for key in ("chosen", "rejected"))
+            return -F.logsigmoid(chosen - rejected)
+
+        self.train(self.trained, [[row] for row in rows], terms)
+
+    def dpo(self, rows):
+        def reward(*ids):
+            return (
+                self.settings.beta
+                * (self.logprobs(self.actor, *ids) - self.logprobs(self.reference, *ids).detach()).sum()
+            )
+
+        self.train_on_pairs(rows, reward)
+
+    def reward_model(self, rows):
+        self.train_on_pairs(
+            rows, lambda prompt, response: self.trained(torch.tensor([prompt + response])).logits
+        )
+
+
+def assert_matches_plain(folder, plain):
+    assert tokens_of(folder) == plain.tokens
+    torch.testing.assert_close(metrics_of(folder, "loss"), plain.losses, atol=2e-5, rtol=1e-4)
+    exported, expected = weights_of(folder), dict(plain.trained.named_parameters())
+    torch.testing.assert_close(
+        exported, {name: value.data for name, value in expected.items()}, atol=2e-5, rtol=1e-4
+    )

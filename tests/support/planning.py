@@ -1,0 +1,53 @@
+"""Planning problems on analytic H100 profiles."""
+
+import functools
+
+from real_hpc.estimate.calls import analytic_profile
+from real_hpc.launchers.compose import compose_points
+from real_hpc.launchers.plan_only import experiment_to_plan
+from real_hpc.plans.tables import join_tables, layout_of
+from real_hpc.run_folder import RunFolder
+from real_hpc.search.planner import make_plan
+from real_hpc.search.space import build_space
+
+H100 = ("cluster=dgx_h100", "model@actor=llama3_8b", "batch_size=512", "context_length=2048")
+GRAPHS = [
+    ("cluster.nodes=3",),
+    ("algorithm=remax", "cluster.nodes=2"),
+    ("algorithm=remax", "reward.function=gsm8k"),
+    ("algorithm=dpo",),
+]
+
+
+def experiment_of(*overrides):
+    return experiment_to_plan(compose_points(list(overrides))[0].config, RunFolder("unused"))
+
+
+@functools.cache
+def space_of(*overrides):
+    experiment = experiment_of(*overrides)
+    profile = analytic_profile(experiment.workload, experiment.config.cluster.hardware, 80 * 2**30)
+    return build_space(experiment.workload, profile, experiment.memory_limit_bytes())
+
+
+def planned(*overrides):
+    space = space_of(*overrides)
+    return make_plan(experiment_of(*overrides).config.plan, space.workload, space.profile, space.limit_bytes)
+
+
+def random_calls(space, chance):
+    workload, rows = space.workload, []
+    for options in map(space.options_of, range(len(space.starts))):
+        row = options[[chance.randrange(len(options))]]
+        size = layout_of(row[0]).size
+        row.first_rank = chance.choice(
+            [at for at in range(workload.world_size - size + 1) if workload.is_mesh(at, size)]
+        )
+        # Equal layouts drop steps, and chance alone would seldom give them.
+        if rows and chance.random() < 0.4:
+            first_rank, dp, tp, pp = layout_of(chance.choice(rows)[0])
+            if len(alike := options[(options.dp == dp) & (options.tp == tp) & (options.pp == pp)]):
+                row = alike[[chance.randrange(len(alike))]]
+                row.first_rank = first_rank
+        rows.append(row)
+    return join_tables(rows)

@@ -1,0 +1,149 @@
+"""Prepares and runs experiments as the launcher does, and compares their results."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from real_hpc.files import read_lines
+from real_hpc.launchers.cli import dispatch
+from real_hpc.launchers.compose import compose_points
+from real_hpc.launchers.folders import new_folders
+from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.run_folder import RunFolder
+from tests.support.ranks import Execution, require_devices
+
+REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
+ROOT = Path(__file__).parent.parent.parent
+LR, EPS = 2e-3, 1e-4  # a large eps keeps Adam from blowing rounding noise up into whole steps
+
+PPO_CALLS = (
+    "actor_generate",
+    "reward_infer",
+    "reference_infer",
+    "critic_infer",
+    "actor_train",
+    "critic_train",
+)
+
+
+def tiny(assets, algorithm="ppo"):
+    """Overrides for a small run whose batch divides by nothing."""
+    paired = algorithm in ("dpo", "sft", "reward_model")
+    models = [f"actor.path={assets}/actor", f"critic.path={assets}/critic"] + [
+        f"reward.path={assets}/reward"
+    ] * (not paired)
+    return [
+        f"algorithm={algorithm}",
+        *models,
+        f"data.path={assets}/{'pairs' if paired else 'prompts'}.jsonl",
+        "data.shuffle=false",
+        "batch_size=5",
+        "iterations=3",
+        "context_length=32",
+        "generation.max_new_tokens=10",
+        "algorithm.minibatches=2",
+        f"optimizer.lr={LR}",
+        f"optimizer.eps={EPS}",
+        "dtype=float32",
+        "logging.samples=-1",
+        "logging.tensorboard=false",
+    ]
+
+
+def call(first_rank=0, dp=1, tp=1, pp=1, micro_batches=1, **flags):
+    return {"first_rank": first_rank, "dp": dp, "tp": tp, "pp": pp, "micro_batches": micro_batches, **flags}
+
+
+def write_plan(path, calls):
+    path.write_text(json.dumps({"format": 1, "calls": calls}))
+    return path
+
+
+def prepare(path, overrides, *, calls=None, ranks=1, nodes=1, device="cpu"):
+    require_devices(device, ranks)
+    plan = (
+        f"plan.file={write_plan(path.with_name(f'{path.name}.json'), calls)}" if calls else "plan=symmetric"
+    )
+    cluster = [
+        f"cluster.nodes={nodes}",
+        f"cluster.devices_per_node={ranks // nodes}",
+        f"cluster.device={device}",
+    ]
+    points = compose_points(
+        [*cluster, plan, f"run_dir={path}", f"profile.cache_dir={path.parent}/cache", *overrides]
+    )
+    with new_folders(points) as (_, [folder]):
+        prepare_run(points[0].config, folder)
+    return folder
+
+
+def logs_of(folder):
+    return "\n".join(f"--- {log.name}\n{log.read_text()}" for log in sorted(folder.logs.iterdir()))
+
+
+def finish(folder):
+    assert not any(Execution(folder).wait()), logs_of(folder)
+    assert folder.finished.exists()
+    return folder
+
+
+def run(path, overrides, **options):
+    return finish(prepare(path, overrides, **options))
+
+
+def in_process(*arguments):
+    """A command without the seconds that a new process takes to import torch."""
+    assert dispatch(list(map(str, arguments))) == 0
+
+
+def cli(*arguments, status=0, timeout=240, **options):
+    """The installed command, in a process of its own."""
+    result = subprocess.run(
+        [REAL_HPC, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert result.returncode == status, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+def metrics_of(folder, name):
+    """A metric that no line has is an error, so that a misspelt name cannot pass as equal."""
+    lines = list(read_lines(folder.metrics))
+    assert any(name in line for line in lines), f"no {name} in {folder.metrics}"
+    return [line.get(name) for line in lines]
+
+
+def results_of(folder):
+    """All metrics but those of speed and memory, and those that only an evaluation adds."""
+    ignored = ("seconds", "estimated_seconds", "peak_memory_bytes", "eval_")
+    return [
+        {
+            name: math.inf if value is None else value
+            for name, value in line.items()
+            if not name.startswith(ignored)
+        }
+        for line in read_lines(folder.metrics)
+    ]
+
+
+def tokens_of(folder):
+    return [
+        (sample["iteration"], sample["prompt_ids"], sample["response_ids"])
+        for sample in read_lines(folder.samples)
+    ]
+
+
+def weights_of(folder):
+    return load_file(folder.model / "model.safetensors")
+
+
+def assert_same_run(actual: RunFolder, expected: RunFolder, *, exactly=False):
+    tolerance = {"atol": 0, "rtol": 0} if exactly else {"atol": 2e-5, "rtol": 1e-4}
+    assert tokens_of(actual) == tokens_of(expected)
+    torch.testing.assert_close(results_of(actual), results_of(expected), **tolerance)
+    torch.testing.assert_close(weights_of(actual), weights_of(expected), **tolerance)

@@ -1,0 +1,67 @@
+"""What users stored with a released version still opens, whole."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import pytest
+
+from real_hpc.errors import UserError
+from real_hpc.estimate.profile import Curve
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.plans.document import PlanDocument
+from real_hpc.run_folder import RunFolder
+from real_hpc.shapes import UnshardedModel
+from real_hpc.stored import from_json, key, to_json
+from tests.support.runs import ROOT, finish, in_process, metrics_of
+
+
+def test_a_stored_run_of_format_1_resumes(tmp_path):
+    """The folder was saved under tp=2 and stopped after 2 of 4 iterations. Never write it anew."""
+    folder = RunFolder(shutil.copytree(ROOT / "tests/format_1/run", tmp_path / "run"))
+    folder.logs.mkdir()
+    folder.state.mkdir()
+    prepare_resume([folder], [])
+    expected = RunFolder(ROOT / "tests/format_1/unbroken")
+    assert metrics_of(finish(folder), "loss") == pytest.approx(metrics_of(expected, "loss"), abs=1e-5)
+
+
+def holds(new, old):
+    """Whether everything in `old` is in `new`, which may have more keys."""
+    if not isinstance(old, dict):
+        return new == old
+    return all(key in new and holds(new[key], value) for key, value in old.items())
+
+
+def test_stored_files_are_written_back_with_all_their_keys(tmp_path):
+    old = RunFolder(ROOT / "tests/format_1/run")
+    new = RunFolder(shutil.copytree(old.path, tmp_path / "run"))
+    Experiment.load(new).save()
+    PlanDocument.read(old.plan).write(new.plan)
+    assert holds(read_json(new.manifest), read_json(old.manifest))
+    assert holds(read_json(new.plan), read_json(old.plan))
+
+
+def test_a_searched_plan_and_a_timeline_keep_the_keys_of_format_1():
+    in_process("plan", "model@actor=llama3_8b", "cluster=dgx_h100", "plan.seconds=0.01", "run_dir=run")
+    stored = read_json(Path("run/plan.json"))
+    estimate = stored["estimate"]
+    assert set(stored) == {"format", "calls", "estimate", "baselines", "graph", "search"}
+    assert {"profile", "device", "device_memory_bytes", "lower_bound_seconds"} < set(estimate)
+    assert set(estimate["timeline"][0]) == {"kind", "call", "source", "meshes", "start", "end"}
+    assert set(stored["baselines"]["verl"]) == {"iteration_seconds", "peak_memory_bytes", "fits"}
+    assert set(stored["search"]) == {"plans_tried", "seconds"}
+    assert to_json(Curve([1], [2])) == {"sizes": [1], "seconds": [2], "power": 1}
+    assert to_json(UnshardedModel(1, 2, 3)) == {"parameters": 1, "hidden": 2, "max_tokens": 3}
+
+
+def test_renaming_a_field_changes_no_stored_key():
+    @dataclasses.dataclass
+    class Renamed:
+        new_name: int = key("old_name")
+
+    assert to_json(from_json(Renamed, {"old_name": 3, "a note": ""}, Path("a.json"))) == {"old_name": 3}
+    with pytest.raises(UserError, match="a.json is not in the form"):
+        from_json(Renamed, {"new_name": 3}, Path("a.json"))
