@@ -81,10 +81,18 @@ def play(simulation: Simulation) -> Outcome:
 
 def _play_step(calls: Table, step: StepRow, segments: Table) -> None:
     """A step starts when all its ranks are free, and holds them all until it ends."""
-    meshes, step.start = (calls[step.call], calls[step.source]), 0.0
-    for mesh in meshes:
-        for segment in segments[mesh.first_segment : mesh.stop_segment]:
-            step.start = max(step.start, segment.free_at)
-    for mesh in meshes:
-        for segment in segments[mesh.first_segment : mesh.stop_segment]:
-            segment.free_at = step.start + step.seconds
+    call, source, start = calls[step.call], calls[step.source], 0.0
+    own, others = (
+        range(call.first_segment, call.stop_segment),
+        range(source.first_segment, source.stop_segment),
+    )
+    for segment in own:
+        start = max(start, segments[segment].free_at)
+    if step.source != step.call:
+        for segment in others:
+            start = max(start, segments[segment].free_at)
+        for segment in others:
+            segments[segment].free_at = start + step.seconds
+    for segment in own:
+        segments[segment].free_at = start + step.seconds
+    step.start = start
