@@ -53,6 +53,7 @@ def test_dpo_starts_at_ln_2(assets, tmp_path, device):
 
 
 @pytest.mark.parametrize("top_k", [0, 5])
+@pytest.mark.slow
 def test_training_uses_the_sampling_temperature(top_k, assets, tmp_path, device):
     settings = [
         "generation.temperature=0.6",
@@ -76,6 +77,7 @@ def test_bfloat16_follows_float32_and_keeps_float32_masters(assets, tmp_path, de
     assert {weight.dtype for weight in weights_of(rounded).values()} == {torch.bfloat16}
 
 
+@pytest.mark.slow
 def test_grpo_learns_in_bfloat16_and_the_trainer_agrees_with_the_sampler(assets, tmp_path, device):
     """Rounding flips some tokens, so the run cannot be compared with float32's token by token."""
     (tmp_path / "low.py").write_text(

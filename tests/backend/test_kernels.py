@@ -145,6 +145,7 @@ def _collectives(device):
     return sums
 
 
+@pytest.mark.slow
 def test_collectives_sum_and_leave_every_rank_the_same_bits(device):
     first, *others = on_ranks(3, device, _collectives)
     assert others == [first, first]

@@ -22,6 +22,7 @@ def _compare(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[5]} {case[6]}")
+@pytest.mark.slow
 def test_a_call_on_cpu_stays_within_its_estimate(case):
     with CONTEXT.Pool(1) as pool:
         traced, estimate = pool.apply_async(_compare, [case]).get(timeout=200)

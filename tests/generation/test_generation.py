@@ -129,6 +129,7 @@ def test_a_half_written_response_goes_on_as_if_unbroken(assets, device):
     assert resumed == whole and len(set(whole)) == 4
 
 
+@pytest.mark.slow
 def test_a_cache_of_one_response_gives_the_same_run(assets, tmp_path):
     overrides = [*tiny(assets, "grpo"), "algorithm.group_size=3"]
     tight = run(tmp_path / "tight", [*overrides, "plan.cache_tokens=17", "plan.pp=2"], ranks=2)

@@ -215,6 +215,7 @@ def test_plan_says_what_its_defaults_made_of_the_request(capsys):
     )
 
 
+@pytest.mark.slow
 def test_the_custom_example_runs_from_outside_the_checkout(assets, tmp_path):
     source = (ROOT / "examples/best_of_n.py").read_text()
     (tmp_path / "mine.py").write_text(source)

@@ -166,6 +166,7 @@ def _gradients(device, folders, cases):
     return results
 
 
+@pytest.mark.slow
 def test_gradients_match_transformers_however_the_batch_is_split(families, device):
     cases = [
         (Layout(0, 1, 1, 1), 4),

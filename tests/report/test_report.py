@@ -32,6 +32,7 @@ def page_in_chromium(path):
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=100).stdout
 
 
+@pytest.mark.slow
 def test_a_run_s_report_shows_everything_and_keeps_text_as_text(assets, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": HOSTILE}))
     folder = run(tmp_path / "run", [*tiny(assets), "data.path=rows.jsonl"], ranks=2)

@@ -105,6 +105,7 @@ def test_a_failing_function_names_its_row_or_gives_the_chosen_score(name, cause,
     )
 
 
+@pytest.mark.slow
 def test_a_failing_function_ends_the_run_before_any_update(assets, functions, tmp_path):
     folder = prepare(
         tmp_path / "run", [*tiny(assets, "rloo"), f"reward.function={functions}:raises"], ranks=2
@@ -160,6 +161,7 @@ def samples_of(tmp_path, assets, *overrides, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_sharded_model_and_a_function_add_up(assets, functions, tmp_path, device):
     calls = {"actor_generate": call(dp=3), "reward_infer": call(tp=2, pp=2)}
     samples = samples_of(
@@ -219,6 +221,7 @@ def test_an_actor_may_pad_its_vocabulary_further_than_the_other_models(assets, t
     assert metrics_of(folder, "critic_skipped_updates") == [0]
 
 
+@pytest.mark.slow
 def test_any_transformers_classifier_is_a_reward(assets, tmp_path, device):
     config = transformers.DistilBertConfig(
         vocab_size=VOCAB,
@@ -250,6 +253,7 @@ def test_a_score_is_read_where_transformers_reads_it_when_pad_is_eos(assets, tmp
         assert sample["reward"] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_sft_then_a_reward_model_then_ppo(assets, tmp_path):
     sft = run(tmp_path / "sft", tiny(assets, "sft"))
     settings = [f"actor.path={sft.model}", "critic.path=null"]

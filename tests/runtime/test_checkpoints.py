@@ -75,6 +75,7 @@ def test_a_resumed_run_is_bit_for_bit_the_unbroken_one(iteration, unbroken, tmp_
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
 def test_a_run_resumes_on_other_devices_under_another_plan(ranks, unbroken, tmp_path):
     plan = write_plan(tmp_path / "plan.json", dict.fromkeys(PPO_CALLS, call(pp=ranks, micro_batches=2)))
     folder = resumed(
@@ -94,6 +95,7 @@ def test_resume_says_when_a_frozen_model_s_weights_were_replaced(assets, tmp_pat
     assert prepare_resume([folder], []) and "reference's weights" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_are_named_and_an_earlier_one_is_used(unbroken, tmp_path):
     folder = stopped_copy(unbroken, tmp_path / "run", 4)
     _, flipped, edited, cut = folder.saved_checkpoints()
@@ -107,6 +109,7 @@ def test_damaged_checkpoints_are_named_and_an_earlier_one_is_used(unbroken, tmp_
     assert len(list(folder.checkpoints.glob("damaged-*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_finished_run_trains_further_on_its_own_copy_of_the_data(assets, tmp_path, capsys):
     data = shutil.copy(assets / "pairs.jsonl", tmp_path / "pairs.jsonl")
     overrides = [*tiny(assets, "sft"), f"data.path={data}", "dtype=bfloat16", "checkpoint.every=1"]
@@ -123,6 +126,7 @@ def test_a_finished_run_trains_further_on_its_own_copy_of_the_data(assets, tmp_p
         prepare_resume([folder], ["batch_size=2"])
 
 
+@pytest.mark.slow
 def test_evaluation_measures_held_out_rows_and_changes_nothing(assets, unbroken, tmp_path):
     held_out = [f"data.eval_path={assets}/pairs.jsonl", "evaluation.every=3"]
     folder = run(tmp_path / "ppo", tiny(assets) + SETTINGS + held_out, calls=FOUR_RANKS, ranks=4)

@@ -130,6 +130,7 @@ def meeting(config):
 """
 
 
+@pytest.mark.slow
 def test_two_calls_on_one_layout_share_one_copy_of_the_weights(assets, tmp_path):
     overrides, one_rank = tiny(assets, "remax"), run(tmp_path / "one", tiny(assets, "remax"))
     calls = dict.fromkeys(read_json(one_rank.plan)["calls"], call(dp=2)) | {"actor_train": call(tp=2)}

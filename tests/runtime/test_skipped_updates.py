@@ -26,6 +26,7 @@ def spoilt(config):
 """
 
 
+@pytest.mark.slow
 def test_a_non_finite_gradient_skips_the_update_and_is_counted(assets, tmp_path):
     (tmp_path / "spoilt.py").write_text(SPOILS_THE_LAST_ITERATION)
     folder = run(tmp_path / "run", [*tiny(assets, "sft"), "algorithm.file=spoilt.py"], ranks=2)
@@ -57,6 +58,7 @@ def spoilt(config):
 """
 
 
+@pytest.mark.slow
 def test_all_replicas_have_the_new_weights_after_applied_and_skipped_updates(assets, tmp_path):
     (tmp_path / "spoilt.py").write_text(SPOILS_EVERY_SECOND_UPDATE)
     overrides = [*tiny(assets, "sft"), "algorithm.file=spoilt.py", "batch_size=6"]

@@ -14,6 +14,7 @@ from tests.support.runs import (
 )
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_makes_all_save_and_a_second_job_is_kept_out(assets, tmp_path):
     folder = prepare(tmp_path / "run", [*tiny(assets), "iterations=10000", "checkpoint.every=0"], ranks=2)
     job = Execution(folder)

@@ -116,6 +116,7 @@ def test_killing_rank_0_ends_every_process(victim, assets, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_old_attempt_leaves_when_its_requeued_job_starts(assets, tmp_path):
     folder = prepare(tmp_path / "run", [*tiny(assets), "iterations=10000"], **PLAN)
     job = Execution(folder)

@@ -87,6 +87,7 @@ def _reallocate(device, cases):
     return outcomes
 
 
+@pytest.mark.slow
 def test_reallocation_is_bit_for_bit_and_moves_only_missing_bytes(device):
     chance = random.Random(0)
     cases = [
