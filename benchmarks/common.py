@@ -14,7 +14,7 @@ REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
 
 
 def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    """As Markdown, for docs/benchmarks.md."""
+    """Prints Markdown, for docs/benchmarks.md."""
 
     def cell(value: Any) -> str:
         return (
@@ -29,7 +29,7 @@ def print_table(header: list[str], rows: list[list[Any]]) -> None:
 
 
 def median_ratio(numerators: list[float], denominators: list[float]) -> float:
-    """Of steps that were timed one after the other."""
+    """The median ratio of steps that were timed one after the other."""
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.plans.tables import Table, join_tables, layout_of
-from real_hpc.search.annealing import Judge, evaluate
+from real_hpc.search.annealing import Evaluator, evaluate
 from real_hpc.search.bounds import BETWEEN, IN_TURN, find_cycles
 from real_hpc.search.compiled import compiled, helper
 from real_hpc.search.space import Space
@@ -52,8 +52,8 @@ def solve_exactly(space: Space, cutoff_seconds: float = np.inf) -> float:
     spans = np.column_stack([calls, stops[:-1], stops[1:] - 1])
     cycles, world_size = find_cycles(space.workload), space.workload.world_size
     tree = Tree(join_tables(list(branches)), spans, ends, cycles, fastest, areas, world_size)
-    judge = Judge.of(space, join_tables([table[:1] for table in tables]))
-    return _descend(judge, tree, ends[:-1].copy(), np.full(len(tables), -1), float(cutoff_seconds))
+    evaluator = Evaluator.of(space, join_tables([table[:1] for table in tables]))
+    return _descend(evaluator, tree, ends[:-1].copy(), np.full(len(tables), -1), float(cutoff_seconds))
 
 
 @helper
@@ -79,27 +79,27 @@ def _too_slow(calls: Table, tree: Tree, chosen: np.ndarray, best: float) -> bool
 
 
 @helper
-def _seconds_if_it_fits(judge: Judge, tree: Tree, chosen: np.ndarray) -> float:
-    """Of the best plan in these branches. While calls are unplaced, it only says whether they can fit."""
-    calls = judge.simulation.schedule.calls
+def _seconds_if_it_fits(evaluator: Evaluator, tree: Tree, chosen: np.ndarray) -> float:
+    """The best plan's seconds in these branches, or infinity. With unplaced calls, only that counts."""
+    calls = evaluator.simulation.schedule.calls
     for call, row in enumerate(calls):
         if chosen[call] >= 0:
             calls[call] = tree.options[tree.branches[chosen[call], 2]]
         row.included = chosen[call] >= 0 and chosen[row.home] >= 0
-    seconds, overflow = evaluate(judge)
+    seconds, overflow = evaluate(evaluator)
     if not overflow and chosen.min() >= 0:
         for call, branch in enumerate(chosen):
             for option in range(tree.branches[branch, 1], tree.branches[branch, 2] + 1):
                 calls[call] = tree.options[option]
-                seconds, overflow = evaluate(judge)
+                seconds, overflow = evaluate(evaluator)
                 if not overflow:
                     break
     return np.inf if overflow else seconds
 
 
 @compiled
-def _descend(judge: Judge, tree: Tree, cursors: np.ndarray, chosen: np.ndarray, best: float) -> float:
-    calls, depth = judge.simulation.schedule.calls, 0
+def _descend(evaluator: Evaluator, tree: Tree, cursors: np.ndarray, chosen: np.ndarray, best: float) -> float:
+    calls, depth = evaluator.simulation.schedule.calls, 0
     while depth >= 0:
         call = tree.branches[tree.ends[depth], 0]
         if cursors[depth] == tree.ends[depth + 1]:
@@ -112,7 +112,7 @@ def _descend(judge: Judge, tree: Tree, cursors: np.ndarray, chosen: np.ndarray, 
         if _too_slow(calls, tree, chosen, best):
             continue
         if depth + 1 < len(calls):
-            depth += _seconds_if_it_fits(judge, tree, chosen) < np.inf
-        elif evaluate(judge)[0] < best:
-            best = min(best, _seconds_if_it_fits(judge, tree, chosen))
+            depth += 1 if _seconds_if_it_fits(evaluator, tree, chosen) < np.inf else 0
+        elif evaluate(evaluator)[0] < best:
+            best = min(best, _seconds_if_it_fits(evaluator, tree, chosen))
     return best

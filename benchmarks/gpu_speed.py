@@ -67,7 +67,7 @@ def _stage(config: dict[str, Any], groups: Groups, device: torch.device) -> Stag
 
 
 def _randomise(stage: Stage) -> None:
-    """On the device, which is much faster than the product's seeded weights. Zeros would run too cool."""
+    """Draws weights on the device, which is fast. With zeros a GPU draws less power and seems faster."""
     for parameter in stage.parameters():
         parameter.data.normal_(mean=float(parameter.dim() == 1), std=0.02)
 

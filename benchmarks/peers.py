@@ -218,7 +218,7 @@ def trl_grpo(setting: Setting) -> None:
 
 
 def pairs_of(setting: Setting) -> list[dict[str, Any]]:
-    """Each question with its own answer, and with the one before's."""
+    """Pairs each question's own answer with the previous question's."""
     answers = [[{"role": "assistant", "content": row["answer"]}] for row in setting.rows]
     return [
         {"prompt": chat, "chosen": answers[n], "rejected": answers[n - 1]}

@@ -8,7 +8,6 @@ Each run has four steps, and the first is dropped.
 import argparse
 import dataclasses
 import importlib.util
-import itertools
 import json
 import statistics
 import sys
@@ -22,7 +21,7 @@ import torch
 from benchmarks import generation_peers, peers
 from benchmarks.common import best_dtype, median_ratio, planned_run, print_table
 from benchmarks.matmuls import grpo_matmuls
-from benchmarks.turns import our_run, program
+from benchmarks.turns import Contestant, our_run, program
 from real_hpc.backend.device import claim_device
 from real_hpc.data.store import RowStore
 from real_hpc.files import read_lines
@@ -79,33 +78,40 @@ def compare(name: str, setting: peers.Setting, without: list[str]) -> list[list[
             for processes in (1, 2) if setting.device == "cpu" else (1,):
                 label = f"matmuls alone, in {processes}"
                 rivals[label] = grpo_matmuls, _timed_prompt_tokens(folder), processes
-        contestants = {"ours": stack.enter_context(our_run(folder))}
+        ours = stack.enter_context(our_run(folder))
+        starts = {}
         if name == "grpo" and "release" not in without:
             (code := scratch.resolve() / "code").mkdir()
             generation_peers.extract_release(code)
             released = generation_peers.release_run(code, RunFolder(scratch / "release"), overrides)
-            contestants[f"release {generation_peers.RELEASE}"] = stack.enter_context(released)
+            starts[f"release {generation_peers.RELEASE}"] = released
         for label, (peer, *arguments) in rivals.items():
             own = dataclasses.replace(setting, log=scratch / label)
-            contestants[label] = stack.enter_context(
-                program(own.log, _with_our_allocator, peer, own, *arguments)
-            )
-        seconds: dict[str, list[float]] = {label: [] for label in contestants}
-        for _, (label, contestant) in itertools.product(range(peers.STEPS - 1), contestants.items()):
-            seconds[label].append(contestant.step())
+            starts[label] = program(own.log, _with_our_allocator, peer, own, *arguments)
+
+        def timed_step(contestant: Contestant) -> float:
+            seconds = contestant.step()
             if name == "varied":  # each side samples its own lengths
-                tokens = contestant.lines[-1]["response_length"] * peers.PROMPTS * setting.responses
-                seconds[label][-1] *= 1000 / tokens
-        if name == "varied":
-            lengths = [len(sample["response_ids"]) for sample in read_lines(folder.samples)]
-            print("deciles of the lengths", statistics.quantiles(lengths, n=10), file=sys.stderr)
-    for label, values in seconds.items():
-        print(name, label, [round(value, 2) for value in values], file=sys.stderr, flush=True)
-    ours = seconds.pop("ours")
-    return [
-        [name, statistics.median(ours), label, statistics.median(values), median_ratio(values, ours)]
-        for label, values in seconds.items()
-    ]
+                return (
+                    seconds
+                    * 1000
+                    / (contestant.lines[-1]["response_length"] * peers.PROMPTS * setting.responses)
+                )
+            return seconds
+
+        rows = []
+        for label, start in starts.items():  # one at a time, because all together would not fit in memory
+            if rows:
+                ours.step()  # on the first questions again, as in the peer's dropped step
+            with start as rival:
+                mine, theirs = zip(*((timed_step(ours), timed_step(rival)) for _ in range(peers.STEPS - 1)))
+            print(
+                name, label, [f"{a:.2f}/{b:.2f}" for a, b in zip(theirs, mine)], file=sys.stderr, flush=True
+            )
+            rows.append(
+                [name, statistics.median(mine), label, statistics.median(theirs), median_ratio(theirs, mine)]
+            )
+        return rows
 
 
 def main() -> None:

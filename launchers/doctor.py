@@ -170,7 +170,8 @@ def _short_job(config: Config) -> str:
         if folder.failure.exists():
             raise UserError(f"{describe_failure(read_json(folder.failure))}; see {folder.logs}")
         if not folder.finished.exists():
-            log_ends = [line for log in sorted(first.logs.iterdir()) for line in last_lines(log)[-1:]]
+            logs = sorted(folder.logs.iterdir()) + sorted(first.logs.iterdir())  # Slurm logs to the first
+            log_ends = [line for log in logs for line in last_lines(log)[-1:]]
             raise UserError(
                 log_ends[0]
                 if log_ends

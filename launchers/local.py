@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
-from real_hpc.backend.traits import TRAITS
+from real_hpc.backend.contention import cores_of_rank
 from real_hpc.config import ClusterConfig
 from real_hpc.launchers.preflight.machines import threads_per_rank
 from real_hpc.processes import die_with_parent, kill_group
@@ -22,7 +22,6 @@ STACK_SECONDS = 4
 
 
 def _prepare_child(cores: list[int]) -> None:
-    """Each CPU rank is pinned to its own cores, as under Slurm, which speeds up communication."""
     die_with_parent()
     os.sched_setaffinity(0, cores)
 
@@ -33,16 +32,11 @@ def start_ranks(
     ranks = 1 if stage == "search" else nodes * cluster.node_size
     job = uuid.uuid4().hex[:12]
     cores, threads = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster)
-    shared = {
-        "OMP_NUM_THREADS": str(threads),
-        "PYTHONUNBUFFERED": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
+    shared = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
     processes = []
-    pinned = TRAITS[cluster.device].shares_cores and 1 < ranks <= len(cores)
     for rank in range(ranks):
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
-        own_cores = cores[rank * threads : (rank + 1) * threads] if pinned else cores
+        own_cores = cores_of_rank(cluster.device, rank, ranks, cores, threads)
         with (folder.logs / f"{stage}-{rank}.log").open("ab") as log:
             # Each rank is detached from the terminal, so that Ctrl-C reaches only the launcher.
             process = subprocess.Popen(
@@ -68,7 +62,7 @@ def _wait_up_to(processes: list[subprocess.Popen[bytes]], seconds: float) -> Non
 def wait_for(
     processes: list[subprocess.Popen[bytes]], on_tick: Callable[[], None], worth_saving: Callable[[], bool]
 ) -> tuple[int, int] | None:
-    """Returns the first rank that failed and its exit status. It never leaves a process running."""
+    """Returns a failed rank and its exit status, preferring one that was killed. No process is left."""
     try:
         while True:
             codes = [process.poll() for process in processes]

@@ -26,7 +26,7 @@ from real_hpc.launchers.status import ACTIVE, run_status
 from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
-from real_hpc.report.progress import iterations_done, read_estimate
+from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder, runs_in
 from real_hpc.search.planner import describe_plan
 
@@ -118,7 +118,7 @@ def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument
     if replan or not folder.plan.exists():
         return False, plan_before_queueing(experiment)
     plan = read_plan(folder.plan, experiment.workload)
-    if read_estimate(folder).plan_checksum == plan_checksum(plan):
+    if PlanDocument.read(folder.plan).estimate.plan_checksum == plan_checksum(plan):
         return True, None
     profile = cached_profile(experiment)
     return False, describe_plan(plan, experiment.workload, profile, experiment.memory_limit_bytes(profile))

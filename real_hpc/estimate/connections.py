@@ -40,14 +40,15 @@ def _is_new(calls: Table, call: int, group: Group, segment: int, as_pipeline: bo
 
 
 def connection_bytes(calls: Table, steps: Table, segment: int, node_size: int, world_size: int) -> float:
-    """What a rank of one segment opens. Communicators are counted exactly, and links at their most."""
+    """What a rank of one segment opens. Communicators are exact, and links are an upper bound."""
     communicators, links, senders, receivers = int(world_size > 1), 0, 0, 0
     for call, row in enumerate(calls):
         if _runs_on(row, segment):
             for group in _groups(layout_of(row)):
-                communicators += 1 < group[0] < world_size and _is_new(calls, call, group, segment, False)
-            # The first and the last stage sum a tied embedding's gradient.
-            communicators += row.trained and row.home == call and row.tied and row.pp > 2
+                if 1 < group[0] < world_size and _is_new(calls, call, group, segment, False):
+                    communicators += 1
+            if row.trained and row.home == call and row.tied and row.pp > 2:
+                communicators += 1  # the first and the last stage sum a tied embedding's gradient
             if row.pp > 1 and _is_new(calls, call, _pipeline_group(layout_of(row)), segment, True):
                 links += 2 * min(2, row.pp - 1)  # both directions, to one or two neighbours
     for step in steps:
@@ -57,5 +58,5 @@ def connection_bytes(calls: Table, steps: Table, segment: int, node_size: int, w
             receivers += layout_of(target).size if _runs_on(source, segment) else 0
     # Transfers run on the world's communicator.
     links += min(senders, node_size - 1) + min(receivers, node_size - 1)
-    links += world_size > node_size and senders + receivers > 0
+    links += 1 if world_size > node_size and senders + receivers else 0
     return CONTEXT_BYTES + communicators * COMMUNICATOR_BYTES + links * LINK_BYTES

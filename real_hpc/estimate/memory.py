@@ -26,7 +26,7 @@ CLASSIFIER_HIDDEN_COPIES = 24
 
 
 class CallMemory(NamedTuple):
-    """The fields of a `CallRow` with the same names."""
+    """`CallRow` has fields of the same names, and describes them."""
 
     weight_bytes: Numbers
     state_bytes: Numbers

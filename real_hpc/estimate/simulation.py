@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
     iteration_seconds: float
     host_bytes: float
-    """On the fullest node."""
+    """The fullest node's host memory."""
     segment_count: int
     loading_steps: int
 
@@ -62,11 +62,11 @@ def play(simulation: Simulation) -> Outcome:
         if simulation.devices_have_memory:
             segment.connection_bytes = connection_bytes(calls, steps, number, node_size, world_size)
     play_memory(calls, steps, segments)
-    passing_host_bytes = 0.0
+    temporary_host_bytes = 0.0
     for call in calls:
-        passing_host_bytes = max(passing_host_bytes, call.host_bytes if call.included else 0.0)
+        temporary_host_bytes = max(temporary_host_bytes, call.host_bytes if call.included else 0.0)
     host_bytes = fullest_node_bytes(segments, node_size, simulation.devices_have_memory)
-    host_bytes += node_size * (simulation.process_bytes + passing_host_bytes)
+    host_bytes += node_size * (simulation.process_bytes + temporary_host_bytes)
 
     for _ in range(ITERATIONS):
         for segment in segments:

@@ -41,7 +41,7 @@ class StepRow:
     seconds: float
     kept_bytes: float
     """The lasting change in device memory on each of the call's ranks."""
-    passing_bytes: float
+    temporary_bytes: float
     """Device memory that each of the step's ranks needs only during the step."""
     host_bytes: float
     """The lasting change in host memory for each of the call's ranks."""
@@ -92,6 +92,7 @@ def add_iteration(schedule: Schedule) -> None:
     """
     calls, order = schedule.calls, schedule.order
     for call, row in enumerate(calls):
+        # A call's position is the number of calls that sort before it.
         position, key = 0, (row.level, -layout_of(row).size, call)
         for other, other_row in enumerate(calls):
             position += (other_row.level, -layout_of(other_row).size, other) < key
@@ -129,7 +130,7 @@ def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> 
         size = row.weight_bytes
         seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
         staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
-        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=size, passing=staged)
+        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=size, temporary=staged)
         if weights_on_host:
             _add_offload(schedule, row.home)
     for producer in range(call):
@@ -146,7 +147,7 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     onloads = uses_offloaded and _offloads(calls, row.home)
     if onloads:
         _add_onload(schedule, row.home)
-    _add(schedule, Kind.CALL, call, call, row.seconds, passing=row.active_bytes)
+    _add(schedule, Kind.CALL, call, call, row.seconds, temporary=row.active_bytes)
     if onloads:
         _add_offload(schedule, row.home)
     if _needs_reallocation(calls, call) and not _shares_weights(calls, call, later_in_level):
@@ -173,12 +174,12 @@ def _add(
     source: int,
     seconds: float = 0.0,
     kept: float = 0.0,
-    passing: float = 0.0,
+    temporary: float = 0.0,
     host: float = 0.0,
 ) -> None:
     step = schedule.steps[schedule.length[0]]
     step.kind, step.call, step.source, step.seconds = kind, call, source, seconds
-    step.kept_bytes, step.passing_bytes, step.host_bytes = kept, passing, host
+    step.kept_bytes, step.temporary_bytes, step.host_bytes = kept, temporary, host
     schedule.length[0] += 1
 
 

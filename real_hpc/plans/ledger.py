@@ -17,10 +17,11 @@ class SegmentRow:
     used_bytes: float
     peak_bytes: float
     host_bytes: float
+    host_peak_bytes: float
     free_at: float
     """For the simulator: when the segment's latest step ends."""
     began_at: float
-    """The same when the latest iteration began."""
+    """What `free_at` was when the latest iteration began."""
 
 
 def find_segments(calls: Table, segments: Table, world_size: int) -> int:
@@ -41,10 +42,10 @@ def find_segments(calls: Table, segments: Table, world_size: int) -> int:
 
 
 def play_memory(calls: Table, steps: Table, segments: Table) -> None:
-    """Book the steps, which start with loading. An iteration frees all that it takes."""
+    """Add up the memory of the loading steps and of one iteration, which frees all that it takes."""
     for segment in segments:
         segment.used_bytes = segment.peak_bytes = segment.connection_bytes
-        segment.host_bytes = 0.0
+        segment.host_bytes = segment.host_peak_bytes = 0.0
     for call in calls:
         call.peak_bytes = 0.0
     for step in steps:
@@ -52,16 +53,17 @@ def play_memory(calls: Table, steps: Table, segments: Table) -> None:
         for segment in segments[call.first_segment : call.stop_segment]:
             segment.used_bytes += step.kept_bytes
             segment.host_bytes += step.host_bytes
+            segment.host_peak_bytes = max(segment.host_peak_bytes, segment.host_bytes)
             segment.peak_bytes = max(segment.peak_bytes, segment.used_bytes)
-        if step.passing_bytes:
+        if step.temporary_bytes:
             for mesh in (call, source):
                 for segment in segments[mesh.first_segment : mesh.stop_segment]:
-                    segment.peak_bytes = max(segment.peak_bytes, segment.used_bytes + step.passing_bytes)
-                    call.peak_bytes = max(call.peak_bytes, segment.used_bytes + step.passing_bytes)
+                    segment.peak_bytes = max(segment.peak_bytes, segment.used_bytes + step.temporary_bytes)
+                    call.peak_bytes = max(call.peak_bytes, segment.used_bytes + step.temporary_bytes)
 
 
 def fullest_node_bytes(segments: Table, node_size: int, devices_have_memory: bool) -> float:
-    """The most host memory that the steps keep on any node."""
+    """The most host memory that the steps take on any node, as if its ranks all peaked at once."""
     most = 0.0
     for edge in segments:
         # A node differs from the one before only if a segment begins in one of the two.
@@ -70,8 +72,7 @@ def fullest_node_bytes(segments: Table, node_size: int, devices_have_memory: boo
             total = 0.0
             for segment in segments:
                 ranks = min(segment.stop_rank, first_rank + node_size) - max(segment.first_rank, first_rank)
-                total += max(0, ranks) * (
-                    segment.host_bytes + (0.0 if devices_have_memory else segment.peak_bytes)
-                )
+                on_host = 0.0 if devices_have_memory else segment.peak_bytes
+                total += max(0, ranks) * (segment.host_peak_bytes + on_host)
             most = max(most, total)
     return most

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduce_scatter
-from real_hpc.backend.traits import TRAITS
+from real_hpc.backend.contention import competing_work
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.estimate.profile import Curve, Curves
 from real_hpc.plans.workload import divisors
@@ -17,7 +17,8 @@ SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
 
 
 def _timer(device: torch.device) -> Timer:
-    return BetweenMatmulsTimer(device) if TRAITS[device.type].shares_cores else Timer(device, together=True)
+    work = competing_work(device, rows=8)
+    return BetweenMatmulsTimer(device, work) if work else Timer(device, together=True)
 
 
 def _round_trips(device: torch.device, distance: int) -> Curve:

@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from real_hpc.backend.contention import competing_work
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
-from real_hpc.backend.traits import TRAITS
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.cache import Unit, store_unit
@@ -48,10 +48,8 @@ def _measure_together(unit: Unit, device: torch.device, node_size: int, factory:
 
 def _stay_busy_until_all_are_done(device: torch.device) -> None:
     """Ranks that share cores slow each other down, and in a real run all ranks are busy."""
-    if not TRAITS[device.type].shares_cores:
-        return
-    done = dist.all_reduce(torch.zeros(1), async_op=True)
-    x = torch.ones(512, 512)
-    while not done.is_completed():
-        torch.mm(x, x)
-    done.wait()
+    if work := competing_work(device, rows=128):
+        done = dist.all_reduce(torch.zeros(1), async_op=True)
+        while not done.is_completed():
+            work()
+        done.wait()

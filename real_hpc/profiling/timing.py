@@ -1,6 +1,5 @@
 """Times an operation at sizes that double, until it gets slow or large."""
 
-import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -88,12 +87,9 @@ class BetweenMatmulsTimer(Timer):
     takes several times as long there as when it is repeated back to back.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, work: Operation) -> None:
         super().__init__(device, together=True)
-        self._x, self._weights = torch.ones(8, 1024), itertools.cycle(torch.ones(16, 1024, 1024))
-
-    def _work(self) -> torch.Tensor:
-        return torch.mm(self._x, next(self._weights))
+        self._work = work
 
     def seconds(self, operation: Operation) -> float:
         alone = super().seconds(operation)

@@ -18,7 +18,7 @@ from real_hpc.report.timeline import Bar
 WIDTH_INCHES = 10
 MAX_POINTS = 400
 _CALL_COLOURS = ("#8ecae6", "#ffd166", "#95d5b2", "#f4a6c0", "#f9a875", "#c3b1e1", "#d9ed92", "#bcb8b1")
-_OFFLOAD = "offload or release"
+_OFFLOAD = "offload and other"
 _OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", _OFFLOAD: "#6a4c93"}
 _KIND_NAMES = {"reallocate": "reallocation", "data": "data transfer"}
 _IDLE, _INK = "#f0f0f0", "#1d6996"

@@ -102,11 +102,13 @@ class Worker:
                 for size in self._experiment.batch_sizes():
                     routes = row_routes(layouts[1], layouts[0], size, workload.node_size, self._identity.rank)
                     open_links([(sender, receiver) for sender, receiver, _ in routes], None, self._device)
+            case _ if step.source is not None:
+                raise NotImplementedError(f"the connections of {step.kind}")
 
     def take(self, step: Step, current: Round, checkpoint: Checkpoint | None = None) -> dict[str, Any]:
         """Do this rank's part of a step, and return what to report. `plans/compiler.py` lists the kinds."""
         model, layout = self._model_of(step), self._plan[step.call].layout
-        if step.kind in ("call", "reallocate", "load", "onload"):
+        if step.kind not in ("data", "release", "offload", "save"):  # these allocate little
             release_cached_memory(self._device)
         match step.kind:
             case "call":

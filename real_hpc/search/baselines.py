@@ -14,7 +14,7 @@ from real_hpc.estimate.calls import needed_bytes
 from real_hpc.graph import ModelFunctionCallDef
 from real_hpc.plans.tables import CallRow, Table, join_tables, new_table
 from real_hpc.plans.workload import Workload, divisors
-from real_hpc.search.annealing import Judge, anneal, evaluate
+from real_hpc.search.annealing import Evaluator, anneal, evaluate
 from real_hpc.search.space import Space
 
 MOST_CUTS = 16
@@ -62,8 +62,8 @@ def _smallest_common_layout(space: Space, calls: list[int], size: int, max_pp: i
     """An option for each call, all with one tp and pp, that together need the least memory."""
     smallest: list[dict[tuple[int, int], Table]] = []
     for options in (space.options_of(call, size) for call in calls):
-        # From the largest to the smallest, so that each split keeps its smallest.
-        options = options[np.argsort(options.offload - needed_bytes(options))]
+        # The dict keeps each split's last option, so the smallest that offloads is sorted last.
+        options = options[np.lexsort((options.offload, -needed_bytes(options)))]
         numbers = {
             split: number for number, split in enumerate(zip(options.tp.tolist(), options.pp.tolist()))
         }
@@ -107,7 +107,7 @@ def _heuristic(space: Space) -> Table | None:
     """All devices for every call, the largest tp, and no more stages than memory needs."""
     workload, graph, world = space.workload, space.workload.graph, space.workload.world_size
     models = [graph.calls[name].model for name in graph.order]
-    judge = Judge.of(space, calls := new_table(CallRow, len(models)))
+    evaluator = Evaluator.of(space, calls := new_table(CallRow, len(models)))
 
     def options_with(call: int, pp: int, offload: bool) -> Table:
         """From the fastest to the smallest."""
@@ -118,13 +118,15 @@ def _heuristic(space: Space) -> Table | None:
     def fit(choices: list[Table]) -> tuple[tuple[float, float], Table]:
         """The overflow and seconds of the best plan from these options, and that plan."""
         calls[:] = join_tables([options[-1:] for options in choices])
-        if not evaluate(judge)[1]:
+        if not evaluate(evaluator)[1]:
             # Calls run in turn, so each can take its fastest option that still fits.
             for call, options in enumerate(choices):
-                for calls[call] in options:
-                    if not evaluate(judge)[1]:
+                for option in options:
+                    calls[call] = option
+                    if not evaluate(evaluator)[1]:
                         break
-        return evaluate(judge)[::-1], calls.copy()
+        seconds, overflow = evaluate(evaluator)
+        return (overflow, seconds), calls.copy()
 
     tried = []
     for offload in (False, True):

@@ -96,27 +96,27 @@ def test_plain_text_and_other_scripts():
     ],
 )
 def test_text_is_read_as_it_was_written_and_a_guess_is_named(text, encoding, capsys):
-    assert load("a.txt", f"{text}\n".encode(encoding))[0].prompt == text
+    for end in ("\n", "\n\n"):  # an even number of bytes could also be UTF-16
+        assert load("a.txt", (text + end).encode(encoding))[0].prompt == text
     assert ("set data.encoding" in capsys.readouterr().err) == (encoding != "utf-8")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_the_end_of_the_sample_cuts_no_character(encoding):
-    for size in range(400, 404):
+    for size in range(400, 416, 4):
         with patch("real_hpc.data.readers.text.SAMPLE_BYTES", size):
             assert {row.prompt for row in load("a.txt", ("Un café coûte 3 €\n" * 50).encode(encoding))} == {
                 "Un café coûte 3 €"
             }
 
 
-def test_an_encoding_that_shows_only_after_the_sample_must_be_named():
-    content = ("plain text\n" * 50 + "café\n").encode("cp1252")
-    with (
-        patch("real_hpc.data.readers.text.SAMPLE_BYTES", 100),
-        pytest.raises(UserError, match="set data.encoding"),
-    ):
-        load("a.txt", content)
-    assert load("a.txt", encoding="cp1252")[-1].prompt == "café"
+@pytest.mark.parametrize(
+    "text, encoding", [("Un café coûte 3 €", "cp1252"), ("Почему небо голубое, а трава зелёная?", "cp1251")]
+)
+def test_one_late_row_shows_the_encoding(text, encoding):
+    content = ("Why is the sky blue on a clear day?\n" * 2000 + f"{text}\n").encode(encoding)
+    with patch("real_hpc.data.readers.text.SAMPLE_BYTES", 10_000):
+        assert load("a.txt", content)[-1].prompt == text
 
 
 def test_parquet_and_saved_data_sets():
@@ -204,7 +204,8 @@ BAD_FILES = {
     "commas.csv": ("prompt,id\na,1\nb, and c,2\n", "line 3: the row has 3 cells and the header 2"),
     "quote.csv": ('prompt,id\n"a,1\nb,2\n', "line 2: a quote is not closed"),
     "headless.csv": ("a,1\nb,2\n", "has no header"),
-    "noise.txt": (random.Random(0).randbytes(4001), "cannot tell the encoding .* set data.encoding"),
+    "mixed.txt": ("déjà vu, où ça\n".encode() * 3 + b"caf\xe9\n", "set data.encoding"),
+    "noise.txt": (random.Random(0).randbytes(4000), "cannot tell the encoding .* set data.encoding"),
     "nothing.jsonl": ("\n", "has no rows"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "cannot read"),
     "huge.txt": ("a\n" + "b" * (MAX_ROW_CHARACTERS + 9), "line 2: a row may have 4,194,304 characters"),

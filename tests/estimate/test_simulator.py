@@ -32,7 +32,7 @@ def test_segments_give_what_playing_every_rank_gives(overrides):
         for step, (own, source) in zip(steps, meshes):
             used[own] += step.kept_bytes
             host[own] += step.host_bytes
-            peak[own + source] = np.maximum(peak, used + step.passing_bytes)[own + source]
+            peak[own + source] = np.maximum(peak, used + step.temporary_bytes)[own + source]
         for _ in range(3):
             before = free.copy()
             for step, (own, source) in list(zip(steps, meshes))[outcome.loading_steps :]:

@@ -16,7 +16,7 @@ from real_hpc.rewards.functions import FunctionPool
 from real_hpc.rewards.gsm8k import gsm8k, gsm8k_format
 from tests.support.models import EOS, VOCAB, load_reference, save_model, word_tokenizer
 from tests.support.ranks import Execution
-from tests.support.runs import call, metrics_of, prepare, run, tiny
+from tests.support.runs import assert_same_run, call, metrics_of, prepare, run, tiny
 
 FUNCTIONS = """
 import os, pathlib, signal, time
@@ -241,6 +241,12 @@ def test_any_transformers_classifier_is_a_reward(assets, tmp_path, device):
     ):
         logits = model(torch.tensor([tokenizer.encode(sample["prompt"] + sample["response"])])).logits
         assert sample["reward"] == pytest.approx(logits.softmax(1)[0, 0].item(), abs=1e-4)
+
+    # ReMax scores twice, here on two layouts that share a rank. Only the first is offloaded.
+    overrides = [*tiny(assets, "remax"), "reward.path=classifier", "algorithm.kl_coef=0", "iterations=2"]
+    calls |= {"reward_infer_greedy": call(1), "actor_generate_greedy": call(1), "actor_train": call()}
+    two_layouts = run(tmp_path / "two", overrides, calls=calls, ranks=2, device=device)
+    assert_same_run(two_layouts, run(tmp_path / "one", overrides, device=device))
 
 
 def test_a_score_is_read_where_transformers_reads_it_when_pad_is_eos(assets, tmp_path):

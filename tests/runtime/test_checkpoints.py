@@ -130,7 +130,8 @@ def test_a_finished_run_trains_further_on_its_own_copy_of_the_data(assets, tmp_p
 def test_evaluation_measures_held_out_rows_and_changes_nothing(assets, unbroken, tmp_path):
     held_out = [f"data.eval_path={assets}/pairs.jsonl", "evaluation.every=3"]
     folder = run(tmp_path / "ppo", tiny(assets) + SETTINGS + held_out, calls=FOUR_RANKS, ranks=4)
-    assert_same_run(folder, unbroken, exactly=True)
+    assert_same_run(folder, unbroken, exactly=True, ignored=("eval_",))
+    assert_same_run(folder, run(tmp_path / "one rank", tiny(assets) + SETTINGS + held_out))
     assert [value is not None for value in metrics_of(folder, "eval_reward")] == [False, False, True, True]
 
     folder = run(tmp_path / "rm", tiny(assets, "reward_model") + held_out, ranks=2)

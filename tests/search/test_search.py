@@ -11,7 +11,7 @@ from real_hpc.estimate.simulator import simulate
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, check_plan, plan_to_json
 from real_hpc.plans.tables import CallRow, layout_of, new_table
-from real_hpc.search.annealing import Judge, evaluate
+from real_hpc.search.annealing import Evaluator, evaluate
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
 from real_hpc.search.feasibility import NoFit, check_anything_fits, check_given_plan
@@ -34,7 +34,7 @@ def test_the_compiled_search_prices_time_and_overflow_as_the_simulator_does(over
         estimate = simulate(workload, space.profile, plan)
         devices = sum(max(0, call.peak_memory_bytes - limit) for call in estimate.calls.values())
         overflows.append((devices, max(0, estimate.host_memory_bytes - 40 * 2**30) / 8))
-        seconds, overflow = evaluate(Judge.of(space, calls))
+        seconds, overflow = evaluate(Evaluator.of(space, calls))
         assert (seconds, overflow) == pytest.approx(
             (estimate.iteration_seconds, sum(overflows[-1]) / limit), abs=1e-9
         )
@@ -68,20 +68,20 @@ def test_the_search_finds_the_exact_optimum_and_repeats_with_its_seed():
     space = space_of(*H100, "cluster.devices_per_node=4", "model@actor=qwen2_5_3b")
     first, second = (search(space, [], 100, seed=3)[0] for _ in range(2))
     assert space.to_plan(first) == space.to_plan(second)
-    found = evaluate(Judge.of(space, first))[0]
+    found = evaluate(Evaluator.of(space, first))[0]
     assert found == pytest.approx(solve_exactly(space, found * 1.0001))
 
 
 @pytest.mark.slow
 def test_the_exact_solver_agrees_with_trying_everything():
     space = space_of(*H100, "algorithm=dpo", "cluster.devices_per_node=4")
-    judge, fastest = Judge.of(space, calls := new_table(CallRow, 2)), np.inf
+    evaluator, fastest = Evaluator.of(space, calls := new_table(CallRow, 2)), np.inf
     first, second = (
         [(row, at) for row in space.options_of(number) for at in range(0, 4, layout_of(row).size)]
         for number in (0, 1)
     )
     for (calls[0], calls[0].first_rank), (calls[1], calls[1].first_rank) in itertools.product(first, second):
-        seconds, overflow = evaluate(judge)
+        seconds, overflow = evaluate(evaluator)
         fastest = fastest if overflow else min(fastest, seconds)
     assert solve_exactly(space) == fastest < np.inf
 

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from real_hpc.files import read_json, read_lines, write_atomically
 from real_hpc.supervision.watchdog import LAST_SECONDS
 from tests.support.ranks import Execution, wait_until

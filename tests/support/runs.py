@@ -118,9 +118,9 @@ def metrics_of(folder, name):
     return [line.get(name) for line in lines]
 
 
-def results_of(folder):
-    """All metrics but those of speed and memory, and those that only an evaluation adds."""
-    ignored = ("seconds", "estimated_seconds", "peak_memory_bytes", "eval_")
+def results_of(folder, ignored=()):
+    """All metrics but those of speed and memory, and those whose names start with one of `ignored`."""
+    ignored += ("seconds", "estimated_seconds", "peak_memory_bytes")
     return [
         {
             name: math.inf if value is None else value
@@ -142,8 +142,8 @@ def weights_of(folder):
     return load_file(folder.model / "model.safetensors")
 
 
-def assert_same_run(actual: RunFolder, expected: RunFolder, *, exactly=False):
+def assert_same_run(actual: RunFolder, expected: RunFolder, *, exactly=False, ignored=()):
     tolerance = {"atol": 0, "rtol": 0} if exactly else {"atol": 2e-5, "rtol": 1e-4}
     assert tokens_of(actual) == tokens_of(expected)
-    torch.testing.assert_close(results_of(actual), results_of(expected), **tolerance)
+    torch.testing.assert_close(results_of(actual, ignored), results_of(expected, ignored), **tolerance)
     torch.testing.assert_close(weights_of(actual), weights_of(expected), **tolerance)

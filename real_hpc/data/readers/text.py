@@ -2,19 +2,21 @@
 
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 from real_hpc.errors import UserError, warn
 
 MAX_ROW_CHARACTERS = 2**22
-SAMPLE_BYTES = 2**25
-"""The encoding is detected from this much of a file's start."""
+SAMPLE_BYTES = 2**20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp932", "gb18030", "cp949", "cp950"]
 _ENCODINGS += [f"cp{page}" for page in range(1250, 1257)]
+# The library rates each reading by its share of odd characters. It does not know which encodings are common.
+_ALLOWANCES, _MOST_ODD = {"utf_8": 2.0, "cp1252": 0.06}, 0.2
 
 
 def row_too_long(path: Path | str, line: int) -> UserError:
@@ -31,18 +33,29 @@ def _open_bytes(path: Path) -> Any:
     return gzip.open(path) if start[:2] == b"\x1f\x8b" else path.open("rb")
 
 
-def _encoding_of(path: Path) -> str:
+def _sample(path: Path) -> bytes:
+    """The file without the middles of its long ASCII runs, up to a size. The library would hold it whole."""
+    sample = b""
     with _open_bytes(path) as file:
-        sample = file.read(SAMPLE_BYTES) + file.readline()
-    if len(sample) > SAMPLE_BYTES:
-        sample += bytes(-len(sample) % 4)  # completes a UTF-16 or UTF-32 line end
-    matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    plausible = [name for match in matches for name in match.could_be_from_charset]
-    if not plausible:
+        while len(sample) < SAMPLE_BYTES and (block := file.read(SAMPLE_BYTES)):
+            sample += re.sub(
+                rb"[\t-~]{68,}", lambda run: run[0][: 32 + len(run[0]) % 4] + run[0][-32:], block
+            )
+        if file.read(1):  # end after a space or a line, and on a whole UTF-16 or UTF-32 unit
+            sample = sample[: max(map(sample.rfind, b' \r\n"')) + 1]
+            sample += bytes(-len(sample) % 4)
+    return sample
+
+
+def _encoding_of(path: Path) -> str:
+    matches = from_bytes(_sample(path), threshold=2.2, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    odd = {
+        name: each.chaos - _ALLOWANCES.get(name, 0) for each in matches for name in each.could_be_from_charset
+    }
+    if min(odd.values(), default=1) > _MOST_ODD:
         raise UserError(f"cannot tell the encoding of {path}; set data.encoding, for example to cp1252")
-    # Several code pages often fit equally well, and the library then ranks them by name.
-    encoding = min(plausible, key=lambda name: (name != "utf_8", name != "cp1252"))
-    if not encoding.startswith("utf"):
+    encoding = min(odd, key=lambda name: round(odd[name], 2))
+    if encoding not in ("utf_8", "utf_16", "utf_32"):
         warn(f"{path} is not valid UTF-8 and is read as {encoding}; set data.encoding if that is wrong")
     return encoding
 
