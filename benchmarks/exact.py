@@ -87,7 +87,7 @@ def _seconds_if_it_fits(evaluator: Evaluator, tree: Tree, chosen: np.ndarray) ->
             calls[call] = tree.options[tree.branches[chosen[call], 2]]
         row.included = chosen[call] >= 0 and chosen[row.home] >= 0
     seconds, overflow = evaluate(evaluator)
-    if not overflow and chosen.min() >= 0:
+    if not overflow and -1 not in chosen:
         for call, branch in enumerate(chosen):
             for option in range(tree.branches[branch, 1], tree.branches[branch, 2] + 1):
                 calls[call] = tree.options[option]
