@@ -15,12 +15,14 @@ from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
+from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, update
 from real_hpc.generation.interface import Request
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
+from real_hpc.plans.batching import Batching
 from real_hpc.sharding import count_elements, layer_parameters
 
 # Dense bfloat16 FLOP/s and bytes per second from NVIDIA's data sheets, by a part of the card's name.
@@ -128,11 +130,13 @@ def _our_update(config: dict[str, Any], ids: torch.Tensor, groups: Groups, devic
     for piece in optimizer.pieces:
         piece.tensors["weight"].copy_(piece.slice.tensor.flatten())
     batch = Minibatch(
-        ids[:, :1], ids[:, None, 1:], {}, torch.full((len(ids),), ids.shape[1] - 1, device=device)
+        Rows.of_groups(ids[:, :1], ids[:, None, 1:]), torch.tensor(ids[:, 1:].numel(), device=device)
     )
 
     def step() -> None:
-        metrics = update(pipeline, optimizer, batch, lambda x, _: {"loss": -x.sum()}, 1e-6, len(ids), False)
+        metrics = update(
+            pipeline, optimizer, batch, lambda x, _: {"loss": -x.sum()}, 1e-6, Batching(len(ids)), False
+        )
         assert not metrics["skipped_updates"]
 
     return min(seconds_of(step) for _ in range(3))

@@ -28,17 +28,19 @@ from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
+from real_hpc.engine.rows import Rows
 from real_hpc.estimate.calls import needed_bytes, priced_rows
 from real_hpc.generation.interface import generate_groups
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
+from real_hpc.plans.batching import batching_of
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, cache_tokens
 
 SMOL, GPT2 = "actor.path=HuggingFaceTB/SmolLM2-135M", "actor.path=distilbert/distilgpt2"
 L8, L70, Q8 = "model@actor=llama3_8b", "model@actor=llama3_70b", "model@actor=qwen3_8b"
-# Model, dtype, context, prompts, responses, call, (dp, tp, pp), micro-batches, recomputation.
+# Model, dtype, context, prompts, responses, call, (dp, tp, pp), micro-batches, recomputation, any budget.
 CASES = [
     (SMOL, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
     (SMOL, "float32", 128, 2, 4, "actor_train", (2, 3, 1), 1, 1),
@@ -61,6 +63,8 @@ CASES = [
     (Q8, "bfloat16", 16384, 1, 8, "actor_train", (4, 4, 1), 1, 1),
     (Q8, "bfloat16", 16384, 1, 8, "reference_infer", (1, 1, 1), 1, 0),
     (Q8, "bfloat16", 4096, 2, 1, "actor_train", (8, 2, 1), 1, 0),
+    (Q8, "bfloat16", 16384, 1, 8, "actor_train", (4, 4, 1), 1, 1, 32768),
+    (Q8, "bfloat16", 16384, 1, 8, "reference_infer", (1, 1, 1), 1, 0, 24576),
     (L8, "float32", 4096, 1, 2, "actor_train", (4, 4, 1), 1, 0),
 ]
 
@@ -112,18 +116,20 @@ def _peak(device: torch.device, peaks: list[int]) -> Iterator[None]:
 def _run_call(workload: Any, name: str, plan: CallPlan, device: torch.device, dtype: torch.dtype) -> None:
     groups = GroupFactory(device).groups(plan.layout)
     call, lengths = workload.graph.calls[name], workload.lengths
-    prompts, count = workload.replica_prompts(name, plan.layout.dp), plan.micro_batches
+    prompts, batching = workload.replica_prompts(name, plan.layout.dp), batching_of(workload, name, plan)
     prompt = torch.arange(prompts)[:, None].repeat(1, lengths.max_prompt)
     response = torch.ones(prompts, call.responses, lengths.max_response, dtype=torch.long)
+    rows = Rows.of_groups(prompt, response)
+    rows = rows.split_groups() if batching.budget else rows
     stage = Stage(workload.shape_of(name), groups.tp, plan.layout.pp, groups.place.pp, device, dtype)
     pipeline = Pipeline(stage, groups, 1.0)
     if call.kind == "train":
         optimizer = ShardedAdam(pipeline, OptimizerConfig())
         release_cached_memory(device)
         options = {"with_gradients": optimizer.module, "recompute": plan.recompute}
-        pipeline.run(prompt, response, count, lambda output, _: output.sum(), **options)
+        pipeline.run(rows, batching, lambda output, _: output.sum(), **options)
     elif call.kind == "infer":
-        pipeline.run(prompt, response, count, lambda output, _: None)
+        pipeline.run(rows, batching, lambda output, _: None)
     else:
         generator = PagedGenerator(stage, groups, plan.cache_tokens)
         keys = sequence_keys("", range(prompts), call.responses)
@@ -132,13 +138,13 @@ def _run_call(workload: Any, name: str, plan: CallPlan, device: torch.device, dt
 
 def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
     """The traced peak of the fullest stage, and its estimate."""
-    model, dtype, context, prompts, responses, name, (dp, tp, pp), count, recompute = case
+    model, dtype, context, prompts, responses, name, (dp, tp, pp), count, recompute, *budget = case
     settings = f"dtype={dtype} context_length={context} batch_size={prompts} algorithm.group_size={responses}"
     workload = planned_experiment(
         *model.split(), "cluster=dgx_h100", "algorithm.minibatches=1", *settings.split()
     ).workload
     workload, peaks = dataclasses.replace(workload, device=TRAITS[device.type]), []
-    plan = CallPlan(Layout(0, dp, tp, pp), count, recompute)
+    plan = CallPlan(Layout(0, dp, tp, pp), count, recompute, micro_batch_tokens=next(iter(budget), None))
     plan = dataclasses.replace(plan, cache_tokens=cache_tokens(workload, name, plan))
     for stage in {0, min(1, pp - 1), pp - 1}:
         dist.init_process_group("fake", store=FakeStore(), rank=stage * dp * tp, world_size=dp * tp * pp)
@@ -151,11 +157,12 @@ def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
 def main() -> None:
     device, rows = claim_device("cuda" if torch.cuda.is_available() else "cpu", 0), []
     for case in CASES:
-        model, dtype, context, prompts, responses, name, layout, count, recompute = case
+        model, dtype, context, prompts, responses, name, layout, count, recompute, *budget = case
         if (model in (SMOL, GPT2)) == (device.type == "cpu"):
             traced, estimate = compare(case, device)
             label = model.split("=")[1].split("/")[-1] + ", float32" * (dtype == "float32")
             setting = f"{'/'.join(map(str, layout))}, {count} micro" + ", recompute" * recompute
+            setting += "".join(f", {tokens:,} tokens" for tokens in budget)
             figures = traced / 2**30, estimate / 2**30, 100 * (estimate / traced - 1)
             rows.append([label, name, f"{prompts} x {responses} x {context:,}", setting, *figures])
     print_table(["model", "call", "batch", "dp/tp/pp", "traced GiB", "estimate GiB", "over, %"], rows)

@@ -20,8 +20,9 @@ from real_hpc.estimate.cost import ModelCost
 from real_hpc.estimate.kernels import Kernels, Work, widths
 from real_hpc.estimate.roofline import CONSTANTS, Constants, Roofline
 from real_hpc.files import read_json
+from real_hpc.lengths import Lengths
 from real_hpc.plans.layout import Layout
-from real_hpc.plans.workload import Lengths, Workload
+from real_hpc.plans.workload import Workload
 from real_hpc.shapes import ModelShape
 
 FILE = Path(__file__).with_suffix(".json")
@@ -59,7 +60,7 @@ class FusedKernels(Kernels):
 class InterleavedCost(ModelCost):
     """NeMo gives each GPU several chunks of stages, which shortens the pipeline's filling and draining."""
 
-    chunks: int
+    chunks: int = 1
 
     def pipelined(self, stages: Any, count: Any) -> Any:
         return count * stages.max(0) + (stages.sum(0) - stages.max(0)) / self.chunks
@@ -100,7 +101,7 @@ def predict(
     workload = Workload(None, {}, 0, Lengths(prompt, response, prompt, response), 2, 1, NODE_SIZE)
     # With context parallelism a GPU has a share of each sequence, and joins the gradient reduction.
     cost = InterleavedCost(
-        shape, *curves, workload, 1, Layout(0, dp * cp, tp, pp), row.get("virtual_pp") or 1
+        shape, *curves, workload, 1, Layout(0, dp * cp, tp, pp), chunks=row.get("virtual_pp") or 1
     )
     if row["kind"] == "generate":
         return float(cost.generate(row["batch"] / dp, math.inf))

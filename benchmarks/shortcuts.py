@@ -43,7 +43,7 @@ def long_bursts() -> Iterator[None]:
 @contextmanager
 def first_of_each(minibatches: int, most_stages: int) -> Iterator[None]:
     """Loads only the first layer, runs two minibatches of a few micro-batches, and saves one tensor."""
-    balance, update, pieces, results = pipeline.balance, call.update, Parameter.pieces, []
+    deal, update, pieces, results = pipeline.into_micro_batches, call.update, Parameter.pieces, []
 
     def two_updates(*arguments: Any) -> dict[str, float]:
         results.append(update(*arguments) if len(results) % minibatches < 2 else results[-1])
@@ -60,7 +60,7 @@ def first_of_each(minibatches: int, most_stages: int) -> Iterator[None]:
 
     with (
         # A pipeline's first stage keeps as many micro-batches alive as there are stages.
-        patch.object(pipeline, "balance", lambda *arguments: balance(*arguments)[: 1 + most_stages]),
+        patch.object(pipeline, "into_micro_batches", lambda *arguments: deal(*arguments)[: 1 + most_stages]),
         patch.object(call, "update", two_updates),
         patch.object(Parameter, "pieces", first_pieces),
         patch.object(

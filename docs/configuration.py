@@ -21,7 +21,7 @@ the result, and `real-hpc --help` lists each group's choices.
 | `experiment=` | A preset experiment. `demo` applies when you name no algorithm, model, reward or data. |
 | `algorithm=` | The [algorithm](algorithms.md), and its defaults for `algorithm.*`. |
 | `model@actor=` | A model preset. Likewise `model@reference=`, `model@critic=` and `model@reward=`. |
-| `data=` | `rows` from a file, or `synthetic`: random prompts and responses at full length. |
+| `data=` | `rows` from a file, or `synthetic`: random tokens, at full length unless `lengths.*` is set. |
 | `cluster=` | This machine, or [Slurm](slurm.md). |
 | `plan=` | The [search or a baseline](planning.md). |
 """
@@ -31,6 +31,7 @@ SECTIONS = {
     "reward": config.RewardConfig,
     "algorithm": config.AlgorithmConfig,
     "data": config.DataConfig,
+    "lengths": config.LengthsConfig,
     "generation": config.GenerationConfig,
     "optimizer": config.OptimizerConfig,
     "cluster": config.ClusterConfig,

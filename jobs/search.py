@@ -13,12 +13,14 @@ def main(folder: RunFolder) -> None:
         from real_hpc.profiling.cache import load_profile
         from real_hpc.report.terminal import print_plan
         from real_hpc.search.planner import make_plan
+        from real_hpc.search.remedies import with_remedies
 
         experiment = Experiment.load(folder)
         profile = load_profile(experiment)
         limit_bytes = experiment.memory_limit_bytes(profile)
         assert limit_bytes is not None
-        document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
+        with with_remedies(experiment.workload, limit_bytes, experiment.config):
+            document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
         document.write(folder.plan)
         print_plan(document)
 

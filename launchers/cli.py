@@ -14,7 +14,7 @@ real-hpc: RLHF on a Slurm cluster, with a searched layout for every model call.
 
 Commands
   run    [-m] OVERRIDES       profile, search and train; `run` may be left out
-  plan   [-m] OVERRIDES       search only: needs no GPU, no weights and no data
+  plan   [-m] OVERRIDES       search only: needs no GPU and no weights
   render [-m] OVERRIDES       write the sbatch scripts, and submit nothing
   doctor OVERRIDES            check this installation and the cluster
   status RUN_DIR [--json]     stages, progress and the cause of a failure

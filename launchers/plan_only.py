@@ -16,7 +16,9 @@ from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.preflight.fetch import find_models
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, warn_of_unused_context
 from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.planned_data import measure_data
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.plans.document import PlanDocument
@@ -27,13 +29,15 @@ from real_hpc.report.terminal import print_plan, print_sweep
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import NoFit, check_anything_fits
 from real_hpc.search.planner import describe_plan, fixed_plan, make_plan
+from real_hpc.search.remedies import with_remedies
 
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
-    """Without data, every prompt and response is assumed to have its full length."""
+    """Lengths come from `lengths.*` and `data.path`. Any that neither gives are taken at their limits."""
     resolve_defaults(config, needs_devices=False)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
+    response_shape = resolve_expected_lengths(config, graph)
     if cluster.hardware is not None and cluster.device_memory_gb is None:
         raise UserError("a data sheet in cluster.hardware also needs cluster.device_memory_gb")
     measures_here = cluster.launcher == "local" and cluster.hardware is None
@@ -42,7 +46,8 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
         inputs.models = find_models(config, graph, for_planning=True)  # timing a classifier needs weights
     if measures_here or cluster.launcher == "slurm":
         inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
-    inputs.node_memory_bytes = node_memory_bytes(cluster)
+    inputs.node_memory_bytes, inputs.response_shape = node_memory_bytes(cluster), response_shape
+    inputs.planned_data = measure_data(config, graph) if config.data.path else None
     return Experiment(folder, config, inputs)
 
 
@@ -63,7 +68,9 @@ def profile_to_plan_with(experiment: Experiment) -> Profile:
     try:
         check_anything_fits(experiment.workload, experiment.memory_limit_bytes() or 0)
     except NoFit as error:
-        raise NoFit(f"on this machine, {error}. To plan for GPUs, add cluster=dgx_h100") from None
+        raise NoFit(
+            f"on this machine, {error}. To plan for GPUs, add cluster=dgx_h100", error.shortfall_bytes
+        ) from None
     if run_in_foreground(jobs_for([experiment], execute=False)):
         raise UserError("profiling this machine failed")
     return load_profile(experiment)
@@ -75,7 +82,10 @@ def _plan(experiment: Experiment, label: str) -> None:
     limit_bytes = experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None
     if settings.needs_profile:
-        with Console(stderr=True).status(f"searching {label}".replace("[", "(")):
+        with (
+            Console(stderr=True).status(f"searching {label}".replace("[", "(")),
+            with_remedies(workload, limit_bytes, experiment.config),
+        ):
             document = make_plan(settings, workload, profile, limit_bytes)
     else:
         document = describe_plan(fixed_plan(settings, workload), workload, profile, limit_bytes)
@@ -99,6 +109,7 @@ def plan_points(points: list[Point]) -> int:
             with errors_naming_point(point):
                 experiments.append(experiment_to_plan(point.config, folder))
                 experiments[-1].save()
+                warn_of_unused_context(experiments[-1])
         for point, experiment in zip(points, experiments):
             with errors_naming_point(point):
                 try:
@@ -108,7 +119,12 @@ def plan_points(points: list[Point]) -> int:
                         raise
                     write_json(
                         experiment.folder.failure,
-                        {"stage": "search", "cause": str(error), "does_not_fit": True},
+                        {
+                            "stage": "search",
+                            "cause": str(error),
+                            "does_not_fit": True,
+                            "shortfall_bytes": error.shortfall_bytes,
+                        },
                     )
     if len(points) > 1:
         print_sweep(root)

@@ -81,8 +81,12 @@ def _changed_experiment(
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
     inputs.node_memory_bytes = node_memory_bytes(config.cluster)
-    if replan and (
-        lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
+    if (
+        replan
+        and not config.data.synthetic
+        and (
+            lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
+        )
     ):
         inputs.measured_response = sum(lengths) / len(lengths) if all(lengths) else None
     experiment = Experiment(folder, config, inputs)

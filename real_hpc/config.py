@@ -117,6 +117,16 @@ class DataConfig:
 
 
 @dataclass
+class LengthsConfig:
+    mean_prompt: float | None = positive(None)
+    """The expected prompt length, for `data=synthetic` and for planning without data."""
+    mean_response: float | None = positive(None)
+    """The expected response length. By default, every generated response is planned at its limit."""
+    from_run: str | None = None
+    """An earlier run's folder. Its last iterations give the means that are not set, and the spread."""
+
+
+@dataclass
 class GenerationConfig:
     max_new_tokens: int | None = positive(None)
     """The most tokens to generate per response; half of `context_length` by default."""
@@ -276,6 +286,10 @@ class PlanConfig:
     """`symmetric`: recompute activations in training."""
     cache_tokens: int | None = positive(None)
     """`symmetric`: tokens in the KV cache of one generation replica. By default `micro_batches` sets it."""
+    micro_batch_tokens: int | None = positive(None)
+    """`symmetric`: the most tokens per micro-batch. With it, groups are split and replicas are balanced."""
+    reward_seconds: float | None = not_negative(None)
+    """The time that the reward functions take per response, in one process."""
 
     @property
     def needs_profile(self) -> bool:
@@ -359,3 +373,4 @@ class Config:
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    lengths: LengthsConfig = field(default_factory=LengthsConfig)

@@ -11,8 +11,9 @@ from real_hpc.config import Config
 from real_hpc.data.prepare import Summary
 from real_hpc.estimate.profile import Profile
 from real_hpc.graph import HEADS, DataflowGraph
+from real_hpc.lengths import LOG_NORMAL, Lengths
 from real_hpc.models.families import shape_from_config
-from real_hpc.plans.workload import Lengths, Workload
+from real_hpc.plans.workload import Workload
 from real_hpc.run_folder import RunFolder
 from real_hpc.shapes import AnyModel, UnshardedModel
 from real_hpc.stored import from_json, key, to_json
@@ -50,6 +51,14 @@ class Inputs:
     measured_response: float | None = key("measured_response", None)
     """The mean response length so far, when a run is planned again."""
     node_memory_bytes: int | None = key("node_memory_bytes", None)
+    response_shape: list[float] | None = key("response_shape", None)
+    """The spread of response lengths in `lengths.from_run`."""
+    planned_data: Summary | None = key("planned_data", None)
+    """For a run that is only planned: the lengths and the count of its rows, which are not stored."""
+
+    @property
+    def train_data(self) -> Summary | None:
+        return self.data.get("train", self.planned_data)
 
 
 @dataclass
@@ -82,7 +91,8 @@ class Experiment:
     @functools.cached_property
     def workload(self) -> Workload:
         config, cluster = self.config, self.config.cluster
-        dtype_bytes = 4 if config.dtype == "float32" else 2
+        rows = self.inputs.train_data
+        dtype_bytes, seconds = 4 if config.dtype == "float32" else 2, config.plan.reward_seconds
         return Workload(
             self.graph,
             self.models,
@@ -93,24 +103,37 @@ class Experiment:
             cluster.node_size,
             TRAITS[cluster.device],
             self.inputs.node_memory_bytes or math.inf,
+            None if seconds is None else seconds / config.reward.workers,
+            config.iterations or (-(-rows.rows // config.batch_size) if rows else None),
         )
 
+    @functools.cached_property
+    def expected_lengths(self) -> Lengths:
+        """From the settings alone. Synthetic data is drawn from these."""
+        config, given = self.config, self.config.lengths
+        prompt = config.max_prompt_length or config.context_length // 2
+        response = self.new_tokens if self.graph.generates else config.context_length - prompt
+        means = min(given.mean_prompt or prompt, prompt), min(given.mean_response or response, response)
+        return Lengths(*means, prompt, response, tuple(self.inputs.response_shape or LOG_NORMAL))
+
     def _lengths(self) -> Lengths:
-        config, summaries = self.config, self.inputs.data.values()
-        if not summaries:
-            prompt = config.max_prompt_length or config.context_length // 2
-            response = config.generation.max_new_tokens or config.context_length - prompt
-            return Lengths(prompt, response, prompt, response)
-        train = self.inputs.data["train"]
-        mean_prompt = train.prompt_tokens / train.rows
+        """The expected lengths, corrected by the data and by the run so far."""
+        lengths, train = self.expected_lengths, self.inputs.train_data
+        if train is None:
+            return lengths
+        summaries = [train, *self.inputs.data.values()]
         max_prompt = max(summary.max_prompt for summary in summaries)
-        if self.graph.generates:
-            longest = max(self.new_tokens, *(summary.max_response for summary in summaries))
-            return Lengths(mean_prompt, self.inputs.measured_response or self.new_tokens, max_prompt, longest)
-        # The longest prompt and response may come from different rows, and together exceed the context.
         longest = max(1, *(summary.max_response for summary in summaries))
-        max_prompt = min(max_prompt, config.context_length - longest)
-        return Lengths(mean_prompt, max(1.0, train.response_tokens / train.rows), max_prompt, longest)
+        if self.graph.generates:
+            longest = max(longest, self.new_tokens)
+            mean_response = min(self.inputs.measured_response or lengths.mean_response, longest)
+        else:
+            # The longest prompt and response may come from different rows, and together exceed the context.
+            max_prompt = min(max_prompt, self.config.context_length - longest)
+            mean_response = max(1.0, train.response_tokens / train.rows)
+        return Lengths(
+            train.prompt_tokens / train.rows, mean_response, max_prompt, longest, lengths.response_shape
+        )
 
     @property
     def new_tokens(self) -> int:

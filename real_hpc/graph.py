@@ -31,6 +31,8 @@ class ModelFunctionCallDef:
     """Responses per prompt that the call generates or reads. The planner estimates its cost from this."""
     minibatches: int = 1
     """Optimizer updates that a train call makes per iteration."""
+    splits_groups: bool = False
+    """Whether a train call's loss treats each response alone, so that a group may be split."""
 
 
 class DataflowGraph:
@@ -112,6 +114,11 @@ class DataflowGraph:
     def upstream(self, name: str) -> set[str]:
         """A call and all calls whose data reaches it."""
         return {name}.union(*(self.upstream(parent) for parent in self.parents[name]))
+
+    @property
+    def row_kind(self) -> str:
+        """What a row of the data must hold: a prompt, a completion or a pair."""
+        return next((key for key in self.data_keys if key != "prompt"), "prompt")
 
     @property
     def generates(self) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol
 
-from real_hpc.sharding import stage_elements
+from real_hpc.sharding import count_elements, layer_parameters, stage_elements
 from real_hpc.stored import key
 
 Head = Literal["lm", "value", "score"]
@@ -73,6 +73,14 @@ class ModelShape:
     @property
     def parameters(self) -> int:
         return stage_elements(self, 1, 1)[0]
+
+    @property
+    def attention_work(self) -> float:
+        """The time of one query against one key, as a share of a token's time in a layer's matmuls.
+
+        Attention's arithmetic counts twice, because its kernels reach about half of a matmul's speed.
+        """
+        return 2 * 2 * self.heads * self.head_dim / count_elements(layer_parameters(self, 0))
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None

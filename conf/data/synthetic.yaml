@@ -1,5 +1,5 @@
 # @package _global_
-# The paper's benchmark workload: random prompts and responses, all at full length.
+# The paper's benchmark workload: random prompts and responses, at full length unless lengths.* is set.
 data:
   synthetic: true
 generation:

@@ -28,7 +28,11 @@ def _has_weights(fetch: Callable[..., str]) -> bool:
         return False
 
 
-def _local_folder(key: str, name: str, *, weights: bool) -> Path:
+def tokenizer_folder(name: str) -> Path:
+    return _local_folder("actor.path", name, [each for each in _HUB_FILES if each != "*.safetensors"])
+
+
+def _local_folder(key: str, name: str, patterns: list[str]) -> Path:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise UserError(f"{key}: {name} is not a folder")
@@ -37,13 +41,13 @@ def _local_folder(key: str, name: str, *, weights: bool) -> Path:
     from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
     files: Any = {
-        "allow_patterns": _HUB_FILES if weights else ["config.json"],
+        "allow_patterns": patterns,
         "ignore_patterns": _OTHER_FORMATS,
     }
     fetch: Any = functools.partial(snapshot_download, name, **files)
     # The hub draws three bars even when it has nothing to download.
     disable_progress_bars()
-    if weights and sys.stderr.isatty() and not _has_weights(fetch):
+    if "*.safetensors" in patterns and sys.stderr.isatty() and not _has_weights(fetch):
         enable_progress_bars()
     try:
         return Path(fetch())
@@ -83,7 +87,7 @@ def find_models(
         key, settings = named
         source = ModelSource(config=settings.config or {})
         if settings.path and not (for_planning and settings.config):
-            folder = _local_folder(f"{key}.path", settings.path, weights=weights)
+            folder = _local_folder(f"{key}.path", settings.path, _HUB_FILES if weights else ["config.json"])
             if (folder / "adapter_config.json").exists():
                 raise UserError(
                     f"{key}.path: {folder} is a PEFT adapter (adapter_config.json); "

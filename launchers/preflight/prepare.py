@@ -18,6 +18,7 @@ from real_hpc.data.store import RowStore
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
 from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
@@ -27,6 +28,7 @@ from real_hpc.rewards.functions import FunctionPool
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.search.planner import describe_plan, fixed_plan
+from real_hpc.search.remedies import with_remedies
 
 SYNTHETIC_BATCHES = 4
 
@@ -39,7 +41,8 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     resolve_lengths(config, graph)
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
-    inputs = Inputs(find_models(config, graph), work_dir=os.getcwd())
+    response_shape = resolve_expected_lengths(config, graph)
+    inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
     fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
         source.fingerprint = source.folder and fingerprint(source.folder)
@@ -75,15 +78,18 @@ def file_digest(source: str) -> str | None:
 def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
     config, graph, folder = experiment.config, experiment.graph, experiment.folder
     settings, context = config.data, config.context_length
-    kind = next((key for key in graph.data_keys if key != "prompt"), "prompt")
+    kind = graph.row_kind
     readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
     vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
     if settings.synthetic:
         if settings.path or settings.eval_path:
             raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
-        limits = Limits(config.max_prompt_length or context // 2, context, vocab)
         rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
-        return {"train": synthesize(rows, responses, limits, config.seed, folder.rows("train"))}
+        return {
+            "train": synthesize(
+                rows, responses, experiment.expected_lengths, vocab, config.seed, folder.rows("train")
+            )
+        }
     limits = Limits(config.max_prompt_length or context, context, vocab)
     sources = {
         "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)
@@ -122,7 +128,8 @@ def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:
     limit_bytes = experiment.memory_limit_bytes(profile)
     if experiment.config.plan.needs_profile:
         if limit_bytes:
-            check_anything_fits(workload, limit_bytes)
+            with with_remedies(workload, limit_bytes, experiment.config):
+                check_anything_fits(workload, limit_bytes)
         return None
     document = describe_plan(fixed_plan(experiment.config.plan, workload), workload, profile, limit_bytes)
     check_given_plan(workload, document.estimate, experiment.usable_share)

@@ -42,7 +42,10 @@ def train_call(
     model_name: str, interface: Callable[..., None], config: Config, inputs: list[str], responses: int
 ) -> ModelFunctionCallDef:
     name, minibatches = f"{model_name}_train", config.algorithm.minibatches
-    return ModelFunctionCallDef(name, model_name, "train", interface, inputs, [], responses, minibatches)
+    splits_groups = "pair" not in inputs  # a pair's loss compares its two responses
+    return ModelFunctionCallDef(
+        name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups
+    )
 
 
 def keys_of(calls: list[ModelFunctionCallDef]) -> list[str]:
@@ -115,7 +118,9 @@ def train_policy(
         return {name: (term * data["weights"]).sum() for name, term in terms.items()}
 
     count = (mask.any(2) if settings.loss_mean == "sequence" else mask.sum(2)).sum(1)
-    data = batch | {"advantages": advantages, "weights": weights}
+    data = {"advantages": advantages, "weights": weights, "old_logprobs": batch["old_logprobs"]}
+    if kl_in_loss:
+        data["reference_logprobs"] = batch["reference_logprobs"]
     context.log(**model.train(batch["prompt"], batch["response"], loss, data, count))
 
 

@@ -16,6 +16,7 @@ from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.data.store import SCHEMA
 from real_hpc.data.tokenizing import encode, render_example, split_ids
 from real_hpc.errors import UserError, warn
+from real_hpc.lengths import Distribution, Lengths
 from real_hpc.stored import key
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
@@ -138,16 +139,16 @@ def prepare(
     return summary
 
 
-def synthesize(rows: int, responses: int, limits: Limits, seed: int, target: Path) -> Summary:
-    """Random prompts, and random given responses, all at full length."""
+def synthesize(rows: int, responses: int, lengths: Lengths, vocab: int, seed: int, target: Path) -> Summary:
+    """Random prompts, and random given responses, with lengths drawn from the distribution."""
     summary, random = Summary("synthetic"), np.random.default_rng(seed)
+    prompts, sizes = Distribution(lengths.mean_prompt, lengths.max_prompt), np.random.RandomState(seed)
     stored = json.dumps({"prompt": "", "given": "", "cells": {}})
     with pa.ipc.new_file(target, SCHEMA) as writer:
         for number in range(rows):
-            prompt = random.integers(limits.vocab, size=limits.prompt_tokens).tolist()
-            given = random.integers(
-                limits.vocab, size=(responses, limits.total_tokens - limits.prompt_tokens)
-            ).tolist()
+            prompt = random.integers(vocab, size=prompts.draw(sizes, 1)).tolist()
+            full = random.integers(vocab, size=(responses, lengths.max_response)).tolist()
+            given = [ids[:length] for ids, length in zip(full, lengths.responses.draw(sizes, responses))]
             summary.add(prompt, given)
             writer.write_batch(pa.record_batch([[prompt], [given], [number + 1], [stored]], schema=SCHEMA))
     return summary

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from real_hpc.backend.attention import packed_attention
 from real_hpc.backend.device import upload
 from real_hpc.backend.megatron import ModelType, StageLink, megatron_scope, schedules
-from real_hpc.data.packing import Packed, balance, pack, packed_lengths, padded_length
+from real_hpc.data.packing import Packed, pack, padded_length
+from real_hpc.engine.dealing import into_micro_batches, packed_tokens
 from real_hpc.engine.groups import Groups
+from real_hpc.engine.rows import Rows, row_sizes
 from real_hpc.models.stage import Stage
+from real_hpc.plans.batching import Batching
 
 Finish = Callable[[Tensor, Tensor], Tensor | None]
 """Called on the last stage with a micro-batch's output and its rows. Returns the loss, in training."""
@@ -53,26 +56,27 @@ class Pipeline(nn.Module):
 
     def run(
         self,
-        prompt: Tensor,
-        response: Tensor,
-        micro_batches: int,
+        rows: Rows,
+        batching: Batching,
         finish: Finish,
         *,
         with_gradients: nn.Module | None = None,
         recompute: bool = False,
     ) -> None:
-        """Run on token ids in host memory. To train, set `with_gradients` to this module's DDP wrapper."""
+        """To train, set `with_gradients` to this module's DDP wrapper."""
         stage, groups = self.stage, self.groups
-        lengths = packed_lengths(prompt, response, stage.shape)
-        bins = balance(lengths, micro_batches)
+        sizes = row_sizes(rows.lengths(stage.shape), stage.shape)
+        bins = into_micro_batches(sizes, batching)
         multiple = 1 if with_gradients is None else groups.layout.tp
-        tokens = [padded_length(sum(lengths[row] for row in rows), multiple) for rows in bins]
+        tokens = [padded_length(packed_tokens([sizes[row] for row in own]), multiple) for own in bins]
         shapes: list[tuple[int, ...]] = [(count // multiple, 1, stage.shape.hidden) for count in tokens]
 
         def forward_step(remaining: Iterator[list[int]], module: nn.Module) -> tuple[Tensor, Any]:
-            rows = torch.tensor(next(remaining), dtype=torch.long)
-            packed = pack(prompt[rows], response[rows], stage.shape, multiple, stage.device)
-            device_rows = upload(rows, stage.device)
+            own = torch.tensor(next(remaining), dtype=torch.long)
+            packed = pack(
+                rows.prompt[own], rows.response[own], rows.group[own], stage.shape, multiple, stage.device
+            )
+            device_rows = upload(own, stage.device)
             # Megatron would divide the loss by a token count. Ours is already divided.
             return module(packed, recompute), lambda output: (finish(output, device_rows), 0, None)
 
@@ -95,16 +99,16 @@ class Pipeline(nn.Module):
                 pg_collection=groups.for_megatron(),
             )
 
-    def infer(self, prompt: Tensor, response: Tensor, micro_batches: int) -> Tensor:
+    def infer(self, rows: Rows, batching: Batching) -> Tensor:
         """The head's output for every response, on every rank of the replica."""
-        scored = self.stage.shape.head == "score"
+        scored, response = self.stage.shape.head == "score", rows.response
         result = torch.zeros(response.shape[:2] if scored else response.shape, device=self.stage.device)
 
-        def keep(output: Tensor, rows: Tensor) -> None:
-            result.index_copy_(0, rows, output)
+        def keep(output: Tensor, indices: Tensor) -> None:
+            result.index_copy_(0, indices, output)
 
         if result.numel():
-            self.run(prompt.cpu(), response.cpu(), micro_batches, keep)
+            self.run(rows, batching, keep)
             if self.groups.layout.pp > 1:
                 dist.broadcast(result, self.groups.stage_rank(-1), self.groups.pp)
         return result

@@ -1,39 +1,32 @@
 """One minibatch of training: gradients over micro-batches, then an update."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
-from real_hpc.backend.device import upload
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
-from real_hpc.interface import Batch, Loss
+from real_hpc.engine.rows import Rows
+from real_hpc.interface import Loss
+from real_hpc.plans.batching import Batching
 
 
-@dataclass
-class Minibatch:
+class Minibatch(NamedTuple):
     """This replica's share, which may be empty."""
 
-    prompt: Tensor
-    response: Tensor
-    """`prompt` and `response` stay on the host, where they are packed."""
-    data: Batch
-    count: Tensor
-
-    def select(self, rows: list[int]) -> "Minibatch":
-        index = upload(torch.tensor(rows, dtype=torch.long), self.count.device)
-        data = {key: value[index] for key, value in self.data.items()}
-        return Minibatch(self.prompt[rows], self.response[rows], data, self.count[index])
+    rows: Rows
+    terms: Tensor
+    """Summed over all replicas, this is the number of terms in the loss."""
 
 
 def measure_loss(
     pipeline: Pipeline,
     batch: Minibatch,
     loss: Loss,
-    micro_batches: int,
+    batching: Batching,
     optimizer: ShardedAdam | None = None,
     recompute: bool = False,
 ) -> dict[str, float]:
@@ -42,12 +35,12 @@ def measure_loss(
     With an optimizer it also fills the gradients, and reports their `grad_norm`.
     """
     groups, device = pipeline.groups, pipeline.stage.device
-    count = batch.count.sum(dtype=torch.float64)
+    count = batch.terms.sum(dtype=torch.float64)
     all_reduce(count, groups.dp)
     scale = 1 / count.clamp(min=1e-30)
 
     # Only the last stage calls the loss on real rows. An empty batch gives every rank the loss's keys.
-    empty = batch.select([])
+    empty = batch.rows.select([])
     scored = pipeline.stage.shape.head == "score"
     keys = list(loss(torch.zeros(empty.response.shape[: 2 if scored else 3], device=device), empty.data))
     if "loss" not in keys:
@@ -55,14 +48,12 @@ def measure_loss(
     totals = torch.zeros(len(keys), dtype=torch.float64, device=device)
 
     def finish(output: Tensor, rows: Tensor) -> Tensor:
-        sums = loss(output, {key: value[rows] for key, value in batch.data.items()})
+        sums = loss(output, {key: value[rows] for key, value in batch.rows.data.items()})
         totals.add_(torch.stack([sums[key].detach().sum(dtype=torch.float64) for key in keys]))
         return sums["loss"].sum() * scale.float()
 
     module = optimizer.module if optimizer else None
-    pipeline.run(
-        batch.prompt, batch.response, micro_batches, finish, with_gradients=module, recompute=recompute
-    )
+    pipeline.run(batch.rows, batching, finish, with_gradients=module, recompute=recompute)
     metrics = totals * scale / groups.layout.tp
     if optimizer:
         metrics = torch.cat([metrics, optimizer.squared_gradient_norm()[None]])
@@ -77,12 +68,12 @@ def update(
     batch: Minibatch,
     loss: Loss,
     lr: float,
-    micro_batches: int,
+    batching: Batching,
     recompute: bool,
 ) -> dict[str, float]:
     """Make one update, or skip it if a gradient is not finite."""
     optimizer.zero_gradients()
-    metrics = measure_loss(pipeline, batch, loss, micro_batches, optimizer, recompute)
+    metrics = measure_loss(pipeline, batch, loss, batching, optimizer, recompute)
     norm = metrics["grad_norm"]
     if math.isfinite(norm):
         optimizer.step(lr, norm)

@@ -7,8 +7,9 @@ import numpy as np
 
 from real_hpc.backend.traits import DeviceTraits
 from real_hpc.estimate.profile import Numbers
+from real_hpc.estimate.shares import LargestMicroBatch
+from real_hpc.lengths import Lengths
 from real_hpc.limits import GATHERED_TOKENS, MOST_ROWS, SAMPLED_ROWS
-from real_hpc.plans.workload import Lengths
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import stage_layers
 
@@ -99,19 +100,15 @@ class Activations:
     def _position_bytes(self, tokens: Numbers, keys: Numbers) -> Numbers:
         return tokens * COSINE_AND_SINE * self.shape.head_dim * self.size + keys * INDEX_BYTES
 
-    def _micro_batch(self, prompts: Numbers) -> _MicroBatch:
-        prompt, response = self.lengths.max_prompt, self.lengths.max_response
-        tokens, sequences = prompts * (prompt + self.responses * response), prompts * self.responses
-        shares_prompt = self.responses > 1
-        keys = tokens + sequences * prompt if shares_prompt else tokens
-        windowed = any(window and window < prompt + response for window in self.shape.windows)
+    def _micro_batch(self, largest: LargestMicroBatch) -> _MicroBatch:
+        longest, shares_prompt = self.lengths.max_prompt + self.lengths.max_response, self.responses > 1
+        keys = largest.tokens + largest.prompt_keys if shares_prompt else largest.tokens
+        windowed = any(window and window < longest for window in self.shape.windows)
         mask_entries = 0
         if (shares_prompt or windowed) and not self._flash:
-            mask_entries = (
-                sequences * (response if shares_prompt else prompt + response) * (prompt + response)
-            )
+            mask_entries = (largest.response_tokens if shares_prompt else largest.tokens) * longest
         masks = mask_entries * self.device.mask_copies * self.size
-        return _MicroBatch(tokens, keys, masks + self._position_bytes(tokens, keys))
+        return _MicroBatch(largest.tokens, keys, masks + self._position_bytes(largest.tokens, keys))
 
     def _forward(self, tokens: Numbers, keys: Numbers) -> Numbers:
         """A layer's peak without gradients: the largest of attention, the MLP and a norm."""
@@ -123,22 +120,20 @@ class Activations:
         norm = 0 if self.device.fused_norm else tokens * hidden * (UNFUSED_NORM_HIDDEN + FLOAT32 / self.size)
         return np.maximum(np.maximum(attention, mlp), norm) * self.size
 
-    def _logits(self, prompts: Numbers) -> Numbers:
+    def _logits(self, largest: LargestMicroBatch) -> Numbers:
         """The largest chunk of logits, and one block of it in float32."""
         if self.shape.head != "lm":
             return 0
-        read_rows = prompts * self.responses * self.lengths.max_response
-        rows = np.minimum(read_rows, self.device.logit_rows(self._vocab))
+        rows = np.minimum(largest.response_tokens, self.device.logit_rows(self._vocab))
         widened_rows = np.minimum(rows, self.device.widened_rows(self._vocab))
         return (rows * self.size + widened_rows * WIDENED_LOGIT_BYTES) * self._vocab
 
-    def infer(self, prompts: Numbers) -> list[Numbers]:
-        """`prompts` is the number of prompts per micro-batch."""
-        tokens, keys, shared = self._micro_batch(prompts)
+    def infer(self, largest: LargestMicroBatch) -> list[Numbers]:
+        tokens, keys, shared = self._micro_batch(largest)
         hidden, layer = tokens * self.shape.hidden * self.size, self._forward(tokens, keys)
         # Megatron keeps a stage's previous output until the next is done.
         previous_output = hidden if self.pp > 1 else 0
-        head = FORWARD_HIDDEN * hidden + self._logits(prompts) + previous_output
+        head = FORWARD_HIDDEN * hidden + self._logits(largest) + previous_output
         temporary = [layer + previous_output] * (self.pp - 1) + [np.maximum(layer, head)]
         return [shared + self.device.allocator_gaps * own for own in temporary]
 
@@ -169,9 +164,8 @@ class Activations:
             )
         return values * self.size
 
-    def train(self, prompts: Numbers, micro_batches: Numbers, recompute: Numbers) -> list[Numbers]:
-        """`prompts` is the number of prompts per micro-batch."""
-        shape, (tokens, keys, shared) = self.shape, self._micro_batch(prompts)
+    def train(self, largest: LargestMicroBatch, recompute: Numbers) -> list[Numbers]:
+        shape, (tokens, keys, shared) = self.shape, self._micro_batch(largest)
         # Sequence parallelism gives a rank its own share of the hidden states, and gathers all for a matmul.
         hidden = tokens * shape.hidden * self.size
         own_hidden, gathered = hidden / self.tp, hidden if self.tp > 1 else 0
@@ -181,13 +175,13 @@ class Activations:
         backward = (
             recomputed + self._backward_temporary(tokens, keys) + with_gradient * (own_hidden + gathered)
         )
-        head = with_gradient * (own_hidden + hidden) + gathered + self._logits(prompts)
+        head = with_gradient * (own_hidden + hidden) + gathered + self._logits(largest)
         if shape.head == "lm" and self.size != FLOAT32 and not self.device.fused_weight_gradient:
             head = head + self._vocab * shape.hidden * self.size
         between_stages = own_hidden if self.pp > 1 else 0
         stages = []
         for number, layers in enumerate(stage_layers(shape, self.pp)):
-            in_flight = np.minimum(micro_batches, self.pp - number)
+            in_flight = np.minimum(largest.count, self.pp - number)
             saved = in_flight * (len(layers) * kept + shared + between_stages)
             temporary = np.maximum(backward, head) if number == self.pp - 1 else backward
             stages.append(saved + self.device.allocator_gaps * temporary + with_gradient * between_stages)

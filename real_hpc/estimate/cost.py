@@ -6,6 +6,7 @@ import numpy as np
 
 from real_hpc.estimate.decoding import decode_load
 from real_hpc.estimate.profile import Curves, Numbers, Profile
+from real_hpc.estimate.shares import expected_share
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.workload import Workload, divisors
@@ -14,6 +15,8 @@ from real_hpc.sharding import stage_elements, stage_layers
 
 FUNCTION_SECONDS = 1e-4
 """Per response. A reward function's real time is unknown; this small cost just spreads it over idle ranks."""
+MOVED_SHARE, MOVED_TOKEN_BYTES, MOVED_TENSORS = 0.25, 24, 6
+"""Balancing moves about this share of uneven responses, with their ids and the loss's data."""
 
 
 def unsharded_seconds(
@@ -23,22 +26,31 @@ def unsharded_seconds(
     responses = workload.replica_prompts(name, plan.layout.dp) * call.responses
     tokens = responses * min(lengths.mean_prompt + lengths.mean_response, model.max_tokens)
     classifying = profile.models[call.model, 1]["classify"](tokens) if model.parameters else 0.0
-    return FUNCTION_SECONDS * responses + classifying
+    per_response = FUNCTION_SECONDS if workload.function_seconds is None else workload.function_seconds
+    return max(per_response, 1e-9) * responses + classifying
 
 
 def sharded_seconds(
     shape: ModelShape, workload: Workload, profile: Profile, name: str, plan: CallPlan
 ) -> Numbers:
-    call = workload.graph.calls[name]
+    call, prompts = workload.graph.calls[name], workload.replica_prompts(name, plan.layout.dp)
     curves = profile.models[call.model, plan.layout.tp]
-    cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
-    prompts = workload.replica_prompts(name, plan.layout.dp)
-    count = np.minimum(plan.micro_batches, prompts)
     if call.kind == "generate":
+        cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
         return cost.generate(prompts, plan.cache_tokens)
-    if call.kind == "infer":
-        return cost.infer(prompts / count, count)
-    return call.minibatches * cost.update(prompts / count, count, plan.recompute)
+    share = expected_share(workload, name, plan)
+    cost = ModelCost(shape, curves, profile.device, workload, share.responses, plan.layout, share.largest)
+    balancing = (
+        0.0
+        if plan.micro_batch_tokens is None
+        else cost.balance(workload.replica_prompts(name, 1) * call.responses)
+    )
+    if call.kind == "train":
+        return call.minibatches * (
+            balancing + cost.update(share.prompts, share.micro_batches, plan.recompute)
+        )
+    functions = (workload.function_seconds or 0.0) if call.model == "reward" else 0.0
+    return balancing + cost.infer(share.prompts, share.micro_batches) + functions * prompts * call.responses
 
 
 @dataclass(frozen=True)
@@ -49,8 +61,19 @@ class ModelCost:
     curves: Curves
     device: Curves
     workload: Workload
-    responses: int
+    responses: Numbers
     layout: Layout
+    largest: Numbers = 1.0
+    """The largest micro-batch's work over the mean one's. It sets the time to fill and drain a pipeline."""
+
+    def balance(self, responses: int) -> Numbers:
+        """Sharing the lengths of all replicas' responses, and moving some of them."""
+        lengths = self.workload.lengths
+        moved_bytes = MOVED_SHARE * responses * lengths.max_response * MOVED_TOKEN_BYTES
+        moving = (
+            0.0 if lengths.even else MOVED_TENSORS * self._over_dp("all_reduce", moved_bytes / MOVED_TENSORS)
+        )
+        return self._over_dp("all_reduce", 1) + moving
 
     def infer(self, prompts: Numbers, count: Numbers) -> Numbers:
         tokens, head_rows = self._tokens(prompts), self._head_rows(prompts)
@@ -91,7 +114,7 @@ class ModelCost:
         """The seconds for all of a replica's prompts. One batch (a lane) per stage is in flight."""
         curves, lengths, paging = self.curves, self.workload.lengths, self.workload.paging
         lanes = np.minimum(self.layout.pp, prompts * self.responses)
-        load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens)
+        load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens, self.layout.dp)
 
         tokens = prompts * lengths.mean_prompt + load.prefilled_again
         chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))
@@ -138,7 +161,9 @@ class ModelCost:
 
     def _layer(self, direction: str, prompts: Numbers) -> Numbers:
         attention, prompt = self.curves[f"attention_{direction}"], self.workload.lengths.mean_prompt
-        whole = prompt + self.workload.lengths.mean_response
+        # Attention is quadratic, so uneven responses cost what the root mean square length does.
+        lengths = self.workload.lengths
+        whole = ((prompt + lengths.mean_response) ** 2 + lengths.responses.variance) ** 0.5
         # Each response costs a whole sequence's attention, minus the prompt's part, which is computed once.
         per_prompt = attention(whole) * (self.responses - (self.responses - 1) * (prompt / whole) ** 2)
         return self.curves[f"layer_{direction}"](self._tokens(prompts)) + prompts * per_prompt
@@ -183,4 +208,4 @@ class ModelCost:
 
     def pipelined(self, stages: np.ndarray, count: Numbers) -> Numbers:
         """The slowest stage runs every micro-batch, and the others fill and drain the pipeline."""
-        return (count - 1) * stages.max(0) + stages.sum(0)
+        return count * stages.max(0) + self.largest * (stages.sum(0) - stages.max(0))

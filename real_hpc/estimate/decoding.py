@@ -5,13 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.estimate.profile import Numbers
+from real_hpc.lengths import Lengths
 from real_hpc.limits import MOST_ROWS
 from real_hpc.paging import Paging
-from real_hpc.plans.workload import Lengths
 
 # Both are fitted to the scheduler, on equal and on log-normal lengths.
 DRAINING_SHARE = 0.45
-"""Steps at the start and the end when an undersized cache is not full, as a fraction of the length limit."""
+"""Steps at the start and the end when an undersized cache is not full, as a share of the longest response."""
 PREFILLED_AGAIN_SHARE = 0.3
 """Tokens that an undersized cache evicts and prefills again, as a fraction of the tokens sampled."""
 
@@ -27,18 +27,26 @@ class DecodeLoad(NamedTuple):
 
 
 def decode_load(
-    lengths: Lengths, prompts: Numbers, responses: int, lanes: Numbers, paging: Paging, cache_tokens: Numbers
+    lengths: Lengths,
+    prompts: Numbers,
+    responses: int,
+    lanes: Numbers,
+    paging: Paging,
+    cache_tokens: Numbers,
+    replicas: Numbers = 1,
 ) -> DecodeLoad:
+    """The load of the slowest of some replicas, which each have `prompts` prompts."""
     mean, limit, page = lengths.mean_response, lengths.max_response, paging.page_tokens
-    sampled = prompts * responses * mean
-    # Long responses count in more steps. Lengths are taken as exponential, unless the mean nears the limit.
-    mean_generated = mean / 2 * (1 + (1 - mean / limit) ** 2)
+    sampled = prompts * responses * mean * lengths.responses.imbalance(prompts, responses, replicas)
+    longest = lengths.responses.longest(prompts * replicas, responses)
+    # Long responses count in more steps.
+    mean_generated = (mean + lengths.responses.variance / mean) / 2
     shared = lengths.mean_prompt // page * page
     held = lengths.mean_prompt - shared + shared / responses + mean_generated + page / 2
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
     missing = np.maximum(0.0, 1 - cache_tokens / full_length)
-    tight = np.maximum(limit, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * limit))
+    tight = np.maximum(longest, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * longest))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
-    prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / limit - 1))
+    prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
     return DecodeLoad(steps, sampled / lanes / steps, lengths.mean_prompt + mean_generated, prefilled_again)

@@ -6,7 +6,9 @@ import numpy as np
 
 from real_hpc.estimate.activations import FLOAT32, Activations
 from real_hpc.estimate.profile import Numbers
+from real_hpc.estimate.shares import largest_micro_batch
 from real_hpc.limits import BUCKET_BYTES, CLASSIFIER_TOKENS
+from real_hpc.plans.batching import DEALT_ROWS
 from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.workload import Workload
 from real_hpc.shapes import ModelShape, UnshardedModel
@@ -17,6 +19,10 @@ MARGIN = 1.02
 ADAM_MOMENT_BYTES = 2 * FLOAT32
 PROMPT_TOKEN_BYTES, RESPONSE_TOKEN_BYTES = 16, 64
 """Cover a call's inputs, outputs and the algorithm's temporaries: about a dozen values per response token."""
+DEALT_TOKEN_BYTES = 16
+"""The four float32 values per token that a policy loss reads, in rows that balancing has moved."""
+LOSS_TOKEN_BYTES = 48
+"""A micro-batch's copy of those, the model's output and the loss's temporaries."""
 HOST_TOKEN_BYTES = 24
 """An int64 id and its log-probability, and the same again while they are padded."""
 LISTED_TOKEN_BYTES = 64
@@ -53,24 +59,28 @@ def unsharded_memory(model: UnshardedModel, workload: Workload, name: str, plan:
 
 def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallPlan) -> CallMemory:
     call, (_, dp, tp, pp), size = workload.graph.calls[name], plan.layout, workload.dtype_bytes
-    prompts = workload.replica_prompts(name, dp)
-    count = np.minimum(plan.micro_batches, prompts)
+    largest = largest_micro_batch(workload, name, plan)
     activations = Activations(shape, workload.lengths, call.responses, tp, pp, size, workload.device)
     # These three are bytes per parameter.
     optimizer = gradient = packed_copy = 0.0
     if call.kind == "generate":
-        stages = activations.generate(prompts, plan.cache_tokens)
+        stages = activations.generate(workload.replica_prompts(name, dp), plan.cache_tokens)
         packed_copy = size if workload.device.packs_weights else 0
     elif call.kind == "infer":
-        stages = activations.infer(-(-prompts // count))
+        stages = activations.infer(largest)
     else:
-        stages = activations.train(-(-prompts // count), count, plan.recompute)
+        stages = activations.train(largest, plan.recompute)
         master_copy = 0 if size == FLOAT32 else FLOAT32
         optimizer, gradient = (ADAM_MOMENT_BYTES + master_copy) / dp, FLOAT32
     elements, resident = stage_elements(shape, tp, pp), size + gradient + optimizer
     # The stage with the most weights need not be the one with the most activations.
     fullest = np.max([held * (resident + packed_copy) + own for held, own in zip(elements, stages)], axis=0)
     response_tokens, batch_bytes = _batch(workload, name, dp)
+    if plan.micro_batch_tokens is not None:
+        dealt = DEALT_ROWS * response_tokens / (call.minibatches if call.kind == "train" else 1)
+        moving = dealt * DEALT_TOKEN_BYTES + 2 * np.minimum(BUCKET_BYTES, dp * dealt * FLOAT32)
+        batch_bytes = batch_bytes + np.where(dp > 1, moving, 0)
+        batch_bytes = batch_bytes + np.minimum(largest.padded_tokens, dealt) * LOSS_TOKEN_BYTES
     most = max(elements) * MARGIN
     active = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN - most * resident
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.

@@ -6,7 +6,7 @@ import itertools
 from real_hpc.estimate.calls import priced_rows
 from real_hpc.estimate.profile import Profile
 from real_hpc.estimate.simulation import new_simulation, play
-from real_hpc.plans.document import CallEstimate, Estimate, RankMemory, plan_checksum
+from real_hpc.plans.document import AssumedLengths, CallEstimate, Estimate, RankMemory, plan_checksum
 from real_hpc.plans.plan import Plan, cache_tokens
 from real_hpc.plans.steps import Step
 from real_hpc.plans.tables import Table, join_tables
@@ -25,7 +25,7 @@ def plan_table(workload: Workload, profile: Profile | None, plan: Plan) -> Table
 
 def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimate:
     """Without a profile, or with a tp that the profile lacks, only memory is estimated."""
-    graph = workload.graph
+    graph, lengths = workload.graph, workload.lengths
     if profile and any(
         (graph.calls[name].model, plan[name].layout.tp) not in profile.models for name in plan
     ):
@@ -42,6 +42,10 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
         connection_bytes=int(segments.connection_bytes.max()),
         devices=workload.world_size,
         tokens_per_iteration=workload.tokens_per_iteration,
+        lengths=AssumedLengths(
+            lengths.mean_prompt, lengths.mean_response, lengths.max_prompt, lengths.max_response
+        ),
+        iterations=workload.iterations,
         calls={
             name: CallEstimate(float(rows[name].seconds) if profile else None, int(rows[name].peak_bytes))
             for name in plan

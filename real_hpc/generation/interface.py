@@ -1,7 +1,7 @@
 """The interface through which the rest of the program uses generation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +19,8 @@ class Request:
     """Seeds the sampling noise, together with the position in the response."""
     response: tuple[int, ...] = ()
     """Tokens that the response already has, from any source. They count toward its limit."""
+    max_tokens: int | None = None
+    """A limit for this response that is lower than the sampling settings'."""
 
 
 class Completion(NamedTuple):
@@ -34,11 +36,17 @@ class Generator(Protocol):
 
 
 def generate_groups(
-    generator: Generator, prompt: Tensor, keys: Tensor, settings: Sampling
+    generator: Generator,
+    prompt: Tensor,
+    keys: Tensor,
+    settings: Sampling,
+    limits: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return padded ids and log-probabilities for `prompt` [prompts, tokens], `keys` [prompts, responses]."""
     prompts = [tuple(row[row >= 0].tolist()) for row in prompt.cpu()]
     requests = [Request(ids, key) for ids, group in zip(prompts, keys.tolist()) for key in group]
+    if limits is not None:
+        requests = [replace(request, max_tokens=limit) for request, limit in zip(requests, limits)]
     response = np.full((len(requests), settings.max_new_tokens), -1, dtype=np.int64)
     logprobs = np.zeros(response.shape, dtype=np.float32)
     for row, completion in enumerate(generator.generate(requests, settings)):

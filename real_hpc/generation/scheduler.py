@@ -49,7 +49,7 @@ class Scheduler:
         for number, request in enumerate(requests):
             group = groups.setdefault(request.prompt, [])
             tokens = array("i", request.prompt + request.response)
-            remaining = settings.max_new_tokens - len(request.response)
+            remaining = (request.max_tokens or settings.max_new_tokens) - len(request.response)
             group.append(Sequence(number, request.key, len(request.prompt), tokens, remaining, group))
             self._sequences.append(group[-1])
         # Both are sorted, oldest first.

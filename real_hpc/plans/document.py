@@ -28,6 +28,14 @@ class RankMemory:
 
 
 @dataclass
+class AssumedLengths:
+    mean_prompt: float = key("mean_prompt")
+    mean_response: float = key("mean_response")
+    max_prompt: int = key("max_prompt")
+    max_response: int = key("max_response")
+
+
+@dataclass
 class Estimate:
     """Without a profile, only memory is estimated."""
 
@@ -48,6 +56,8 @@ class Estimate:
     device_memory_bytes: int | None = optional_key("device_memory_bytes")
     timeline: list[TimedStep] | None = optional_key("timeline")
     lower_bound_seconds: float | None = optional_key("lower_bound_seconds")
+    lengths: AssumedLengths | None = optional_key("lengths")
+    iterations: int | None = optional_key("iterations")
 
     @property
     def static_share(self) -> float | None:

@@ -11,9 +11,10 @@ from real_hpc.plans.workload import Workload
 
 FORMAT = 1
 SMALL_CACHE_BYTES = 2**31
-# Each stored key's least value, which is also the default for all but the last.
+# Each stored key's least value, which is also the default of all but the optional ones.
 _LEAST = {"first_rank": 0, "dp": 1, "tp": 1, "pp": 1, "micro_batches": 1}
-_LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1}
+_LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1, "micro_batch_tokens": 1}
+_OPTIONAL = ("cache_tokens", "micro_batch_tokens")
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class CallPlan:
 
     layout: Layout = Layout()
     micro_batches: int = 1
-    """A replica's share of a call, or of a minibatch, is cut into this many."""
+    """A replica's share of a call, or of a minibatch, is cut into at least this many."""
     recompute: bool = False
     offload: bool = False
     """Keep a frozen model's weights, or a trained model's optimizer state, on the host while it is idle."""
     cache_tokens: int | None = None
     """The size of one generation replica's KV cache. Without it, `micro_batches` sets the size."""
+    micro_batch_tokens: int | None = None
+    """The most packed tokens per micro-batch. Without it, groups stay whole and on their own replica."""
 
 
 Plan = dict[str, CallPlan]
@@ -41,7 +44,8 @@ def _call_to_json(call: CallPlan) -> dict[str, Any]:
     layout = call.layout
     stored = {"first_rank": layout.first_rank, "dp": layout.dp, "tp": layout.tp, "pp": layout.pp}
     stored |= {"micro_batches": call.micro_batches, "recompute": call.recompute, "offload": call.offload}
-    return stored if call.cache_tokens is None else stored | {"cache_tokens": call.cache_tokens}
+    optional = {"cache_tokens": call.cache_tokens, "micro_batch_tokens": call.micro_batch_tokens}
+    return stored | {key: value for key, value in optional.items() if value is not None}
 
 
 def plan_from_json(calls: Any) -> Plan:
@@ -51,9 +55,9 @@ def plan_from_json(calls: Any) -> Plan:
 
 
 def _call_from_json(name: str, settings: dict[str, Any]) -> CallPlan:
-    values: dict[str, Any] = _LEAST | {"cache_tokens": None}
+    values: dict[str, Any] = _LEAST | dict.fromkeys(_OPTIONAL)
     for key, value in settings.items():
-        if key == "cache_tokens" and value is None:
+        if key in _OPTIONAL and value is None:
             continue
         if key not in _LEAST:
             raise UserError(f"{name} has an unknown key {key!r}.{suggestion(key, _LEAST)}")
@@ -64,9 +68,8 @@ def _call_from_json(name: str, settings: dict[str, Any]) -> CallPlan:
             raise UserError(f"{name}.{key} must be {wanted}, not {value!r}")
         values[key] = value
     layout = Layout(values["first_rank"], values["dp"], values["tp"], values["pp"])
-    return CallPlan(
-        layout, values["micro_batches"], values["recompute"], values["offload"], values["cache_tokens"]
-    )
+    options = values["micro_batches"], values["recompute"], values["offload"]
+    return CallPlan(layout, *options, values["cache_tokens"], values["micro_batch_tokens"])
 
 
 def read_plan(path: Path, workload: Workload) -> Plan:
@@ -97,6 +100,21 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             raise UserError(f"{name}: {reason}")
         if call.cache_tokens is not None:
             _check_cache(workload, name, call.cache_tokens)
+        if call.micro_batch_tokens is not None:
+            _check_budget(workload, name, call.micro_batch_tokens)
+
+
+def _check_budget(workload: Workload, name: str, tokens: int) -> None:
+    if not workload.takes_budget(name):
+        raise UserError(
+            f"{name} takes no micro_batch_tokens; only a sharded model's infer and train calls do"
+        )
+    if tokens < (least := workload.least_budget(name)):
+        whole = "a full response" if workload.unit_responses(name) == 1 else "all its responses"
+        raise UserError(
+            f"{name}: micro_batch_tokens={tokens} cannot hold the longest prompt with {whole}; "
+            f"raise it to {least}"
+        )
 
 
 def _check_cache(workload: Workload, name: str, tokens: int) -> None:

@@ -27,6 +27,7 @@ class CallRow:
     recompute: bool
     offload: bool
     cache_tokens: int
+    micro_batch_tokens: int
 
     included: bool
     """Steps are compiled for included calls only."""
@@ -77,6 +78,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.first_rank, rows.dp, rows.tp, rows.pp = plan.layout
     rows.micro_batches, rows.recompute, rows.offload = plan.micro_batches, plan.recompute, plan.offload
     rows.cache_tokens = 0 if plan.cache_tokens is None else plan.cache_tokens
+    rows.micro_batch_tokens = 0 if plan.micro_batch_tokens is None else plan.micro_batch_tokens
     rows.included, rows.level = True, [name in level for level in graph.levels].index(True)
     rows.home, rows.trained = graph.order.index(graph.homes[role]), role in graph.trainers
     rows.sharded, rows.tied = model.sharded, model.tied
@@ -84,5 +86,6 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
 
 
 def plan_of(row: CallRow) -> CallPlan:
-    layout, cache_tokens = Layout(*map(int, layout_of(row))), int(row.cache_tokens) or None
-    return CallPlan(layout, int(row.micro_batches), bool(row.recompute), bool(row.offload), cache_tokens)
+    options = int(row.micro_batches), bool(row.recompute), bool(row.offload)
+    sizes = int(row.cache_tokens) or None, int(row.micro_batch_tokens) or None
+    return CallPlan(Layout(*map(int, layout_of(row))), *options, *sizes)

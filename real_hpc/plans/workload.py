@@ -8,19 +8,10 @@ import numpy as np
 
 from real_hpc.backend.traits import CUDA, DeviceTraits
 from real_hpc.graph import DataflowGraph
+from real_hpc.lengths import Lengths
 from real_hpc.paging import Paging
 from real_hpc.shapes import AnyModel, ModelShape
 from real_hpc.sharding import stage_layers
-
-
-@dataclass(frozen=True)
-class Lengths:
-    """In tokens. Time is estimated from the means, and memory from the longest."""
-
-    mean_prompt: float
-    mean_response: float
-    max_prompt: int
-    max_response: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +26,9 @@ class Workload:
     device: DeviceTraits = CUDA
     node_memory_bytes: float = math.inf
     """The host memory that a node of GPUs gives the job, where that is known."""
+    function_seconds: float | None = None
+    """The time that reward functions add per response on a replica, if the user gave it."""
+    iterations: int | None = None
 
     @property
     def world_size(self) -> int:
@@ -75,6 +69,18 @@ class Workload:
         """The busiest replica's prompts in a call, or in one minibatch of a train call."""
         definition = self.graph.calls[call]
         return -(-self.batch_size // (dp * (definition.minibatches if definition.kind == "train" else 1)))
+
+    def takes_budget(self, call: str) -> bool:
+        """Whether the call's plan may have `micro_batch_tokens`."""
+        return self.graph.calls[call].kind != "generate" and self.model_of(call).sharded
+
+    def unit_responses(self, call: str) -> int:
+        """The responses that stay together under a token budget. Inference never needs a whole group."""
+        definition = self.graph.calls[call]
+        return 1 if definition.kind == "infer" or definition.splits_groups else definition.responses
+
+    def least_budget(self, call: str) -> int:
+        return self.lengths.max_prompt + self.unit_responses(call) * self.lengths.max_response
 
     def tensor_degrees(self, model: str) -> list[int]:
         """The tp values that the model takes and that stay inside a node."""

@@ -10,6 +10,7 @@ from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
+from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, measure_loss
 from real_hpc.errors import UserError
 from real_hpc.generation.interface import generate_groups
@@ -17,6 +18,7 @@ from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.stage import Stage
 from real_hpc.models.weights import RandomWeights
+from real_hpc.plans.batching import Batching
 from real_hpc.shapes import ModelShape
 
 # One layer has a sliding window, and the prompts end before, at and after a GPU page's end.
@@ -52,11 +54,17 @@ class SmallModel:
 
     def score(self, response: Tensor) -> Scored:
         count = (response >= 0).sum((1, 2)).to(self._pipeline.stage.device)
-        batch, optimizer = Minibatch(self._prompt, response, {}, count), self._optimizer
+        rows, optimizer = Rows.of_groups(self._prompt, response), self._optimizer
         optimizer.zero_gradients()
-        measure_loss(self._pipeline, batch, lambda logprobs, _: {"loss": logprobs.sum()}, 2, optimizer)
+        measure_loss(
+            self._pipeline,
+            Minibatch(rows, count),
+            lambda logprobs, _: {"loss": logprobs.sum()},
+            Batching(2),
+            optimizer,
+        )
         gradient = torch.cat([buffer.cpu() for buffer in optimizer.gradient_buffers()])
-        return Scored(self._pipeline.infer(self._prompt, response, 2).cpu(), gradient)
+        return Scored(self._pipeline.infer(rows, Batching(2)).cpu(), gradient)
 
 
 def gaps(sampled_logprobs: Tensor, ours: Scored, exact: Scored) -> tuple[float, float]:

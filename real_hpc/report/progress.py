@@ -62,10 +62,15 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
             "tokens_per_second": row["tokens"] / row["seconds"],
             "device_hours": row["devices"] * row["seconds"] / 3600,
         }
+    if "seconds" in row and estimate.iterations:
+        row["hours"] = estimate.iterations * row["seconds"] / 3600
     if estimate.static_share is not None:
         row["static_memory"] = estimate.static_share
     if folder.failure.exists():
-        row["note"] = "does not fit" if read_json(folder.failure).get("does_not_fit") else "failed"
+        failure, row["note"] = read_json(folder.failure), "failed"
+        if failure.get("does_not_fit"):
+            short = f", by {gap / 2**30:.3g} GiB" if (gap := failure.get("shortfall_bytes")) else ""
+            row |= {"note": f"does not fit{short}", "advice": f"At {label}: {failure['cause']}."}
     return row
 
 

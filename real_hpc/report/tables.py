@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from real_hpc.plans.document import CallEstimate, Estimate, PlanDocument
 
 GIB = 2**30
+SHOWN_ITERATIONS = 100
+"""For a plan that knows neither `iterations` nor the data."""
 
 
 class Table(NamedTuple):
@@ -30,6 +32,7 @@ def call_table(document: PlanDocument) -> Table:
         layout, own = call.layout, document.estimate.calls.get(name, CallEstimate())
         options = [option for option in ("recompute", "offload") if getattr(call, option)]
         options += [f"{call.cache_tokens:,} cached tokens"] if call.cache_tokens else []
+        options += [f"{call.micro_batch_tokens:,} tokens"] if call.micro_batch_tokens else []
         counts = map(str, (layout.dp, layout.tp, layout.pp, call.micro_batches))
         figures = _number(own.seconds), _number(own.peak_memory_bytes or None, unit=GIB)
         rows.append([name, rank_span(layout.ranks), *counts, ", ".join(options), *figures])
@@ -47,10 +50,28 @@ def baseline_table(document: PlanDocument) -> Table:
 
 def estimate_summary(estimate: Estimate) -> list[str]:
     sentences = []
+    if lengths := estimate.lengths:
+        sentences.append(
+            f"Assumed: prompts of {lengths.mean_prompt:,.0f} tokens on average "
+            f"({lengths.max_prompt:,} at most), responses of {lengths.mean_response:,.0f} "
+            f"({lengths.max_response:,} at most), "
+            f"and {estimate.tokens_per_iteration:,.0f} tokens per iteration."
+        )
     if seconds := estimate.iteration_seconds:
         rate = f", {tokens / seconds:,.0f} tokens/s" if (tokens := estimate.tokens_per_iteration) else ""
         bound = f" No plan can beat {_number(low)} s." if (low := estimate.lower_bound_seconds) else ""
         sentences.append(f"Simulated: {_number(seconds)} s per iteration{rate}.{bound}")
+        device = "GPU" if estimate.connection_bytes else "device"
+        hours = (estimate.iterations or SHOWN_ITERATIONS) * seconds / 3600
+        span = (
+            f"The whole run of {estimate.iterations:,}"
+            if estimate.iterations
+            else f"Every {SHOWN_ITERATIONS}"
+        )
+        sentences.append(
+            f"{span} iterations: {_number(hours)} hours and {_number(hours * estimate.devices)} "
+            f"{device}-hours, without start-up, saves and evaluation."
+        )
         if max((step.end for step in estimate.timeline or []), default=0) > 1.02 * seconds:
             sentences.append("The timeline is longer, because an iteration starts before the last has ended.")
     if peak := estimate.peak_memory_bytes:
@@ -78,6 +99,7 @@ def sweep_table(rows: list[dict[str, Any]]) -> Table:
         "seconds": ("seconds", ".3g"),
         "tokens_per_second": ("tokens/s", ",.0f"),
         "device_hours": ("device-hours per iteration", ".3g"),
+        "hours": ("hours in all", ".3g"),
         "static_memory": ("static memory", ".0%"),
         "reward": ("reward", ".3g"),
         "loss": ("loss", ".3g"),

@@ -78,7 +78,7 @@ def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
         if row["basis"] not in (None, "measured")
     ]
     notes = dict.fromkeys(map(profile_note, estimates))
-    return [note for note in (scaling_advice(rows), *notes) if note]
+    return [note for note in (*(row.get("advice") for row in rows), scaling_advice(rows), *notes) if note]
 
 
 def print_sweep(root: Path) -> None:

@@ -5,14 +5,18 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
+from real_hpc.backend.device import upload
 from real_hpc.config import Config
 from real_hpc.data.store import Row
+from real_hpc.engine.balancing import Balancer
 from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import lr_ratio
+from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, measure_loss, update
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
@@ -21,8 +25,9 @@ from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.graph import ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss
+from real_hpc.plans.batching import Batching, Budget, batching_of
 from real_hpc.plans.plan import CallPlan, cache_tokens
-from real_hpc.runtime.hosted import HostedModel, ShardedModel, sampling_temperature
+from real_hpc.runtime.hosted import HostedModel, Responses, ShardedModel, sampling_temperature
 from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
@@ -65,7 +70,7 @@ class RunningCall:
         self._sharded = cast(ShardedModel, hosted)
         self._groups = hosted.groups[plan.layout]
         self._own_rows = plan.layout.rows(self._groups.place.dp, len(current.positions))
-        self._generations = 0
+        self._generations, self._batching = 0, batching_of(experiment.workload, call.name, plan)
         # An evaluation must not change the state that training keeps between iterations.
         state = state if current.split == "train" else copy.deepcopy(state)
         self.context = CallContext(experiment.config, current.iteration, state, self._groups)
@@ -114,43 +119,84 @@ class RunningCall:
         generator = PagedGenerator(
             stage, self._groups, cache_tokens(experiment.workload, self._call.name, self._plan)
         )
-        return generate_groups(generator, prompt, keys, sampling)
+        return generate_groups(generator, prompt, keys, sampling, self._synthetic_lengths(keys))
+
+    def _synthetic_lengths(self, keys: Tensor) -> list[int] | None:
+        """They follow from the sampling keys, and so are the same under any plan."""
+        if not self._experiment.config.data.synthetic:
+            return None
+        draw, seeds = self._experiment.expected_lengths.responses.draw, (keys[:, 0] % 2**32).tolist()
+        return [length for seed in seeds for length in draw(np.random.RandomState(seed), keys.shape[1])]
 
     def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
         self._require("infer", prompt)
         if self._scorer is None:
-            count = self._plan.micro_batches
-            if self._call.kind == "generate":
-                # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
-                tokens = int((prompt >= 0).sum() + (response >= 0).sum())
-                count = max(count, -(-tokens // self._experiment.workload.paging.prefill_tokens))
-            return self._sharded.pipelines[self._plan.layout].infer(prompt, response, count)
-        scores, failures = self._scorer.score(self._plan, self._round.split, self._rows, prompt, response)
+            return self._infer_tokens(prompt, response)
+        responses = Responses(response, self._batching, lambda: self._infer_tokens(prompt, response))
+        scores, failures = self._scorer.score(self._plan.layout, self._round.split, self._rows, responses)
         if self._experiment.config.reward.error_score is not None:
             self.context.log(reward_errors=failures)
         return scores
+
+    def _infer_tokens(self, prompt: Tensor, response: Tensor) -> Tensor:
+        pipeline, batching = self._sharded.pipelines[self._plan.layout], self._batching
+        rows = Rows.of_groups(prompt, response, first=self._own_rows.start)
+        if self._call.kind == "generate":
+            # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
+            tokens = self._experiment.workload.paging.prefill_tokens
+            output = pipeline.infer(rows.split_groups(), Batching(1, Budget(tokens, tokens, math.inf)))
+        elif batching.budget is None:
+            output = pipeline.infer(rows, batching)
+        else:
+            balancer = self._balancer(rows.split_groups(), response.shape[1])
+            output = balancer.returned(pipeline.infer(balancer.dealt_rows(), batching))
+        return output.view(*response.shape[:2], *output.shape[2:])
+
+    def _balancer(self, rows: Rows, rows_per_prompt: int) -> Balancer:
+        most_prompts = len(self._plan.layout.rows(0, len(self._round.positions)))
+        stage = self._sharded.pipelines[self._plan.layout].stage
+        return Balancer(rows, most_prompts * rows_per_prompt, self._groups, stage)
+
+    def _minibatch(self, rows: Rows, count: Tensor, number: int) -> Minibatch:
+        """Row i of the batch is in minibatch i % minibatches, whichever replica holds or works on it."""
+        chosen = [at for at, row in enumerate(self._own_rows) if row % self._call.minibatches == number]
+        rows, count = rows.select(chosen), count[upload(torch.tensor(chosen, dtype=torch.long), count.device)]
+        if self._batching.budget is None:
+            return Minibatch(rows, count)
+        rows_per_prompt = rows.response.shape[1] if self._call.splits_groups else 1
+        rows = rows.split_groups() if self._call.splits_groups else rows
+        return Minibatch(self._balancer(rows, rows_per_prompt).dealt_rows(), count)
 
     def train(
         self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
     ) -> dict[str, float]:
         self._require("train", prompt)
-        plan, optimizer = self._plan, self._sharded.optimizer
-        pipeline = self._sharded.pipelines[plan.layout]
-        batch, minibatches = Minibatch(prompt.cpu(), response.cpu(), data, count), self._call.minibatches
+        plan, optimizer, batching = self._plan, self._sharded.optimizer, self._batching
+        pipeline, minibatches = self._sharded.pipelines[plan.layout], self._call.minibatches
+        rows = Rows.of_groups(prompt, response, data, self._own_rows.start)
         if self._round.split != "train":
-            return measure_loss(pipeline, batch, loss, plan.micro_batches * minibatches)
+            rows = rows.split_groups() if batching.budget and self._call.splits_groups else rows
+            batching = batching._replace(micro_batches=plan.micro_batches * minibatches)
+            return measure_loss(pipeline, Minibatch(rows, count), loss, batching)
         assert optimizer is not None
         settings = self._experiment.config.optimizer
         own_lr = settings.critic_lr if self._call.model == "critic" else None
         peak = settings.lr if own_lr is None else own_lr
         results = []
         for number in range(minibatches):
-            # Row i of the batch is in minibatch i % minibatches, whichever rank holds it.
-            rows = [index for index, row in enumerate(self._own_rows) if row % minibatches == number]
-            chosen = batch.select(rows)
             done = (self._round.iteration - 1) * minibatches + number
             lr = peak * lr_ratio(settings, done, self._experiment.iterations * minibatches)
-            results.append(update(pipeline, optimizer, chosen, loss, lr, plan.micro_batches, plan.recompute))
+            results.append(
+                update(
+                    pipeline,
+                    optimizer,
+                    self._minibatch(rows, count, number),
+                    loss,
+                    lr,
+                    batching,
+                    plan.recompute,
+                )
+            )
         optimizer.gather_weights()
         applied = [result for result in results if math.isfinite(result["grad_norm"])] or results
         means = {name: sum(result[name] for result in applied) / len(applied) for name in results[0]}

@@ -13,11 +13,13 @@ from real_hpc.data.store import padded
 from real_hpc.engine.groups import GroupFactory, Groups
 from real_hpc.engine.optimizer import STATE_KINDS, ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
+from real_hpc.engine.rows import Rows
 from real_hpc.experiment import Experiment
 from real_hpc.models.stage import Reader, Stage
 from real_hpc.models.weights import RandomWeights, StoredWeights
+from real_hpc.plans.batching import Batching
 from real_hpc.plans.layout import Layout
-from real_hpc.plans.plan import CallPlan, Plan
+from real_hpc.plans.plan import Plan
 from real_hpc.rewards.classifier import Classifier
 from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.transfer.offload import Offloadable, Releasable
@@ -28,9 +30,11 @@ from real_hpc.transfer.routing import Routes
 class Responses(NamedTuple):
     """What a reward model is asked to score."""
 
-    prompt: Tensor
     response: Tensor
-    retokenized: Callable[[int, bool], list[list[int]]] | None
+    batching: Batching
+    score_tokens: Callable[[], Tensor]
+    """Runs a sharded model on the actor's own tokens."""
+    retokenized: Callable[[int, bool], list[list[int]]] | None = None
     """For a model that reads text: maps (token limit, whether to add end tokens) to the model's own ids."""
 
 
@@ -59,7 +63,7 @@ class HostedModel:
     def load(self, layout: Layout, checkpoint: Checkpoint | None) -> None:
         pass
 
-    def score(self, plan: CallPlan, responses: Responses) -> Tensor:
+    def score(self, layout: Layout, responses: Responses) -> Tensor:
         """A reward model's scores [prompts, responses]."""
         return torch.zeros(responses.response.shape[:2], device=self._device)
 
@@ -89,10 +93,10 @@ class HostedClassifier(HostedModel):
         source = self._source
         self._copies[layout] = Classifier(str(source.folder), source.label, self._device, self._dtype)
 
-    def score(self, plan: CallPlan, responses: Responses) -> Tensor:
+    def score(self, layout: Layout, responses: Responses) -> Tensor:
         assert responses.retokenized is not None and self._source.unsharded is not None
         sequences = responses.retokenized(self._source.unsharded.max_tokens, False)
-        return self._copies[plan.layout].score(sequences).view(responses.response.shape[:2])
+        return self._copies[layout].score(sequences).view(responses.response.shape[:2])
 
     def _find_idle_memory(self) -> list[Releasable]:
         return [Offloadable(self._copies[self._home].model.parameters(), self._device, changes=False)]
@@ -138,13 +142,19 @@ class ShardedModel(HostedModel):
                 optimizer.load(kind, checkpoint.reader(self.name, kind))
             optimizer.set_steps(checkpoint.manifest["models"][self.name]["adam_steps"])
 
-    def score(self, plan: CallPlan, responses: Responses) -> Tensor:
-        pipeline, size = self.pipelines[plan.layout], responses.response.shape[:2]
+    def score(self, layout: Layout, responses: Responses) -> Tensor:
         if responses.retokenized is None:
-            return pipeline.infer(responses.prompt, responses.response, plan.micro_batches)
+            return responses.score_tokens()
         sequences = responses.retokenized(self._shape.max_positions, True)
         whole = padded(sequences, max(map(len, sequences), default=1))
-        return pipeline.infer(whole[:, :1], whole[:, None, 1:], plan.micro_batches * size[1]).view(size)
+        size, (count, budget) = responses.response.shape[:2], responses.batching
+        # Each text is a row of its own, so without a budget the same size takes more micro-batches.
+        batching = Batching(count if budget else count * size[1], budget)
+        return (
+            self.pipelines[layout]
+            .infer(Rows.of_groups(whole[:, :1], whole[:, None, 1:]), batching)
+            .view(size)
+        )
 
     def _find_idle_memory(self) -> list[Releasable]:
         if self.optimizer is None:

@@ -14,7 +14,7 @@ from real_hpc.data.store import Row
 from real_hpc.data.tokenizing import load_tokenizer
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.layout import Layout
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.rewards.retokenize import retokenize
 from real_hpc.rewards.signatures import Group
@@ -58,15 +58,16 @@ class Scorer:
         return load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor"))
 
     def score(
-        self, plan: CallPlan, split: str, rows: list[Row], prompt: Tensor, response: Tensor
+        self, layout: Layout, split: str, rows: list[Row], responses: Responses
     ) -> tuple[Tensor, float]:
         """Scores [prompts, responses], and the number of failed function calls, summed over replicas."""
-        groups = self._hosted.groups[plan.layout]
+        groups = self._hosted.groups[layout]
         reads_text = self._settings.function or self._model_reads_text
-        decoded = decode_groups(self._experiment, rows, response) if reads_text else []
+        decoded = decode_groups(self._experiment, rows, responses.response) if reads_text else []
         retokenized = functools.partial(self._retokenize, decoded) if self._model_reads_text else None
         scores = (
-            self._hosted.score(plan, Responses(prompt, response, retokenized)) * self._settings.model_weight
+            self._hosted.score(layout, responses._replace(retokenized=retokenized))
+            * self._settings.model_weight
         )
         summary = self._experiment.inputs.data[split]
         places = [row_place(summary.source, row.number) for row in rows]

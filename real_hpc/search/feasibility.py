@@ -1,4 +1,8 @@
-"""Says when memory is short: which call, by how much, and what would help."""
+"""Says when memory is short: for which call, and by how much."""
+
+from typing import Any
+
+import numpy as np
 
 from real_hpc.errors import UserError, warn
 from real_hpc.estimate.calls import needed_bytes, priced_rows
@@ -10,15 +14,14 @@ from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.workload import Workload
 
 GIB = 2**30
-REMEDIES = (
-    "Use more cluster.nodes, a shorter context_length, a smaller algorithm.group_size or dtype=bfloat16, "
-    "or a cluster.usable_memory of up to 0.95"
-)
-HOST_REMEDIES = "Raise cluster.execute.memory_gb (0 asks for all), or use more cluster.nodes"
 
 
 class NoFit(UserError):
-    """No plan of the kind asked for fits the devices' memory."""
+    """No plan of the kind asked for fits. `remedies.py` adds what would help."""
+
+    def __init__(self, message: str, shortfall_bytes: float = 0.0) -> None:
+        super().__init__(message)
+        self.shortfall_bytes = shortfall_bytes
 
 
 def _over(name: str, need: float, limit_bytes: float) -> str:
@@ -38,7 +41,7 @@ def host_overflow_message(host_bytes: float, workload: Workload) -> str | None:
         return None
     return (
         f"a node needs {host_bytes / GIB:,.0f} GiB of host memory, and the job gets "
-        f"{workload.node_memory_bytes / GIB:,.0f} GiB. {HOST_REMEDIES}"
+        f"{workload.node_memory_bytes / GIB:,.0f} GiB"
     )
 
 
@@ -49,28 +52,42 @@ def check_given_plan(workload: Workload, estimate: Estimate, usable_share: float
         if problem := overflow_message(estimate, limit_bytes + room):
             raise UserError(
                 f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, fewer "
+                "micro_batch_tokens or "
                 "cache_tokens, or recompute or offload; or use plan=search; "
                 "or raise cluster.usable_memory to try it anyway"
             )
     if problem := host_overflow_message(estimate.host_memory_bytes, workload):
-        warn(f"under this plan {problem}")
+        warn(f"under this plan {problem}. Raise cluster.execute.memory_gb (0 asks for all), or offload less")
+
+
+def check_plan_fits(workload: Workload, estimate: Estimate, limit_bytes: float, plan_name: str) -> None:
+    opening = f"no {plan_name} plan fits. In the closest,"
+    if problem := host_overflow_message(estimate.host_memory_bytes, workload):
+        raise NoFit(f"{opening} {problem}", estimate.host_memory_bytes - workload.node_memory_bytes)
+    if problem := overflow_message(estimate, limit_bytes):
+        raise NoFit(f"{opening} {problem}", estimate.peak_memory_bytes - limit_bytes)
+
+
+def _least_bytes(workload: Workload, name: str) -> float:
+    least_cache = workload.pages_for_group(1) * workload.paging.page_tokens
+    budget = workload.least_budget(name) if workload.takes_budget(name) else None
+    needs = []
+    for tp, pp in workload.model_splits(workload.graph.calls[name].model):
+        if dps := workload.replica_counts(tp, pp):
+            dp: Any = np.full(2, dps[-1])
+            recompute: Any = np.array([False, True])
+            plans = CallPlan(Layout(0, dp, tp, pp), 1, recompute, False, least_cache, budget)
+            needs.append(needed_bytes(priced_rows(workload, None, name, plans)).min())
+    return min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)
 
 
 def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
     """A quick test for the login node: each call must fit even with the whole cluster to itself."""
-    if problem := host_overflow_message(workload.node_size * process_bytes(workload), workload):
-        raise NoFit(f"no plan fits. For its ranks' processes alone, {problem}")
-    least, least_cache = {}, workload.pages_for_group(1) * workload.paging.page_tokens
-    for name, call in workload.graph.calls.items():
-        needs = []
-        for tp, pp in workload.model_splits(call.model):
-            if dps := workload.replica_counts(tp, pp):
-                for recompute in (False, True):
-                    smallest = CallPlan(
-                        Layout(0, dps[-1], tp, pp), workload.batch_size, recompute, False, least_cache
-                    )
-                    needs.append(needed_bytes(priced_rows(workload, None, name, smallest))[0])
-        least[name] = min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)
-    name = max(least, key=least.__getitem__)
-    if least[name] > limit_bytes:
-        raise NoFit(f"no plan fits. Even alone, {_over(name, least[name], limit_bytes)}. {REMEDIES}")
+    processes = workload.node_size * process_bytes(workload)
+    if problem := host_overflow_message(processes, workload):
+        raise NoFit(
+            f"no plan fits. For its ranks' processes alone, {problem}", processes - workload.node_memory_bytes
+        )
+    least, name = max((_least_bytes(workload, name), name) for name in workload.graph.calls)
+    if least > limit_bytes:
+        raise NoFit(f"no plan fits. Even alone, {_over(name, least, limit_bytes)}", least - limit_bytes)

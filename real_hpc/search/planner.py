@@ -1,6 +1,5 @@
 """From a workload, a profile and `plan=` to the contents of plan.json."""
 
-import math
 from pathlib import Path
 
 from real_hpc.config import PlanConfig
@@ -13,7 +12,7 @@ from real_hpc.plans.plan import CallPlan, Plan, check_plan, read_plan
 from real_hpc.plans.workload import Workload
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
-from real_hpc.search.feasibility import GIB, REMEDIES, NoFit, host_overflow_message, overflow_message
+from real_hpc.search.feasibility import NoFit, check_plan_fits
 from real_hpc.search.search import search
 from real_hpc.search.space import build_space
 
@@ -32,6 +31,7 @@ def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
             settings.micro_batches,
             recompute=settings.recompute and call.kind == "train",
             cache_tokens=settings.cache_tokens if call.kind == "generate" else None,
+            micro_batch_tokens=settings.micro_batch_tokens if workload.takes_budget(name) else None,
         )
     check_plan(plan, workload)
     return plan
@@ -50,19 +50,10 @@ def make_plan(settings: PlanConfig, workload: Workload, profile: Profile, limit_
     else:
         raise NoFit(
             f"plan={settings.name} has no placement on {workload.world_size} devices: it needs a mesh "
-            "for each of its groups, with room for their models. Use more devices, or plan=search"
+            "for each of its groups, with room for their models"
         )
     document = describe_plan(space.to_plan(chosen), workload, profile, limit_bytes)
-    if problem := host_overflow_message(document.estimate.host_memory_bytes, workload):
-        raise NoFit(f"no {settings.name} plan fits. In the closest, {problem}")
-    if problem := overflow_message(document.estimate, limit_bytes):
-        other = "" if settings.name == "search" else ", or plan=search"
-        if math.isfinite(workload.node_memory_bytes):
-            other += (
-                f". Offloading is limited by the job's {workload.node_memory_bytes / GIB:,.0f} GiB of host "
-                "memory per node (cluster.execute.memory_gb)"
-            )
-        raise NoFit(f"no {settings.name} plan fits. In the closest, {problem}. {REMEDIES}{other}")
+    check_plan_fits(workload, document.estimate, limit_bytes, settings.name)
     document.search, document.estimate.lower_bound_seconds = effort, lower_bound(space)
     for name, calls in baselines.items():
         estimate = simulate(workload, profile, space.to_plan(calls))

@@ -11,6 +11,7 @@ import numpy as np
 
 from real_hpc.estimate.calls import needed_bytes, priced_rows
 from real_hpc.estimate.profile import Profile
+from real_hpc.estimate.shares import budget_for, replica_units
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, Plan
 from real_hpc.plans.tables import Table, join_tables, layout_of, plan_of
@@ -74,9 +75,11 @@ def _price_split(
             grid += itertools.product([replicas], [1], [0], caches)
         else:
             recomputing = [0, 1] if kind == "train" else [0]
-            grid += itertools.product([replicas], _micro_batch_counts(pp, prompts), recomputing, [0])
+            units = replica_units(workload, name, replicas) if workload.takes_budget(name) else 1
+            grid += itertools.product([replicas], _micro_batch_counts(pp, units), recomputing, [0])
     dp, micro_batches, recompute, cache_tokens = np.array(grid).T
-    plans = CallPlan(Layout(0, dp, tp, pp), micro_batches, recompute, cache_tokens=cache_tokens)
+    budget = budget_for(workload, name, dp, micro_batches) if workload.takes_budget(name) else None
+    plans = CallPlan(Layout(0, dp, tp, pp), micro_batches, recompute, False, cache_tokens, budget)
     options = priced_rows(workload, profile, name, plans)
     options = options[np.lexsort((options.active_bytes, options.seconds, options.dp))]
     kept, previous_dp, smallest = [], 0, np.inf

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
 from tests.support.plain import Plain, assert_matches_plain
-from tests.support.runs import assert_same_run, call, metrics_of, run, tiny, weights_of
+from tests.support.ranks import Execution
+from tests.support.runs import assert_same_run, call, metrics_of, prepare, run, tiny, weights_of
 
 ASYMMETRIC = {
     "actor_generate": call(0, dp=2),
@@ -45,6 +48,65 @@ def test_algorithm_matches_plain_torch_on_one_rank_and_on_four(name, assets, tmp
     assert_matches_plain(single, Plain(assets, single.read_config()).run())
     calls = {name: ASYMMETRIC[name] for name in read_json(single.plan)["calls"]}
     assert_same_run(run(tmp_path / "four", overrides, calls=calls, ranks=4, device=device), single)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["ppo", "grpo with its switches", "rloo", "remax", "dpo", "sft", "reward_model"]
+)
+def test_split_and_balanced_groups_give_the_same_run(name, assets, tmp_path, device):
+    """The least budget holds one full response, or one pair."""
+    overrides = [*tiny(assets, name.split()[0]), *ALGORITHMS.get(name, ["algorithm.group_size=3"])]
+    overrides += ["algorithm.group_size=2"] if name == "remax" else []
+    overrides += [f"data.eval_path={assets}/pairs.jsonl"]
+    whole = run(tmp_path / "whole", overrides, device=device)
+    workload = Experiment.load(whole).workload
+    layouts = {"generate": call(dp=2), "infer": call(dp=3), "train": call(dp=2, pp=2, micro_batches=2)}
+    calls = {
+        each: layouts[definition.kind]
+        | {"micro_batch_tokens": workload.least_budget(each) if workload.takes_budget(each) else None}
+        for each, definition in workload.graph.calls.items()
+    }
+    assert_same_run(run(tmp_path / "split", overrides, calls=calls, ranks=4, device=device), whole)
+
+
+WHOLE_GROUPS = """
+import dataclasses
+from real_hpc import ModelFunctionCallDef, auto
+from real_hpc.algorithms.common import generate_call
+
+def train(model, batch, context):
+    def loss(logprobs, data):
+        assert logprobs.shape[1] == 3 and data["prompt"].dim() == 2
+        return {"loss": logprobs.sum(2).logsumexp(1).sum()}
+    context.log(**model.train(batch["prompt"], batch["response"], loss, batch, batch["prompt"][:, 0] * 0 + 1))
+
+@auto
+def listwise(config):
+    splits = config.algorithm.options.get("splits", False)
+    learn = ModelFunctionCallDef("learn", "actor", "train", train, ["prompt", "response"], [], 3, 1, splits)
+    return [generate_call(3), learn]
+"""
+
+
+@pytest.mark.slow
+def test_a_loss_keeps_whole_groups_unless_its_call_says_otherwise(assets, tmp_path):
+    (tmp_path / "listwise.py").write_text(WHOLE_GROUPS)
+    overrides = [*tiny(assets, "custom"), "algorithm.file=listwise.py"]
+    with pytest.raises(
+        UserError, match="cannot hold the longest prompt with all its responses; raise it to 37"
+    ):
+        prepare(tmp_path / "small", [*overrides, "plan.micro_batch_tokens=20"])
+    balanced = run(tmp_path / "balanced", [*overrides, "plan.micro_batch_tokens=37"], ranks=3)
+    assert_same_run(balanced, run(tmp_path / "plain", overrides))
+
+    wrong = prepare(
+        tmp_path / "wrong", [*overrides, "plan.micro_batch_tokens=20", "+algorithm.options.splits=true"]
+    )
+    assert (
+        Execution(wrong).wait() == [2]
+        and "data['prompt'] must have the shape" in read_json(wrong.failure)["cause"]
+    )
 
 
 def test_dpo_starts_at_ln_2(assets, tmp_path, device):

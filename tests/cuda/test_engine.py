@@ -25,9 +25,11 @@ from real_hpc.backend.traits import CUDA
 from real_hpc.config import OptimizerConfig
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, update
 from real_hpc.generation.kv_cache import KVCache
 from real_hpc.generation.runner import Runner
+from real_hpc.plans.batching import Batching
 from real_hpc.plans.layout import Layout
 from real_hpc.profiling.self_check import SmallModel, check_bfloat16
 from real_hpc.transfer.offload import Offloadable
@@ -173,11 +175,19 @@ def _second_update(device, folder, layout):
     ):
         optimizer = ShardedAdam(pipeline, OptimizerConfig())
     ids = torch.randint(60, (4, 3, 9))
-    batch = Minibatch(ids[:, 0], ids[:, 1:], {}, torch.ones(4, device=device))
+    batch = Minibatch(Rows.of_groups(ids[:, 0], ids[:, 1:]), torch.ones(4, device=device))
     for _ in range(2):
         before = standin.counters().waits
         with standin.kernel_log() as log:
-            update(pipeline, optimizer, batch, lambda logprobs, _: {"loss": logprobs.sum()}, 1e-3, 3, False)
+            update(
+                pipeline,
+                optimizer,
+                batch,
+                lambda logprobs, _: {"loss": logprobs.sum()},
+                1e-3,
+                Batching(3),
+                False,
+            )
         waits = standin.counters().waits - before
     optimizer.gather_weights()
     return waits, [kernel.name for kernel in log]

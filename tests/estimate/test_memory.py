@@ -13,6 +13,7 @@ CASES = [
     (SMALL, "float32", 128, 4, 4, "actor_train", (2, 2, 1), 2, 1),
     (SMALL, "bfloat16", 64, 6, 1, "critic_train", (1, 1, 2), 3, 0),
     (SMALL, "float32", 256, 8, 2, "reference_infer", (1, 1, 1), 2, 0),
+    (SMALL, "float32", 128, 2, 8, "actor_train", (1, 1, 2), 1, 0, 320),
     (SMALL, "float32", 64, 4, 8, "actor_generate", (1, 1, 1), 1, 0),
 ]
 

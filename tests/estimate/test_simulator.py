@@ -9,10 +9,10 @@ import pytest
 from real_hpc.estimate.connections import CONTEXT_BYTES
 from real_hpc.estimate.simulation import new_simulation, play, process_bytes
 from real_hpc.estimate.simulator import plan_table, simulate
+from real_hpc.lengths import Lengths
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.tables import layout_of
-from real_hpc.plans.workload import Lengths
 from tests.support.planning import GRAPHS, H100, random_calls, space_of
 
 

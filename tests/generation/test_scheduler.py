@@ -14,8 +14,8 @@ from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.scheduler import Scheduler
 from real_hpc.generation.work import Copy, Decode, Prefill
+from real_hpc.lengths import Lengths
 from real_hpc.paging import Paging
-from real_hpc.plans.workload import Lengths
 
 STOP = 0
 

@@ -14,6 +14,7 @@ from real_hpc.config import OptimizerConfig
 from real_hpc.data.store import padded
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.engine.optimizer import ShardedAdam
+from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, measure_loss
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
@@ -23,6 +24,7 @@ from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.models.export import Export
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.weights import StoredWeights
+from real_hpc.plans.batching import Batching
 from real_hpc.plans.layout import Layout
 from tests.support.models import CONFIGS, STOP_TOKENS, load_reference, load_shard, save_model
 from tests.support.ranks import on_ranks
@@ -62,7 +64,7 @@ def _forward_passes(device, folders, layouts, stop_tokens):
         for layout in layouts:
             if pipeline := load_shard(folder, layout, device, factory=factory):
                 logits = all_logits(pipeline, PROMPTS[2] + RESPONSES[1][1])
-                logprobs = pipeline.infer(prompt, response, micro_batches=2).cpu()
+                logprobs = pipeline.infer(Rows.of_groups(prompt, response), Batching(2)).cpu()
                 settings = Sampling(12, greedy=True, stop_tokens=stop_tokens)
                 generator = PagedGenerator(pipeline.stage, pipeline.groups, 10_000)
                 tokens, _ = generate_groups(generator, prompt, sequence_keys("", range(3), 2), settings)
@@ -144,12 +146,12 @@ def _gradients(device, folders, cases):
                 optimizer = ShardedAdam(pipeline, OptimizerConfig())
                 pipeline.stage.load(StoredWeights(folder, pipeline.stage.shape))
                 rows = list(layout.rows(pipeline.groups.place.dp, 3))
-                batch = Minibatch(prompt, response, {}, count).select(rows)
+                batch = Minibatch(Rows.of_groups(prompt, response).select(rows), count[rows])
                 metrics = measure_loss(
                     pipeline,
                     batch,
                     lambda logprobs, _: {"loss": -logprobs.sum()},
-                    micro_batches,
+                    Batching(micro_batches),
                     optimizer,
                     micro_batches == 2,
                 )

@@ -121,7 +121,7 @@ def test_the_search_sizes_the_cache_and_keeps_within_the_hosts_memory():
     assert free.plan["actor_generate"].cache_tokens % 256 == 0
     # The responses could fill more than fits, so the cache takes what the device has left.
     assert free.estimate.calls["actor_generate"].peak_memory_bytes > 0.9 * 75 * 2**30
-    with pytest.raises(NoFit, match="processes alone.*cluster.execute.memory_gb"):
+    with pytest.raises(NoFit, match="processes alone.*the job gets 12 GiB"):
         check_anything_fits(experiment_of(*H100, "cluster.execute.memory_gb=12").workload, 2**40)
 
 
@@ -132,9 +132,9 @@ def test_a_given_plan_over_the_hosts_memory_gets_a_warning(capsys):
     assert "GiB of host memory, and the job gets 30 GiB" in capsys.readouterr().err
 
 
-def test_when_nothing_fits_the_call_the_excess_and_the_remedy_are_named():
+def test_when_nothing_fits_the_call_and_the_excess_are_named():
     overrides = *H100, "model@actor=llama3_70b", "plan.seconds=0.1"
-    pattern = r"\w+_train needs [\d.]+ GiB on a device, [\d.]+ GiB over .* more cluster.nodes"
+    pattern = r"\w+_train needs [\d.]+ GiB on a device, [\d.]+ GiB over"
     with pytest.raises(NoFit, match=pattern):
         check_anything_fits(experiment_of(*overrides).workload, 76 * 2**30)
     with pytest.raises(NoFit, match=pattern):

@@ -1,0 +1,64 @@
+"""Resolves `lengths.*`, and says where those settings or the context go unused."""
+
+import itertools
+import statistics
+from collections import deque
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_lines
+from real_hpc.graph import DataflowGraph
+from real_hpc.lengths import shape_of_sample
+from real_hpc.run_folder import RunFolder
+
+RECENT_ITERATIONS, MOST_SAMPLES, FEWEST_SAMPLES = 10, 4096, 32
+UNUSED_SHARE = 0.2
+
+
+def resolve_expected_lengths(config: Config, graph: DataflowGraph) -> list[float] | None:
+    """Fill in the means from `lengths.from_run`. Returns the spread of its responses, if it kept enough."""
+    given = config.lengths
+    prompt_limit = config.max_prompt_length or config.context_length // 2
+    response_limit = (
+        config.generation.max_new_tokens if graph.generates else config.context_length - prompt_limit
+    )
+    for name, mean, limit in (
+        ("prompt", given.mean_prompt, prompt_limit),
+        ("response", given.mean_response, response_limit),
+    ):
+        if mean is not None and not 1 <= mean <= (limit or 0):
+            raise UserError(
+                f"lengths.mean_{name}={mean:g} must be from 1 to the {name} limit of {limit} tokens"
+            )
+    if config.data.path and given.mean_prompt:
+        warn("lengths.mean_prompt is not used, because data.path gives the prompts' lengths")
+    if config.data.path and given.mean_response and not graph.generates:
+        warn("lengths.mean_response is not used, because data.path gives the responses' lengths")
+    if given.from_run is None:
+        return None
+
+    folder = RunFolder(given.from_run)
+    given.from_run, recent = str(folder.path), deque(read_lines(folder.metrics), RECENT_ITERATIONS)
+    if not (means := [line["response_length"] for line in recent if line.get("response_length")]):
+        raise UserError(f"lengths.from_run={folder.path} is not a run folder with a finished iteration")
+    data = Experiment.load(folder).inputs.data["train"]
+    given.mean_response = given.mean_response or min(statistics.mean(means), response_limit or 1)
+    if not config.data.path:
+        given.mean_prompt = given.mean_prompt or min(data.prompt_tokens / data.rows, prompt_limit)
+    samples = itertools.dropwhile(
+        lambda line: line["iteration"] < recent[0]["iteration"], read_lines(folder.samples)
+    )
+    lengths = deque((len(sample["response_ids"]) for sample in samples), MOST_SAMPLES)
+    return shape_of_sample(lengths) if len(lengths) >= FEWEST_SAMPLES else None
+
+
+def warn_of_unused_context(experiment: Experiment) -> None:
+    lengths, context = experiment.workload.lengths, experiment.config.context_length
+    used = lengths.max_prompt + lengths.max_response
+    if experiment.graph.generates and used < (1 - UNUSED_SHARE) * context:
+        warn(
+            f"only {used:,} tokens of context_length={context} are used: prompts have at most "
+            f"{lengths.max_prompt:,}, and responses {lengths.max_response:,}. To use the rest, set "
+            f"max_prompt_length={lengths.max_prompt} generation.max_new_tokens={context - lengths.max_prompt}"
+        )
