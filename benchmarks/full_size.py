@@ -46,6 +46,10 @@ CASES = {
         "llama3_8b algorithm=grpo batch_size=64 algorithm.group_size=16 context_length=8192"
     ),
     "GRPO, Qwen3, 32 x 8 x 16,384": "qwen3_8b algorithm=grpo batch_size=32 context_length=16384",
+    "GRPO, Qwen3, 64 x 16 x 32,768, uneven": (
+        "qwen3_8b algorithm=grpo batch_size=64 algorithm.group_size=16 context_length=32768 "
+        "max_prompt_length=1024 generation.max_new_tokens=31744 lengths.mean_response=6000"
+    ),
 }
 
 

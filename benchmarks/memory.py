@@ -40,6 +40,7 @@ from real_hpc.plans.plan import CallPlan, cache_tokens
 
 SMOL, GPT2 = "actor.path=HuggingFaceTB/SmolLM2-135M", "actor.path=distilbert/distilgpt2"
 L8, L70, Q8 = "model@actor=llama3_8b", "model@actor=llama3_70b", "model@actor=qwen3_8b"
+DAPO = "model@actor=qwen2_5_32b max_prompt_length=2048 generation.max_new_tokens=20480"
 # Model, dtype, context, prompts, responses, call, (dp, tp, pp), micro-batches, recomputation, any budget.
 CASES = [
     (SMOL, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
@@ -65,6 +66,8 @@ CASES = [
     (Q8, "bfloat16", 4096, 2, 1, "actor_train", (8, 2, 1), 1, 0),
     (Q8, "bfloat16", 16384, 1, 8, "actor_train", (4, 4, 1), 1, 1, 32768),
     (Q8, "bfloat16", 16384, 1, 8, "reference_infer", (1, 1, 1), 1, 0, 24576),
+    # One rank of the plan that the search gives the DAPO recipe on 16 nodes, with one minibatch.
+    (DAPO, "bfloat16", 22528, 32, 16, "actor_train", (16, 8, 1), 1, 0, 22528),
     (L8, "float32", 4096, 1, 2, "actor_train", (4, 4, 1), 1, 0),
 ]
 
@@ -160,7 +163,7 @@ def main() -> None:
         model, dtype, context, prompts, responses, name, layout, count, recompute, *budget = case
         if (model in (SMOL, GPT2)) == (device.type == "cpu"):
             traced, estimate = compare(case, device)
-            label = model.split("=")[1].split("/")[-1] + ", float32" * (dtype == "float32")
+            label = model.split()[0].split("=")[1].split("/")[-1] + ", float32" * (dtype == "float32")
             setting = f"{'/'.join(map(str, layout))}, {count} micro" + ", recompute" * recompute
             setting += "".join(f", {tokens:,} tokens" for tokens in budget)
             figures = traced / 2**30, estimate / 2**30, 100 * (estimate / traced - 1)

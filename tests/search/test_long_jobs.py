@@ -43,7 +43,7 @@ def test_every_remedy_that_is_named_fits_and_one_node_fewer_does_not():
 
 @pytest.mark.slow
 def test_a_sweep_gives_the_shortfall_and_the_remedy(capsys, tmp_path):
-    in_process("plan", "-m", *GRPO.split(), "model@actor=qwen2_5_32b", "cluster.nodes=1,2", "run_dir=sweep")
+    in_process("plan", "-m", *GRPO.split(), "model@actor=llama3_70b", "cluster.nodes=1,3", "run_dir=sweep")
     said, small = capsys.readouterr().out, next(iter(runs_in(tmp_path / "sweep").values()))
     assert f"does not fit, by {read_json(small.failure)['shortfall_bytes'] / 2**30:.3g} GiB" in said
-    assert "A plan fits with" in said and "cluster.nodes=2" in read_json(small.failure)["cause"]
+    assert "A plan fits with" in said and "cluster.nodes=3" in read_json(small.failure)["cause"]

@@ -1,0 +1,48 @@
+"""Simulated GRPO iterations on H100s with long, uneven responses, beside figures from elsewhere.
+
+python -m benchmarks.long_jobs
+
+The roofline assumes paged generation, training at 42% of peak and perfect balance. NeMo-RL's steps were
+measured (NVIDIA-NeMo/RL at 9dbd9adc9, docs/about/performance-summary.md). Nothing is tuned toward either.
+"""
+
+from benchmarks.common import planned_experiment, print_table
+from real_hpc.launchers.plan_only import profile_to_plan_with
+from real_hpc.search.planner import make_plan
+
+# Model, GPUs, prompts, responses, mean prompt, mean response, response limit, the source and its seconds.
+JOBS = [
+    ("qwen2_5_7b", 32, 512, 16, 200, 3000, 16384, "roofline", 218),
+    ("qwen3_8b", 64, 256, 16, 200, 6000, 31744, "roofline", 283),
+    ("qwen2_5_32b", 128, 512, 16, 200, 4000, 20480, "roofline", 393),
+    ("qwen2_5_7b", 64, 128, 16, 200, 2000, 16384, "roofline", 46),
+    ("llama3_8b", 16, 64, 32, 120, 1019, 3976, "NeMo-RL", 92.8),
+    ("qwen3_32b", 32, 64, 32, 120, 3251, 3976, "NeMo-RL", 376),
+]
+
+
+def main() -> None:
+    rows = []
+    for model, gpus, prompts, responses, prompt, mean, limit, source, seconds in JOBS:
+        # The roofline has no reference model. NeMo-RL has one, and four minibatches.
+        recipe = "algorithm.kl_coef=0" if source == "roofline" else "algorithm.minibatches=4"
+        overrides = f"""
+            algorithm=grpo {recipe} model@actor={model} reward.function=gsm8k cluster=dgx_h100 plan.seconds=5
+            cluster.nodes={gpus // 8} batch_size={prompts} algorithm.group_size={responses}
+            context_length={prompt + limit} max_prompt_length={prompt} generation.max_new_tokens={limit}
+            lengths.mean_response={mean}"""
+        experiment = planned_experiment(*overrides.split())
+        profile, limit_bytes = profile_to_plan_with(experiment), experiment.memory_limit_bytes()
+        estimate = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes).estimate
+        calls = [estimate.calls[name].seconds for name in ("actor_generate", "actor_train")]
+        job, ours = f"{model}, {gpus} GPUs, {prompts} x {responses}", estimate.iteration_seconds
+        rows.append(
+            [job, f"{mean:,}, {limit:,}", *calls, ours, f"{seconds} ({source})", f"{ours / seconds - 1:+.0%}"]
+        )
+    print_table(
+        ["job", "mean, limit", "generation, s", "training, s", "ours, s", "theirs, s", "difference"], rows
+    )
+
+
+if __name__ == "__main__":
+    main()
