@@ -69,6 +69,7 @@ CASES = [
     # One rank of the plan that the search gives the DAPO recipe on 16 nodes, with one minibatch.
     (DAPO, "bfloat16", 22528, 32, 16, "actor_train", (16, 8, 1), 1, 0, 22528),
     (L8, "float32", 4096, 1, 2, "actor_train", (4, 4, 1), 1, 0),
+    (L8, "float32", 2048, 4, 1, "actor_train", (4, 4, 1), 1, 0),
 ]
 
 

@@ -37,7 +37,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     resolve_defaults(config, needs_devices=False)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
-    response_shape = resolve_expected_lengths(config, graph)
+    response_shape = resolve_expected_lengths(config, graph, has_rows=bool(config.data.path))
     if cluster.hardware is not None and cluster.device_memory_gb is None:
         raise UserError("a data sheet in cluster.hardware also needs cluster.device_memory_gb")
     measures_here = cluster.launcher == "local" and cluster.hardware is None

@@ -16,7 +16,7 @@ RECENT_ITERATIONS, MOST_SAMPLES, FEWEST_SAMPLES = 10, 4096, 32
 UNUSED_SHARE = 0.2
 
 
-def resolve_expected_lengths(config: Config, graph: DataflowGraph) -> list[float] | None:
+def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: bool) -> list[float] | None:
     """Fill in the means from `lengths.from_run`. Returns the spread of its responses, if it kept enough."""
     given = config.lengths
     prompt_limit = config.max_prompt_length or config.context_length // 2
@@ -31,10 +31,10 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph) -> list[float
             raise UserError(
                 f"lengths.mean_{name}={mean:g} must be from 1 to the {name} limit of {limit} tokens"
             )
-    if config.data.path and given.mean_prompt:
-        warn("lengths.mean_prompt is not used, because data.path gives the prompts' lengths")
-    if config.data.path and given.mean_response and not graph.generates:
-        warn("lengths.mean_response is not used, because data.path gives the responses' lengths")
+    if has_rows and given.mean_prompt:
+        warn("lengths.mean_prompt is not used, because the data gives the prompts' lengths")
+    if has_rows and not graph.generates and (given.mean_response or given.from_run):
+        warn("the mean response in lengths.* is not used, because the data gives the responses' lengths")
     if given.from_run is None:
         return None
 
@@ -44,7 +44,7 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph) -> list[float
         raise UserError(f"lengths.from_run={folder.path} is not a run folder with a finished iteration")
     data = Experiment.load(folder).inputs.data["train"]
     given.mean_response = given.mean_response or min(statistics.mean(means), response_limit or 1)
-    if not config.data.path:
+    if not has_rows:
         given.mean_prompt = given.mean_prompt or min(data.prompt_tokens / data.rows, prompt_limit)
     samples = itertools.dropwhile(
         lambda line: line["iteration"] < recent[0]["iteration"], read_lines(folder.samples)

@@ -33,13 +33,17 @@ def measure_data(config: Config, graph: DataflowGraph) -> Summary:
     limits = (
         Limits(prompt_limit, context, len(tokenizer)) if scale == 1 else Limits(2**31, 2**31, len(tokenizer))
     )
+    settings = config.data
+    sources = [(settings.path, settings.split), (settings.eval_path, settings.eval_split)]
     with tempfile.TemporaryDirectory() as scratch:
-        source, split = str(config.data.path), config.data.split
-        summary = prepare(
-            source, split, config.data, graph.row_kind, tokenizer, limits, Path(scratch, "rows")
+        train, *held_out = (
+            prepare(source, split, settings, graph.row_kind, tokenizer, limits, Path(scratch, "rows"))
+            for source, split in sources
+            if source
         )
-    summary.max_prompt = min(math.ceil(summary.max_prompt / scale), prompt_limit)
-    summary.max_response = min(math.ceil(summary.max_response / scale), context - 1)
-    summary.prompt_tokens = min(math.ceil(summary.prompt_tokens / scale), summary.rows * summary.max_prompt)
-    summary.response_tokens = min(summary.response_tokens / scale, summary.rows * summary.max_response)
-    return summary
+    # No token is shorter than a byte, so the longest lengths stay in bytes, and the plan fits the real ones.
+    train.max_prompt = min(max(each.max_prompt for each in (train, *held_out)), prompt_limit)
+    train.max_response = min(max(each.max_response for each in (train, *held_out)), context - 1)
+    train.prompt_tokens = min(math.ceil(train.prompt_tokens / scale), train.rows * train.max_prompt)
+    train.response_tokens = min(train.response_tokens / scale, train.rows * train.max_response)
+    return train

@@ -41,7 +41,7 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     resolve_lengths(config, graph)
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
-    response_shape = resolve_expected_lengths(config, graph)
+    response_shape = resolve_expected_lengths(config, graph, has_rows=not config.data.synthetic)
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
     fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
@@ -84,12 +84,14 @@ def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
     if settings.synthetic:
         if settings.path or settings.eval_path:
             raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
-        rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
-        return {
-            "train": synthesize(
-                rows, responses, experiment.expected_lengths, vocab, config.seed, folder.rows("train")
+        lengths = experiment.expected_lengths
+        if graph.generates:  # given responses fill the context, whatever the limit on generated ones
+            rest = context - lengths.max_prompt
+            lengths = dataclasses.replace(
+                lengths, mean_response=config.lengths.mean_response or rest, max_response=rest
             )
-        }
+        rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
+        return {"train": synthesize(rows, responses, lengths, vocab, config.seed, folder.rows("train"))}
     limits = Limits(config.max_prompt_length or context, context, vocab)
     sources = {
         "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)

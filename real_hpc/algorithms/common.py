@@ -39,10 +39,15 @@ def rollout_calls(responses: int, *, reference: bool) -> list[ModelFunctionCallD
 
 
 def train_call(
-    model_name: str, interface: Callable[..., None], config: Config, inputs: list[str], responses: int
+    model_name: str,
+    interface: Callable[..., None],
+    config: Config,
+    inputs: list[str],
+    responses: int,
+    *,
+    splits_groups: bool = False,
 ) -> ModelFunctionCallDef:
     name, minibatches = f"{model_name}_train", config.algorithm.minibatches
-    splits_groups = "pair" not in inputs  # a pair's loss compares its two responses
     return ModelFunctionCallDef(
         name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups
     )

@@ -30,4 +30,4 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 def grpo(config: Config) -> list[ModelFunctionCallDef]:
     responses = group_size_of(config)
     calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
-    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses)]
+    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True)]

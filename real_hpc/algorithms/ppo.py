@@ -81,6 +81,6 @@ def ppo(config: Config) -> list[ModelFunctionCallDef]:
     calls.append(infer_call("critic_infer", "critic", "response", "values", responses))
     return [
         *calls,
-        train_call("actor", actor_train, config, keys_of(calls), responses),
-        train_call("critic", critic_train, config, keys_of(calls), responses),
+        train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True),
+        train_call("critic", critic_train, config, keys_of(calls), responses, splits_groups=True),
     ]

@@ -34,5 +34,7 @@ def remax(config: Config) -> list[ModelFunctionCallDef]:
             "actor_generate_greedy", "actor", "generate", generate_greedy, ["prompt"], ["greedy_response"]
         ),
         infer_call("reward_infer_greedy", "reward", "greedy_response", "greedy_reward", 1),
-        train_call("actor", actor_train, config, [*keys_of(calls), "greedy_reward"], responses),
+        train_call(
+            "actor", actor_train, config, [*keys_of(calls), "greedy_reward"], responses, splits_groups=True
+        ),
     ]

@@ -24,4 +24,4 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 def rloo(config: Config) -> list[ModelFunctionCallDef]:
     responses = group_size_of(config)
     calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
-    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses)]
+    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True)]

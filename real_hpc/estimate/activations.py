@@ -31,6 +31,8 @@ SAVED_HIDDEN = 4
 """The inputs and outputs of a layer's two norms, which the backward pass needs."""
 SAVED_PADDED_QUERIES = 3
 """The padded queries, and the output with and without padding."""
+SAVED_KERNEL_COPIES = 2
+"""What a GPU keeps beyond those without flash. This is fitted to a trace in float32."""
 FLASH_BACKWARD_QUERIES = 4
 """The incoming and outgoing gradients, and a float32 sum that is twice as wide."""
 
@@ -107,8 +109,9 @@ class Activations:
         mask_entries = 0
         if (shares_prompt or windowed) and not self._flash:
             mask_entries = (largest.response_tokens if shares_prompt else largest.tokens) * longest
-        masks = mask_entries * self.device.mask_copies * self.size
-        return _MicroBatch(largest.tokens, keys, masks + self._position_bytes(largest.tokens, keys))
+        padding = 1.0 if self._flash else largest.block_padding
+        masks = padding * mask_entries * self.device.mask_copies * self.size
+        return _MicroBatch(largest.tokens, padding * keys, masks + self._position_bytes(largest.tokens, keys))
 
     def _forward(self, tokens: Numbers, keys: Numbers) -> Numbers:
         """A layer's peak without gradients: the largest of attention, the MLP and a norm."""
@@ -146,7 +149,8 @@ class Activations:
             gathered = (KEY_AND_VALUE * keys - tokens) * self._keys if self.responses > 1 else 0
             attention = rotated_and_output + gathered
         else:
-            attention = tokens * SAVED_PADDED_QUERIES * self._queries + keys * self._attended
+            copies = SAVED_PADDED_QUERIES + (SAVED_KERNEL_COPIES if self.device.repeats_keys else 0)
+            attention = tokens * copies * self._queries + keys * self._attended
         before_qk_norm = self._queries + KEY_AND_VALUE * self._keys if shape.qk_norm else 0
         values = attention + tokens * (SAVED_HIDDEN * shape.hidden / self.tp + before_qk_norm + self._mlp)
         norm_scales, softmax_sums = 2, shape.heads / self.tp

@@ -16,6 +16,7 @@ from real_hpc.sharding import stage_elements
 
 MARGIN = 1.02
 """Covers alignment, index tensors and other small things that have no term of their own."""
+INT64 = 8
 ADAM_MOMENT_BYTES = 2 * FLOAT32
 PROMPT_TOKEN_BYTES, RESPONSE_TOKEN_BYTES = 16, 64
 """Cover a call's inputs, outputs and the algorithm's temporaries: about a dozen values per response token."""
@@ -60,7 +61,8 @@ def unsharded_memory(model: UnshardedModel, workload: Workload, name: str, plan:
 def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallPlan) -> CallMemory:
     call, (_, dp, tp, pp), size = workload.graph.calls[name], plan.layout, workload.dtype_bytes
     largest = largest_micro_batch(workload, name, plan)
-    activations = Activations(shape, workload.lengths, call.responses, tp, pp, size, workload.device)
+    lengths = workload.lengths
+    activations = Activations(shape, lengths, call.responses, tp, pp, size, workload.device)
     # These three are bytes per parameter.
     optimizer = gradient = packed_copy = 0.0
     if call.kind == "generate":
@@ -76,14 +78,17 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
     # The stage with the most weights need not be the one with the most activations.
     fullest = np.max([held * (resident + packed_copy) + own for held, own in zip(elements, stages)], axis=0)
     response_tokens, batch_bytes = _batch(workload, name, dp)
+    split_prompts = 0
     if plan.micro_batch_tokens is not None:
-        dealt = DEALT_ROWS * response_tokens / (call.minibatches if call.kind == "train" else 1)
+        dealt = DEALT_ROWS * workload.replica_prompts(name, dp) * call.responses * lengths.max_response
         moving = dealt * DEALT_TOKEN_BYTES + 2 * np.minimum(BUCKET_BYTES, dp * dealt * FLOAT32)
         batch_bytes = batch_bytes + np.where(dp > 1, moving, 0)
         batch_bytes = batch_bytes + np.minimum(largest.padded_tokens, dealt) * LOSS_TOKEN_BYTES
+        # Each split response has a copy of its prompt on the host, before and after balancing.
+        split_prompts = (1 + 1 / DEALT_ROWS) * dealt / lengths.max_response * lengths.max_prompt * INT64
     most = max(elements) * MARGIN
     active = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN - most * resident
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
     matrix = FLOAT32 * shape.hidden * max(shape.ffn, shape.heads * shape.head_dim)
-    host = response_tokens * HOST_TOKEN_BYTES + matrix + min(matrix, BUCKET_BYTES)
+    host = response_tokens * HOST_TOKEN_BYTES + split_prompts + matrix + min(matrix, BUCKET_BYTES)
     return CallMemory(most * size, most * (gradient + optimizer), most * optimizer, active, host)

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.estimate.profile import Numbers
-from real_hpc.plans.batching import batching_of
+from real_hpc.plans.batching import BUDGET_SLACK, batching_of
 from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.workload import Workload
 
-BUDGET_SLACK = 1.2
-"""A budget leaves this much room over the mean micro-batch, so that uneven rows can be packed."""
+BLOCK_PADDING = 1.2
+"""Attention without flash pads uneven responses to blocks, by at most about this much."""
 
 
 class ExpectedShare(NamedTuple):
@@ -31,6 +31,7 @@ class LargestMicroBatch(NamedTuple):
     """Positions that the loss adds to the batch's own tensors."""
     count: Numbers
     """How many such micro-batches a replica can have."""
+    block_padding: float = 1.0
 
 
 def replica_units(workload: Workload, name: str, dp: Numbers) -> Numbers:
@@ -61,7 +62,7 @@ def budget_for(workload: Workload, name: str, dp: Numbers, micro_batches: Number
 def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedShare:
     lengths, size, dp = workload.lengths, workload.graph.calls[name].responses, plan.layout.dp
     distribution = lengths.responses
-    if plan.micro_batch_tokens is None:
+    if (budget := batching_of(workload, name, plan).budget) is None:
         prompts = workload.replica_prompts(name, dp)
         count = np.minimum(plan.micro_batches, prompts)
         busiest = distribution.imbalance(prompts, size, dp)
@@ -78,9 +79,12 @@ def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedSha
     units = replica_units(workload, name, dp)
     responses = np.maximum(units * unit, heaviest)
     tokens = responses * (lengths.mean_prompt / size + lengths.mean_response)
-    count = np.minimum(
-        np.maximum(plan.micro_batches, np.ceil(tokens / plan.micro_batch_tokens - 1e-9)), units
+    needs = (
+        tokens / budget.tokens,
+        responses * lengths.mean_prompt / budget.prompt_keys,
+        responses / budget.responses,
     )
+    count = np.minimum(np.maximum(plan.micro_batches, np.ceil(np.max(needs, axis=0) - 1e-9)), units)
     prompts = _packed_prompts(workload, name, responses / count)
     largest = np.maximum(heaviest, -(-units // count) * unit) / (responses / count)
     return ExpectedShare(count, prompts, responses / count / prompts, np.maximum(1, largest))
@@ -104,5 +108,5 @@ def largest_micro_batch(workload: Workload, name: str, plan: CallPlan) -> Larges
     units = replica_units(workload, name, plan.layout.dp) + np.minimum(1, plan.layout.dp - 1)
     count = np.maximum(1, units * workload.least_budget(name) / tokens)
     return LargestMicroBatch(
-        tokens, keys, np.minimum(tokens, responses * response), responses * response, count
+        tokens, keys, np.minimum(tokens, responses * response), responses * response, count, BLOCK_PADDING
     )

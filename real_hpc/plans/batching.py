@@ -9,6 +9,8 @@ from real_hpc.plans.workload import Workload
 
 PADDED_PER_TOKEN = 64
 """The loss sees responses padded to their limit. A micro-batch has this many positions per budgeted token."""
+BUDGET_SLACK = 1.2
+"""A budget leaves this much room over the mean micro-batch, so that uneven rows can be packed."""
 DEALT_ROWS = 2
 """After balancing, a replica has at most this many times the rows that the fullest one had before."""
 
@@ -32,8 +34,14 @@ def batching_of(workload: Workload, name: str, plan: CallPlan) -> Batching:
     tokens: Any = plan.micro_batch_tokens
     if tokens is None:
         return Batching(plan.micro_batches)
-    prompt, response = workload.lengths.max_prompt, workload.lengths.max_response
-    responses = workload.graph.calls[name].responses
+    lengths, responses = workload.lengths, workload.graph.calls[name].responses
     # Long prompts with short responses need more keys than tokens, or no group could share its prompt.
-    keys = np.maximum(tokens, -(-tokens * responses * prompt // (prompt + responses * response)))
-    return Batching(plan.micro_batches, Budget(tokens, keys, PADDED_PER_TOKEN * tokens // response))
+    groups = (
+        (lengths.max_prompt, lengths.max_response),
+        (BUDGET_SLACK * lengths.mean_prompt, lengths.mean_response),
+    )
+    keys_per_token = max(
+        1, *(responses * prompt / (prompt + responses * response) for prompt, response in groups)
+    )
+    most_responses = PADDED_PER_TOKEN * tokens // lengths.max_response
+    return Batching(plan.micro_batches, Budget(tokens, np.ceil(tokens * keys_per_token), most_responses))

@@ -62,8 +62,8 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
             "tokens_per_second": row["tokens"] / row["seconds"],
             "device_hours": row["devices"] * row["seconds"] / 3600,
         }
-    if "seconds" in row and estimate.iterations:
-        row["hours"] = estimate.iterations * row["seconds"] / 3600
+    if "seconds" in row and (iterations := folder.read_manifest()["iterations"] or estimate.iterations):
+        row["hours"] = iterations * row["seconds"] / 3600
     if estimate.static_share is not None:
         row["static_memory"] = estimate.static_share
     if folder.failure.exists():

@@ -61,7 +61,7 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         rate = f", {tokens / seconds:,.0f} tokens/s" if (tokens := estimate.tokens_per_iteration) else ""
         bound = f" No plan can beat {_number(low)} s." if (low := estimate.lower_bound_seconds) else ""
         sentences.append(f"Simulated: {_number(seconds)} s per iteration{rate}.{bound}")
-        device = "GPU" if estimate.connection_bytes else "device"
+        device = "GPU" if estimate.connection_bytes else "device"  # only a GPU has a context and NCCL
         hours = (estimate.iterations or SHOWN_ITERATIONS) * seconds / 3600
         span = (
             f"The whole run of {estimate.iterations:,}"

@@ -152,8 +152,8 @@ class RunningCall:
             output = balancer.returned(pipeline.infer(balancer.dealt_rows(), batching))
         return output.view(*response.shape[:2], *output.shape[2:])
 
-    def _balancer(self, rows: Rows, rows_per_prompt: int) -> Balancer:
-        most_prompts = len(self._plan.layout.rows(0, len(self._round.positions)))
+    def _balancer(self, rows: Rows, rows_per_prompt: int, minibatches: int = 1) -> Balancer:
+        most_prompts = -(-len(self._round.positions) // (self._plan.layout.dp * minibatches))
         stage = self._sharded.pipelines[self._plan.layout].stage
         return Balancer(rows, most_prompts * rows_per_prompt, self._groups, stage)
 
@@ -165,7 +165,7 @@ class RunningCall:
             return Minibatch(rows, count)
         rows_per_prompt = rows.response.shape[1] if self._call.splits_groups else 1
         rows = rows.split_groups() if self._call.splits_groups else rows
-        return Minibatch(self._balancer(rows, rows_per_prompt).dealt_rows(), count)
+        return Minibatch(self._balancer(rows, rows_per_prompt, self._call.minibatches).dealt_rows(), count)
 
     def train(
         self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor

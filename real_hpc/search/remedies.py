@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from real_hpc.config import Config, HardwareConfig
 from real_hpc.estimate.calls import analytic_profile
@@ -34,31 +35,60 @@ def _fitting_plan(workload: Workload, limit_bytes: float) -> Estimate | None:
 
 
 def _fewest_nodes(workload: Workload, limit_bytes: float) -> int | None:
-    """By doubling and then bisection."""
-    too_few, enough = workload.nodes, None
+    """By doubling and then bisection, so the result fits and one node fewer does not."""
+    too_few, enough, most = workload.nodes, None, min(MOST_NODES, 32 * workload.nodes)
     while enough != too_few + 1:
-        nodes = (too_few + enough) // 2 if enough else 2 * too_few
-        if nodes > min(MOST_NODES, 32 * workload.nodes):
+        if too_few >= most:
             return None
+        nodes = (too_few + enough) // 2 if enough else min(2 * too_few, most)
         fits = _fitting_plan(replace(workload, nodes=nodes), limit_bytes)
         too_few, enough = (too_few, nodes) if fits else (nodes, enough)
     return enough
 
 
+def _shortened(
+    lengths: Lengths, divisor: int, config: Config, generates: bool
+) -> tuple[Lengths, dict[str, Any]]:
+    """Shorter limits, and all the settings that it takes to get them."""
+    prompt, response, context = (
+        lengths.max_prompt,
+        lengths.max_response // divisor,
+        config.context_length // divisor,
+    )
+    settings: dict[str, Any]
+    if generates:
+        # Real prompts keep their length, and only the limit of made-up ones can shrink.
+        made_up = not config.data.path and prompt == config.max_prompt_length
+        prompt = max(1, prompt // divisor) if made_up else prompt
+        settings = {
+            "generation.max_new_tokens": response,
+            "max_prompt_length": prompt if made_up else config.max_prompt_length,
+        }
+    else:
+        settings = {"context_length": context, "max_prompt_length": context // 2}
+        prompt, response = context // 2, context - context // 2
+        if not config.data.synthetic:  # the rows that remain may be nearly all response
+            prompt, response = 1, context - 1
+            settings["data.overlong"] = "drop"
+        if config.tokens_per_iteration:
+            settings["tokens_per_iteration"] = config.batch_size * context
+    limits = settings["max_prompt_length"], response if generates else context - context // 2
+    for name, mean, limit in zip(
+        ("prompt", "response"), (config.lengths.mean_prompt, config.lengths.mean_response), limits
+    ):
+        settings |= {f"lengths.mean_{name}": limit} if mean and mean > limit else {}
+    return Lengths(
+        min(lengths.mean_prompt, prompt), min(lengths.mean_response, response), prompt, response
+    ), settings
+
+
 def _shorter_lengths(workload: Workload, limit_bytes: float, config: Config) -> str | None:
-    """Prompts from the data stay as they are, unless the rows hold the responses too."""
-    lengths, generates = workload.lengths, workload.graph.generates
     for divisor in (2**halvings for halvings in range(1, MOST_HALVINGS + 1)):
-        prompt = lengths.max_prompt if generates and config.data.path else lengths.max_prompt // divisor
-        response = lengths.max_response // divisor
-        if not (prompt and response):
-            return None
-        means = min(lengths.mean_prompt, prompt), min(lengths.mean_response, response)
-        if _fitting_plan(replace(workload, lengths=Lengths(*means, prompt, response)), limit_bytes):
-            if not generates:
-                return f"context_length={prompt + response}"
-            prompts = "" if prompt == lengths.max_prompt else f" and max_prompt_length={prompt}"
-            return f"generation.max_new_tokens={response}{prompts}"
+        lengths, settings = _shortened(workload.lengths, divisor, config, workload.graph.generates)
+        if min(lengths.max_prompt, lengths.max_response) > 0 and _fitting_plan(
+            replace(workload, lengths=lengths), limit_bytes
+        ):
+            return " ".join(f"{key}={value}" for key, value in settings.items())
     return None
 
 

@@ -29,13 +29,19 @@ def test_a_long_job_fits(job):
 
 @pytest.mark.slow
 def test_every_remedy_that_is_named_fits_and_one_node_fewer_does_not():
-    job = [*GRPO.split(), "model@actor=qwen2_5_14b", "cluster.devices_per_node=4", "context_length=65536"]
+    job = [
+        *GRPO.split(),
+        "model@actor=qwen2_5_14b",
+        "cluster.devices_per_node=4",
+        "context_length=65536",
+        "lengths.mean_response=30000",
+    ]
     with pytest.raises(UserError, match="GiB over") as refusal:
         in_process("plan", *job)
     remedies = str(refusal.value).partition("any one of: ")[2].split("; ")
     assert len(remedies) >= 2
     for remedy in remedies:
-        assert planned(*job, *remedy.split(" and ")).plan
+        assert planned(*job, *remedy.split()).plan
     nodes = int(re.search(r"cluster.nodes=(\d+)", str(refusal.value))[1])
     with pytest.raises(UserError):
         planned(*job, f"cluster.nodes={nodes - 1}")

@@ -121,7 +121,7 @@ def metrics_of(folder, name):
 def results_of(folder, ignored=()):
     """All metrics but those of speed and memory, and those whose names start with one of `ignored`."""
     ignored += ("seconds", "estimated_seconds", "peak_memory_bytes")
-    return [
+    results = [
         {
             name: math.inf if value is None else value
             for name, value in line.items()
@@ -129,6 +129,9 @@ def results_of(folder, ignored=()):
         }
         for line in read_lines(folder.metrics)
     ]
+    # DPO starts with margins of 0, so its first accuracy counts the signs of rounding errors.
+    results[0].pop("accuracy", None)
+    return results
 
 
 def tokens_of(folder):
