@@ -93,7 +93,7 @@ def compare(workload: Workload, options: argparse.Namespace, code: Path) -> tupl
         append_lines(scratch / "rows.jsonl", [{"prompt": chat} for chat in prompts])
         overrides = workload.overrides(scratch / "rows.jsonl")
         # Profiles are kept apart, so that neither version plans with the other's timings.
-        own = [f"profile.cache_dir={scratch}/profiles"]
+        own = [f"profile.cache_dir={scratch}/profiles", "plan.adapt=false"]
         if workload.name == "uneven":
             own.append(f"plan.cache_tokens={cache_tokens}")
         folder, released = (

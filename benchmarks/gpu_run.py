@@ -29,6 +29,7 @@ def grpo(small: bool) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as path:
         Path(path, "reward.py").write_text(REWARD)
         overrides = f"""
+            plan.adapt=false
             algorithm=grpo algorithm.kl_coef=0 model@actor={"tiny" if small else "llama3_8b"} actor.path=null
             actor.config.num_hidden_layers={layers} reward.function={path}/reward.py:odd data=synthetic
             batch_size=4 algorithm.group_size=8 algorithm.minibatches=1 context_length={32 if small else 4096}

@@ -1,6 +1,6 @@
 """What the runtime and the launcher cost beside the models' own work.
 
-python -m benchmarks.overheads [--only reallocation master batch memory prompts]
+python -m benchmarks.overheads [--only reallocation master batch context memory prompts]
 """
 
 import argparse
@@ -163,6 +163,22 @@ def batch(scratch: Path) -> None:
     print_table(["batch", "seconds", "peak MiB"], rows)
 
 
+def context(scratch: Path) -> None:
+    """Attention is the estimate's only quadratic term, so any other would show as a growing error."""
+    rows = []
+    for length in (512, 5120):
+        overrides = f"""algorithm=grpo model@actor=tiny reward.function=gsm8k_format data=synthetic
+            iterations=4 algorithm.group_size=2 algorithm.minibatches=1 algorithm.kl_coef=0.05
+            batch_size={10240 // length} context_length={length} cluster.devices_per_node=2
+            dtype=float32 plan.adapt=false plan.seconds=2 profile.cache_dir={scratch}/profiles"""
+        folder = run(scratch / str(length), *overrides.split())
+        lines, estimate = list(read_lines(folder.metrics))[1:], PlanDocument.read(folder.plan).estimate
+        seconds = statistics.median(line["seconds"] for line in lines)
+        peaks = lines[-1]["peak_memory_bytes"] / 2**20, estimate.peak_memory_bytes / 2**20
+        rows.append([length, seconds, estimate.iteration_seconds, *peaks])
+    print_table(["context", "seconds", "estimated", "peak MiB", "estimated"], rows)
+
+
 def memory(scratch: Path) -> None:
     folder = run(scratch / "run", "experiment=smoke", "plan=symmetric", "plan.pp=2", "iterations=500")
     peaks = [line["peak_memory_bytes"] / 2**20 for line in read_lines(folder.metrics)]
@@ -197,7 +213,7 @@ def prompts(scratch: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (reallocation, master, batch, memory, prompts)}
+    benchmarks = {each.__name__: each for each in (reallocation, master, batch, context, memory, prompts)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=list(benchmarks), choices=list(benchmarks))
     for name in parser.parse_args().only:

@@ -19,6 +19,7 @@ from scipy.stats import spearmanr
 
 from benchmarks.common import best_dtype, median_ratio, prepared_run, print_table
 from benchmarks.turns import Contestant, our_run
+from real_hpc.estimate.shares import budget_for
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.plan_only import profile_to_plan_with
 from real_hpc.plans.document import PlanDocument
@@ -28,7 +29,11 @@ from real_hpc.plans.workload import Workload
 from real_hpc.search.planner import describe_plan, make_plan
 
 MODELS = {"distilgpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M"}
-CONTEXTS = {"short": 32, "long": 256}
+CONTEXTS = {
+    "short": "context_length=32",
+    "long": "context_length=256",
+    "uneven": "context_length=128 tokens_per_iteration=2048 lengths.mean_prompt=16 lengths.mean_response=16",
+}
 TOKENS, TIMED_ITERATIONS = 512, 3
 SETTINGS = ["-".join(words) for words in itertools.product(MODELS, ("ppo", "remax"), CONTEXTS)]
 
@@ -39,18 +44,20 @@ def random_plan(chance: random.Random, workload: Workload) -> Plan:
         layout = chance.choice(
             [each for each in layouts if not workload.model_of(name).split_error(*each[2:])]
         )
-        plan[name] = CallPlan(
-            Layout(*layout), chance.choice([1, 2, 4]), call.kind == "train" and chance.random() < 0.3
-        )
+        count, recompute = chance.choice([1, 2, 4]), call.kind == "train" and chance.random() < 0.3
+        budgeted = not workload.lengths.even and workload.takes_budget(name)
+        budget = int(budget_for(workload, name, layout[1], count)) if budgeted else None
+        plan[name] = CallPlan(Layout(*layout), count, recompute, micro_batch_tokens=budget)
     return plan
 
 
 def prepared(setting: str, path: Path, cache: Path) -> Experiment:
     model, algorithm, context = setting.split("-")
     overrides = f"""
-        actor.path={MODELS[model]} algorithm={algorithm} context_length={CONTEXTS[context]} data=synthetic
+        actor.path={MODELS[model]} algorithm={algorithm} data=synthetic plan.adapt=false
         tokens_per_iteration={TOKENS} algorithm.minibatches=1 reward.function=gsm8k_format iterations=100
-        cluster.devices_per_node=2 plan.seconds=3 dtype={best_dtype()} profile.cache_dir={cache}"""
+        cluster.devices_per_node=2 plan.seconds=3 dtype={best_dtype()} profile.cache_dir={cache}
+        {CONTEXTS[context]}"""
     return prepared_run(path, overrides.split())
 
 
@@ -59,7 +66,7 @@ def documents_of(experiment: Experiment, count: int) -> dict[str, PlanDocument]:
     workload, settings = experiment.workload, experiment.config.plan
     profile = profile_to_plan_with(experiment)
     limit_bytes, chance, documents = experiment.memory_limit_bytes(profile), random.Random(0), {}
-    for settings.name in ("search", "heuristic"):
+    for settings.name in ("search", "heuristic")[:count]:
         documents[settings.name] = make_plan(settings, workload, profile, limit_bytes)
     for number in range(1, count - 1):
         plan = random_plan(chance, workload)
@@ -67,31 +74,35 @@ def documents_of(experiment: Experiment, count: int) -> dict[str, PlanDocument]:
     return documents
 
 
-def measure(setting: str, scratch: Path, options: argparse.Namespace) -> list[list[Any]]:
-    """For each plan: its label, its estimated and measured seconds, and its time over the searched plan's."""
-    cache = options.cache or scratch / "profiles"
-    documents = documents_of(prepared(setting, scratch / "planning", cache), options.plans)
+def run_in_turns(setting: str, scratch: Path, documents: dict[str, PlanDocument]) -> list[list[Any]]:
+    """For each plan: its label, its estimated and measured seconds, and its time over the first plan's."""
 
     def start(label: str) -> AbstractContextManager[Contestant]:
-        folder = prepared(setting, scratch / label, cache).folder
+        folder = prepared(setting, scratch / label, scratch / "no profiles").folder
         documents[label].write(folder.plan)
         return our_run(folder)
 
-    seconds: dict[str, list[float]] = {"search": []}
-    ratios = {"search": 1.0}
-    with start("search") as searched:
-        for label in list(documents)[1:]:
+    first, *others = documents
+    seconds: dict[str, list[float]] = {first: []}
+    ratios = {first: 1.0}
+    with start(first) as reference:
+        for label in others:
             with start(label) as rival:
                 own, seconds[label] = map(
-                    list, zip(*((searched.step(), rival.step()) for _ in range(TIMED_ITERATIONS)))
+                    list, zip(*((reference.step(), rival.step()) for _ in range(TIMED_ITERATIONS)))
                 )
-            seconds["search"] += own
+            seconds[first] += own
             ratios[label] = median_ratio(seconds[label], own)
             print(setting, label, [f"{a:.2f}/{b:.2f}" for a, b in zip(seconds[label], own)], file=sys.stderr)
     return [
         [label, document.estimate.iteration_seconds, statistics.median(seconds[label]), ratios[label]]
         for label, document in documents.items()
     ]
+
+
+def measure(setting: str, scratch: Path, options: argparse.Namespace) -> list[list[Any]]:
+    experiment = prepared(setting, scratch / "planning", options.cache or scratch / "profiles")
+    return run_in_turns(setting, scratch, documents_of(experiment, options.plans))
 
 
 def main() -> None:

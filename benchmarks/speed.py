@@ -72,7 +72,8 @@ def compare(name: str, setting: peers.Setting, without: list[str]) -> list[list[
     with tempfile.TemporaryDirectory() as path, ExitStack() as stack:
         scratch = Path(path)
         overrides = overrides_of(name, setting, scratch)
-        folder = planned_run(scratch / "run", overrides).folder
+        # The waits between turns would look like slow calls.
+        folder = planned_run(scratch / "run", [*overrides, "plan.adapt=false"]).folder
         rivals = {label: (peer,) for label, peer in PEERS[name].items() if label not in without}
         if name == "grpo" and "matmuls" not in without:
             for processes in (1, 2) if setting.device == "cpu" else (1,):

@@ -16,10 +16,12 @@ def main(folder: RunFolder, task: int | None) -> None:
         from real_hpc.profiling.task import run_task
         from real_hpc.runtime.control import barrier, join_ranks
 
-        config, tasks = folder.read_config(), read_json(folder.profile_tasks, newest_format=FORMAT)["tasks"]
+        config, stored = folder.read_config(), read_json(folder.profile_tasks, newest_format=FORMAT)
+        tasks, runs = stored["tasks"], [RunFolder(folder.path / run) for run in stored.get("runs", ["."])]
         units = [unit for units in tasks for unit in units] if task is None else tasks[task]
         device, _store = join_ranks(attempt, config)
-        run_task(units, config.profile.cache_dir, device, config.cluster.node_size)
+        run_dirs = [run.unsteady_profile for run in runs]
+        run_task(units, config.profile.cache_dir, run_dirs, device, config.cluster.node_size)
         barrier(device)
 
 

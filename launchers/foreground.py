@@ -77,10 +77,10 @@ def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
 
         def on_tick() -> None:
             for line in follower.new_lines():
-                is_progress = line.startswith(("iteration ", "measured "))
+                is_progress = line.startswith("iteration " if job.stage == "execute" else "measured ")
                 if is_progress:
                     progress.update(bar, advance=1, last=line)
-                if line.startswith("warning: ") or (is_progress and not console.is_terminal):
+                if line.startswith(("warning: ", "plan: ")) or (is_progress and not console.is_terminal):
                     console.print(line)
 
         def worth_saving() -> bool:

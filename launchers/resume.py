@@ -2,7 +2,6 @@
 
 import copy
 import fcntl
-import itertools
 import json
 import shutil
 from collections.abc import Iterator
@@ -73,7 +72,7 @@ def _changed_experiment(
     plan_keys = [
         key
         for key in (override.lstrip("+").partition("=")[0] for override in overrides)
-        if key.split(".")[0] == "plan"
+        if key.split(".")[0] == "plan" and key != "plan.adapt"
     ]
     replan = bool(plan_keys) or _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster)
     if replan and "plan.file" not in plan_keys:
@@ -81,6 +80,8 @@ def _changed_experiment(
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
     inputs.node_memory_bytes = node_memory_bytes(config.cluster)
+    if "plan.reward_seconds" in plan_keys:
+        inputs.measured_function_seconds = None
     if (
         replan
         and not config.data.synthetic
@@ -131,8 +132,7 @@ def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument
 def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | None) -> None:
     folder = experiment.folder
     if folder.plan.exists() and not keeps_plan:
-        names = (folder.inputs / f"earlier-plan-{number}.json" for number in itertools.count(1))
-        folder.plan.rename(next(name for name in names if not name.exists()))
+        folder.plan.rename(folder.earlier_plan())
     if document is not None:
         document.write(folder.plan)
     experiment.save()

@@ -1,6 +1,7 @@
 """Lists the jobs that runs still need, in order. The points of a sweep share their profiling."""
 
 import json
+import os
 from dataclasses import dataclass, field
 
 from real_hpc.experiment import Experiment
@@ -40,7 +41,8 @@ def _profile_jobs(experiments: list[Experiment]) -> list[Job]:
         owner = members[0][0]
         units = list({unit_path("", unit): unit for _, units in members for unit in units}.values())
         tasks = group_into_tasks(units)
-        write_json(owner.folder.profile_tasks, {"format": FORMAT, "tasks": tasks})
+        runs = [os.path.relpath(experiment.folder.path, owner.folder.path) for experiment, _ in members]
+        write_json(owner.folder.profile_tasks, {"format": FORMAT, "tasks": tasks, "runs": runs})
         nodes = 2 if any(unit["kind"] == "network" for unit in units) else 1
         jobs.append(
             Job("profile", owner, nodes, tasks=len(tasks), serves=[experiment for experiment, _ in members])

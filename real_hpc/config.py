@@ -270,6 +270,8 @@ class PlanConfig:
     """Set by `plan=`."""
     file: str | None = None
     """A plan.json to run as it is."""
+    adapt: bool | None = None
+    """Search again in mid-run when lengths or times leave the estimate. On by default for `plan=search`."""
     seconds: float = positive(30.0)
     """The search's time budget."""
     early_stop: bool = True

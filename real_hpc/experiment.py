@@ -50,6 +50,8 @@ class Inputs:
     work_dir: str = key("work_dir", ".")
     measured_response: float | None = key("measured_response", None)
     """The mean response length so far, when a run is planned again."""
+    measured_function_seconds: float | None = key("measured_function_seconds", None)
+    """The time that a replica's reward functions have taken per response."""
     node_memory_bytes: int | None = key("node_memory_bytes", None)
     response_shape: list[float] | None = key("response_shape", None)
     """The spread of response lengths in `lengths.from_run`."""
@@ -70,6 +72,12 @@ class Experiment:
     @classmethod
     def load(cls, folder: RunFolder) -> "Experiment":
         return cls(folder, folder.read_config(), from_json(Inputs, folder.read_manifest(), folder.manifest))
+
+    def with_inputs(self, inputs: Inputs) -> "Experiment":
+        """The graph is shared, because building it again would run the user's algorithm file again."""
+        changed = Experiment(self.folder, self.config, inputs)
+        changed.graph, changed.models = self.graph, self.models
+        return changed
 
     def save(self) -> None:
         # `status` shows the number of iterations, and must not import an algorithm to work it out.
@@ -93,6 +101,7 @@ class Experiment:
         config, cluster = self.config, self.config.cluster
         rows = self.inputs.train_data
         dtype_bytes, seconds = 4 if config.dtype == "float32" else 2, config.plan.reward_seconds
+        function_seconds = None if seconds is None else seconds / config.reward.workers
         return Workload(
             self.graph,
             self.models,
@@ -103,7 +112,7 @@ class Experiment:
             cluster.node_size,
             TRAITS[cluster.device],
             self.inputs.node_memory_bytes or math.inf,
-            None if seconds is None else seconds / config.reward.workers,
+            self.inputs.measured_function_seconds or function_seconds,
             config.iterations or (-(-rows.rows // config.batch_size) if rows else None),
         )
 

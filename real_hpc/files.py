@@ -31,6 +31,12 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def refresh_listing(*folders: Path) -> None:
+    """Until a folder is listed, NFS may hide a file that another node has just written or replaced."""
+    for folder in filter(Path.is_dir, folders):
+        os.listdir(folder)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1) + "\n")
 

@@ -1,6 +1,7 @@
 """The paths in a run's folder. Stages communicate only through these files."""
 
 import dataclasses
+import itertools
 import re
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
+        self.plan_changes = self.path / "plan_changes.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
         self.timeline = self.path / "timeline.jsonl"
@@ -34,6 +36,7 @@ class RunFolder:
         self.inputs = self.path / "inputs"
         self.manifest = self.inputs / "run.json"
         self.profile_tasks = self.inputs / "profile_tasks.json"
+        self.unsteady_profile = self.inputs / "profile"
         # State that running jobs share with each other and with `status`.
         self.state = self.path / "state"
         self.jobs = self.state / "jobs.json"
@@ -48,6 +51,11 @@ class RunFolder:
 
     def tokenizer(self, model: str = "actor") -> Path:
         return self.inputs / f"{model}_tokenizer"
+
+    def earlier_plan(self) -> Path:
+        """An unused name under which to keep a plan that is being replaced."""
+        paths = (self.inputs / f"earlier-plan-{number}.json" for number in itertools.count(1))
+        return next(path for path in paths if not path.exists())
 
     def is_being_written(self, silence_seconds: float = 60.0) -> bool:
         """Whether the rank 0 that owns the folder has written a heartbeat recently."""

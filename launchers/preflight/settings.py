@@ -6,7 +6,7 @@ from pathlib import Path
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
 from real_hpc.data.readers.sources import is_file_name
-from real_hpc.errors import UserError
+from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
 from real_hpc.launchers.preflight.value_checks import check_values
 from real_hpc.user_code import absolute_reference
@@ -35,6 +35,8 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     data.chat_template = _absolute(data.chat_template)
     config.plan.file, cluster.template_dir = _absolute(config.plan.file), _absolute(cluster.template_dir)
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
+    if config.plan.adapt and config.plan.file:
+        warn("plan.adapt is not used, because a plan from plan.file never changes")
     config.algorithm.file = config.algorithm.file and absolute_reference(config.algorithm.file)
 
     functions = (

@@ -83,13 +83,13 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
     return {owner: [unit | {"context": context} for unit in group] for owner, group in units.items()}
 
 
-def unit_path(cache_dir: str, unit: Unit) -> Path:
+def unit_path(cache_dir: str | Path, unit: Unit) -> Path:
     digest = hashlib.sha256(json.dumps([FORMAT, unit], sort_keys=True).encode()).hexdigest()[:20]
     return Path(cache_dir) / f"{unit['kind']}-{digest}.json"
 
 
 def store_unit(
-    cache_dir: str, unit: Unit, curves: Curves, device_name: str, device_memory_bytes: int
+    cache_dir: str | Path, unit: Unit, curves: Curves, device_name: str, device_memory_bytes: int
 ) -> None:
     stored = to_json(_Measured(device_name, device_memory_bytes, curves))
     write_json(unit_path(cache_dir, unit), {"format": FORMAT, "unit": unit, **stored})
@@ -99,7 +99,7 @@ def _read_unit(path: Path) -> _Measured:
     return from_json(_Measured, read_json(path, newest_format=FORMAT), path)
 
 
-def is_cached(cache_dir: str, unit: Unit) -> bool:
+def is_cached(cache_dir: str | Path, unit: Unit) -> bool:
     path = unit_path(cache_dir, unit)
     try:
         return path.exists() and bool(_read_unit(path))
@@ -108,16 +108,25 @@ def is_cached(cache_dir: str, unit: Unit) -> bool:
         return False
 
 
+def all_units(experiment: Experiment) -> list[Unit]:
+    return list(
+        {unit_path("", unit): unit for group in _units(experiment).values() for unit in group}.values()
+    )
+
+
+def _folder_of(experiment: Experiment, unit: Unit) -> str | Path:
+    """A run keeps its own unsteady units, which other runs must not use."""
+    own = experiment.folder.unsteady_profile
+    return own if unit_path(own, unit).exists() else experiment.config.profile.cache_dir
+
+
 def missing_units(experiment: Experiment) -> list[Unit]:
-    cache_dir = experiment.config.profile.cache_dir
-    units = {unit_path(cache_dir, unit): unit for group in _units(experiment).values() for unit in group}
-    return [unit for unit in units.values() if not is_cached(cache_dir, unit)]
+    return [unit for unit in all_units(experiment) if not is_cached(_folder_of(experiment, unit), unit)]
 
 
 def load_profile(experiment: Experiment) -> Profile:
-    cache_dir = experiment.config.profile.cache_dir
     stored = {
-        owner: [_read_unit(unit_path(cache_dir, unit)) for unit in group]
+        owner: [_read_unit(unit_path(_folder_of(experiment, unit), unit)) for unit in group]
         for owner, group in _units(experiment).items()
     }
     curves = {

@@ -16,12 +16,12 @@ from real_hpc.profiling.timing import BetweenMatmulsTimer, Timer
 SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
 
 
-def _timer(device: torch.device) -> Timer:
+def communication_timer(device: torch.device) -> Timer:
     work = competing_work(device, rows=8)
     return BetweenMatmulsTimer(device, work) if work else Timer(device, together=True)
 
 
-def _round_trips(device: torch.device, distance: int) -> Curve:
+def _round_trips(timer: Timer, device: torch.device, distance: int) -> Curve:
     """One-way seconds, from round trips between ranks `distance` apart. A rank without a partner waits."""
     rank = dist.get_rank()
     leads = rank // distance % 2 == 0
@@ -37,14 +37,14 @@ def _round_trips(device: torch.device, distance: int) -> Curve:
 
         return round_trip
 
-    return _timer(device).curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
+    return timer.curve(setup, SMALLEST_BYTES, LARGEST_BYTES, share=lambda _: 0.5)
 
 
-def measure_network(device: torch.device, node_size: int) -> Curves:
-    return {"send_between_nodes": _round_trips(device, node_size)}
+def measure_network(timer: Timer, device: torch.device, node_size: int) -> Curves:
+    return {"send_between_nodes": _round_trips(timer, device, node_size)}
 
 
-def measure_collectives(device: torch.device, node_size: int, factory: GroupFactory) -> Curves:
+def measure_collectives(timer: Timer, device: torch.device, node_size: int, factory: GroupFactory) -> Curves:
     def setup(name: str, group: dist.ProcessGroup, size_bytes: int) -> Callable[[], object]:
         part = torch.zeros(size_bytes // 4 // group.size(), device=device)
         whole = part.repeat(group.size())
@@ -54,7 +54,7 @@ def measure_collectives(device: torch.device, node_size: int, factory: GroupFact
             "all_gather": lambda: all_gather(whole, part, group),
         }[name]
 
-    curves, timer = {"send": _round_trips(device, 1)}, _timer(device)
+    curves = {"send": _round_trips(timer, device, 1)}
     for size in divisors(node_size)[1:]:
         group = factory.own_group(
             [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]

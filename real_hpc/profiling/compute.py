@@ -25,7 +25,8 @@ from real_hpc.generation.work import Decode
 from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
 from real_hpc.profiling.cache import Unit
-from real_hpc.profiling.timing import Operation, Timer, difference
+from real_hpc.profiling.points import difference
+from real_hpc.profiling.timing import Operation, Timer
 from real_hpc.rewards.classifier import Classifier
 from real_hpc.shapes import ModelShape, Rotary
 from real_hpc.sharding import count_elements, layer_parameters
@@ -38,9 +39,11 @@ UNCACHED_BYTES = 2**26
 
 
 class ComputeProfiler:
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, timer: Timer, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype
+    ) -> None:
         self._group, self._device, self._dtype = group, device, dtype
-        self._timer, self._paging = Timer(device), TRAITS[device.type].paging
+        self._timer, self._paging = timer, TRAITS[device.type].paging
 
     def measure(self, unit: Unit) -> Curves:
         if unit["kind"] == "classifier":

@@ -12,7 +12,7 @@ from real_hpc.estimate.profile import Curves
 from real_hpc.profiling.timing import Operation, Timer
 
 
-def measure_memory_traffic(device: torch.device, dtype: torch.dtype) -> Curves:
+def measure_memory_traffic(timer: Timer, device: torch.device, dtype: torch.dtype) -> Curves:
     def buffer(size_bytes: int) -> Tensor:
         return torch.ones(size_bytes // 4, device=device)
 
@@ -36,7 +36,7 @@ def measure_memory_traffic(device: torch.device, dtype: torch.dtype) -> Curves:
 
         return run
 
-    timer, sizes = Timer(device, together=True), (2**20, 2**27)
+    sizes = 2**20, 2**27
     return {
         "optimizer": timer.curve(optimizer, 2**16, 2**25),
         "zero": timer.curve(lambda size_bytes: buffer(size_bytes).zero_, *sizes),

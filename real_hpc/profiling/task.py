@@ -1,49 +1,97 @@
 """One rank's part of a profiling task."""
 
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 
 from real_hpc.backend.contention import competing_work
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
 from real_hpc.engine.groups import GroupFactory
+from real_hpc.errors import warn
 from real_hpc.estimate.profile import Curves
-from real_hpc.profiling.cache import Unit, store_unit
-from real_hpc.profiling.collectives import measure_collectives, measure_network
+from real_hpc.profiling.cache import Unit, store_unit, unit_path
+from real_hpc.profiling.collectives import communication_timer, measure_collectives, measure_network
 from real_hpc.profiling.compute import ComputeProfiler
 from real_hpc.profiling.memory_traffic import measure_memory_traffic
+from real_hpc.profiling.timing import Timer
 
 SHARED_KINDS = ("collectives", "network", "device")
+MOST_PASSES = 5
 
 
-def run_task(units: list[Unit], cache_dir: str, device: torch.device, node_size: int) -> None:
-    """All ranks time communication and memory together, and then divide the other units among them."""
+class Measurement(NamedTuple):
+    unit: Unit
+    timer: Timer
+    one_pass: Callable[[], Curves]
+
+
+def in_passes(measurements: list[Measurement]) -> Iterator[tuple[Unit, Curves, bool]]:
+    """Yields each unit, its curves and whether they are steady. Taking turns spreads timings over time."""
+    for number in range(1, MOST_PASSES + 1):
+        unfinished = []
+        for measurement in measurements:
+            measurement.timer.start_pass()
+            curves = measurement.one_pass()
+            if measurement.timer.done or number == MOST_PASSES:
+                yield measurement.unit, curves, measurement.timer.steady
+            else:
+                unfinished.append(measurement)
+        measurements = unfinished
+
+
+def run_task(
+    units: list[Unit], cache_dir: str, run_dirs: list[Path], device: torch.device, node_size: int
+) -> None:
+    """All ranks time communication and memory together, and then divide the other units among them.
+
+    An unsteady unit is stored in `run_dirs` and not in the cache.
+    """
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
 
-    def store(unit: Unit, curves: Curves) -> None:
-        store_unit(
-            cache_dir, unit, curves, device_name(device.type), device_memory_bytes(device.type, node_size)
-        )
+    def store(unit: Unit, curves: Curves, steady: bool) -> None:
+        facts = device_name(device.type), device_memory_bytes(device.type, node_size)
+        for folder in [cache_dir] if steady else run_dirs:
+            store_unit(folder, unit, curves, *facts)
+        if steady:
+            for folder in run_dirs:
+                unit_path(folder, unit).unlink(missing_ok=True)
+        else:
+            warn(
+                f"the timings of {unit['kind']} were unsteady, perhaps from other work on the machine. "
+                "This run uses them, and the next one measures them again"
+            )
         print(f"measured {unit['kind']}", flush=True)
 
-    for unit in units:
-        if unit["kind"] in SHARED_KINDS:
-            curves = _measure_together(unit, device, node_size, factory)
-            if rank == 0:
-                store(unit, curves)
+    shared = [_together(unit, device, node_size, factory) for unit in units if unit["kind"] in SHARED_KINDS]
+    for result in in_passes(shared):
+        if rank == 0:
+            store(*result)
     alone = factory.own_group([[each] for each in range(world)])
     assert alone is not None
     solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
-    for unit in solo[rank::world]:
-        store(unit, ComputeProfiler(alone, device, DTYPES[unit["context"]["dtype"]]).measure(unit))
+    for result in in_passes([_alone(unit, device, alone) for unit in solo[rank::world]]):
+        store(*result)
     _stay_busy_until_all_are_done(device)
 
 
-def _measure_together(unit: Unit, device: torch.device, node_size: int, factory: GroupFactory) -> Curves:
+def _together(unit: Unit, device: torch.device, node_size: int, factory: GroupFactory) -> Measurement:
     if unit["kind"] == "device":
-        return measure_memory_traffic(device, DTYPES[unit["context"]["dtype"]])
+        timer, dtype = Timer(device, together=True), DTYPES[unit["context"]["dtype"]]
+        return Measurement(unit, timer, lambda: measure_memory_traffic(timer, device, dtype))
+    timer = communication_timer(device)
     if unit["kind"] == "network":
-        return measure_network(device, node_size)
-    return measure_collectives(device, node_size, factory)
+        return Measurement(unit, timer, lambda: measure_network(timer, device, node_size))
+    return Measurement(unit, timer, lambda: measure_collectives(timer, device, node_size, factory))
+
+
+def _alone(unit: Unit, device: torch.device, group: dist.ProcessGroup) -> Measurement:
+    timer = Timer(device)
+    profiler = ComputeProfiler(timer, group, device, DTYPES[unit["context"]["dtype"]])
+    return Measurement(unit, timer, functools.partial(profiler.measure, unit))
 
 
 def _stay_busy_until_all_are_done(device: torch.device) -> None:

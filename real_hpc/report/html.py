@@ -10,6 +10,7 @@ import jinja2
 
 from real_hpc.errors import warn
 from real_hpc.files import read_json, read_lines, write_atomically
+from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.report import charts
 from real_hpc.report.progress import sweep_rows
@@ -96,6 +97,7 @@ def _write_run_report(folder: RunFolder) -> Path:
         facts=[fact for fact in facts if fact],
         failure=read_json(folder.failure)["cause"] if folder.failure.exists() else None,
         curves=charts.curves_chart(metrics) if metrics else None,
+        plan_changes=read_changes(folder.plan_changes),
         samples=_samples(folder),
         on_cpu=cluster.device == "cpu",
         **(_plan_sections(folder, cluster.world_size, metrics) if folder.plan.exists() else {}),

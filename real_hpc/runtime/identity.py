@@ -1,6 +1,6 @@
 """A rank's place in its job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from real_hpc.run_folder import RunFolder
@@ -15,6 +15,8 @@ class RankIdentity:
     local_rank: int
     world_size: int
     on_one_host: bool
+    restarts: int = field(default=0, kw_only=True)
+    """How often the rank's worker has been started again within this attempt."""
 
     @property
     def directory(self) -> Path:
@@ -22,4 +24,4 @@ class RankIdentity:
 
     @property
     def address_file(self) -> Path:
-        return self.directory / "address.json"
+        return self.directory / f"address-{self.restarts}.json"

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from real_hpc.experiment import Experiment
 from real_hpc.plans.document import PlanDocument
-from real_hpc.plans.steps import Step, iteration_steps, saving_steps
+from real_hpc.plans.steps import Step, TimedStep, iteration_steps, saving_steps
 from real_hpc.runtime.checkpoints import Checkpoint, commit, draft_path
 from real_hpc.runtime.control import Channel
 from real_hpc.runtime.logbook import Logbook
@@ -37,6 +37,15 @@ class Supervision(Protocol):
     def record_save(self, seconds: float) -> None: ...
 
 
+class PlanAdviser(Protocol):
+    """Decides whether the run should save and restart under another plan. See `supervision/adaptation.py`."""
+
+    @property
+    def wants_restart(self) -> bool: ...
+    def observe(self, metrics: dict[str, Any], timeline: list[TimedStep]) -> None: ...
+    def prepare_restart(self, iteration: int) -> int: ...
+
+
 @dataclass
 class _Order:
     """An iteration, or the save after one. Both dicts are keyed by step number."""
@@ -56,7 +65,9 @@ class Master:
         supervision: Supervision,
         channel: Channel,
         checkpoint: Checkpoint | None,
+        adviser: PlanAdviser | None = None,
     ) -> None:
+        self._adviser = adviser
         self._experiment, self._plan, self._estimate = experiment, document.plan, document.estimate
         self._attempt_name, self._supervision, self._channel = attempt_name, supervision, channel
         workload, plan = experiment.workload, document.plan
@@ -79,9 +90,14 @@ class Master:
             self._send_ahead()
         self._logbook.close()
         finished = self._sent >= self._experiment.iterations
-        self._channel.publish(
-            {"finished": finished, "checkpoint": self._checkpoint and self._checkpoint.name}
-        )
+        last_order = {
+            "finished": finished,
+            "checkpoint": self._checkpoint and self._checkpoint.name,
+            "next": 0,
+        }
+        if self._adviser and self._adviser.wants_restart and not (finished or self._supervision.must_stop(0)):
+            last_order["next"] = self._adviser.prepare_restart(self._sent)
+        self._channel.publish(last_order)
 
     def _send_ahead(self) -> None:
         """Send the next iteration only early enough to keep all ranks busy, so that a stop is quick."""
@@ -93,7 +109,10 @@ class Master:
                     under_way and supervision.may_send_ahead()
                 ):
                     return
-            self._stopping = self._sent > self._started_at and supervision.must_stop(len(unfinished))
+            restarting = self._adviser is not None and self._adviser.wants_restart
+            self._stopping = restarting or (
+                self._sent > self._started_at and supervision.must_stop(len(unfinished))
+            )
             if not self._stopping:
                 self._sent += 1
                 rounds = [(Round(self._sent, "train", experiment.batch_positions(self._sent)), self._steps)]
@@ -149,6 +168,8 @@ class Master:
         self._logbook.write(metrics, timeline, now)
         self._supervision.record_iteration(now - self._last_end)
         self._last_end = now
+        if self._adviser:
+            self._adviser.observe(metrics, timeline)
 
     def _commit(self, iteration: int, reports: list[dict[str, Any]]) -> None:
         folder, keep = self._experiment.folder, self._experiment.config.checkpoint.keep

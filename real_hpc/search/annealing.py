@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.estimate.simulation import Simulation, new_simulation, play
-from real_hpc.plans.tables import Table
+from real_hpc.plans.tables import Table, layout_of
 from real_hpc.search.compiled import compiled, helper
 from real_hpc.search.moves import Proposal, move, move_within_meshes, uniform
 from real_hpc.search.space import Space
@@ -18,6 +18,8 @@ OVERFLOW_STEP, OVERFLOW_SLOPE = 0.01, 4.0
 """The penalty for a plan that overflows: a fixed part, and a part per device's worth of excess memory."""
 DOES_NOT_FIT = 1000.0
 """Ranks a plan behind every plan that fits."""
+COMPLICATION_SHARE = 0.01
+"""Among plans within noise, each complication must save this share of the time."""
 _NO_RULES = np.zeros(0, dtype=int)
 
 
@@ -27,11 +29,14 @@ class Evaluator(NamedTuple):
     simulation: Simulation
     limit_bytes: float
     node_memory_bytes: float
+    simplify_below_seconds: float
+    """If it is not 0, slower plans are ruled out, and the others pay for their complications."""
 
     @staticmethod
-    def of(space: Space, calls: Table) -> "Evaluator":
+    def of(space: Space, calls: Table, simplify_below_seconds: float = 0.0) -> "Evaluator":
         simulation = new_simulation(space.workload, space.profile, calls)
-        return Evaluator(simulation, space.limit_bytes, float(space.workload.node_memory_bytes))
+        limits = space.limit_bytes, float(space.workload.node_memory_bytes)
+        return Evaluator(simulation, *limits, float(simplify_below_seconds))
 
 
 class Chain(NamedTuple):
@@ -52,12 +57,29 @@ def evaluate(evaluator: Evaluator) -> tuple[float, float]:
 
 
 @helper
+def complications(calls: Table) -> float:
+    """Each is one more measurement that the estimate relies on."""
+    count = 0.0
+    for number in range(len(calls)):
+        call, new_layout = calls[number], 1
+        for earlier in range(number):
+            if layout_of(calls[earlier]) == layout_of(call):
+                new_layout = 0
+        count += new_layout + int(call.tp > 1) + int(call.pp > 1) + int(call.recompute) + int(call.offload)
+        count += np.log2(call.micro_batches) / 4
+    return count
+
+
+@helper
 def _costs(evaluator: Evaluator) -> tuple[float, float]:
     """The cost that guides a chain, and the score that ranks plans."""
     seconds, overflow = evaluate(evaluator)
     if overflow > 0:
         return np.log(seconds) + OVERFLOW_STEP + OVERFLOW_SLOPE * overflow, DOES_NOT_FIT + overflow
-    return np.log(seconds), np.log(seconds)
+    if not evaluator.simplify_below_seconds:
+        return np.log(seconds), np.log(seconds)
+    cost = np.log(seconds) + COMPLICATION_SHARE * complications(evaluator.simulation.schedule.calls)
+    return cost, cost if seconds <= evaluator.simplify_below_seconds else DOES_NOT_FIT
 
 
 @helper
@@ -104,10 +126,12 @@ def anneal(
     temperature: float,
     seed: int,
     rules: tuple[np.ndarray, np.ndarray] = (_NO_RULES, _NO_RULES),
+    simplify_below_seconds: float = 0.0,
 ) -> Chain:
     """`rules` holds the chain to a baseline's placement; see `move_within_meshes`."""
     calls, current, best, workload = start.copy(), start.copy(), start.copy(), space.workload
     state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % 2**64], np.uint64)
     proposal = Proposal(calls, space.options, space.starts, state, workload.node_size, workload.world_size)
-    result = _anneal(Evaluator.of(space, calls), proposal, (current, best), moves, temperature, rules)
+    evaluator = Evaluator.of(space, calls, simplify_below_seconds)
+    result = _anneal(evaluator, proposal, (current, best), moves, temperature, rules)
     return Chain(best, *result)

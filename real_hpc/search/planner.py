@@ -13,8 +13,11 @@ from real_hpc.plans.workload import Workload
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
 from real_hpc.search.feasibility import NoFit, check_plan_fits
-from real_hpc.search.search import search
+from real_hpc.search.search import search, simplify
 from real_hpc.search.space import build_space
+
+MEASURED_NOISE = 0.03
+"""A measured profile cannot tell apart plans whose times differ by less than this share."""
 
 
 def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
@@ -45,6 +48,8 @@ def make_plan(settings: PlanConfig, workload: Workload, profile: Profile, limit_
         chosen, effort = search(
             space, [*baselines.values()], settings.seconds, settings.seed, settings.early_stop
         )
+        if profile.basis == "measured":
+            chosen = simplify(space, chosen, [*baselines.values()], MEASURED_NOISE, settings.seed)
     elif settings.name in baselines:
         chosen = baselines[settings.name]
     else:

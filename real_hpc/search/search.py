@@ -9,7 +9,7 @@ import psutil
 from real_hpc.estimate.calls import needed_bytes
 from real_hpc.plans.document import SearchEffort
 from real_hpc.plans.tables import Table, join_tables
-from real_hpc.search.annealing import Chain, anneal
+from real_hpc.search.annealing import Chain, Evaluator, anneal, evaluate
 from real_hpc.search.space import Space
 
 CHAINS = 8
@@ -23,6 +23,24 @@ def _smallest_plan(space: Space) -> Table:
     return join_tables([options[[needed_bytes(options).argmin()]] for options in tables])
 
 
+def _moves_per_chain(space: Space) -> int:
+    """On a small cluster, many short chains find the rare best basin sooner than a few long ones."""
+    return int(np.clip(66 * len(space.starts) * np.log2(2 * space.workload.world_size) ** 3, 10_000, 200_000))
+
+
+def simplify(space: Space, best: Table, baselines: list[Table], noise: float, seed: int) -> Table:
+    """The simplest plan that is within `noise` of the best, and no slower than any baseline that fits."""
+    (seconds, overflow), *others = (evaluate(Evaluator.of(space, plan.copy())) for plan in (best, *baselines))
+    if overflow:
+        return best
+    limit = min([seconds * (1 + noise), *(other for other, excess in others if not excess)])
+    chains = [
+        anneal(space, start, _moves_per_chain(space), 0.01, seed, simplify_below_seconds=max(limit, seconds))
+        for start in (best, *baselines)
+    ]
+    return min(chains, key=lambda chain: chain.score).best
+
+
 def search(
     space: Space, starts: list[Table], budget_seconds: float, seed: int = 0, early_stop: bool = True
 ) -> tuple[Table, SearchEffort]:
@@ -32,8 +50,7 @@ def search(
     best, best_score, tried = min(
         (anneal(space, start, 1, 0.1, 0) for start in starts), key=lambda c: c.score
     )
-    # On a small cluster, many short chains find the rare best basin sooner than a few long ones.
-    moves = int(np.clip(66 * len(best) * np.log2(2 * space.workload.world_size) ** 3, 10_000, 200_000))
+    moves = _moves_per_chain(space)
     least_rounds = min(MOST_IDLE_ROUNDS, LEAST_MOVES // (CHAINS * moves))
     began, rounds, last_gain = time.monotonic(), 0, 0
 

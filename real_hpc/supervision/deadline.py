@@ -18,7 +18,7 @@ class Deadline:
         self._attempt, self._settings, self._estimated = attempt, experiment.config.runtime, estimated_seconds
         parameters = sum(experiment.models[name].parameters for name in experiment.graph.trainers)
         bytes_per_node = SAVED_PARAMETER_BYTES * parameters / experiment.workload.nodes
-        self._save_seconds, self.longest_wait = bytes_per_node / SLOW_DISK_BYTES_PER_SECOND, 0.0
+        self.save_seconds, self.longest_wait = bytes_per_node / SLOW_DISK_BYTES_PER_SECOND, 0.0
         self._iteration_seconds: deque[float] = deque(maxlen=20)
 
     def may_send_ahead(self) -> bool:
@@ -31,7 +31,7 @@ class Deadline:
             return True
         if self._attempt.end_time is None:
             return False
-        needed = (unfinished_iterations + 1) * 1.2 * max(self._iteration_seconds) + 2 * self._save_seconds
+        needed = (unfinished_iterations + 1) * 1.2 * max(self._iteration_seconds) + 2 * self.save_seconds
         return time.time() + needed + 2 * LAST_SECONDS > self._attempt.end_time
 
     def patience_seconds(self) -> float:
@@ -39,7 +39,7 @@ class Deadline:
         if self._settings.stuck_seconds is not None:
             return self._settings.stuck_seconds
         least = 600.0 if self._iteration_seconds else self._settings.startup_seconds
-        return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), 3 * self._save_seconds)
+        return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), 3 * self.save_seconds)
 
     def check_ownership(self) -> None:
         if self._attempt.owner() != self._attempt.name:
@@ -50,4 +50,4 @@ class Deadline:
 
     def record_save(self, seconds: float) -> None:
         self._attempt.progress_file.touch()
-        self._save_seconds = seconds
+        self.save_seconds = seconds

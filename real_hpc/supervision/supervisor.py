@@ -5,6 +5,7 @@ and it also kills its own worker as soon as any rank of the job has failed.
 """
 
 import contextlib
+import dataclasses
 import faulthandler
 import os
 import signal
@@ -17,10 +18,13 @@ from typing import NoReturn
 from real_hpc.errors import UserError
 from real_hpc.processes import die_with_parent
 from real_hpc.supervision.attempt import Attempt
-from real_hpc.supervision.watchdog import DUMP_STACKS, STOP_SIGNALS, CurrentStep, Watchdog
+from real_hpc.supervision.watchdog import CONTINUING, DUMP_STACKS, STOP_SIGNALS, CurrentStep, Phase, Watchdog
 
 PEER_GRACE_SECONDS = 5
 _PEER_ERRORS = ("gloo", "NCCL", "Connection", "DistNetworkError", "DistStoreError", "DistBackendError")
+
+
+Work = Callable[[Attempt, Phase, CurrentStep], Phase]
 
 
 def fail(attempt: Attempt, error: BaseException, step: str) -> NoReturn:
@@ -45,8 +49,8 @@ def recorded_failures(attempt: Attempt) -> Iterator[None]:
         fail(attempt, error, "")
 
 
-def supervise(attempt: Attempt, work: Callable[[CurrentStep], None], silence_seconds: float) -> int:
-    """Run `work` in a child process, and return the rank's exit status."""
+def supervise(attempt: Attempt, work: Work, silence_seconds: float) -> int:
+    """Run each phase of `work` in a child process, and return the rank's exit status."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
     step = CurrentStep()
     attempt.beat_file(attempt.rank).parent.mkdir(parents=True, exist_ok=True)
@@ -56,16 +60,21 @@ def supervise(attempt: Attempt, work: Callable[[CurrentStep], None], silence_sec
             attempt.claim_folder(silence_seconds)
         except UserError as error:
             fail(attempt, error, str(step))
-    if (child := os.fork()) == 0:
-        _run_worker(attempt, work, step)
+    status: int = Phase.TRAIN
     try:
-        return Watchdog(attempt, child, step, silence_seconds).run()
+        while status in CONTINUING:
+            if (child := os.fork()) == 0:
+                _run_worker(attempt, work, Phase(status), step)
+            status = Watchdog(attempt, child, step, silence_seconds).run()
+            attempt = dataclasses.replace(attempt, restarts=attempt.restarts + 1)
+            step.set("start-up")
+        return status
     finally:
         if attempt.rank == 0:
             attempt.beat_file(0).unlink(missing_ok=True)
 
 
-def _run_worker(attempt: Attempt, work: Callable[[CurrentStep], None], step: CurrentStep) -> NoReturn:
+def _run_worker(attempt: Attempt, work: Work, phase: Phase, step: CurrentStep) -> NoReturn:
     try:
         die_with_parent()
         # Slurm signals every process of a job. The supervisor passes the request to the master.
@@ -74,8 +83,8 @@ def _run_worker(attempt: Attempt, work: Callable[[CurrentStep], None], step: Cur
         signal.pthread_sigmask(signal.SIG_SETMASK, set())
         faulthandler.enable(sys.__stderr__ or 2)
         faulthandler.register(DUMP_STACKS, sys.__stderr__ or 2)
-        work(step)
+        following = work(attempt, phase, step)
         sys.stdout.flush()
     except BaseException as error:
         fail(attempt, error, str(step))
-    os._exit(0)
+    os._exit(following)

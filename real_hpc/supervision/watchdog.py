@@ -1,6 +1,7 @@
 """A supervisor's loop. It watches its worker, the next rank and the clock, and passes on requests to stop."""
 
 import contextlib
+import enum
 import mmap
 import os
 import signal
@@ -13,6 +14,17 @@ STOP_SIGNALS = {signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT}
 DUMP_STACKS = signal.SIGRTMIN
 LAST_SECONDS = 6
 """How long before the time limit a job is killed if it has not stopped by itself."""
+
+
+class Phase(enum.IntEnum):
+    """What a rank does next. A worker exits with this, so that each phase starts with a clean device."""
+
+    DONE = 0
+    TRAIN = 80
+    PROFILE = 81
+
+
+CONTINUING = (Phase.TRAIN, Phase.PROFILE)
 
 
 class CurrentStep:
@@ -62,6 +74,8 @@ class Watchdog:
             self._stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
             return None
         code = os.waitstatus_to_exitcode(status)
+        if code in CONTINUING:
+            return code
         if code == 0:
             with contextlib.suppress(OSError):
                 self._attempt.beat_file(self._attempt.rank).write_text("done")

@@ -1,9 +1,22 @@
 """Curves of seconds against size."""
 
+import random
+from unittest.mock import patch
+
+import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from real_hpc.estimate.profile import Curve
-from real_hpc.profiling.timing import never_falling
+from real_hpc.experiment import Experiment
+from real_hpc.profiling import task
+from real_hpc.profiling.cache import all_units, cached_profile, missing_units
+from real_hpc.profiling.points import never_falling, physical_curve
+from real_hpc.profiling.timing import Timer
+from tests.support.ranks import on_ranks
+from tests.support.runs import prepare, tiny
 
 
 def test_a_curve_interpolates_and_extrapolates():
@@ -19,3 +32,70 @@ def test_a_fixed_cost_is_not_multiplied_past_the_last_point():
 
 def test_a_disturbed_point_does_not_make_a_curve_fall():
     assert never_falling([1, 1, 9, 2, 2, 4, 8]) == [1, 1, 2, 2, 2, 4, 8]
+
+
+@given(st.lists(st.floats(1e-6, 10), min_size=2, max_size=10), st.sampled_from([1, 2]), st.floats(1, 1e4))
+def test_neither_more_work_nor_smaller_pieces_look_faster(seconds, power, size):
+    curve = physical_curve([8 << step for step in range(len(seconds))], seconds, power)
+    assert curve(size) <= curve(2 * size) * (1 + 1e-9)
+    for pieces in (2, 3, 16):
+        assert curve(pieces * size) <= pieces**power * curve(size) * (1 + 1e-9)
+
+
+def true_seconds(size):
+    return 1e-4 + 1e-5 * size
+
+
+class SimulatedMachine(Timer):
+    """Operations advance a clock by their true time, multiplied by `slowdown(now)`."""
+
+    def __init__(self, slowdown):
+        super().__init__(torch.device("cpu"))
+        self.now, self._slowdown, self._clock = 0.0, slowdown, lambda: self.now
+
+    def setup(self, size):
+        def operation():
+            self.now += true_seconds(size) * self._slowdown(self.now)
+
+        return operation
+
+    def measure(self):
+        def one_pass():
+            return {name: self.curve(self.setup, 8, 2**13) for name in "abcdef"}
+
+        [(_, curves, steady)] = task.in_passes([task.Measurement({}, self, one_pass)])
+        return curves, steady
+
+
+@pytest.mark.parametrize("start", [0.0, 0.2, 0.55, 0.9, 1.3])
+def test_a_burst_of_other_work_leaves_no_trace_in_a_curve(start):
+    curves, steady = SimulatedMachine(lambda now: 3 if start <= now < start + 0.6 else 1).measure()
+    assert steady
+    for curve in curves.values():
+        assert curve.sizes[-1] == 2048
+        np.testing.assert_allclose(curve.seconds, true_seconds(np.array(curve.sizes)), rtol=0.07)
+
+
+def test_timings_that_never_agree_are_unsteady():
+    chance, slowdowns = random.Random(0), {}
+    machine = SimulatedMachine(lambda now: slowdowns.setdefault(int(now * 5), 10 ** chance.uniform(0, 2)))
+    assert not machine.measure()[1]
+
+
+def store_all(device, folder, steady):
+    experiment, curves = Experiment.load(folder), {"any": Curve([1, 2], [1, 2 if steady else 9])}
+    with patch.object(
+        task, "in_passes", lambda measurements: [(m.unit, curves, steady) for m in measurements]
+    ):
+        cache = experiment.config.profile.cache_dir
+        task.run_task(all_units(experiment), cache, [folder.unsteady_profile], device, 1)
+
+
+def test_an_unsteady_profile_serves_its_own_run_and_no_other(assets, tmp_path):
+    first, second = (prepare(tmp_path / name, tiny(assets, "sft")) for name in ("first", "second"))
+    on_ranks(1, "cpu", store_all, first, False)
+    assert cached_profile(Experiment.load(first)).device["any"](2) == 9
+    assert missing_units(Experiment.load(second)) == all_units(Experiment.load(second))
+    assert not list(tmp_path.glob("cache/**/*.json"))
+    on_ranks(1, "cpu", store_all, first, True)
+    assert [cached_profile(Experiment.load(each)).device["any"](2) for each in (first, second)] == [2, 2]

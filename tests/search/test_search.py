@@ -1,5 +1,6 @@
 """The search, its baselines and its bounds, on analytic profiles."""
 
+import dataclasses
 import itertools
 import random
 
@@ -7,15 +8,16 @@ import numpy as np
 import pytest
 
 from benchmarks.exact import solve_exactly
-from real_hpc.estimate.simulator import simulate
+from real_hpc.config import PlanConfig
+from real_hpc.estimate.simulator import plan_table, simulate
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, check_plan, plan_to_json
 from real_hpc.plans.tables import CallRow, layout_of, new_table
-from real_hpc.search.annealing import Evaluator, evaluate
+from real_hpc.search.annealing import Evaluator, complications, evaluate
 from real_hpc.search.baselines import BASELINES, best_baseline
 from real_hpc.search.bounds import lower_bound
 from real_hpc.search.feasibility import NoFit, check_anything_fits, check_given_plan
-from real_hpc.search.planner import describe_plan
+from real_hpc.search.planner import describe_plan, make_plan
 from real_hpc.search.search import search
 from tests.support.planning import GRAPHS, H100, experiment_of, planned, random_calls, space_of
 from tests.support.runs import assert_same_run, run, tiny
@@ -151,3 +153,18 @@ def test_baselines_and_the_searchs_proposals_run_with_the_same_results(assets, t
     for number, calls in enumerate(plan_to_json(space.to_plan(table)) for table in tables):
         folder = run(tmp_path / str(number), overrides, calls=calls, ranks=4, nodes=2, device=device)
         assert_same_run(folder, expected)
+
+
+def test_with_a_measured_profile_the_simpler_of_two_close_plans_wins():
+    space, settings = space_of(*H100, "cluster.nodes=2"), PlanConfig(seconds=1)
+    analytic, measured = (
+        make_plan(
+            settings, space.workload, dataclasses.replace(space.profile, basis=basis), space.limit_bytes
+        )
+        for basis in ("analytic", "measured")
+    )
+    tables = [plan_table(space.workload, space.profile, each.plan) for each in (analytic, measured)]
+    assert complications(tables[1]) < complications(tables[0])
+    seconds = measured.estimate.iteration_seconds
+    assert seconds <= 1.035 * analytic.estimate.iteration_seconds
+    assert all(seconds <= each.iteration_seconds + 1e-9 for each in measured.baselines.values() if each.fits)

@@ -1,0 +1,130 @@
+"""Runs that correct their plan, against the best plan for where they end up.
+
+python -m benchmarks.adaptation [--only wrong growing] [--cache DIR]
+
+wrong    The cached profile makes all communication free, and a whole layer eight times too slow.
+growing  Responses are short for the first iterations, as the plan expects, and then four times as long.
+
+The best plan is searched with a true profile and the final lengths, and runs the same iterations.
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.common import planned_run, print_table
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_lines
+from real_hpc.launchers.local import start_ranks
+from real_hpc.plans.changes import read_changes
+from real_hpc.report.progress import iterations_done
+from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.checkpoints import Checkpoint
+from real_hpc.sharding import stage_parameters
+
+SHORT, LONG, GROWS_AT, LATER, TIMED = 16, 64, 4, 5, 5
+JOB = f"""algorithm=grpo actor.path=distilbert/distilgpt2 data=synthetic reward.function=gsm8k_format
+    algorithm.group_size=4 algorithm.minibatches=1 algorithm.kl_coef=0.05 batch_size=2 max_prompt_length=16
+    generation.max_new_tokens={LONG} context_length={16 + LONG} cluster.devices_per_node=2 plan.seconds=3
+    dtype=float32 optimizer.lr=1e-5 optimizer.eps=1e-4 iterations=1000 checkpoint.every=0""".split()
+GROWING = f"""
+import dataclasses
+
+from real_hpc import auto
+from real_hpc.algorithms.grpo import grpo
+
+
+@auto
+def growing(config):
+    generate, *others = grpo.calls(config)
+
+    def interface(model, batch, context):
+        # Lengths that a real policy would learn, set through the hook that synthetic data uses.
+        length = {SHORT} if context.iteration < {GROWS_AT} else {LONG}
+        model._synthetic_lengths = lambda keys: [length] * keys.numel()
+        return generate.interface(model, batch, context)
+
+    return [dataclasses.replace(generate, interface=interface), *others]
+"""
+
+
+def spoil(cache: Path) -> None:
+    units = {path: json.loads(path.read_text()) for path in cache.glob("*.json")}
+    widest = max(unit["unit"]["shape"]["ffn"] for unit in units.values() if unit["unit"]["kind"] == "layers")
+    for path, unit in units.items():
+        whole = unit["unit"]["kind"] == "layers" and unit["unit"]["shape"]["ffn"] == widest
+        factor = 1e-3 if unit["unit"]["kind"] == "collectives" else 8 if whole else 0.3
+        for curve in unit["curves"].values():
+            curve["seconds"] = [factor * seconds for seconds in curve["seconds"]]
+        path.write_text(json.dumps(unit))
+
+
+def run_until(folder: RunFolder, last: int) -> list[float]:
+    """Stops after iteration `last`, with a save. The run does not know that it will stop."""
+    ranks = start_ranks("execute", folder, folder.read_config().cluster, 1, ".")
+    while iterations_done(folder) < last - 1 and all(rank.poll() is None for rank in ranks):
+        time.sleep(0.05)
+    for rank in ranks:
+        rank.terminate()
+    if any([rank.wait() for rank in ranks]):
+        raise RuntimeError("".join(log.read_text() for log in folder.logs.iterdir()))
+    return [line["seconds"] for line in read_lines(folder.metrics)]
+
+
+def weight_gap(first: RunFolder, second: RunFolder, iteration: int) -> float:
+    readers = [
+        Checkpoint(each.checkpoints / f"iteration-{iteration:08}").reader("actor") for each in (first, second)
+    ]
+    return max(
+        float((readers[0](parameter, span) - readers[1](parameter, span)).abs().max())
+        for parameter in stage_parameters(Experiment.load(first).models["actor"])
+        for span in [parameter.span(0, 1)]
+    )
+
+
+def compare(case: str, scratch: Path, cache: Path) -> list[object]:
+    (scratch / "growing.py").write_text(GROWING)
+    (scratch / "reward.py").write_text(
+        "def odd(completion_ids): return [sum(t % 2 for t in ids) / len(ids) for ids in completion_ids]"
+    )
+    begins = GROWS_AT if case == "growing" else 1
+    last = begins + LATER + TIMED - 1
+    job = [*JOB, f"reward.function={scratch}/reward.py:odd", f"checkpoint.every={last}"]
+    job += [f"algorithm.file={scratch}/growing.py:growing"] if case == "growing" else []
+    best = planned_run(scratch / "best", [*job, f"profile.cache_dir={cache}", "plan.adapt=false"]).folder
+    own_cache = Path(shutil.copytree(cache, scratch / "profiles"))
+    if case == "wrong":
+        spoil(own_cache)
+    job += [f"lengths.mean_response={SHORT}"] if case == "growing" else []
+    adapting = planned_run(scratch / "adapting", [*job, f"profile.cache_dir={own_cache}"]).folder
+    seconds, best_seconds = run_until(adapting, last), run_until(best, last)
+    print(*read_changes(adapting.plan_changes), seconds, best_seconds, sep="\n")
+    later = slice(begins + LATER - 1, last)
+    return [
+        case,
+        seconds[begins] / best_seconds[begins],
+        statistics.median(seconds[later]) / statistics.median(best_seconds[later]),
+        weight_gap(adapting, best, last),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", default=["wrong", "growing"], choices=["wrong", "growing"])
+    parser.add_argument("--cache", type=Path, help="reuse the true profile in this folder")
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as path:
+        for case in options.only:
+            (scratch := Path(path, case)).mkdir()
+            rows.append(compare(case, scratch, options.cache or Path(path, "profiles")))
+    print_table(
+        ["case", "time over the best plan's at first", "five iterations later", "weights differ by"], rows
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Searches again in the middle of a run, and replaces its plan."""
+
+import copy
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from real_hpc.errors import warn
+from real_hpc.experiment import Experiment
+from real_hpc.files import append_lines, read_json, write_json
+from real_hpc.plans.changes import KEEP, SWITCH, PlanChange
+from real_hpc.plans.document import PlanDocument
+from real_hpc.run_folder import RunFolder
+from real_hpc.stored import from_json, key, to_json
+from real_hpc.supervision.attempt import Attempt
+
+SETUP_SECONDS = 300
+"""The most that a search may take beyond `plan.seconds`, to start, compile and price the baselines."""
+LEAST_GAIN_AFTER_PROFILING = 0.03
+"""The models are loaded again anyway, so this switch costs nothing."""
+
+
+@dataclass
+class Findings:
+    """What a run has measured. The search reads it from a file."""
+
+    reason: str = key("reason", "")
+    mean_response: float | None = key("mean_response", None)
+    function_seconds: float | None = key("function_seconds", None)
+
+    def applied_to(self, experiment: Experiment) -> Experiment:
+        inputs = copy.copy(experiment.inputs)
+        inputs.measured_response = self.mean_response or inputs.measured_response
+        inputs.measured_function_seconds = self.function_seconds or inputs.measured_function_seconds
+        return experiment.with_inputs(inputs)
+
+
+class SearchFiles:
+    def __init__(self, directory: Path) -> None:
+        self.findings = directory / "findings.json"
+        self.old_plan, self.new_plan = directory / "old-plan.json", directory / "new-plan.json"
+
+    def read_findings(self) -> Findings:
+        return from_json(Findings, read_json(self.findings), self.findings)
+
+    def write_findings(self, findings: Findings) -> None:
+        write_json(self.findings, to_json(findings))
+
+
+@dataclass
+class Comparison:
+    """The running plan and the best one found, both priced with the findings."""
+
+    findings: Findings
+    old: PlanDocument
+    new: PlanDocument
+
+    @property
+    def gain(self) -> float:
+        """The share of an iteration's time that the new plan saves."""
+        old, new = self.old.estimate.iteration_seconds, self.new.estimate.iteration_seconds
+        return 1 - new / old if old and new else 0.0
+
+    def change(self, iteration: int, action: str) -> PlanChange:
+        seconds = self.old.estimate.iteration_seconds, self.new.estimate.iteration_seconds
+        return PlanChange(iteration, action, self.findings.reason, *seconds)
+
+
+def log_change(folder: RunFolder, change: PlanChange) -> None:
+    append_lines(folder.plan_changes, [to_json(change)])
+    print(f"plan: {change}", flush=True)
+
+
+def search_again(attempt: Attempt, experiment: Experiment, findings: Findings) -> Comparison | None:
+    """In a process of its own, so that neither its memory nor its failure can end the run."""
+    files = SearchFiles(attempt.directory)
+    files.write_findings(findings)
+    command = [sys.executable, "-m", "real_hpc.jobs.replan", str(attempt.folder.path), str(attempt.directory)]
+    deadline = time.monotonic() + experiment.config.plan.seconds + SETUP_SECONDS
+    with subprocess.Popen(command) as search:
+        while search.poll() is None:
+            if time.monotonic() > deadline or attempt.stop_file.exists():
+                search.kill()
+            time.sleep(0.1)
+    if search.returncode:
+        warn("the search for a better plan did not finish; the run keeps its plan")
+        return None
+    return Comparison(findings, PlanDocument.read(files.old_plan), PlanDocument.read(files.new_plan))
+
+
+def switch_plan(experiment: Experiment, comparison: Comparison, iteration: int) -> None:
+    """A crash at any point leaves a valid plan.json."""
+    folder, change = experiment.folder, comparison.change(iteration, SWITCH)
+    shutil.copy(folder.plan, earlier := folder.earlier_plan())
+    change.earlier_plan = str(earlier.relative_to(folder.path))
+    comparison.findings.applied_to(experiment).save()
+    comparison.new.write(folder.plan)
+    log_change(folder, change)
+
+
+def plan_with_new_profile(attempt: Attempt, experiment: Experiment, iteration: int) -> None:
+    comparison = search_again(attempt, experiment, SearchFiles(attempt.directory).read_findings())
+    if comparison and comparison.gain > LEAST_GAIN_AFTER_PROFILING:
+        switch_plan(experiment, comparison, iteration)
+    elif comparison:
+        comparison.findings.applied_to(experiment).save()
+        comparison.old.write(experiment.folder.plan)
+        log_change(experiment.folder, comparison.change(iteration, KEEP))

@@ -1,0 +1,180 @@
+"""When a run changes its plan. Most tests play a long GPU job, whose true times come from a simulation."""
+
+import dataclasses
+import functools
+
+import pytest
+
+from real_hpc.data.prepare import Summary
+from real_hpc.estimate.drift import TRANSFERS, StepClock
+from real_hpc.estimate.simulator import simulate
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_lines
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.plans.changes import read_changes
+from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.steps import TimedStep
+from real_hpc.report.html import write_reports
+from real_hpc.report.progress import iterations_done
+from real_hpc.run_folder import RunFolder
+from real_hpc.search.planner import describe_plan, make_plan
+from real_hpc.supervision import adaptation
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.deadline import Deadline
+from real_hpc.supervision.replanning import Comparison, Findings
+from real_hpc.supervision.watchdog import Phase
+from tests.support.planning import experiment_of, space_of
+from tests.support.ranks import Execution, wait_until
+from tests.support.runs import assert_same_run, finish, logs_of, prepare, run, tiny
+
+JOB = """algorithm=grpo model@actor=qwen2_5_7b reward.function=gsm8k cluster=dgx_h100 batch_size=512
+    algorithm.group_size=8 algorithm.kl_coef=0.01 context_length=17408 max_prompt_length=1024
+    generation.max_new_tokens=16384 lengths.mean_response=100 plan.seconds=0.2"""
+
+
+def job_at(length):
+    experiment = experiment_of(*JOB.split())
+    experiment.inputs.data = {"train": Summary("rows", 1000, 0, 200_000, 0, 1024)}
+    return Findings(mean_response=length).applied_to(experiment)
+
+
+@functools.cache
+def best_plan(length):
+    experiment, space = job_at(length), space_of(*JOB.split())
+    return make_plan(experiment.config.plan, experiment.workload, space.profile, space.limit_bytes)
+
+
+class PlayedRun:
+    def __init__(self, path, monkeypatch, iterations=1000, end_time=None):
+        self.folder, self.space = RunFolder(path), space_of(*JOB.split())
+        self.attempt = Attempt(self.folder, "job", 0, 0, 8, True, "execute", "job", end_time)
+        experiment = job_at(100)
+        experiment.folder, experiment.config.iterations = self.folder, iterations
+        experiment.save()
+        best_plan(100).write(self.folder.plan)
+        monkeypatch.setattr(adaptation, "cached_profile", lambda _: self.space.profile)
+        monkeypatch.setattr(adaptation, "search_again", self._search)
+
+    def _search(self, attempt, experiment, findings):
+        workload, plan = findings.applied_to(experiment).workload, PlanDocument.read(self.folder.plan).plan
+        old = describe_plan(plan, workload, self.space.profile, self.space.limit_bytes)
+        return Comparison(findings, old, best_plan(findings.mean_response))
+
+    def play(self, lengths, slowdown=lambda iteration: 1):
+        """Returns each iteration's seconds."""
+        watcher, now, seconds = None, 0.0, []
+        for iteration, length in enumerate(lengths, 1):
+            if watcher is None:
+                experiment, document = Experiment.load(self.folder), PlanDocument.read(self.folder.plan)
+                deadline = Deadline(self.attempt, experiment, None)
+                deadline.save_seconds = 30
+                watcher = adaptation.Adaptation(self.attempt, experiment, document, deadline, 60)
+            workload = Findings(mean_response=length).applied_to(experiment).workload
+            truth, factor = simulate(workload, self.space.profile, document.plan), slowdown(iteration)
+            steps = [
+                dataclasses.replace(step, start=now + factor * step.start, end=now + factor * step.end)
+                for step in truth.timeline
+            ]
+            now = max(step.end for step in steps)
+            seconds.append(factor * truth.iteration_seconds)
+            watcher.observe(
+                {"iteration": iteration, "seconds": seconds[-1], "response_length": length}, steps
+            )
+            if watcher.wants_restart:
+                assert watcher.prepare_restart(iteration) in (Phase.TRAIN, Phase.PROFILE)
+                watcher = None
+        return seconds
+
+    @property
+    def actions(self):
+        return [change.action for change in read_changes(self.folder.plan_changes)]
+
+
+def test_a_wait_for_a_busy_rank_is_not_part_of_a_step():
+    steps = [
+        TimedStep("call", "slow", None, [[1, 1]], 0, 5),
+        TimedStep("data", "both", "slow", [[0, 2], [1, 1]], 0, 6),
+        TimedStep("call", "both", None, [[0, 2]], 6, 8),
+    ]
+    assert StepClock(2).read(steps) == {"slow": 5, TRANSFERS: 1, "both": 2}
+
+
+@pytest.mark.slow
+def test_growing_responses_get_a_better_plan_within_five_iterations(tmp_path, monkeypatch):
+    played = PlayedRun(tmp_path, monkeypatch)
+    seconds = played.play([100] * 5 + [8000] * 8)
+    [change] = read_changes(played.folder.plan_changes)
+    assert change.action == "switch" and "8,000 tokens, against 100" in change.reason
+    assert (
+        seconds[9] == pytest.approx(best_plan(8000).estimate.iteration_seconds)
+        and seconds[9] < 0.92 * seconds[5]
+    )
+    assert PlanDocument.read(tmp_path / change.earlier_plan).plan == best_plan(100).plan
+    assert change.reason in write_reports(tmp_path).read_text()
+
+
+@pytest.mark.slow
+def test_lengths_that_swing_do_not_make_the_plan_flap(tmp_path, monkeypatch):
+    played = PlayedRun(tmp_path, monkeypatch)
+    played.play(([100] * 3 + [8000] * 3) * 8)
+    assert played.actions == ["switch"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", [{"iterations": 9}, {"end_time": 0.0}])
+def test_a_switch_that_cannot_pay_for_itself_is_not_made(tmp_path, monkeypatch, limit):
+    played = PlayedRun(tmp_path, monkeypatch, **limit)
+    played.play([100] * 5 + [8000] * 4)
+    assert "switch" not in played.actions
+
+
+@pytest.mark.slow
+def test_only_a_lasting_mismatch_is_profiled_again_and_only_once(tmp_path, monkeypatch):
+    played = PlayedRun(tmp_path, monkeypatch)
+    played.play([100] * 8, lambda iteration: 5 if iteration in (1, 4, 7) else 1)
+    assert played.actions == []
+    played.play([100] * 12, lambda _: 3)
+    assert played.actions == ["profile"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "searched", "expected"),
+    [
+        ([], True, True),
+        ([], False, False),
+        (["plan.adapt=false"], True, False),
+        (["plan=heuristic"], True, False),
+        (["plan=heuristic", "plan.adapt=true"], False, True),
+        (["plan.file=plan.json", "plan.adapt=true"], True, False),
+    ],
+)
+def test_only_a_searched_plan_adapts_by_default_and_a_given_one_never(settings, searched, expected):
+    document = PlanDocument(search=object() if searched else None)
+    assert adaptation.adapts(experiment_of(*JOB.split(), *settings), document) == expected
+
+
+@pytest.mark.slow
+def test_a_real_run_profiles_searches_and_goes_on_with_the_same_results(assets, tmp_path):
+    settings = [*tiny(assets, "sft"), "batch_size=2", "algorithm.minibatches=1", "optimizer.lr=1e-4"]
+    wasteful = [
+        "plan.tp=2",
+        "plan.recompute=true",
+        "plan.adapt=true",
+        "plan.seconds=0.5",
+        "iterations=1000000",
+    ]
+    folder = prepare(tmp_path / "run", [*settings, *wasteful], ranks=2)
+    execution = Execution(folder)
+    try:
+        wait_until(lambda: len(read_changes(folder.plan_changes)) == 2 or folder.failure.exists(), 250, 0.2)
+        profiled, switched = read_changes(folder.plan_changes)
+        wait_until(lambda: iterations_done(folder) > switched.iteration)
+    finally:
+        for process in execution.processes:
+            process.terminate()
+        assert not any(execution.wait()), logs_of(folder)
+    assert (profiled.action, switched.action) == ("profile", "switch") and str(switched) in logs_of(folder)
+    lines = list(read_lines(folder.metrics))
+    assert lines[-1]["estimated_seconds"] == switched.new_seconds
+    prepare_resume([folder], [f"iterations={len(lines) + 1}", "plan.adapt=false"])
+    assert_same_run(finish(folder), run(tmp_path / "plain", [*settings, f"iterations={len(lines) + 1}"]))
