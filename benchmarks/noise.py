@@ -62,7 +62,7 @@ def main() -> None:
         def plan_with(label: str, cache: Path) -> None:
             experiment = prepared(options.setting, scratch / f"planning {label}", cache)
             documents[label] = documents_of(experiment, 1)["search"]
-            unsteady[label] = len(list(experiment.folder.unsteady_profile.glob("*.json")))
+            unsteady[label] = len(list(experiment.folder.own_profile.glob("*.json")))
 
         plan_with("quiet", options.cache or scratch / "profiles")
         for seed in range(options.seeds):

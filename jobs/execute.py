@@ -12,7 +12,8 @@ from real_hpc.supervision.watchdog import CurrentStep, Phase
 
 def _work(attempt: Attempt, phase: Phase, current_step: CurrentStep) -> Phase:
     # Imported after the fork, so that the supervisor stays small.
-    from real_hpc.supervision.rank import profile_again, run_rank
+    from real_hpc.supervision.rank import run_rank
+    from real_hpc.supervision.reprofiling import profile_again
 
     if phase == Phase.PROFILE:
         profile_again(attempt, current_step)

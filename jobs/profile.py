@@ -20,7 +20,7 @@ def main(folder: RunFolder, task: int | None) -> None:
         tasks, runs = stored["tasks"], [RunFolder(folder.path / run) for run in stored.get("runs", ["."])]
         units = [unit for units in tasks for unit in units] if task is None else tasks[task]
         device, _store = join_ranks(attempt, config)
-        run_dirs = [run.unsteady_profile for run in runs]
+        run_dirs = [run.own_profile for run in runs]
         run_task(units, config.profile.cache_dir, run_dirs, device, config.cluster.node_size)
         barrier(device)
 

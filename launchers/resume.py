@@ -80,7 +80,7 @@ def _changed_experiment(
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
     inputs.node_memory_bytes = node_memory_bytes(config.cluster)
-    if "plan.reward_seconds" in plan_keys:
+    if "plan.reward_seconds" in plan_keys or "reward.workers" in changed:
         inputs.measured_function_seconds = None
     if (
         replan

@@ -55,6 +55,8 @@ class Inputs:
     node_memory_bytes: int | None = key("node_memory_bytes", None)
     response_shape: list[float] | None = key("response_shape", None)
     """The spread of response lengths in `lengths.from_run`."""
+    measured_shape: list[float] | None = key("measured_shape", None)
+    """Their spread so far, when a run is planned again."""
     planned_data: Summary | None = key("planned_data", None)
     """For a run that is only planned: the lengths and the count of its rows, which are not stored."""
 
@@ -140,9 +142,8 @@ class Experiment:
             # The longest prompt and response may come from different rows, and together exceed the context.
             max_prompt = min(max_prompt, self.config.context_length - longest)
             mean_response = max(1.0, train.response_tokens / train.rows)
-        return Lengths(
-            train.prompt_tokens / train.rows, mean_response, max_prompt, longest, lengths.response_shape
-        )
+        shape = tuple(self.inputs.measured_shape or lengths.response_shape)
+        return Lengths(train.prompt_tokens / train.rows, mean_response, max_prompt, longest, shape)
 
     @property
     def new_tokens(self) -> int:

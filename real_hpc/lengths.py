@@ -58,6 +58,21 @@ class Distribution:
         score = own**0.5 * expected_top_score(responses) + deviation * expected_top_score(prompts)
         return np.maximum(self.mean, np.interp(score, SCORES, self._values))
 
+    def shape_reaching(self, longest: float, prompts: int, responses: int) -> list[float]:
+        """A shape that gives some groups this longest response: the present one, or else a log-normal."""
+
+        def with_sigma(sigma: float) -> "Distribution":
+            return Distribution(self.mean, self.limit, tuple(np.exp(sigma * SCORES).tolist()))
+
+        if abs(self.longest(prompts, responses) / longest - 1) < 0.1:
+            return list(self.shape)
+        low, high = 0.0, 2.0
+        for _ in range(12):
+            middle = (low + high) / 2
+            too_short = with_sigma(middle).longest(prompts, responses) < longest
+            low, high = (middle, high) if too_short else (low, middle)
+        return list(with_sigma(high).shape)
+
     def imbalance(self, prompts: Any, responses: int, replicas: Any) -> Any:
         """The busiest replica's tokens over the mean, if each takes `prompts` groups as they come."""
         variance = self.variance * (GROUP_SHARE + (1 - GROUP_SHARE) / responses) / prompts

@@ -36,7 +36,7 @@ class RunFolder:
         self.inputs = self.path / "inputs"
         self.manifest = self.inputs / "run.json"
         self.profile_tasks = self.inputs / "profile_tasks.json"
-        self.unsteady_profile = self.inputs / "profile"
+        self.own_profile = self.inputs / "profile"
         # State that running jobs share with each other and with `status`.
         self.state = self.path / "state"
         self.jobs = self.state / "jobs.json"

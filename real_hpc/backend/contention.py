@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,16 +18,24 @@ def cores_of_rank(kind: str, rank: int, ranks: int, cores: list[int], threads: i
     return cores[rank * threads : (rank + 1) * threads] if pinned else cores
 
 
-def has_own_core(device: torch.device) -> bool:
-    """Whether this is a CPU rank with one thread, which the job's other ranks do not interrupt."""
-    cores, ranks = len(os.sched_getaffinity(0)), dist.get_world_size() if dist.is_initialized() else 1
-    pinned = cores == 1 and (os.cpu_count() or 1) > 1
-    return TRAITS[device.type].shares_cores and torch.get_num_threads() == 1 and (pinned or cores >= ranks)
+def have_own_cores(device: torch.device) -> bool:
+    """Whether these are CPU ranks that do not interrupt each other. All ranks must ask together."""
+    if not TRAITS[device.type].shares_cores:
+        return False
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, (os.uname().nodename, os.sched_getaffinity(0), torch.get_num_threads()))
+    return all(
+        sum(threads for other, theirs, threads in ranks if other == host and theirs & cores) <= len(cores)
+        for host, cores, _ in ranks
+    )
 
 
-def compute_clock(device: torch.device) -> Callable[[], float]:
-    """A thread's own CPU time leaves out the moments when another program has its core."""
-    return time.thread_time if has_own_core(device) else time.perf_counter
+def lost_share(seconds: float) -> float:
+    """Spins for this long, and returns the share of it during which another program had the core."""
+    start, used = time.perf_counter(), time.thread_time()
+    while (elapsed := time.perf_counter() - start) < seconds:
+        pass
+    return 1 - (time.thread_time() - used) / elapsed
 
 
 def competing_work(device: torch.device, rows: int) -> Callable[[], object] | None:

@@ -115,8 +115,8 @@ def all_units(experiment: Experiment) -> list[Unit]:
 
 
 def _folder_of(experiment: Experiment, unit: Unit) -> str | Path:
-    """A run keeps its own unsteady units, which other runs must not use."""
-    own = experiment.folder.unsteady_profile
+    """A run's own units were unsteady or measured in mid-run, so other runs must not use them."""
+    own = experiment.folder.own_profile
     return own if unit_path(own, unit).exists() else experiment.config.profile.cache_dir
 
 

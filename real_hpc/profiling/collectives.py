@@ -16,9 +16,9 @@ from real_hpc.profiling.timing import BetweenMatmulsTimer, Timer
 SMALLEST_BYTES, LARGEST_BYTES = 2**12, 2**26
 
 
-def communication_timer(device: torch.device) -> Timer:
+def communication_timer(device: torch.device, own_cores: bool) -> Timer:
     work = competing_work(device, rows=8)
-    return BetweenMatmulsTimer(device, work) if work else Timer(device, together=True)
+    return BetweenMatmulsTimer(device, work, own_cores) if work else Timer(device, together=True)
 
 
 def _round_trips(timer: Timer, device: torch.device, distance: int) -> Curve:

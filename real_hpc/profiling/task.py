@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from real_hpc.backend.contention import competing_work
+from real_hpc.backend.contention import competing_work, have_own_cores
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.errors import warn
@@ -20,7 +20,7 @@ from real_hpc.profiling.memory_traffic import measure_memory_traffic
 from real_hpc.profiling.timing import Timer
 
 SHARED_KINDS = ("collectives", "network", "device")
-MOST_PASSES = 5
+MOST_PASSES = 8
 
 
 class Measurement(NamedTuple):
@@ -44,52 +44,61 @@ def in_passes(measurements: list[Measurement]) -> Iterator[tuple[Unit, Curves, b
 
 
 def run_task(
-    units: list[Unit], cache_dir: str, run_dirs: list[Path], device: torch.device, node_size: int
+    units: list[Unit], cache_dir: str | None, run_dirs: list[Path], device: torch.device, node_size: int
 ) -> None:
     """All ranks time communication and memory together, and then divide the other units among them.
 
-    An unsteady unit is stored in `run_dirs` and not in the cache.
+    A unit is stored in `run_dirs` if it is unsteady, or if there is no `cache_dir`.
     """
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
+    own_cores = have_own_cores(device)
 
     def store(unit: Unit, curves: Curves, steady: bool) -> None:
         facts = device_name(device.type), device_memory_bytes(device.type, node_size)
-        for folder in [cache_dir] if steady else run_dirs:
-            store_unit(folder, unit, curves, *facts)
-        if steady:
+        if steady and cache_dir:
+            store_unit(cache_dir, unit, curves, *facts)
             for folder in run_dirs:
                 unit_path(folder, unit).unlink(missing_ok=True)
         else:
+            for folder in run_dirs:
+                store_unit(folder, unit, curves, *facts)
+        if cache_dir and not steady:
             warn(
                 f"the timings of {unit['kind']} were unsteady, perhaps from other work on the machine. "
                 "This run uses them, and the next one measures them again"
             )
         print(f"measured {unit['kind']}", flush=True)
 
-    shared = [_together(unit, device, node_size, factory) for unit in units if unit["kind"] in SHARED_KINDS]
+    shared = [
+        _together(unit, device, node_size, factory, own_cores)
+        for unit in units
+        if unit["kind"] in SHARED_KINDS
+    ]
     for result in in_passes(shared):
         if rank == 0:
             store(*result)
     alone = factory.own_group([[each] for each in range(world)])
     assert alone is not None
     solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
-    for result in in_passes([_alone(unit, device, alone) for unit in solo[rank::world]]):
+    for result in in_passes([_alone(unit, device, alone, own_cores) for unit in solo[rank::world]]):
         store(*result)
     _stay_busy_until_all_are_done(device)
 
 
-def _together(unit: Unit, device: torch.device, node_size: int, factory: GroupFactory) -> Measurement:
+def _together(
+    unit: Unit, device: torch.device, node_size: int, factory: GroupFactory, own_cores: bool
+) -> Measurement:
     if unit["kind"] == "device":
-        timer, dtype = Timer(device, together=True), DTYPES[unit["context"]["dtype"]]
+        timer, dtype = Timer(device, together=True, own_cores=own_cores), DTYPES[unit["context"]["dtype"]]
         return Measurement(unit, timer, lambda: measure_memory_traffic(timer, device, dtype))
-    timer = communication_timer(device)
+    timer = communication_timer(device, own_cores)
     if unit["kind"] == "network":
         return Measurement(unit, timer, lambda: measure_network(timer, device, node_size))
     return Measurement(unit, timer, lambda: measure_collectives(timer, device, node_size, factory))
 
 
-def _alone(unit: Unit, device: torch.device, group: dist.ProcessGroup) -> Measurement:
-    timer = Timer(device)
+def _alone(unit: Unit, device: torch.device, group: dist.ProcessGroup, own_cores: bool) -> Measurement:
+    timer = Timer(device, own_cores=own_cores)
     profiler = ComputeProfiler(timer, group, device, DTYPES[unit["context"]["dtype"]])
     return Measurement(unit, timer, functools.partial(profiler.measure, unit))
 

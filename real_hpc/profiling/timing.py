@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from real_hpc.backend.collectives import all_reduce, world_group
-from real_hpc.backend.contention import compute_clock, has_own_core
+from real_hpc.backend.contention import lost_share
 from real_hpc.backend.device import is_out_of_memory, synchronize
 from real_hpc.estimate.profile import Curve
 from real_hpc.profiling.points import Point, physical_curve
@@ -17,8 +17,7 @@ POINT_SECONDS = 0.02
 # From this size on, a curve ends once a run takes over POINT_SECONDS: the fixed cost no longer shows.
 LARGE_SIZE = 1024
 TIMING_SECONDS, MOST_REPEATS = 0.008, 50
-STEADY_SHARE = 0.8
-"""Measurements are steady if at least this share of their points are."""
+LOST_SHARE, PAUSE_SECONDS = 0.2, 0.25
 
 Operation = Callable[[], object]
 Setup = Callable[[int], Operation]
@@ -28,25 +27,34 @@ Setup = Callable[[int], Operation]
 class Timer:
     """Each pass asks for the same curves in the same order, and times only the points that are not steady."""
 
-    tolerance = 1.25
+    tolerance, most_pauses, waits_for_peers = 1.25, 40, False
 
-    def __init__(self, device: torch.device, *, together: bool = False) -> None:
-        """With `together`, all ranks time the same sizes the same number of times, as collectives need."""
-        self._device, self._together, self._clock = device, together, compute_clock(device)
+    def __init__(self, device: torch.device, *, together: bool = False, own_cores: bool = False) -> None:
+        """With `together`, all ranks time the same sizes the same number of times, as collectives need.
+
+        With `own_cores`, any time that a rank loses went to another program. One thread's CPU time leaves
+        that out. For several threads, or a wait for a peer, only a quiet moment gives a true timing.
+        """
+        self._device, self._together, self._pauses = device, together, 0
+        on_one_thread = own_cores and torch.get_num_threads() == 1 and not self.waits_for_peers
+        self._clock = time.thread_time if on_one_thread else time.perf_counter
+        self._needs_quiet = own_cores and not on_one_thread
         self._points: dict[tuple[int, int], Point] = {}
         self.start_pass()
 
     def start_pass(self) -> None:
-        self._curves = 0
-        self._used: list[Point] = []
+        self._curves: list[list[Point]] = []
 
     @property
     def done(self) -> bool:
-        return all(point.steady for point in self._used)
+        return all(point.steady for points in self._curves for point in points)
 
     @property
     def steady(self) -> bool:
-        return sum(point.steady for point in self._used) >= STEADY_SHARE * len(self._used)
+        """Its neighbours bound a single unsteady point. Nothing bounds the last, which is extrapolated."""
+        return all(
+            points[-1].steady and sum(not point.steady for point in points) <= 1 for points in self._curves
+        )
 
     def _worst_of_ranks(self, value: float) -> float:
         if not self._together:
@@ -71,7 +79,15 @@ class Timer:
         return self._time(operation, repeats) if repeats > 1 else once
 
     def _add_timing(self, point: Point, operation: Operation) -> None:
-        point.timings.append(self.seconds(operation))
+        seconds = self.seconds(operation)
+        while self._needs_quiet and self._worst_of_ranks(lost_share(1.5 * TIMING_SECONDS)) > LOST_SHARE:
+            if self._pauses >= self.most_pauses:
+                point.disturbed.append(seconds)
+                return
+            self._pauses += 1
+            time.sleep(PAUSE_SECONDS)
+            seconds = self.seconds(operation)
+        point.timings.append(seconds)
 
     def curve(
         self,
@@ -83,11 +99,10 @@ class Timer:
         power: int = 1,
     ) -> Curve:
         """`share` is the fraction of the measured time to record, such as one layer out of four."""
-        self._curves += 1
         points: dict[int, Point] = {}
         size = smallest
         while size <= largest:
-            point = self._points.setdefault((self._curves, size), Point(self.tolerance))
+            point = self._points.setdefault((len(self._curves), size), Point(self.tolerance))
             try:
                 if not point.steady:
                     self._add_timing(point, setup(size))
@@ -99,7 +114,7 @@ class Timer:
             if point.seconds > (POINT_SECONDS if size >= LARGE_SIZE else SLOW_SECONDS) and len(points) > 1:
                 break
             size *= 2
-        self._used += points.values()
+        self._curves.append(list(points.values()))
         seconds = [point.seconds * share(size) for size, point in points.items()]
         return physical_curve(list(points), seconds, power)
 
@@ -111,12 +126,11 @@ class BetweenMatmulsTimer(Timer):
     takes several times as long there as when it is repeated back to back, and varies far more.
     """
 
-    tolerance = 2.5
-    LOST_SHARE, PAUSE_SECONDS, MOST_PAUSES = 0.2, 0.25, 240
+    tolerance, most_pauses, waits_for_peers = 2.5, 240, True
 
-    def __init__(self, device: torch.device, work: Operation) -> None:
-        super().__init__(device, together=True)
-        self._work, self._clock, self._pauses = work, time.perf_counter, 0
+    def __init__(self, device: torch.device, work: Operation, own_cores: bool) -> None:
+        super().__init__(device, together=True, own_cores=own_cores)
+        self._work = work
 
     def seconds(self, operation: Operation) -> float:
         alone = super().seconds(operation)
@@ -125,23 +139,3 @@ class BetweenMatmulsTimer(Timer):
             return alone
         both = self._time(lambda: (self._work(), operation()), repeats)
         return max(alone, both - self._time(self._work, repeats))
-
-    def _cores_are_shared(self) -> bool:
-        """Whether another program is taking time from any rank right now."""
-        start, used = time.perf_counter(), time.thread_time()
-        while (elapsed := time.perf_counter() - start) < 1.5 * TIMING_SECONDS:
-            pass
-        lost = 1 - (time.thread_time() - used) / elapsed
-        return self._worst_of_ranks(lost * has_own_core(self._device)) > self.LOST_SHARE
-
-    def _add_timing(self, point: Point, operation: Operation) -> None:
-        """A rank that waits for a peer uses no CPU time, so only a quiet moment gives a true timing."""
-        seconds = self.seconds(operation)
-        while self._cores_are_shared():
-            if self._pauses >= self.MOST_PAUSES:
-                point.disturbed.append(seconds)
-                return
-            self._pauses += 1
-            time.sleep(self.PAUSE_SECONDS)
-            seconds = self.seconds(operation)
-        point.timings.append(seconds)

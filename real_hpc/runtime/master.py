@@ -28,6 +28,8 @@ class Supervision(Protocol):
     """What the master needs from the code that supervises the job. See `supervision/deadline.py`."""
 
     longest_wait: float
+    has_trained: bool
+    """Whether the job trained before this master started. If not, it does an iteration before it stops."""
 
     def may_send_ahead(self) -> bool: ...
     def must_stop(self, unfinished_iterations: int) -> bool: ...
@@ -95,7 +97,7 @@ class Master:
             "checkpoint": self._checkpoint and self._checkpoint.name,
             "next": 0,
         }
-        if self._adviser and self._adviser.wants_restart and not (finished or self._supervision.must_stop(0)):
+        if self._adviser and self._adviser.wants_restart and not finished:
             last_order["next"] = self._adviser.prepare_restart(self._sent)
         self._channel.publish(last_order)
 
@@ -110,9 +112,8 @@ class Master:
                 ):
                     return
             restarting = self._adviser is not None and self._adviser.wants_restart
-            self._stopping = restarting or (
-                self._sent > self._started_at and supervision.must_stop(len(unfinished))
-            )
+            may_stop = self._sent > self._started_at or supervision.has_trained
+            self._stopping = restarting or (may_stop and supervision.must_stop(len(unfinished)))
             if not self._stopping:
                 self._sent += 1
                 rounds = [(Round(self._sent, "train", experiment.batch_positions(self._sent)), self._steps)]

@@ -1,6 +1,7 @@
 """Logs a batch's reward, lengths and sample responses, from the first call that sees them all."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
@@ -35,8 +36,13 @@ def record(
         current.positions
     )
     context.log(response_length=context.mean(lengths), tokens=round(tokens))
+    if "response" not in batch or current.split != "train":
+        return
+    longest = torch.cat([lengths.flatten(), lengths.new_zeros(1)]).max()  # a replica may have no rows
+    all_reduce(longest, context.groups.dp, dist.ReduceOp.MAX)
+    context.log(longest_response=longest.item())
     limit = experiment.config.logging.samples
-    if "response" in batch and current.split == "train" and limit and context.groups.place.leads_replica:
+    if limit and context.groups.place.leads_replica:
         _write_samples(experiment, store, current, batch, context, None if limit < 0 else limit)
 
 

@@ -20,6 +20,7 @@ class Deadline:
         bytes_per_node = SAVED_PARAMETER_BYTES * parameters / experiment.workload.nodes
         self.save_seconds, self.longest_wait = bytes_per_node / SLOW_DISK_BYTES_PER_SECOND, 0.0
         self._iteration_seconds: deque[float] = deque(maxlen=20)
+        self.has_trained = attempt.restarts > 0
 
     def may_send_ahead(self) -> bool:
         """Under a time limit, no second iteration starts until the first has shown how long one takes."""
@@ -27,12 +28,13 @@ class Deadline:
 
     def must_stop(self, unfinished_iterations: int) -> bool:
         """Whether a signal arrived, or one more iteration, a save and an export might not finish in time."""
-        if self._attempt.stop_file.exists():
-            return True
-        if self._attempt.end_time is None:
-            return False
-        needed = (unfinished_iterations + 1) * 1.2 * max(self._iteration_seconds) + 2 * self.save_seconds
-        return time.time() + needed + 2 * LAST_SECONDS > self._attempt.end_time
+        longest = max(self._iteration_seconds, default=self._estimated or 0.0)
+        return not self.has_time((unfinished_iterations + 1) * 1.2 * longest)
+
+    def has_time(self, seconds: float) -> bool:
+        """Whether no signal arrived, and this much work leaves time for a save and an export."""
+        end, needed = self._attempt.end_time, seconds + 2 * self.save_seconds + 2 * LAST_SECONDS
+        return not self._attempt.stop_file.exists() and (end is None or time.time() + needed <= end)
 
     def patience_seconds(self) -> float:
         """How long to wait for the next step to end."""

@@ -3,21 +3,17 @@
 import threading
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import torch
 
+from real_hpc.backend.collectives import all_reduce, world_group
 from real_hpc.backend.device import device_name, is_out_of_memory, peak_memory_bytes
-from real_hpc.config import Config
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import refresh_listing
-from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.plan import read_plan
-from real_hpc.profiling.cache import all_units
-from real_hpc.profiling.task import run_task
 from real_hpc.runtime.checkpoints import Checkpoint, newest_sound_checkpoint
 from real_hpc.runtime.control import Channel, barrier, connect, join_ranks
 from real_hpc.runtime.export import export_model
@@ -26,32 +22,8 @@ from real_hpc.runtime.worker import Worker
 from real_hpc.supervision.adaptation import Adaptation, adapts
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
-from real_hpc.supervision.replanning import plan_with_new_profile
 from real_hpc.supervision.supervisor import fail
 from real_hpc.supervision.watchdog import CurrentStep, Phase
-
-
-def _start_timer(attempt: Attempt, config: Config, current_step: CurrentStep) -> threading.Timer:
-    late = TimeoutError(f"start-up took over {config.runtime.startup_seconds:g} s (runtime.startup_seconds)")
-    timer = threading.Timer(config.runtime.startup_seconds, lambda: fail(attempt, late, str(current_step)))
-    timer.start()
-    return timer
-
-
-def profile_again(attempt: Attempt, current_step: CurrentStep) -> None:
-    """All ranks measure the profile anew, and then rank 0 searches with it."""
-    experiment = Experiment.load(attempt.folder)
-    config, folder = experiment.config, attempt.folder
-    _start_timer(attempt, config, current_step)
-    device, _store = join_ranks(attempt, config)
-    current_step.set("profiling")
-    folders = config.profile.cache_dir, [folder.unsteady_profile]
-    run_task(all_units(experiment), *folders, device, config.cluster.node_size)
-    barrier(device)
-    if attempt.rank == 0:
-        current_step.set("the search")
-        refresh_listing(Path(config.profile.cache_dir), folder.unsteady_profile)
-        plan_with_new_profile(attempt, experiment, read_changes(folder.plan_changes)[-1].iteration)
 
 
 def run_rank(attempt: Attempt, current_step: CurrentStep) -> tuple[bool, Phase]:
@@ -62,12 +34,17 @@ def run_rank(attempt: Attempt, current_step: CurrentStep) -> tuple[bool, Phase]:
             f"the run needs {config.cluster.world_size} ranks, and {attempt.world_size} were started"
         )
     timeout = timedelta(seconds=config.runtime.startup_seconds)
-    startup = _start_timer(attempt, config, current_step)
+    late = TimeoutError(f"start-up took over {config.runtime.startup_seconds:g} s (runtime.startup_seconds)")
+    startup = threading.Timer(config.runtime.startup_seconds, lambda: fail(attempt, late, str(current_step)))
+    startup.start()
     device, store = join_ranks(attempt, config)
     refresh_listing(folder.path, folder.inputs)  # until it joined, rank 0 may have been replacing the plan
     experiment = Experiment.load(folder)
     plan, document = read_plan(folder.plan, experiment.workload), PlanDocument.read(folder.plan)
     estimate = document.estimate
+    deadline = Deadline(attempt, experiment, estimate.iteration_seconds)
+    if deadline.has_trained and _any_rank(deadline.must_stop(0), device):
+        return False, Phase.DONE
     name = device_name(device.type)
     if attempt.rank == 0 and estimate.profile_basis == "measured" and estimate.device_name != name:
         warn(f"the plan was made for {estimate.device_name}, and this is {name}")
@@ -80,7 +57,6 @@ def run_rank(attempt: Attempt, current_step: CurrentStep) -> tuple[bool, Phase]:
         if attempt.rank == 0:
             # A blocked request holds its connection, so the master needs its own.
             channel = Channel(connect(attempt, timeout), attempt.world_size)
-            deadline = Deadline(attempt, experiment, estimate.iteration_seconds)
             adaptation = None
             if adapts(experiment, document):
                 startup_seconds = time.time() - psutil.Process().create_time()
@@ -98,6 +74,12 @@ def run_rank(attempt: Attempt, current_step: CurrentStep) -> tuple[bool, Phase]:
         export_model(experiment, Checkpoint(folder.checkpoints / outcome["checkpoint"]), attempt, device)
     barrier(device)  # rank 0 serves the store until all have read the last order
     return outcome["finished"], Phase(outcome["next"])
+
+
+def _any_rank(condition: bool, device: torch.device) -> bool:
+    count = torch.tensor(float(condition), device=device)
+    all_reduce(count, world_group())
+    return bool(count)
 
 
 def _run_master(master: Master, attempt: Attempt) -> None:

@@ -11,11 +11,12 @@ from pathlib import Path
 from real_hpc.errors import warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines, read_json, write_json
-from real_hpc.plans.changes import KEEP, SWITCH, PlanChange
+from real_hpc.plans.changes import KEEP, SWITCH, PlanChange, read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.run_folder import RunFolder
 from real_hpc.stored import from_json, key, to_json
 from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.deadline import Deadline
 
 SETUP_SECONDS = 300
 """The most that a search may take beyond `plan.seconds`, to start, compile and price the baselines."""
@@ -29,12 +30,19 @@ class Findings:
 
     reason: str = key("reason", "")
     mean_response: float | None = key("mean_response", None)
+    longest_response: float | None = key("longest_response", None)
     function_seconds: float | None = key("function_seconds", None)
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
         inputs.measured_response = self.mean_response or inputs.measured_response
         inputs.measured_function_seconds = self.function_seconds or inputs.measured_function_seconds
+        if self.longest_response:
+            workload = experiment.with_inputs(inputs).workload
+            group = max(call.responses for call in workload.graph.calls.values() if call.kind == "generate")
+            inputs.measured_shape = workload.lengths.responses.shape_reaching(
+                self.longest_response, workload.batch_size, group
+            )
         return experiment.with_inputs(inputs)
 
 
@@ -74,15 +82,17 @@ def log_change(folder: RunFolder, change: PlanChange) -> None:
     print(f"plan: {change}", flush=True)
 
 
-def search_again(attempt: Attempt, experiment: Experiment, findings: Findings) -> Comparison | None:
+def search_again(
+    attempt: Attempt, experiment: Experiment, findings: Findings, deadline: Deadline
+) -> Comparison | None:
     """In a process of its own, so that neither its memory nor its failure can end the run."""
     files = SearchFiles(attempt.directory)
     files.write_findings(findings)
     command = [sys.executable, "-m", "real_hpc.jobs.replan", str(attempt.folder.path), str(attempt.directory)]
-    deadline = time.monotonic() + experiment.config.plan.seconds + SETUP_SECONDS
+    end = time.monotonic() + experiment.config.plan.seconds + SETUP_SECONDS
     with subprocess.Popen(command) as search:
         while search.poll() is None:
-            if time.monotonic() > deadline or attempt.stop_file.exists():
+            if time.monotonic() > end or not deadline.has_time(0):
                 search.kill()
             time.sleep(0.1)
     if search.returncode:
@@ -101,8 +111,9 @@ def switch_plan(experiment: Experiment, comparison: Comparison, iteration: int) 
     log_change(folder, change)
 
 
-def plan_with_new_profile(attempt: Attempt, experiment: Experiment, iteration: int) -> None:
-    comparison = search_again(attempt, experiment, SearchFiles(attempt.directory).read_findings())
+def plan_with_new_profile(attempt: Attempt, experiment: Experiment, deadline: Deadline) -> None:
+    iteration = read_changes(attempt.folder.plan_changes)[-1].iteration
+    comparison = search_again(attempt, experiment, SearchFiles(attempt.directory).read_findings(), deadline)
     if comparison and comparison.gain > LEAST_GAIN_AFTER_PROFILING:
         switch_plan(experiment, comparison, iteration)
     elif comparison:

@@ -1,5 +1,7 @@
 """Curves of seconds against size."""
 
+import itertools
+import os
 import random
 from unittest.mock import patch
 
@@ -9,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from real_hpc.backend.contention import have_own_cores
 from real_hpc.estimate.profile import Curve
 from real_hpc.experiment import Experiment
 from real_hpc.profiling import task
@@ -82,16 +85,41 @@ def test_timings_that_never_agree_are_unsteady():
     assert not machine.measure()[1]
 
 
+def test_a_curve_whose_last_point_is_unsteady_is_unsteady():
+    machine, slowdowns = SimulatedMachine(lambda now: 1), (1.3**power for power in itertools.count())
+    steady_setup = machine.setup
+
+    def setup(size):
+        slowdown = next(slowdowns) if size == 2048 else 1
+        machine._slowdown = lambda now: slowdown
+        return steady_setup(size)
+
+    machine.setup = setup
+    assert not machine.measure()[1]
+
+
+def own_cores_under(device, cores):
+    os.sched_setaffinity(0, cores[torch.distributed.get_rank()])
+    return have_own_cores(device)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_ranks_on_one_core_do_not_take_each_other_for_noise():
+    first, second, *_ = os.sched_getaffinity(0)
+    assert on_ranks(2, "cpu", own_cores_under, [{first}, {first}]) == [False, False]
+    assert on_ranks(2, "cpu", own_cores_under, [{first}, {second}]) == [True, True]
+
+
 def store_all(device, folder, steady):
     experiment, curves = Experiment.load(folder), {"any": Curve([1, 2], [1, 2 if steady else 9])}
     with patch.object(
         task, "in_passes", lambda measurements: [(m.unit, curves, steady) for m in measurements]
     ):
         cache = experiment.config.profile.cache_dir
-        task.run_task(all_units(experiment), cache, [folder.unsteady_profile], device, 1)
+        task.run_task(all_units(experiment), cache, [folder.own_profile], device, 1)
 
 
-def test_an_unsteady_profile_serves_its_own_run_and_no_other(assets, tmp_path):
+def test_an_own_profile_serves_its_own_run_and_no_other(assets, tmp_path):
     first, second = (prepare(tmp_path / name, tiny(assets, "sft")) for name in ("first", "second"))
     on_ranks(1, "cpu", store_all, first, False)
     assert cached_profile(Experiment.load(first)).device["any"](2) == 9

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 
 import pytest
 
@@ -9,15 +10,16 @@ from real_hpc.data.prepare import Summary
 from real_hpc.estimate.drift import TRANSFERS, StepClock
 from real_hpc.estimate.simulator import simulate
 from real_hpc.experiment import Experiment
-from real_hpc.files import read_lines
+from real_hpc.files import append_lines, read_lines
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.plans.changes import read_changes
-from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.plans.steps import TimedStep
 from real_hpc.report.html import write_reports
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.planner import describe_plan, make_plan
+from real_hpc.stored import to_json
 from real_hpc.supervision import adaptation
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
@@ -48,23 +50,23 @@ class PlayedRun:
     def __init__(self, path, monkeypatch, iterations=1000, end_time=None):
         self.folder, self.space = RunFolder(path), space_of(*JOB.split())
         self.attempt = Attempt(self.folder, "job", 0, 0, 8, True, "execute", "job", end_time)
-        experiment = job_at(100)
+        experiment, self.phases = job_at(100), []
         experiment.folder, experiment.config.iterations = self.folder, iterations
         experiment.save()
         best_plan(100).write(self.folder.plan)
         monkeypatch.setattr(adaptation, "cached_profile", lambda _: self.space.profile)
         monkeypatch.setattr(adaptation, "search_again", self._search)
 
-    def _search(self, attempt, experiment, findings):
+    def _search(self, attempt, experiment, findings, deadline):
         workload, plan = findings.applied_to(experiment).workload, PlanDocument.read(self.folder.plan).plan
         old = describe_plan(plan, workload, self.space.profile, self.space.limit_bytes)
         return Comparison(findings, old, best_plan(findings.mean_response))
 
-    def play(self, lengths, slowdown=lambda iteration: 1):
+    def play(self, lengths, slowdown=lambda iteration: 1, per_job=1000):
         """Returns each iteration's seconds."""
         watcher, now, seconds = None, 0.0, []
         for iteration, length in enumerate(lengths, 1):
-            if watcher is None:
+            if watcher is None or (iteration - 1) % per_job == 0:
                 experiment, document = Experiment.load(self.folder), PlanDocument.read(self.folder.plan)
                 deadline = Deadline(self.attempt, experiment, None)
                 deadline.save_seconds = 30
@@ -77,11 +79,13 @@ class PlayedRun:
             ]
             now = max(step.end for step in steps)
             seconds.append(factor * truth.iteration_seconds)
-            watcher.observe(
-                {"iteration": iteration, "seconds": seconds[-1], "response_length": length}, steps
-            )
+            metrics = {"iteration": iteration, "seconds": seconds[-1], "response_length": length}
+            metrics["estimated_seconds"] = document.estimate.iteration_seconds
+            append_lines(self.folder.metrics, [metrics])
+            append_lines(self.folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
+            watcher.observe(metrics, steps)
             if watcher.wants_restart:
-                assert watcher.prepare_restart(iteration) in (Phase.TRAIN, Phase.PROFILE)
+                self.phases.append(watcher.prepare_restart(iteration))
                 watcher = None
         return seconds
 
@@ -104,7 +108,7 @@ def test_growing_responses_get_a_better_plan_within_five_iterations(tmp_path, mo
     played = PlayedRun(tmp_path, monkeypatch)
     seconds = played.play([100] * 5 + [8000] * 8)
     [change] = read_changes(played.folder.plan_changes)
-    assert change.action == "switch" and "8,000 tokens, against 100" in change.reason
+    assert played.phases == [Phase.TRAIN] and "8,000 tokens, against 100" in change.reason
     assert (
         seconds[9] == pytest.approx(best_plan(8000).estimate.iteration_seconds)
         and seconds[9] < 0.92 * seconds[5]
@@ -137,6 +141,30 @@ def test_only_a_lasting_mismatch_is_profiled_again_and_only_once(tmp_path, monke
     assert played.actions == ["profile"]
 
 
+@pytest.mark.slow
+def test_jobs_of_one_iteration_each_switch_when_they_requeue(tmp_path, monkeypatch):
+    played = PlayedRun(tmp_path, monkeypatch, end_time=time.time() + 300)
+    monkeypatch.setattr(Deadline, "must_stop", lambda *_: True)
+    assert min(played.play([8000] * 3, per_job=1)) > adaptation.LONG_ITERATION_SECONDS
+    assert (played.actions, played.phases) == (["switch"], [Phase.DONE])
+
+
+@pytest.mark.parametrize(("mean", "longest"), [(2000, 2100), (2000, 6000), (200, 16384), (3000, 16384)])
+def test_the_longest_response_is_priced_as_measured(mean, longest):
+    workload = Findings(mean_response=mean, longest_response=longest).applied_to(job_at(100)).workload
+    assert workload.lengths.responses.longest(512, 8) == pytest.approx(longest, rel=0.02)
+
+
+@pytest.mark.slow
+def test_an_edited_plan_does_not_adapt(tmp_path):
+    best_plan(100).write(tmp_path / "plan.json")
+    document = PlanDocument.read(tmp_path / "plan.json")
+    assert adaptation.adapts(job_at(100), document)
+    name, call = next(iter(document.plan.items()))
+    document.plan[name] = dataclasses.replace(call, micro_batches=call.micro_batches + 1)
+    assert not adaptation.adapts(job_at(100), document)
+
+
 @pytest.mark.parametrize(
     ("settings", "searched", "expected"),
     [
@@ -150,6 +178,7 @@ def test_only_a_lasting_mismatch_is_profiled_again_and_only_once(tmp_path, monke
 )
 def test_only_a_searched_plan_adapts_by_default_and_a_given_one_never(settings, searched, expected):
     document = PlanDocument(search=object() if searched else None)
+    document.estimate.plan_checksum = plan_checksum(document.plan)
     assert adaptation.adapts(experiment_of(*JOB.split(), *settings), document) == expected
 
 
@@ -174,7 +203,31 @@ def test_a_real_run_profiles_searches_and_goes_on_with_the_same_results(assets, 
             process.terminate()
         assert not any(execution.wait()), logs_of(folder)
     assert (profiled.action, switched.action) == ("profile", "switch") and str(switched) in logs_of(folder)
+    assert list(folder.own_profile.iterdir()) and not list(tmp_path.glob("cache/**/*.json"))
     lines = list(read_lines(folder.metrics))
     assert lines[-1]["estimated_seconds"] == switched.new_seconds
     prepare_resume([folder], [f"iterations={len(lines) + 1}", "plan.adapt=false"])
     assert_same_run(finish(folder), run(tmp_path / "plain", [*settings, f"iterations={len(lines) + 1}"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("event", ["stop", "error"])
+def test_a_stop_or_an_error_during_profiling_is_no_failure(assets, tmp_path, event):
+    folder = prepare(
+        tmp_path / "run", [*tiny(assets, "sft"), "plan.adapt=true", "iterations=1000000"], ranks=2
+    )
+    if event == "error":
+        folder.own_profile.write_text("not a folder")
+    execution = Execution(folder)
+    try:
+        [profiled] = wait_until(lambda: read_changes(folder.plan_changes))
+        if event == "error":
+            wait_until(lambda: iterations_done(folder) > profiled.iteration)
+        else:
+            wait_until(lambda: list(folder.state.glob("*/address-1.json")))
+    finally:
+        for process in execution.processes:
+            process.terminate()
+        assert not any(execution.wait()), logs_of(folder)
+    assert folder.requeue.exists() and not folder.failure.exists() and "keeps its plan" in logs_of(folder)
+    assert (iterations_done(folder) == profiled.iteration) == (event == "stop")
