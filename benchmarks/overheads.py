@@ -164,19 +164,22 @@ def batch(scratch: Path) -> None:
 
 
 def context(scratch: Path) -> None:
-    """Attention is the estimate's only quadratic term, so any other would show as a growing error."""
+    """Attention is the estimate's only quadratic term, so any other would show as a growing error.
+
+    A rank's peak is its resident memory, so a run of almost no tokens shows the process's own share.
+    """
     rows = []
-    for length in (512, 5120):
+    for length, tokens in ((16, 32), (512, 10240), (5120, 10240)):
         overrides = f"""algorithm=grpo model@actor=tiny reward.function=gsm8k_format data=synthetic
             iterations=4 algorithm.group_size=2 algorithm.minibatches=1 algorithm.kl_coef=0.05
-            batch_size={10240 // length} context_length={length} cluster.devices_per_node=2
+            batch_size={tokens // length} context_length={length} cluster.devices_per_node=2
             dtype=float32 plan.adapt=false plan.seconds=2 profile.cache_dir={scratch}/profiles"""
         folder = run(scratch / str(length), *overrides.split())
         lines, estimate = list(read_lines(folder.metrics))[1:], PlanDocument.read(folder.plan).estimate
         seconds = statistics.median(line["seconds"] for line in lines)
-        peaks = lines[-1]["peak_memory_bytes"] / 2**20, estimate.peak_memory_bytes / 2**20
-        rows.append([length, seconds, estimate.iteration_seconds, *peaks])
-    print_table(["context", "seconds", "estimated", "peak MiB", "estimated"], rows)
+        sizes = lines[-1]["peak_memory_bytes"], estimate.host_memory_bytes / 2, estimate.peak_memory_bytes
+        rows.append([length, seconds, estimate.iteration_seconds, *(size / 2**20 for size in sizes)])
+    print_table(["context", "seconds", "estimated", "peak MiB", "estimated", "of which tensors"], rows)
 
 
 def memory(scratch: Path) -> None:
