@@ -42,6 +42,7 @@ _MAY_CHANGE = (
     "optimizer.",
     "reward.timeout_seconds",
     "reward.workers",
+    "reward.concurrency",
     "reward.error_score",
 )
 
@@ -80,7 +81,7 @@ def _changed_experiment(
     inputs = copy.deepcopy(stored.inputs)
     inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
     inputs.node_memory_bytes = node_memory_bytes(config.cluster)
-    if "plan.reward_seconds" in plan_keys or "reward.workers" in changed:
+    if "plan.reward_seconds" in plan_keys or {"reward.workers", "reward.concurrency"} & set(changed):
         inputs.measured_function_seconds = None
     if (
         replan

@@ -21,7 +21,7 @@ class ModelConfig:
 @dataclass
 class RewardConfig(ModelConfig):
     function: Any = None
-    """`file.py:name`, `module:name`, `gsm8k` or `gsm8k_format`, or a list of these."""
+    """`file.py:name`, `module:name`, `gsm8k`, `gsm8k_format` or `math`, or a list of these."""
     weights: list[float] | None = None
     """A weight for each function; 1 each by default."""
     model_weight: float = 1.0
@@ -29,13 +29,17 @@ class RewardConfig(ModelConfig):
     label: str | None = None
     """For a classifier with several labels, the one whose probability is the reward; the last by default."""
     timeout_seconds: float = positive(60.0)
-    """The time limit for a function to score one prompt's responses."""
+    """The time limit for one call of a function."""
     workers: int = positive(2)
     """Processes that run the functions, per data-parallel replica."""
     trial: bool = True
     """Call each function once before queueing. Turn this off for one that only works on compute nodes."""
     error_score: float | None = None
     """The score used if a function raises, hangs or returns an invalid value. By default the run stops."""
+    concurrency: int = positive(64)
+    """The most calls of async functions at once, per data-parallel replica."""
+    reward_kwargs: dict[str, Any] = field(default_factory=dict)
+    """More keyword arguments for the functions that take them, as in `+reward.reward_kwargs.strict=true`."""
 
 
 @dataclass

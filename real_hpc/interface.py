@@ -23,8 +23,11 @@ class Model(Protocol):
     def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
         """Return token ids and their log-probabilities, both [prompts, responses, tokens]."""
 
-    def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
-        """Return log-probabilities or values [prompts, responses, tokens], or scores [prompts, responses]."""
+    def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
+        """Return log-probabilities or values [prompts, responses, tokens], or scores [prompts, responses].
+
+        A response that no reward function scored gets its group's mean, or NaN with `mark_unscored`.
+        """
 
     def train(
         self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor

@@ -1,10 +1,13 @@
 """Loads `file.py:name` and `package.module:name`."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 import traceback
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,19 +33,36 @@ def load_module(source: str) -> ModuleType:
     if source.endswith(".py") and not Path(source).is_file():
         raise UserError(f"{source} does not exist")
     try:
-        return _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
+        return importlib.import_module(_module_name(Path(source)) if source.endswith(".py") else source)
     except (Exception, SystemExit) as error:
         raise UserError(f"cannot import {source}: {describe_exception(error)}") from error
 
 
-def _run_file(path: Path) -> ModuleType:
+def _module_name(path: Path) -> str:
+    """A name under which a spawned child can import the file too: its own, unless that is taken."""
     # As with `python file.py`, the file may import other modules in its folder.
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"user_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    importlib.invalidate_caches()
+    with contextlib.suppress(ValueError):
+        spec = None if "." in path.stem else importlib.util.find_spec(path.stem)
+        if spec and spec.origin == str(path):
+            return path.stem
+    return f"{__name__}.{bytes(path).hex()}"
+
+
+class _FilesByPath:
+    """Imports `real_hpc.user_code.HEX`, where HEX spells a file's path."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        package, _, spelling = name.rpartition(".")
+        if package != __name__:
+            return None
+        return importlib.util.spec_from_file_location(name, os.fsdecode(bytes.fromhex(spelling)))
+
+
+__path__: list[str] = []
+sys.meta_path.append(_FilesByPath)
 
 
 def load_name(source: str, name: str) -> Any:
@@ -56,6 +76,6 @@ def describe_exception(error: BaseException) -> str:
     """One line: the exception and the innermost place that raised it."""
     text = f"{type(error).__name__}: {error}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename[0] != "<"]
-    if not frames or frames[-1].filename == __file__:
+    if not frames or frames[-1].filename in (__file__, importlib.__file__):
         return text
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})"

@@ -13,18 +13,17 @@ from real_hpc.backend.decode_attention import warn_without_paged_flash
 from real_hpc.backend.device import DTYPES
 from real_hpc.config import Config
 from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
-from real_hpc.data.readers.sources import embedded_path, row_place
-from real_hpc.data.store import RowStore
+from real_hpc.data.readers.sources import embedded_path
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
 from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import cached_profile
-from real_hpc.rewards.functions import FunctionPool
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.search.planner import describe_plan, fixed_plan
@@ -52,7 +51,7 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     experiment = Experiment(folder, config, inputs)
     inputs.data = _prepare_data(experiment, tokenizer)
     if config.reward.function and config.reward.trial and "reward" in graph.models:
-        _try_reward_functions(experiment, tokenizer)
+        try_reward_functions(experiment, tokenizer)
     _warn_of_slow_decoding(experiment)
     if document := plan_before_queueing(experiment):
         document.write(folder.plan)
@@ -103,25 +102,6 @@ def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
         summaries[name] = prepare(source, split, settings, kind, tokenizer, limits, folder.rows(name))
         summaries[name].sha256 = file_digest(source)
     return summaries
-
-
-def _try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
-    """A wrong name, signature or column already fails on the first row, whatever the response."""
-    settings, text = experiment.config.reward, "The answer is 42."
-    pool = FunctionPool(dataclasses.replace(settings, workers=1))
-    try:
-        for split, summary in experiment.inputs.data.items():
-            [row] = RowStore(experiment.folder.rows(split), None).take(range(1))
-            cells = summary.all_cells(row.cells)
-            count = experiment.config.algorithm.group_size
-            ids = tokenizer.encode(text, add_special_tokens=False)
-            place = f"a trial response to {row_place(summary.source, row.number)}"
-            pool.score(
-                [{"prompt": row.prompt, "texts": [text] * count, "ids": [ids] * count, "cells": cells}],
-                [place],
-            )
-    finally:
-        pool.close()
 
 
 def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:

@@ -1,5 +1,6 @@
 """Calls and maths that several algorithms share."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -26,7 +27,7 @@ def infer_call(name: str, model_name: str, reads: str, writes: str, responses: i
     """A call that runs a model on the responses in `batch[reads]`, and stores its output as `writes`."""
 
     def infer(model: Model, batch: Batch, context: Context) -> Batch:
-        return {writes: model.infer(batch["prompt"], batch[reads])}
+        return {writes: model.infer(batch["prompt"], batch[reads], mark_unscored=True)}
 
     return ModelFunctionCallDef(name, model_name, "infer", infer, ["prompt", reads], [writes], responses)
 
@@ -75,9 +76,15 @@ def clipped_reward(reward: Tensor, settings: AlgorithmConfig) -> Tensor:
 
 
 def centred(reward: Tensor) -> Tensor:
-    """Rewards minus their group's mean. Subtracting one member first makes equal rewards give exactly 0."""
-    shifted = reward - reward[:, :1]
-    return shifted - shifted.mean(1, keepdim=True)
+    """Rewards minus the mean of their group's scored responses. An unscored one, marked by NaN, gives 0."""
+    # Subtracting one member first makes equal rewards give exactly 0.
+    shifted = reward - reward.nan_to_num(-math.inf).amax(1, keepdim=True)
+    return (shifted - shifted.nanmean(1, keepdim=True)).masked_fill(reward.isnan(), 0)
+
+
+def scored_peers(reward: Tensor) -> Tensor:
+    """[prompts, 1]: how many other scored responses a scored one has in its group, and at least 1."""
+    return ((~reward.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)
 
 
 def penalised_reward(batch: Batch, context: Context) -> Tensor:

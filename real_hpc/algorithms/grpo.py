@@ -7,6 +7,7 @@ from real_hpc.algorithms.common import (
     keys_of,
     log_ratio_to_reference,
     rollout_calls,
+    scored_peers,
     train_call,
     train_policy,
 )
@@ -19,7 +20,7 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
     settings = context.config.algorithm
     advantages = centred(clipped_reward(batch["reward"], settings))
     if settings.divide_by_deviation:
-        variance = advantages.square().sum(1, keepdim=True) / (settings.group_size - 1)
+        variance = advantages.square().sum(1, keepdim=True) / scored_peers(batch["reward"])
         advantages = advantages / (variance.sqrt() + 1e-4)
     if settings.kl_coef:
         log_ratio_to_reference(batch, context)

@@ -44,15 +44,22 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
         error = min(max(context.mean(log_ratio.sum(2)) / settings.kl_target - 1, -0.2), 0.2)
         responses = context.config.batch_size * settings.group_size
         context.state["kl_coef"] = kl_coef * (1 + error * min(1.0, responses / settings.kl_horizon))
-    return generalised_advantages(rewards, batch["values"], settings.gamma, settings.gae_lambda)
+    advantages = generalised_advantages(rewards, batch["values"], settings.gamma, settings.gae_lambda)
+    return advantages.masked_fill(batch["reward"].isnan()[..., None], 0)
+
+
+def scored_tokens(batch: Batch) -> Tensor:
+    """The tokens of responses that have a reward."""
+    return (batch["response"] >= 0) & ~batch["reward"].isnan()[..., None]
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
     advantages = advantages_of(batch, context)
     if context.config.algorithm.whiten_advantages:
-        mask = batch["response"] >= 0
+        mask = scored_tokens(batch)
         advantages = advantages - context.mean(advantages[mask])
         advantages = advantages / (context.mean(advantages[mask] ** 2) + 1e-8) ** 0.5
+        advantages = advantages.masked_fill(~mask, 0)
     train_policy(model, batch, context, advantages)
 
 
@@ -64,7 +71,7 @@ def critic_train(model: Model, batch: Batch, context: Context) -> None:
         errors = torch.maximum((values - data["returns"]) ** 2, (clipped - data["returns"]) ** 2)
         return {"loss": (errors * data["mask"]).sum() / 2}
 
-    mask = batch["response"] >= 0
+    mask = scored_tokens(batch)
     data = {
         "values": batch["values"],
         "returns": advantages_of(batch, context) + batch["values"],

@@ -19,9 +19,11 @@ def generate_greedy(model: Model, batch: Batch, context: Context) -> Batch:
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
-    context.log(greedy_reward=context.mean(batch["greedy_reward"]))
-    baseline = clipped_reward(batch["greedy_reward"], context.config.algorithm)
-    train_policy(model, batch, context, (penalised_reward(batch, context) - baseline)[..., None])
+    greedy = batch["greedy_reward"]
+    context.log(greedy_reward=context.mean(greedy[~greedy.isnan()]))
+    advantages = penalised_reward(batch, context) - clipped_reward(greedy, context.config.algorithm)
+    unscored = batch["reward"].isnan() | greedy.isnan()
+    train_policy(model, batch, context, advantages.masked_fill(unscored, 0)[..., None])
 
 
 @auto

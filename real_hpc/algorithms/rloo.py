@@ -6,6 +6,7 @@ from real_hpc.algorithms.common import (
     keys_of,
     penalised_reward,
     rollout_calls,
+    scored_peers,
     train_call,
     train_policy,
 )
@@ -15,8 +16,8 @@ from real_hpc.interface import Batch, Context, Model
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
-    size = context.config.algorithm.group_size
-    advantages = centred(penalised_reward(batch, context)) * size / (size - 1)
+    peers = scored_peers(batch["reward"])
+    advantages = centred(penalised_reward(batch, context)) * (peers + 1) / peers
     train_policy(model, batch, context, advantages[..., None])
 
 

@@ -13,7 +13,7 @@ from real_hpc.config import DataConfig
 from real_hpc.data.examples import BadRow, Example, ExampleReader
 from real_hpc.data.readers.sources import read_rows, row_place
 from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
-from real_hpc.data.store import SCHEMA
+from real_hpc.data.store import SCHEMA, Row
 from real_hpc.data.tokenizing import encode, render_example, split_ids
 from real_hpc.errors import UserError, warn
 from real_hpc.lengths import Distribution, Lengths
@@ -48,6 +48,9 @@ class Summary:
     def all_cells(self, cells: dict[str, Any]) -> dict[str, Any]:
         """A row's cells, with None in each column that only other rows have."""
         return dict.fromkeys(self.columns) | cells
+
+    def place(self, row: Row) -> str:
+        return row_place(self.source, row.number)
 
     def add(self, prompt: list[int], responses: list[list[int]]) -> None:
         self.rows += 1

@@ -1,112 +1,117 @@
-"""Runs reward functions in processes of their own, in parallel and with a time limit."""
+"""Scores groups of responses with the weighted sum of the reward functions."""
 
-import json
-import select
-import subprocess
-import sys
-import time
-from collections import deque
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError, warn
-from real_hpc.processes import kill_group
 from real_hpc.rewards.signatures import Group
+from real_hpc.user_processes.pool import Outcome, ProcessPool
 
-IMPORT_SECONDS = 300
+
+def trainer_state(updates_done: int, all_updates: int, epoch: float, epochs: float) -> dict[str, Any]:
+    """The fields of Transformers' `TrainerState` that have a meaning here."""
+    return {
+        "global_step": updates_done,
+        "max_steps": all_updates,
+        "epoch": epoch,
+        "num_train_epochs": math.ceil(epochs),
+        "log_history": [],
+        "is_world_process_zero": True,
+        "is_local_process_zero": True,
+    }
 
 
-class _Worker:
-    def __init__(self, references: list[str]) -> None:
-        command = [sys.executable, "-m", "real_hpc.rewards.worker", *references]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0
-        )
-        self._ready = False
+class FunctionCall(NamedTuple):
+    function: int
+    row: int
+    members: range
+    """The responses of the row that it scores."""
 
-    def fileno(self) -> int:
-        assert self._process.stdout is not None
-        return self._process.stdout.fileno()
 
-    def send(self, request: Any) -> None:
-        if not self._ready:
-            started = select.select([self], [], [], IMPORT_SECONDS)[0]
-            reply = self.receive() if started else {"error": f"its import took over {IMPORT_SECONDS} s"}
-            if "error" in reply:
-                raise UserError(f"reward.function: {reply['error']}")
-            self._ready = True
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-
-    def receive(self) -> dict[str, Any]:
-        assert self._process.stdout is not None
-        line = self._process.stdout.readline()
-        return (
-            json.loads(line) if line else {"error": f"its process ended with status {self._process.wait()}"}
-        )
-
-    def stop(self) -> None:
-        kill_group(self._process.pid)
-        with self._process:  # closes the pipes and waits
-            pass
+@dataclass
+class Scores:
+    totals: list[list[float]] = field(default_factory=list)
+    """[rows, responses]. NaN where every function returned None."""
+    failed_calls: int = 0
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """The values that functions gave to `log_metric`."""
+    extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
+    """What they gave to `log_extra`, by row and response."""
 
 
 class FunctionPool:
     def __init__(self, settings: RewardConfig) -> None:
         self._settings = settings
-        self._references: list[str] = settings.function
-        self._weights = settings.weights or [1.0] * len(self._references)
-        self._workers = [_Worker(self._references) for _ in range(settings.workers)]
+        self._weights = settings.weights or [1.0] * len(settings.function)
+        self._pool = ProcessPool(
+            "real_hpc.rewards.signatures:load_functions",
+            [settings.function, settings.reward_kwargs],
+            workers=settings.workers,
+            concurrency=max(settings.concurrency, settings.workers),
+            timeout_seconds=settings.timeout_seconds,
+        )
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.stop()
+        self._pool.close()
 
-    def score(self, groups: list[Group], places: list[str]) -> tuple[list[list[float]], int]:
-        """The weighted sum for each response, and how many calls failed. `places` name the rows."""
-        scores: dict[tuple[int, int], list[float]] = {}
-        waiting = deque(
-            (row, function) for row in range(len(groups)) for function in range(len(self._references))
-        )
-        running: dict[_Worker, tuple[int, int, float]] = {}
-        failures, limit = 0, self._settings.timeout_seconds
-        while waiting or running:
-            for worker in self._workers:
-                if waiting and worker not in running:
-                    row, function = waiting.popleft()
-                    worker.send([function, groups[row]])
-                    running[worker] = row, function, time.monotonic() + limit
-            soonest = min(deadline for _, _, deadline in running.values())
-            answered = select.select(list(running), [], [], max(0.0, soonest - time.monotonic()))[0]
-            for worker, (row, function, deadline) in list(running.items()):
-                if worker not in answered and time.monotonic() < deadline:
-                    continue
-                del running[worker]
-                reply: dict[str, Any] = (
-                    worker.receive()
-                    if worker in answered
-                    else {"error": f"it timed out after {limit:g} s (reward.timeout_seconds)"}
-                )
-                if "error" in reply:
-                    failures += 1
-                    reply["scores"] = [
-                        self._after_failure(worker, function, places[row], reply["error"])
-                    ] * len(groups[row]["texts"])
-                scores[row, function] = reply["scores"]
-        # Summed in a fixed order, so that timing cannot change the rounding.
-        totals = [
-            [
-                sum(weight * scores[row, f][member] for f, weight in enumerate(self._weights))
-                for member in range(len(group["texts"]))
-            ]
+    def call_all(self, groups: list[Group], state: dict[str, Any]) -> Iterator[tuple[FunctionCall, Outcome]]:
+        """Call every function on every response. Yields the calls in the order that they end."""
+        calls, requests = [], []
+        try:
+            for function, description in enumerate(self._pool.descriptions()):
+                for row, group in enumerate(groups):
+                    size = 1 if description["per_response"] else len(group["texts"])
+                    for start in range(0, len(group["texts"]), size):
+                        own = slice(start, start + size)
+                        part = group | {"texts": group["texts"][own], "ids": group["ids"][own]}
+                        calls.append(FunctionCall(function, row, range(start, start + size)))
+                        requests.append((function, [part, state]))
+            for number, outcome in self._pool.run(requests):
+                yield calls[number], outcome
+        except UserError as error:
+            raise UserError(f"reward.function: {error}") from None
+
+    def score(self, groups: list[Group], places: list[str], state: dict[str, Any]) -> Scores:
+        """`places` name the rows, and `state` comes from `trainer_state`."""
+        scores, results = Scores(), {}
+        for call, outcome in self.call_all(groups, state):
+            results[call] = outcome.result or {"scores": [outcome.error] * len(call.members)}
+            if cause := failure_of(outcome):
+                scores.failed_calls += 1
+                self._report(call.function, places[call.row], cause)
+        terms: dict[tuple[int, int], list[float]] = defaultdict(list)
+        for call in sorted(results, key=lambda call: (call.function, call.row, call.members.start)):
+            # The order is fixed, so that timing cannot change the rounding.
+            for member, value in zip(call.members, results[call]["scores"]):
+                value = self._settings.error_score if isinstance(value, str) else value
+                terms[call.row, member] += [] if value is None else [self._weights[call.function] * value]
+            for name, value in results[call].get("metrics", []):
+                scores.metrics.setdefault(name, []).append(value)
+            for name, values in results[call].get("extras", {}).items():
+                for member, value in zip(call.members, values):
+                    scores.extras.setdefault((call.row, member), {})[name] = value
+        scores.totals = [
+            [sum(terms[row, member] or [math.nan]) for member in range(len(group["texts"]))]
             for row, group in enumerate(groups)
         ]
-        return totals, failures
+        return scores
 
-    def _after_failure(self, worker: _Worker, function: int, place: str, cause: str) -> float:
-        message = f"the reward {self._references[function]} failed on {place}: {cause}"
+    def _report(self, function: int, place: str, cause: str) -> None:
+        message = failure_message(self._settings.function[function], place, cause)
         if self._settings.error_score is None:
             raise UserError(f"{message}. Fix it, or set reward.error_score to continue with that score")
         warn(message)
-        worker.stop()
-        self._workers[self._workers.index(worker)] = _Worker(self._references)
-        return self._settings.error_score
+
+
+def failure_of(outcome: Outcome) -> str | None:
+    """Why a call failed, or the first of its values that is invalid."""
+    return outcome.error or next((each for each in outcome.result["scores"] if isinstance(each, str)), None)
+
+
+def failure_message(reference: str, place: str, cause: str) -> str:
+    hint = " (reward.timeout_seconds)" if cause.startswith("it timed out") else ""
+    return f"the reward {reference} failed on {place}: {cause}{hint}"

@@ -1,19 +1,25 @@
-"""Calls a reward function with TRL's or verl's signature, and checks what it returns."""
+"""Calls a reward function as TRL or verl would, and checks what it returns. This runs in a worker process."""
 
-import asyncio
+import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from types import SimpleNamespace
 from typing import Any, TypedDict
 
 from real_hpc.errors import UserError
 from real_hpc.user_code import load_name, split_reference
 
-BUILT_IN = {name: f"real_hpc.rewards.gsm8k:{name}" for name in ("gsm8k", "gsm8k_format")}
+BUILT_IN = {
+    "gsm8k": "real_hpc.rewards.gsm8k:gsm8k",
+    "gsm8k_format": "real_hpc.rewards.gsm8k:gsm8k_format",
+    "math": "real_hpc.rewards.latex:same_answer",
+}
+_TRL_NAMES = {"prompts", "completions", "completion_ids"}
 
 
 class Group(TypedDict):
-    """One prompt's responses."""
+    """One prompt's responses, or one of them."""
 
     prompt: Any
     texts: list[str]
@@ -21,58 +27,126 @@ class Group(TypedDict):
     cells: dict[str, Any]
 
 
-def load_function(reference: str) -> Callable[..., Any]:
-    source, name = split_reference(BUILT_IN.get(reference, reference))
-    function = load_name(source, name or "compute_score")
-    if not callable(function):
-        raise UserError(f"reward.function={reference} is not a function")
-    return function
+class Scored(TypedDict):
+    scores: list[float | str | None]
+    """Per response: a number, None if the function does not apply, or why its value is invalid."""
+    metrics: list[tuple[str, float]]
+    extras: dict[str, list[Any]]
 
 
-def _call(function: Callable[..., Any], offered: dict[str, Any]) -> Any:
-    """Pass the keyword arguments that the function accepts. Column names match in any letter case."""
-    parameters = inspect.signature(function).parameters.values()
-    offered = {name.strip().lower().replace(" ", "_"): value for name, value in offered.items()} | offered
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    if missing := [p.name for p in named if p.default is p.empty and p.name not in offered]:
-        raise UserError(f"it takes {missing[0]!r}, which is not one of {', '.join(offered)}")
-    if not any(p.kind == p.VAR_KEYWORD for p in parameters):
-        offered = {p.name: offered[p.name] for p in named if p.name in offered}
-    result = function(**offered)
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+def _convention(function: Callable[..., Any], name: str) -> str:
+    """`trl`, `verl` or `verl_batch`. A function of only `**kwargs` shows it by the keys that it reads."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    for words in (set(inspect.signature(function).parameters), set(code.co_consts if code else ())):
+        if "solution_str" in words:
+            return "verl"
+        if "solution_strs" in words:
+            return "verl_batch"
+        if words & _TRL_NAMES:
+            return "trl"
+    return "verl" if name == "compute_score" else "trl"
 
 
-def _number(value: Any) -> float:
-    value = value["score"] if isinstance(value, dict) and "score" in value else value
-    if not hasattr(value, "__float__") or not math.isfinite(float(value)) or abs(float(value)) > 1e18:
-        raise UserError(f"it returned {value!r:.80}, which is not a finite number of at most 1e18 in size")
-    return float(value)
+def _is_async(function: Any) -> bool:
+    candidates = function, inspect.unwrap(function), type(function).__call__
+    return any(map(inspect.iscoroutinefunction, candidates))
 
 
-def score_group(function: Callable[..., Any], group: Group) -> list[float]:
-    cells, texts = group["cells"], group["texts"]
-    if "solution_str" in inspect.signature(function).parameters:
-        reward_model = cells.get("reward_model")
-        truth = reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
-        lowered = {name.lower(): value for name, value in cells.items()}
-        shared = {
-            "data_source": cells.get("data_source"),
-            "ground_truth": lowered.get("ground_truth", lowered.get("answer")) if truth is None else truth,
-            "extra_info": cells.get("extra_info") or {},
-        }
-        return [_number(_call(function, {"solution_str": text, **shared})) for text in texts]
+def _verl_arguments(text: str, cells: dict[str, Any]) -> dict[str, Any]:
+    reward_model = cells.get("reward_model")
+    truth = reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
+    lowered = {name.lower(): value for name, value in cells.items()}
+    return {
+        "data_source": cells.get("data_source"),
+        "solution_str": text,
+        "ground_truth": lowered.get("ground_truth", lowered.get("answer")) if truth is None else truth,
+        "extra_info": cells.get("extra_info") or {},
+    }
 
-    chat = isinstance(group["prompt"], list)
-    offered = {name: [value] * len(texts) for name, value in cells.items()} | {
+
+def _trl_arguments(group: Group, state: dict[str, Any], logged: Scored) -> dict[str, Any]:
+    texts, chat = group["texts"], isinstance(group["prompt"], list)
+    columns = {name: [value] * len(texts) for name, value in group["cells"].items()}
+    # Column names also match in lower case, with underscores for spaces.
+    columns = {name.strip().lower().replace(" ", "_"): value for name, value in columns.items()} | columns
+    return columns | {
         "prompts": [group["prompt"]] * len(texts),
         "completions": [[{"role": "assistant", "content": text}] if chat else text for text in texts],
         "completion_ids": group["ids"],
+        "trainer_state": SimpleNamespace(**state),
+        "log_metric": lambda name, value: logged["metrics"].append((str(name), float(value))),
+        "log_extra": lambda column, values: logged["extras"].setdefault(str(column), []).extend(values),
     }
-    result = _call(function, offered)
-    result = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(result, list | tuple) or len(result) != len(texts):
-        raise UserError(
-            f"it returned {result!r:.80} for {len(texts)} completions, and must return a number for each"
-        )
-    # In TRL, None means that the function does not apply to the row.
-    return [0.0 if value is None else _number(value) for value in result]
+
+
+def _score(value: Any) -> float | str | None:
+    value = value["score"] if isinstance(value, dict) and "score" in value else value
+    if value is None:
+        return None
+    if not hasattr(value, "__float__") or not math.isfinite(float(value)) or abs(float(value)) > 1e18:
+        return f"it returned {value!r:.80}, which is not a finite number of at most 1e18 in size"
+    return float(value)
+
+
+class RewardFunction:
+    def __init__(self, reference: str, reward_kwargs: dict[str, Any]) -> None:
+        source, name = split_reference(BUILT_IN.get(reference, reference))
+        self._function, self._reward_kwargs = load_name(source, name or "compute_score"), reward_kwargs
+        if not callable(self._function):
+            raise UserError(f"{reference} is not a function")
+        parameters = inspect.signature(self._function).parameters.values()
+        self._named = {p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._convention = _convention(self._function, name or "compute_score")
+        self.description = {
+            "concurrent": _is_async(self._function),
+            "per_response": self._convention == "verl",
+        }
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self._named
+
+    def __call__(self, request: Any) -> Scored | Awaitable[Scored]:
+        group, state = request
+        scored = Scored(scores=[], metrics=[], extras={})
+        offered = self._arguments(group, state, scored) | self._reward_kwargs
+        for name, parameter in self._named.items():
+            if parameter.default is parameter.empty and name not in offered:
+                raise UserError(f"it takes {name!r}, which is not one of {', '.join(offered)}")
+        result = self._function(**{name: value for name, value in offered.items() if self.takes(name)})
+        check = functools.partial(self._checked, count=len(group["texts"]), scored=scored)
+
+        async def checked_later() -> Scored:
+            return check(await result)
+
+        return checked_later() if inspect.isawaitable(result) else check(result)
+
+    def _arguments(self, group: Group, state: dict[str, Any], logged: Scored) -> dict[str, Any]:
+        if self._convention == "trl":
+            return _trl_arguments(group, state, logged)
+        each = [_verl_arguments(text, group["cells"]) for text in group["texts"]]
+        if self._convention == "verl":
+            return each[0]
+        return {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
+
+    def _checked(self, result: Any, count: int, scored: Scored) -> Scored:
+        if self._convention == "verl":
+            if result is None:  # verl has no "does not apply", so this is a missing return
+                raise UserError("it returned None, which is not a finite number")
+            result = [result]
+        result = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(result, list | tuple) or len(result) != count:
+            raise UserError(
+                f"it returned {result!r:.80} for {count} completions, and must return a number for each"
+            )
+        scored["scores"] = [_score(value) for value in result]
+        return scored
+
+
+def load_functions(settings: Any) -> list[RewardFunction]:
+    references, reward_kwargs = settings
+    functions = [RewardFunction(reference, reward_kwargs) for reference in references]
+    for name in reward_kwargs:
+        if not any(function.takes(name) for function in functions):
+            raise UserError(f"no function takes {name!r}, which reward.reward_kwargs sets")
+    return functions

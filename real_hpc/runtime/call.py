@@ -28,6 +28,7 @@ from real_hpc.interface import Batch, Loss
 from real_hpc.plans.batching import Batching, Budget, batching_of
 from real_hpc.plans.plan import CallPlan, cache_tokens
 from real_hpc.runtime.hosted import HostedModel, Responses, ShardedModel, sampling_temperature
+from real_hpc.runtime.metrics import SUMMED, Mean
 from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
@@ -40,16 +41,21 @@ class CallContext:
     state: dict[str, Any]
     groups: Groups
     metrics: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    """How many values each logged `Mean` covers, so that an evaluation can combine its rounds."""
+    sample_extras: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     def mean(self, values: Tensor) -> float:
         totals = torch.stack(
             [values.sum(dtype=torch.float64), values.new_full((), values.numel(), dtype=torch.float64)]
         )
         all_reduce(totals, self.groups.dp)
-        return (totals[0] / totals[1]).item()
+        total, count = totals.tolist()
+        return Mean(total / count if count else math.nan, count)
 
-    def log(self, **metrics: float) -> None:
+    def log(self, /, **metrics: float) -> None:
         self.metrics |= {name: float(value) for name, value in metrics.items()}
+        self.weights |= {name: value.count for name, value in metrics.items() if isinstance(value, Mean)}
 
 
 class RunningCall:
@@ -128,15 +134,21 @@ class RunningCall:
         draw, seeds = self._experiment.expected_lengths.responses.draw, (keys[:, 0] % 2**32).tolist()
         return [length for seed in seeds for length in draw(np.random.RandomState(seed), keys.shape[1])]
 
-    def infer(self, prompt: Tensor, response: Tensor) -> Tensor:
+    def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
         self._require("infer", prompt)
         if self._scorer is None:
             return self._infer_tokens(prompt, response)
         responses = Responses(response, self._batching, lambda: self._infer_tokens(prompt, response))
-        scores, failures = self._scorer.score(self._plan.layout, self._round.split, self._rows, responses)
-        if self._experiment.config.reward.error_score is not None:
-            self.context.log(reward_errors=failures)
-        return scores
+        scores, metrics, self.context.sample_extras = self._scorer.score(
+            self._plan.layout, self._round, self._rows, responses
+        )
+        # ReMax also scores its baseline, and that must not replace what was logged for the responses.
+        if self._experiment.graph.producers.get("reward", self._call.name) != self._call.name:
+            metrics = {name: value for name, value in metrics.items() if name in SUMMED}
+        self.context.log(**metrics)
+        if mark_unscored:
+            return scores
+        return scores.where(~scores.isnan(), scores.nanmean(1, keepdim=True).nan_to_num())
 
     def _infer_tokens(self, prompt: Tensor, response: Tensor) -> Tensor:
         pipeline, batching = self._sharded.pipelines[self._plan.layout], self._batching
@@ -177,7 +189,9 @@ class RunningCall:
         if self._round.split != "train":
             rows = rows.split_groups() if batching.budget and self._call.splits_groups else rows
             batching = batching._replace(micro_batches=plan.micro_batches * minibatches)
-            return measure_loss(pipeline, Minibatch(rows, count), loss, batching)
+            terms = self.context.mean(count) * len(self._round.positions)
+            means = measure_loss(pipeline, Minibatch(rows, count), loss, batching)
+            return {name: Mean(value, terms) for name, value in means.items()}
         assert optimizer is not None
         settings = self._experiment.config.optimizer
         own_lr = settings.critic_lr if self._call.model == "critic" else None

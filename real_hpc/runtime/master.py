@@ -165,7 +165,7 @@ class Master:
         timeline = [step.timed(self._plan, report["start"], report["end"]) for step, report in trained]
         now = time.time()
         times = {"seconds": now - self._last_end, "estimated_seconds": self._estimate.iteration_seconds}
-        metrics = {"iteration": order.iteration} | times | total_metrics(self._experiment, finished)
+        metrics = {"iteration": order.iteration} | times | total_metrics(finished)
         self._logbook.write(metrics, timeline, now)
         self._supervision.record_iteration(now - self._last_end)
         self._last_end = now

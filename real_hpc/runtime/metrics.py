@@ -1,14 +1,27 @@
 """Combines the workers' reports for an iteration into its line of metrics.jsonl."""
 
-from collections import Counter
+import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
-from real_hpc.experiment import Experiment
 from real_hpc.plans.steps import Step
 from real_hpc.runtime.rounds import Round
 
-_SUMMED = ("tokens", "reward_errors")
-"""Summed over an evaluation's rounds. All other metrics are averaged, weighted by rows."""
+_COUNTS = ("reward_errors", "reward_unscored")
+"""Summed over the calls that score."""
+SUMMED = ("tokens", *_COUNTS)
+"""Summed over an evaluation's rounds. The other metrics are averaged."""
+
+
+class Mean(float):
+    """A float that knows how many values it is the mean of."""
+
+    count: float
+
+    def __new__(cls, value: float, count: float = 1.0) -> "Mean":
+        mean = super().__new__(cls, value)
+        mean.count = count
+        return mean
 
 
 class FinishedStep(NamedTuple):
@@ -17,15 +30,21 @@ class FinishedStep(NamedTuple):
     report: dict[str, Any]
 
 
-def total_metrics(experiment: Experiment, finished: list[FinishedStep]) -> dict[str, Any]:
+def total_metrics(finished: list[FinishedStep]) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
-    evaluated: dict[tuple[str, str], Any] = Counter()
+    evaluated: dict[tuple[str, str], list[Mean]] = defaultdict(list)
     for step, current, report in finished:
         for name, value in report.get("metrics", {}).items():
-            if current.split == "train":
-                metrics[name] = value
+            if current.split != "train":
+                evaluated[step.call, name].append(
+                    Mean(value, report["weights"].get(name, len(current.positions)))
+                )
             else:
-                share = len(current.positions) / experiment.inputs.data[current.split].rows
-                evaluated[step.call, name] += value if name in _SUMMED else value * share
-    metrics |= {f"eval_{name}": value for (_, name), value in evaluated.items()}
+                metrics[name] = value + (metrics.get(name, 0) if name in _COUNTS else 0)
+    for (_, name), means in evaluated.items():
+        total, count = (
+            sum(mean * mean.count for mean in means if mean.count),
+            sum(mean.count for mean in means),
+        )
+        metrics[f"eval_{name}"] = sum(means) if name in SUMMED else total / count if count else math.nan
     return metrics | {"peak_memory_bytes": max(each.report.get("peak_memory_bytes", 0) for each in finished)}

@@ -1,5 +1,7 @@
 """Logs a batch's reward, lengths and sample responses, from the first call that sees them all."""
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -28,7 +30,7 @@ def record(
 ) -> None:
     response = next((batch[key] for key in ("response", "completion", "pair") if key in batch), None)
     if "reward" in batch:
-        context.log(reward=context.mean(batch["reward"]))
+        context.log(reward=context.mean(batch["reward"][~batch["reward"].isnan()]))
     if response is None or "prompt" not in batch:
         return
     lengths = (response >= 0).sum(2)
@@ -76,9 +78,11 @@ def _write_samples(
             "response": text,
             "prompt_ids": row.prompt_ids,
             "response_ids": ids,
-            "reward": rewards[index][member] if rewards else None,
+            "reward": rewards[index][member] if rewards and not math.isnan(rewards[index][member]) else None,
         }
         for index, (row, group) in enumerate(zip(rows, decode_groups(experiment, rows, response)))
         for member, (text, ids) in enumerate(zip(group["texts"], group["ids"]))
     ]
+    for number, extras in context.sample_extras.items():
+        samples[number] = samples[number] | {"extra": extras}
     append_lines(experiment.folder.samples, samples[:limit])

@@ -1,24 +1,39 @@
 """The reward as algorithms see it: the weighted sum of a model's score and of Python functions."""
 
 import functools
+import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
-from real_hpc.data.readers.sources import row_place
 from real_hpc.data.store import Row
 from real_hpc.data.tokenizing import load_tokenizer
+from real_hpc.engine.groups import Groups
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.plans.layout import Layout
-from real_hpc.rewards.functions import FunctionPool
+from real_hpc.rewards.functions import FunctionPool, Scores, trainer_state
 from real_hpc.rewards.retokenize import retokenize
 from real_hpc.rewards.signatures import Group
 from real_hpc.runtime.hosted import HostedModel, Responses
+from real_hpc.runtime.rounds import Round
+from real_hpc.transfer.json_values import gather_json
+
+_OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes", "tokens", "response_length"}
+_OUR_METRICS |= {"longest_response", "reward", "reward_errors", "reward_unscored", "loss", "kl", "kl_coef"}
+_OUR_METRICS |= {"ratio", "clipped", "grad_norm", "lr", "skipped_updates", "greedy_reward"}
+
+
+class Rewards(NamedTuple):
+    scores: Tensor
+    """[prompts, responses]. NaN where nothing scored a response."""
+    metrics: dict[str, float]
+    extras: dict[int, dict[str, Any]]
+    """What functions gave to `log_extra`, by the response's number in the whole batch."""
 
 
 @functools.cache
@@ -57,10 +72,7 @@ class Scorer:
         own = self._experiment.inputs.models["reward"].own_tokenizer
         return load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor"))
 
-    def score(
-        self, layout: Layout, split: str, rows: list[Row], responses: Responses
-    ) -> tuple[Tensor, float]:
-        """Scores [prompts, responses], and the number of failed function calls, summed over replicas."""
+    def score(self, layout: Layout, current: Round, rows: list[Row], responses: Responses) -> Rewards:
         groups = self._hosted.groups[layout]
         reads_text = self._settings.function or self._model_reads_text
         decoded = decode_groups(self._experiment, rows, responses.response) if reads_text else []
@@ -69,23 +81,55 @@ class Scorer:
             self._hosted.score(layout, responses._replace(retokenized=retokenized))
             * self._settings.model_weight
         )
-        summary = self._experiment.inputs.data[split]
-        places = [row_place(summary.source, row.number) for row in rows]
+        summary = self._experiment.inputs.data[current.split]
+        places = [summary.place(row) for row in rows]
         if not_finite := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
             raise UserError(f"the reward model's score is not finite for {places[not_finite[0]]}")
         if not self._settings.function:
-            return scores, 0.0
-        added, failures = torch.zeros_like(scores), torch.zeros((), device=self._device)
+            return Rewards(scores, {}, {})
+        added, own = torch.zeros_like(scores), Scores()
         if groups.place.leads_replica and self._pool and rows:
             for group in decoded:
                 group["cells"] = summary.all_cells(group["cells"])
-            totals, failed = self._pool.score(decoded, places)
-            added, failures = torch.tensor(totals, device=self._device), failures + failed
+            own = self._pool.score(decoded, places, self._trainer_state(current))
+            added = torch.tensor(own.totals, device=self._device)
+            if self._experiment.models["reward"].parameters:
+                added = added.nan_to_num()  # the model scores every response
         for process_group in (groups.tp, groups.pp):
             if rows:
                 all_reduce(added, process_group)
-        groups.reduce_over_mesh(failures)
-        return scores + added, failures.item()
+        unscored = int(added.isnan().sum()) if groups.place.leads_replica else 0
+        return Rewards(scores + added, *self._logged(groups, current, own, unscored, scores.shape[1]))
+
+    def _trainer_state(self, current: Round) -> dict[str, Any]:
+        experiment, done = self._experiment, current.iteration - (current.split == "train")
+        updates = experiment.config.algorithm.minibatches
+        epochs = experiment.config.batch_size / experiment.inputs.data["train"].rows
+        total = experiment.iterations
+        return trainer_state(done * updates, total * updates, done * epochs, total * epochs)
+
+    def _logged(
+        self, groups: Groups, current: Round, own: Scores, unscored: int, responses: int
+    ) -> tuple[dict[str, float], dict[int, dict[str, Any]]]:
+        """The metrics and the samples' extra values, from all replicas."""
+        first = groups.layout.rows(groups.place.dp, len(current.positions)).start
+        limit = self._experiment.config.logging.samples
+        numbered = (((first + row) * responses + member, each) for (row, member), each in own.extras.items())
+        extras = [(number, values) for number, values in numbered if limit < 0 or number < limit]
+        failed, missing, logged, kept = zip(
+            *gather_json([own.failed_calls, unscored, own.metrics, extras], groups, self._device)
+        )
+        metrics = {
+            f"reward/{name}" if name in _OUR_METRICS else name: statistics.fmean(
+                value for each in logged for value in each.get(name, [])
+            )
+            for name in sorted(set().union(*logged))
+        }
+        if self._settings.error_score is not None:
+            metrics["reward_errors"] = sum(failed)
+        if sum(missing):
+            metrics["reward_unscored"] = sum(missing)
+        return metrics, {number: values for each in kept for number, values in each}
 
     def _retokenize(self, decoded: list[Group], max_tokens: int, add_end: bool) -> list[list[int]]:
         stops = self._experiment.inputs.stop_tokens

@@ -174,4 +174,5 @@ class Worker:
         # The reduction also waits for all ranks, so one rank's report holds for the whole mesh.
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
         groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)
-        return {"metrics": call.context.metrics, "state": self._states[name], "peak_memory_bytes": int(peak)}
+        logged = {"metrics": call.context.metrics, "weights": call.context.weights}
+        return logged | {"state": self._states[name], "peak_memory_bytes": int(peak)}

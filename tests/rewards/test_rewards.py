@@ -12,7 +12,7 @@ from real_hpc.algorithms.common import centred
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError
 from real_hpc.files import read_json, read_lines
-from real_hpc.rewards.functions import FunctionPool
+from real_hpc.rewards.functions import FunctionPool, trainer_state
 from real_hpc.rewards.gsm8k import gsm8k, gsm8k_format
 from tests.support.models import EOS, VOCAB, load_reference, save_model, word_tokenizer
 from tests.support.ranks import Execution
@@ -70,7 +70,8 @@ def score(functions, names, rows=3, prompt="p", **settings):
         for n in range(1, rows + 1)
     ]
     try:
-        return pool.score(groups, [f"row {n}" for n in range(1, rows + 1)])
+        scores = pool.score(groups, [f"row {n}" for n in range(1, rows + 1)], trainer_state(3, 10, 0.3, 1))
+        return scores.totals, scores.failed_calls
     finally:
         pool.close()
 

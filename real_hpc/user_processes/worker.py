@@ -1,0 +1,109 @@
+"""A process that calls users' functions. Each request and each reply is one JSON line on a socket.
+
+Everything runs on the main thread, so functions can use `signal.alarm`. Async functions share one event loop.
+It is paused while a plain function runs, so that function may start a loop of its own.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import json
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Iterator
+from typing import Any, Protocol
+
+from real_hpc.errors import UserError
+from real_hpc.user_code import describe_exception, load_name, split_reference
+from real_hpc.user_processes.keeper import fork_under_keeper
+
+
+class Function(Protocol):
+    """A user's function, wrapped so that it takes and gives JSON values."""
+
+    description: dict[str, Any]
+    """Sent to the pool. `concurrent` says whether calls return awaitables, and so may overlap."""
+
+    def __call__(self, request: Any) -> Any: ...
+
+
+class _Server:
+    def __init__(self, connection: socket.socket, timeout_seconds: float) -> None:
+        self._connection, self._timeout_seconds = connection, timeout_seconds
+        self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def send(self, message: dict[str, Any]) -> None:
+        self._connection.sendall(json.dumps(message, default=str).encode() + b"\n")
+
+    def serve(self, functions: list[Function]) -> None:
+        unread = bytearray()
+        while data := self._receive():
+            unread += data
+            if b"\n" not in data:
+                continue
+            *lines, unread = unread.split(b"\n")
+            for number, index, request in map(json.loads, lines):
+                with self._replying_errors(number):
+                    result = functions[index](request)
+                    if inspect.isawaitable(result):
+                        self._tasks.add(self._loop.create_task(self._finish(number, result)))
+                        self._restart_timer()
+                    else:
+                        self.send({"number": number, "result": result})
+
+    def _receive(self) -> bytes:
+        """Async calls run during the wait."""
+        readable = asyncio.Event()
+        self._loop.add_reader(self._connection, readable.set)
+        self._loop.run_until_complete(readable.wait())
+        return self._connection.recv(2**20)
+
+    @contextlib.contextmanager
+    def _replying_errors(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except asyncio.CancelledError:
+            self.send({"number": number, "timed_out": True})
+        except (Exception, SystemExit) as error:
+            cause = str(error) if isinstance(error, UserError) else f"it raised {describe_exception(error)}"
+            self.send({"number": number, "error": cause, "types": [t.__name__ for t in type(error).__mro__]})
+
+    async def _finish(self, number: int, call: Awaitable[Any]) -> None:
+        with self._replying_errors(number):
+            self.send({"number": number, "result": await call})
+        self._tasks.discard(asyncio.current_task())
+        self._restart_timer()
+
+    def _restart_timer(self) -> None:
+        """Calls time out only while none ends, because they may be queueing for the user's own semaphore."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(self._timeout_seconds, self._cancel_calls)
+
+    def _cancel_calls(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+
+def main() -> None:
+    """The arguments are the socket, the time limit, a loader as `module:name`, and its JSON input."""
+    descriptor, timeout_seconds, loader, settings = sys.argv[1:]
+    del sys.argv[1:]  # a user's module may parse them
+    fork_under_keeper()
+    os.set_inheritable(int(descriptor), False)
+    server = _Server(socket.socket(fileno=int(descriptor)), float(timeout_seconds))
+    try:
+        functions = load_name(*split_reference(loader))(json.loads(settings))
+    except UserError as error:
+        server.send({"error": str(error)})
+        return
+    server.send({"functions": [function.description for function in functions]})
+    server.serve(functions)
+
+
+if __name__ == "__main__":
+    main()
