@@ -20,7 +20,7 @@ import torch.multiprocessing
 
 from benchmarks.common import REAL_HPC, planned_experiment, print_table, run
 from real_hpc.backend.device import claim_device, collective_backend, synchronize
-from real_hpc.data.prepare import Summary
+from real_hpc.data.summary import Summary
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.files import read_lines
 from real_hpc.models.stage import Stage

@@ -1,5 +1,6 @@
 """`real-hpc run` and `real-hpc render`."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,10 +31,15 @@ def _prepare_all(
 ) -> list[Experiment]:
     if len({point.config.cluster.launcher for point in points}) > 1:
         raise UserError("a sweep runs either on this machine or on Slurm; give cluster= one value")
-    experiments = []
+    experiments, previews = [], {""}
     for point, folder in zip(points, folders):
         with errors_naming_point(point):
             experiments.append(prepare_run(point.config, folder, contact_slurm=contact_slurm))
+        preview = folder.data_preview.read_text(encoding="utf-8") if folder.data_preview.exists() else ""
+        if preview not in previews:  # a sweep's points often have the same data
+            previews.add(preview)
+            # `render` keeps its standard output for the scripts' names.
+            print(preview, end="", file=sys.stdout if contact_slurm else sys.stderr, flush=True)
     return experiments
 
 

@@ -18,7 +18,8 @@ from real_hpc.launchers.chain import queue, run_and_wait
 from real_hpc.launchers.compose import override_config
 from real_hpc.launchers.preflight.fetch import weights_fingerprint
 from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
-from real_hpc.launchers.preflight.prepare import file_digest, plan_before_queueing
+from real_hpc.launchers.preflight.prepare import plan_before_queueing
+from real_hpc.launchers.preflight.rows import file_digest
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
@@ -32,6 +33,7 @@ from real_hpc.search.planner import describe_plan
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
     "iterations",
+    "epochs",
     "cluster.",
     "plan.",
     "profile.",
@@ -61,7 +63,10 @@ def _changed_experiment(
         raise UserError(
             f"{folder.path} holds only a plan; run it with `real-hpc run ... plan.file={folder.plan}`"
         )
-    config = override_config(stored.config, overrides, config_dir)
+    # Either way to give the run's length replaces the other.
+    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    cleared = ["iterations=null", "epochs=null"] if keys & {"iterations", "epochs"} else []
+    config = override_config(stored.config, cleared + overrides, config_dir)
     resolve_defaults(config)
     before = {key: value for key, value, _ in settings_of(stored.config)}
     changed = [key for key, value, _ in settings_of(config) if value != before.get(key)]
@@ -99,10 +104,10 @@ def _changed_experiment(
 
 
 def _report_changed_inputs(experiment: Experiment) -> None:
-    for summary in experiment.inputs.data.values():
-        if summary.sha256 and file_digest(summary.source) != summary.sha256:
+    for file in (file for summary in experiment.inputs.data.values() for file in summary.files):
+        if file.sha256 and file_digest(file.source) != file.sha256:
             warn(
-                f"{summary.source} has changed since the run began; "
+                f"{file.source} has changed since the run began; "
                 "the run continues with its own copy of the earlier rows"
             )
     for name, source in experiment.inputs.models.items():

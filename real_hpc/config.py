@@ -84,9 +84,9 @@ class AlgorithmConfig:
 
 @dataclass
 class DataConfig:
-    path: str | None = None
-    """A file, a saved data set's folder, or a Hub data set. By default, a small built-in set."""
-    eval_path: str | None = None
+    path: Any = None
+    """A file, a saved data set's folder, a Hub data set, or a list of these. By default, built-in rows."""
+    eval_path: Any = None
     """Held-out rows for evaluation, given in the same way as `path`."""
     split: str = "train"
     """The split of a Hugging Face data set."""
@@ -97,7 +97,7 @@ class DataConfig:
     prompt_key: str | None = None
     """The prompt's column. By default, the first of prompt, input, question, instruction, query, problem."""
     completion_key: str | None = None
-    """The completion's column. By default, the first of completion, response, output, answer."""
+    """The completion's column. By default, the first of completion, response, output, solution, answer."""
     chosen_key: str = "chosen"
     """The column with the better response of a pair."""
     rejected_key: str = "rejected"
@@ -118,6 +118,12 @@ class DataConfig:
     """Take rows in a new seeded order each epoch."""
     synthetic: bool = False
     """Set by `data=synthetic`."""
+    template_arguments: dict[str, Any] = field(default_factory=dict)
+    """For the chat template, as in `+data.template_arguments.enable_thinking=false`. A row's own win."""
+    train_on: str = one_of("all", "assistant", default="all")
+    """SFT: train on `all` tokens of a whole chat or a completion, or only on the `assistant`'s turns."""
+    quoted: bool | None = None
+    """Whether quotes in a CSV or TSV file enclose cells. By default they do, and stray ones are reported."""
 
 
 @dataclass
@@ -143,7 +149,7 @@ class GenerationConfig:
     ignore_eos: bool = False
     """Always generate `max_new_tokens`."""
     plain_sampling: bool = False
-    """Sample without the penalties and token bans in a checkpoint's generation_config.json."""
+    """Do not warn that the penalties and token bans in a checkpoint's generation_config.json are not used."""
 
 
 @dataclass
@@ -351,7 +357,7 @@ class Config:
     run_dir: str | None = None
     """The run's folder. By default, a new folder under runs/."""
     iterations: int | None = positive(None)
-    """The number of iterations. By default, one pass over the data."""
+    """The number of iterations. By default, what `epochs` takes."""
     batch_size: int = positive(64)
     """Prompts or rows per iteration."""
     tokens_per_iteration: int | None = positive(None)
@@ -380,3 +386,5 @@ class Config:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     lengths: LengthsConfig = field(default_factory=LengthsConfig)
+    epochs: float | None = positive(None)
+    """Passes over the data, in place of `iterations`; 1 by default."""

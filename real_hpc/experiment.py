@@ -8,7 +8,7 @@ from typing import Any
 from real_hpc.algorithms import build_graph
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
-from real_hpc.data.prepare import Summary
+from real_hpc.data.summary import Summary
 from real_hpc.estimate.profile import Profile
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.lengths import LOG_NORMAL, Lengths
@@ -30,6 +30,8 @@ class ModelSource:
     own_tokenizer: bool = key("own_tokenizer", False)
     fingerprint: str | None = key("fingerprint", None)
     """Identifies the weight files, so that `resume` can tell if they were replaced."""
+    pad_token: int | None = key("pad_token", None)
+    """For a reward model in training: the token that its export pads with, and so skips in scoring."""
 
     @property
     def reads_actor_tokens(self) -> bool:
@@ -94,7 +96,7 @@ class Experiment:
     @functools.cached_property
     def models(self) -> dict[str, AnyModel]:
         return {
-            name: source.unsharded or shape_from_config(source.config, HEADS[name])
+            name: source.unsharded or shape_from_config(source.config, HEADS[name], source.pad_token)
             for name, source in self.inputs.models.items()
         }
 
@@ -115,7 +117,7 @@ class Experiment:
             TRAITS[cluster.device],
             self.inputs.node_memory_bytes or math.inf,
             self.inputs.measured_function_seconds or function_seconds,
-            config.iterations or (-(-rows.rows // config.batch_size) if rows else None),
+            self.iterations if rows else config.iterations,
         )
 
     @functools.cached_property
@@ -151,14 +153,19 @@ class Experiment:
 
     @property
     def iterations(self) -> int:
-        return self.config.iterations or -(-self.inputs.data["train"].rows // self.config.batch_size)
+        return self.config.iterations or -(-self._rows_in_epochs // self.config.batch_size)
+
+    @property
+    def _rows_in_epochs(self) -> int:
+        assert self.inputs.train_data is not None
+        return max(1, round((self.config.epochs or 1) * self.inputs.train_data.rows))
 
     def batch_positions(self, iteration: int) -> range:
-        """A batch continues into the next epoch, except in a single pass that trains nothing."""
+        """A batch continues into the next epoch, except in the last one of a run that trains nothing."""
         size = self.config.batch_size
         stop = iteration * size
         if self.config.iterations is None and not self.graph.trainers:
-            stop = min(stop, self.inputs.data["train"].rows)
+            stop = min(stop, self._rows_in_epochs)
         return range((iteration - 1) * size, stop)
 
     def batch_sizes(self) -> list[int]:

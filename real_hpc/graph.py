@@ -13,6 +13,8 @@ HEADS: dict[str, Head] = {"actor": "lm", "reference": "lm", "critic": "value", "
 
 DATA_KEYS = ("prompt", "completion", "pair")
 """Keys that come from the data set and need no producer."""
+MASK_KEY = "completion_mask"
+"""Comes from the data set with `completion`, unless a call produces it."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class DataflowGraph:
         for key in call.inputs:
             if key in self.producers:
                 parents.setdefault(self.producers[key], []).append(key)
-            elif key not in DATA_KEYS:
+            elif key not in DATA_KEYS and not (key == MASK_KEY and "completion" in call.inputs):
                 hint = suggestion(key, [*self.producers, *DATA_KEYS])
                 raise UserError(f"{call.name} needs {key!r}, which no call produces.{hint}")
         return parents

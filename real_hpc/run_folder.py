@@ -22,6 +22,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
         self.plan = self.path / "plan.json"
+        self.data_preview = self.path / "data.txt"
         self.plan_changes = self.path / "plan_changes.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
@@ -36,6 +37,7 @@ class RunFolder:
         self.inputs = self.path / "inputs"
         self.manifest = self.inputs / "run.json"
         self.profile_tasks = self.inputs / "profile_tasks.json"
+        self.export_files = self.inputs / "export"
         self.own_profile = self.inputs / "profile"
         # State that running jobs share with each other and with `status`.
         self.state = self.path / "state"

@@ -69,6 +69,8 @@ class ModelShape:
     """Each layer's sliding window; empty when no layer has one."""
     score_skips_token: int | None = None
     """Transformers reads a score at the last token that is not the pad token, and so do we."""
+    padding_row: int | None = None
+    """As in Transformers, this token's embedding gets no gradient from being an input."""
 
     @property
     def parameters(self) -> int:

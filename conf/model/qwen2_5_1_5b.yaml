@@ -8,5 +8,5 @@ config:
   num_attention_heads: 12
   num_key_value_heads: 2
   vocab_size: 151936
-  max_position_embeddings: 32768
+  max_position_embeddings: 131072
   tie_word_embeddings: true

@@ -8,5 +8,5 @@ config:
   num_attention_heads: 64
   num_key_value_heads: 8
   vocab_size: 152064
-  max_position_embeddings: 32768
+  max_position_embeddings: 131072
   tie_word_embeddings: false

@@ -14,7 +14,7 @@ from real_hpc.experiment import ModelSource
 from real_hpc.files import read_json
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.models.families import FAMILIES, shape_from_config
-from real_hpc.models.weights import StoredWeights
+from real_hpc.models.weights import StoredWeights, head_outputs
 from real_hpc.shapes import UnshardedModel
 
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
@@ -96,7 +96,7 @@ def find_models(
             source = ModelSource(str(folder), read_json(folder / "config.json"))
         try:
             frozen_reward = name == "reward" and name not in graph.trainers
-            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source.config):
+            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source):
                 _describe_classifier(source, config.reward.label)
             else:
                 _check_transformer(source, name, config, needs_score=frozen_reward, weights=not for_planning)
@@ -118,10 +118,13 @@ def weights_fingerprint(folder: str) -> str:
     return digest.hexdigest()
 
 
-def _is_sharded_reward(settings: dict[str, Any]) -> bool:
+def _is_sharded_reward(source: ModelSource) -> bool:
+    settings = source.config
     classifies = any("SequenceClassification" in name for name in settings.get("architectures") or [])
     labels = len(settings["id2label"]) if "id2label" in settings else settings.get("num_labels", 2)
-    return settings.get("model_type") in FAMILIES and (labels == 1 or not classifies)
+    if settings.get("model_type") not in FAMILIES:
+        return False
+    return not classifies or (head_outputs(Path(str(source.folder))) or labels) == 1
 
 
 def _check_transformer(
@@ -149,6 +152,11 @@ def _check_transformer(
             "it has no score head, so it is not a reward model; train one with algorithm=reward_model"
         )
     stored.check()
+    if stored.has_openrlhf_head and name == "reward":
+        source.config.pop("pad_token_id", None)  # OpenRLHF reads the score at the last token, whatever it is
+        mean, deviation = source.config.get("mean", 0), source.config.get("std", 1)
+        if source.config.get("normalize_reward") and (mean, deviation) != (0, 1):
+            warn(f"reward scores are not normalised by its config's mean={mean} and std={deviation}")
 
 
 def _describe_classifier(source: ModelSource, label: str | None) -> None:
@@ -157,6 +165,8 @@ def _describe_classifier(source: ModelSource, label: str | None) -> None:
 
     try:
         settings = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+        if (outputs := head_outputs(Path(str(source.folder)))) == 1:
+            settings.num_labels = 1  # a config without id2label means two labels to Transformers
         with torch.device("meta"):
             model = AutoModelForSequenceClassification.from_config(settings, trust_remote_code=False)
     except (ValueError, OSError) as error:
@@ -167,6 +177,10 @@ def _describe_classifier(source: ModelSource, label: str | None) -> None:
         raise UserError(
             f"it is saved as {settings.architectures}, not as a sequence classifier, "
             "so its head would be random"
+        )
+    if outputs not in (None, settings.num_labels):
+        raise UserError(
+            f"its head has {outputs} outputs, and its config.json has {settings.num_labels} in id2label"
         )
     labels = {str(text).casefold(): index for index, text in settings.id2label.items()}
     if label is not None and label.casefold() not in labels:

@@ -5,8 +5,9 @@ import tempfile
 from pathlib import Path
 
 from real_hpc.config import Config
-from real_hpc.data.prepare import Limits, Summary, prepare
-from real_hpc.data.tokenizing import byte_tokenizer, load_tokenizer
+from real_hpc.data.prepare import Limits, prepare
+from real_hpc.data.summary import Summary
+from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer
 from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
 from real_hpc.launchers.preflight.fetch import tokenizer_folder

@@ -1,35 +1,30 @@
 """Everything that can be known before queueing is checked here, and stored in the run folder."""
 
-import dataclasses
 import functools
-import hashlib
 import importlib.util
 import os
-from pathlib import Path
-from typing import Any
 
 from real_hpc.algorithms import build_graph
 from real_hpc.backend.decode_attention import warn_without_paged_flash
 from real_hpc.backend.device import DTYPES
 from real_hpc.config import Config
-from real_hpc.data.prepare import Limits, Summary, prepare, synthesize
-from real_hpc.data.readers.sources import embedded_path
+from real_hpc.data.chats import turn_end_token
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
+from real_hpc.launchers.preflight.export_files import store_export_files
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
 from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
+from real_hpc.launchers.preflight.rows import prepare_data
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
-from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
+from real_hpc.launchers.preflight.tokenizer_files import listed_tokens, store_tokenizers
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.search.planner import describe_plan, fixed_plan
 from real_hpc.search.remedies import with_remedies
-
-SYNTHETIC_BATCHES = 4
 
 
 def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True) -> Experiment:
@@ -49,7 +44,12 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     inputs.node_memory_bytes = node_memory_bytes(config.cluster)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
-    inputs.data = _prepare_data(experiment, tokenizer)
+    inputs.data = prepare_data(experiment, tokenizer)
+    if inputs.data["train"].chat and not graph.generates:
+        # The export must stop where its chats do. A base model's end token is often another.
+        turn_end = listed_tokens(turn_end_token(tokenizer, config.data.template_arguments))
+        inputs.stop_tokens = sorted({*inputs.stop_tokens, *turn_end})
+    store_export_files(experiment, tokenizer)
     if config.reward.function and config.reward.trial and "reward" in graph.models:
         try_reward_functions(experiment, tokenizer)
     _warn_of_slow_decoding(experiment)
@@ -65,43 +65,6 @@ def _warn_of_slow_decoding(experiment: Experiment) -> None:
     for name, call in experiment.graph.calls.items():
         if call.kind == "generate" and workload.device.has_flash and not config.cluster.python:
             warn_without_paged_flash(workload.shape_of(name).head_dim, DTYPES[str(config.dtype)])
-
-
-def file_digest(source: str) -> str | None:
-    if not Path(source).is_file():
-        return None
-    with open(source, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
-    config, graph, folder = experiment.config, experiment.graph, experiment.folder
-    settings, context = config.data, config.context_length
-    kind = graph.row_kind
-    readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
-    vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
-    if settings.synthetic:
-        if settings.path or settings.eval_path:
-            raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
-        lengths = experiment.expected_lengths
-        if graph.generates:  # given responses fill the context, whatever the limit on generated ones
-            rest = context - lengths.max_prompt
-            lengths = dataclasses.replace(
-                lengths, mean_response=config.lengths.mean_response or rest, max_response=rest
-            )
-        rows, responses = config.batch_size * SYNTHETIC_BATCHES, ("prompt", "completion", "pair").index(kind)
-        return {"train": synthesize(rows, responses, lengths, vocab, config.seed, folder.rows("train"))}
-    limits = Limits(config.max_prompt_length or context, context, vocab)
-    sources = {
-        "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)
-    }
-    if settings.eval_path:
-        sources["eval"] = settings.eval_path, settings.eval_split
-    summaries = {}
-    for name, (source, split) in sources.items():
-        summaries[name] = prepare(source, split, settings, kind, tokenizer, limits, folder.rows(name))
-        summaries[name].sha256 = file_digest(source)
-    return summaries
 
 
 def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:

@@ -2,10 +2,11 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
-from real_hpc.data.readers.sources import is_file_name
+from real_hpc.data.readers.sources import is_file_name, sources_of
 from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
 from real_hpc.launchers.preflight.value_checks import check_values
@@ -24,14 +25,18 @@ def _absolute_if_local(name: str | None) -> str | None:
     return _absolute(name) if local else name
 
 
+def _absolute_sources(path: Any) -> Any:
+    sources = [_absolute_if_local(source) for source in sources_of(path)]
+    return sources if len(sources) > 1 else next(iter(sources), None)
+
+
 def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     """Make the config mean the same from any folder and on any node."""
     check_values(config)
     for model in (config.actor, config.reference, config.critic, config.reward):
         model.path = _absolute_if_local(model.path)
     data, cluster, reward = config.data, config.cluster, config.reward
-    data.path = _absolute_if_local(data.path)
-    data.eval_path = _absolute_if_local(data.eval_path)
+    data.path, data.eval_path = _absolute_sources(data.path), _absolute_sources(data.eval_path)
     data.chat_template = _absolute(data.chat_template)
     config.plan.file, cluster.template_dir = _absolute(config.plan.file), _absolute(cluster.template_dir)
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))

@@ -1,12 +1,11 @@
 """Checks that the models can read each other's tokens, and stores their tokenizers in the run folder."""
 
 import dataclasses
-import shutil
 from pathlib import Path
 from typing import Any
 
 from real_hpc.config import Config
-from real_hpc.data.tokenizing import byte_tokenizer, load_tokenizer
+from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import ModelSource
 from real_hpc.files import read_json
@@ -25,11 +24,21 @@ _UNSUPPORTED_SAMPLING: dict[str, Any] = {
 }
 
 
+def tokenizer_source(graph: DataflowGraph, sources: dict[str, ModelSource]) -> ModelSource:
+    """The model whose tokenizer tokenizes the data."""
+    return sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
+
+
+def listed_tokens(tokens: Any) -> list[int]:
+    """A config gives a token, a list or null."""
+    return tokens if isinstance(tokens, list) else [] if tokens is None else [tokens]
+
+
 def store_tokenizers(
     config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
 ) -> tuple[Any, list[int]]:
     """Save the tokenizers in the run folder. Returns the one that tokenizes the data, and the stop tokens."""
-    main = sources["actor"] if "actor" in sources else sources[graph.exported_model or graph.models[0]]
+    main = tokenizer_source(graph, sources)
     tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
     if config.data.chat_template:
         tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
@@ -59,16 +68,17 @@ def store_tokenizers(
             raise UserError(
                 f"the {name} has {source.config['vocab_size']} tokens, and must read the actor's {needed}"
             )
-    return tokenizer, _stop_tokens(config, graph, main, tokenizer, folder)
+    if "reward" in graph.trainers:  # as in TRL
+        sources["reward"].pad_token = (
+            tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id
+        )
+    return tokenizer, _stop_tokens(config, graph, main, tokenizer)
 
 
-def _stop_tokens(
-    config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any, folder: RunFolder
-) -> list[int]:
+def _stop_tokens(config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any) -> list[int]:
     settings = main.config
     if main.folder and (path := Path(main.folder) / "generation_config.json").exists():
         settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
-        shutil.copyfile(path, folder.tokenizer() / path.name)
     if graph.generates:
         unsupported = [
             f"{key}={settings[key]}"
@@ -76,9 +86,9 @@ def _stop_tokens(
             if settings.get(key) not in (None, neutral)
         ]
         if unsupported and not config.generation.plain_sampling:
-            raise UserError(
-                f"the actor's generation config sets {', '.join(unsupported)}, which is unsupported; "
-                "set generation.plain_sampling=true to ignore these settings"
+            warn(
+                f"responses are sampled without the checkpoint's {', '.join(unsupported)}; "
+                "generation.plain_sampling=true turns this warning off"
             )
         replaced = [
             f"{key}={settings[key]}"
@@ -87,5 +97,4 @@ def _stop_tokens(
         ]
         if replaced:
             warn(f"the generation.* keys replace the checkpoint's {', '.join(replaced)}")
-    listed = settings.get("eos_token_id")
-    return sorted({*(listed if isinstance(listed, list) else [listed]), tokenizer.eos_token_id} - {None})
+    return sorted({*listed_tokens(settings.get("eos_token_id")), *listed_tokens(tokenizer.eos_token_id)})

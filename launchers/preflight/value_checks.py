@@ -12,6 +12,15 @@ _SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)($|_)
 
 def check_values(config: Config) -> None:
     check_bounds(config)
+    if config.epochs and config.iterations:
+        raise UserError(
+            f"epochs and iterations={config.iterations} both give the run's length; add iterations=null"
+        )
+    for key, path in (("path", config.data.path), ("eval_path", config.data.eval_path)):
+        if path == [] or any(
+            isinstance(each, dict | list) for each in (path if isinstance(path, list) else [path])
+        ):
+            raise UserError(f"data.{key} must be a name or a list of names, not {path}")
     if config.data.delimiter is not None and len(config.data.delimiter) != 1:
         raise UserError(f"data.delimiter must be one character, not {config.data.delimiter!r}")
     for section, values in (("environment", config.cluster.environment), ("site", config.cluster.site)):

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning on the completion's tokens."""
+"""Supervised fine-tuning on the completion's tokens that its mask keeps."""
 
 from torch import Tensor
 
@@ -9,14 +9,15 @@ from real_hpc.interface import Batch, Context, Model
 
 
 def negative_log_likelihood(logprobs: Tensor, data: Batch) -> Batch:
-    return {"loss": -logprobs.sum()}
+    return {"loss": -(logprobs * data["mask"]).sum()}
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
-    tokens = (batch["completion"] >= 0).sum((1, 2))
-    context.log(**model.train(batch["prompt"], batch["completion"], negative_log_likelihood, {}, tokens))
+    data = {"mask": batch["completion_mask"]}
+    tokens = data["mask"].sum((1, 2))
+    context.log(**model.train(batch["prompt"], batch["completion"], negative_log_likelihood, data, tokens))
 
 
 @auto
 def sft(config: Config) -> list[ModelFunctionCallDef]:
-    return [train_call("actor", actor_train, config, ["prompt", "completion"], 1)]
+    return [train_call("actor", actor_train, config, ["prompt", "completion", "completion_mask"], 1)]

@@ -1,52 +1,73 @@
-"""Turns a row in TRL's, verl's or OpenRLHF's format into a prompt and its given responses."""
+"""Turns a row of any known shape into a prompt, its given responses and the chat template's arguments."""
 
-import functools
 import os
 from typing import Any, NamedTuple
 
 from real_hpc.config import DataConfig
-
-PROMPT_KEYS = ("prompt", "input", "question", "instruction", "query", "problem")
-COMPLETION_KEYS = ("completion", "response", "output", "answer")
-_ASSISTANT_TURN = "\n\nAssistant:"
+from real_hpc.data.columns import CHAT_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, BadRow, Choice, Columns, column_key
+from real_hpc.data.literals import parse_literal
+from real_hpc.data.messages import (
+    ASSISTANT_TURN,
+    Message,
+    chat_in_text,
+    earlier_turns,
+    looks_like_messages,
+    messages_of,
+    wrapped,
+)
+from real_hpc.data.tool_schemas import without_null_arguments, without_nulls
 
 Text = Any
 """A string, or a list of {role, content} messages."""
 
-
-class BadRow(Exception):
-    """Says what is wrong with a row. The caller knows where the row is."""
+_OPTIONAL_KEYS = frozenset(TEMPLATE_KEYS + MEDIA_KEYS)
 
 
 class Example(NamedTuple):
     prompt: Text
     responses: list[Text]
     """Empty, one completion, or the chosen and the rejected response. Each continues the prompt."""
-
-
-@functools.lru_cache(maxsize=4096)
-def column_key(name: str) -> str:
-    """Column names match whatever their letter case and spacing."""
-    return "_".join(name.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+    arguments: dict[str, Any]
+    """For the chat template, with the tools."""
+    given: Text
+    """The prompt before it became a chat."""
 
 
 class ExampleReader:
-    """`kind` is the data key that the algorithm reads: prompt, completion or pair."""
-
     def __init__(self, settings: DataConfig, kind: str) -> None:
         self._settings, self._kind = settings, kind
-        self._prompt_keys = [column_key(settings.prompt_key)] if settings.prompt_key else list(PROMPT_KEYS)
-        self._completion_keys = (
-            [column_key(settings.completion_key)] if settings.completion_key else list(COMPLETION_KEYS)
-        )
-        self._pair_keys = [column_key(settings.chosen_key), column_key(settings.rejected_key)]
-        self.header_names = self._prompt_keys + (
-            [] if settings.prompt_key else ["messages", "text", self._pair_keys[0]]
-        )
+        self.columns = Columns(settings, kind)
+        self._choices: dict[tuple[Any, ...], Choice] = {}
+        self.used: dict[str, None] = {}
+        """The keys of the columns that have gone into any row's text."""
+        self.notes: list[str] = []
+        """Warnings about the latest row."""
+
+    def read(self, row: Any) -> Example:
+        cells, self.notes = self._cells(row), []
+        choice = self._choice(cells)
+        prompt, responses = self._texts(cells, choice)
+        if self._kind == "prompt" and not prompt:
+            raise BadRow("the prompt is empty")
+        responses = responses[: ("prompt", "completion", "pair").index(self._kind)]
+        extras = {
+            key: cells[key] for key in cells.keys() & _OPTIONAL_KEYS if cells[key] not in (None, "", [], {})
+        }
+        for key in (*choice.prompt, *choice.responses):
+            extras.pop(key, None)
+        self.notes += [
+            f"the column {key} is not used: only text is read" for key in MEDIA_KEYS if key in extras
+        ]
+        if self._settings.chat or any(isinstance(text, list) for text in (prompt, *responses)):
+            return self._chat(prompt, responses, extras)
+        unused = [f"the column {key}" for key in TEMPLATE_KEYS if key in extras]
+        unused += ["data.template_arguments"] * bool(self._settings.template_arguments)
+        self.notes += [f"{name} is not used for plain text; set data.chat=true to use it" for name in unused]
+        return Example(prompt, responses, {}, prompt)
 
     def _cells(self, row: Any) -> dict[str, Any]:
         if isinstance(row, str | list):
-            row = {self._prompt_keys[0] if self._kind == "prompt" else "text": row}
+            row = {self.columns.bare_row_key: row}
         if not isinstance(row, dict):
             raise BadRow(f"a row must be an object or a text, not {row!r}")
         cells = {column_key(name): value for name, value in row.items()}
@@ -54,87 +75,107 @@ class ExampleReader:
             raise BadRow(f"two of the columns {list(row)} differ only in letter case or spacing; rename one")
         return cells
 
-    def read(self, row: Any) -> Example:
-        example = self._example(self._cells(row))
-        if self._kind == "prompt":
-            if not example.prompt:
-                raise BadRow("the prompt is empty")
-            example = Example(example.prompt, [])
-        elif self._kind == "completion":
-            example = Example(example.prompt, example.responses[:1])
-        chat = self._settings.chat or any(
-            isinstance(text, list) for text in (example.prompt, *example.responses)
-        )
-        if not chat:
-            return example
-        return Example(
-            _as_messages(example.prompt, "user"),
-            [_as_messages(text, "assistant") for text in example.responses],
-        )
+    def _choice(self, cells: dict[str, Any]) -> Choice:
+        chat = next((key for key in CHAT_KEYS if _holds_chat(cells, key)), None)
+        if chat:  # a table that mixes shapes leaves the other shape's cells empty
+            cells = {key: value for key, value in cells.items() if value not in (None, "")}
+        if (known := (chat, *cells)) not in self._choices:
+            choice = self._choices[known] = self.columns.choose(cells, chat)
+            self.used |= dict.fromkeys(filter(None, (*choice.prompt, *choice.responses, choice.whole)))
+        return self._choices[known]
 
-    def as_given(self, row: Any, example: Example) -> Text:
-        """The prompt before `data.chat` wrapped it in a message."""
-        wrapped = self._settings.chat and self._kind == "prompt"
-        return self._example(self._cells(row)).prompt if wrapped else example.prompt
+    def _texts(self, cells: dict[str, Any], choice: Choice) -> tuple[Text, list[Text]]:
+        if choice.whole:
+            whole = _text(cells, choice.whole)
+            if self._settings.chat and isinstance(whole, str) and len(turns := wrapped(whole, "user")) > 1:
+                whole = turns
+            return (whole[:0], [whole]) if self._kind == "completion" else (_unanswered(whole), [])
+        prompt = _text(cells, choice.prompt[0]) if choice.prompt else None
+        if len(choice.prompt) > 1 and cells["input"]:
+            # Alpaca's input, often empty, is the material for the instruction.
+            prompt = f"{prompt}\n\n{_text(cells, 'input')}"
+        if len(choice.responses) == 2:
+            return self._pair(cells, choice.responses, prompt)
+        return prompt, [_text(cells, key) for key in choice.responses]
 
-    def _example(self, cells: dict[str, Any]) -> Example:
-        prompt = self._prompt(cells)
-        if prompt is not None and self._kind == "prompt":
-            return Example(prompt, [])
-        completion_key = next((key for key in self._completion_keys if key in cells), None)
-        if self._kind == "completion" and prompt is not None and completion_key:
-            return Example(prompt, [_text(cells, completion_key)])
-        if self._kind == "pair" or self._pair_keys[0] in cells:
-            return self._pair(cells, prompt)
-        whole_key = next((key for key in ("messages", "text") if key in cells), None)
-        if whole_key is None or (self._settings.completion_key and self._kind == "completion"):
-            keys, setting = (
-                (self._prompt_keys, "prompt_key")
-                if prompt is None
-                else (self._completion_keys, "completion_key")
-            )
-            raise BadRow(
-                f"no column is named {' or '.join(keys)}; set data.{setting} to one of {list(cells)}"
-            )
-        whole = _text(cells, whole_key)
-        if self._kind == "completion":
-            return Example(whole[:0], [whole])
-        answered = isinstance(whole, list) and whole[-1]["role"] == "assistant"
-        return Example(whole[:-1] if answered else whole, [])
-
-    def _prompt(self, cells: dict[str, Any]) -> Text | None:
-        key = next((key for key in self._prompt_keys if key in cells), None)
-        if self._settings.prompt_key:
-            if key is None:
-                raise BadRow(
-                    f"no column is named {self._settings.prompt_key}; "
-                    f"set data.prompt_key to one of {list(cells)}"
-                )
-        elif key == "input" and "instruction" in cells:
-            # Alpaca's rows: the input, often empty, is the material for the instruction.
-            instruction = _text(cells, "instruction")
-            return f"{instruction}\n\n{_text(cells, key)}" if cells[key] else instruction
-        return None if key is None else _text(cells, key)
-
-    def _pair(self, cells: dict[str, Any], prompt: Text | None) -> Example:
-        if missing := [key for key in self._pair_keys if key not in cells]:
-            raise BadRow(
-                f"no column is named {missing[0]}; set data.chosen_key and data.rejected_key to "
-                f"two of {list(cells)}"
-            )
-        pair = [_text(cells, key, may_be_empty=prompt is not None) for key in self._pair_keys]
+    def _pair(
+        self, cells: dict[str, Any], keys: tuple[str, ...], prompt: Text | None
+    ) -> tuple[Text, list[Text]]:
+        pair = [_text(cells, key, may_be_empty=prompt is not None) for key in keys]
         if type(pair[0]) is not type(pair[1]):
             raise BadRow("one response of the pair is a text and the other a list of messages")
         if self._settings.label_key:
-            label = cells.get(column_key(self._settings.label_key))
+            self.used[label_key := column_key(self._settings.label_key)] = None
+            label = cells.get(label_key)
             if str(label).strip() not in ("1", "2", "1.0", "2.0"):
                 raise BadRow(f"{self._settings.label_key} must be 1 or 2, not {label!r}")
             pair = pair if float(str(label)) == 1 else pair[::-1]
         repeats_prompt = isinstance(pair[0], list) and pair[0][0]["role"] != "assistant"
         if prompt is not None and not repeats_prompt:
-            return Example(prompt, pair)
+            return prompt, pair
         shared = _shared_prompt_length(*pair)
-        return Example(pair[0][:shared], [text[shared:] for text in pair])
+        return pair[0][:shared], [text[shared:] for text in pair]
+
+    def _chat(self, given: Text, responses: list[Text], extras: dict[str, Any]) -> Example:
+        prompt = given if isinstance(given, list) else wrapped(given, "user")
+        if isinstance(given, str) and given.endswith(ASSISTANT_TURN):  # the space belongs to hh-rlhf's marker
+            responses = [text.removeprefix(" ") if isinstance(text, str) else text for text in responses]
+        responses = [text if isinstance(text, list) else wrapped(text, "assistant") for text in responses]
+        if not extras:
+            return Example(prompt, responses, self._settings.template_arguments, given)
+        if prompt:
+            prompt = self._with_opening(prompt, extras)
+        else:
+            responses = [self._with_opening(each, extras) for each in responses]
+        arguments = self._arguments(extras)
+        if "tools" in extras and (tools := arguments.get("tools")):
+            prompt, *responses = (without_null_arguments(each, tools) for each in (prompt, *responses))
+        return Example(prompt, responses, arguments, given)
+
+    def _with_opening(self, messages: list[Message], extras: dict[str, Any]) -> list[Message]:
+        """Adds the system prompt and the earlier turns. A chat's own system message wins."""
+        system = messages[:1] if messages[0]["role"] == "system" else []
+        rest = messages[len(system) :]
+        key = next((key for key in ("system", "system_prompt") if key in extras), None)
+        if key and not system:
+            system, self.used[key] = [{"role": "system", "content": str(extras[key])}], None
+        elif key and system[0].get("content") != extras[key]:
+            self.notes.append(
+                f"the column {key} is not used, because the chat has a system message of its own"
+            )
+        if "history" in extras:
+            rest, self.used["history"] = earlier_turns(parse_literal(extras["history"])) + rest, None
+        return system + rest
+
+    def _arguments(self, extras: dict[str, Any]) -> dict[str, Any]:
+        arguments = dict(self._settings.template_arguments)
+        if "enable_thinking" in extras:
+            flag = {"true": True, "false": False}.get(str(extras["enable_thinking"]).lower())
+            if flag is None:
+                raise BadRow(f"enable_thinking must be true or false, not {extras['enable_thinking']!r:.80}")
+            arguments["enable_thinking"], self.used["enable_thinking"] = flag, None
+        if own := parse_literal(extras.get("chat_template_kwargs")):
+            if not isinstance(own, dict):
+                raise BadRow(f"chat_template_kwargs must be an object, not {own!r:.80}")
+            arguments |= {name: value for name, value in own.items() if value is not None}
+            self.used["chat_template_kwargs"] = None
+        if tools := parse_literal(extras.get("tools")):
+            tools = [parse_literal(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+            if all(isinstance(tool, dict) for tool in tools):
+                arguments["tools"], self.used["tools"] = without_nulls(tools), None
+            else:
+                self.notes.append("the column tools is not used, because it is not a list of JSON schemas")
+        return arguments
+
+
+def _holds_chat(cells: dict[str, Any], key: str) -> bool:
+    """A `conversation` of another form is an ordinary column."""
+    value = cells.get(key)
+    return bool(value) and (key == "messages" or looks_like_messages(parse_literal(value)))
+
+
+def _unanswered(whole: Text) -> Text:
+    return whole[:-1] if isinstance(whole, list) and whole[-1]["role"] == "assistant" else whole
 
 
 def _shared_prompt_length(chosen: Text, rejected: Text) -> int:
@@ -142,36 +183,17 @@ def _shared_prompt_length(chosen: Text, rejected: Text) -> int:
         last = min(len(chosen), len(rejected)) - 1
         return next((index for index in range(last) if chosen[index] != rejected[index]), last)
     common = os.path.commonprefix([chosen, rejected])
-    if _ASSISTANT_TURN in common:
-        return common.rindex(_ASSISTANT_TURN) + len(_ASSISTANT_TURN)
+    if ASSISTANT_TURN in common:
+        return common.rindex(ASSISTANT_TURN) + len(ASSISTANT_TURN)
     return max(0, common.rfind(" "), common.rfind("\n"))
 
 
 def _text(cells: dict[str, Any], key: str, *, may_be_empty: bool = False) -> Text:
-    value = cells[key]
+    value = chat_in_text(cells[key], key) if isinstance(cells[key], str) else cells[key]
     if isinstance(value, str) and (may_be_empty or value.strip()):
         return value
     if type(value) is int:
         return str(value)
     if value is None or isinstance(value, str) or value == []:
         raise BadRow(f"{key} is empty")
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        # Parquet fills in every key that any message has.
-        messages = [
-            {column_key(name): item for name, item in message.items() if item is not None}
-            for message in value
-        ]
-        if all(
-            isinstance(m.get("role"), str) and (isinstance(m.get("content"), str) or "tool_calls" in m)
-            for m in messages
-        ):
-            return messages
-    raise BadRow(
-        f"{key} must be a text or a list of messages with a role and a text content, not {str(value)[:80]}"
-    )
-
-
-def _as_messages(text: Text, role: str) -> Text:
-    if isinstance(text, list):
-        return text
-    return [{"role": role, "content": text}] if text or role == "assistant" else []
+    return messages_of([parse_literal(item) for item in value] if isinstance(value, list) else value, key)

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ SCHEMA = pa.schema(
         "response_ids": pa.list_(pa.list_(pa.int32())),
         "number": pa.int64(),
         "row": pa.large_string(),
+        "mask": pa.list_(pa.bool_()),
     }
 )
 
@@ -30,6 +32,12 @@ class Row(NamedTuple):
     given: Any
     """The prompt as it appears in the data."""
     cells: dict[str, Any]
+    mask: list[bool] | None = None
+    """Which tokens of the completion are trained. None means all."""
+    file: int = 0
+    """Its file's place in `data.path`."""
+    arguments: dict[str, Any] | None = None
+    """For the chat template."""
 
 
 @functools.lru_cache(maxsize=2)
@@ -58,11 +66,13 @@ class RowStore:
             batch = int(np.searchsorted(self._starts, index, side="right")) - 1
             values = self._batches[batch].slice(index - self._starts[batch], 1).to_pylist()[0]
             texts, ids = json.loads(values["row"]), (values["prompt_ids"], values["response_ids"])
-            rows.append(Row(*ids, values["number"], texts["prompt"], texts["given"], texts["cells"]))
+            # Files of earlier releases have no mask, and their rows no file or arguments.
+            later = values.get("mask"), texts.get("file", 0), texts.get("arguments")
+            rows.append(Row(*ids, values["number"], texts["prompt"], texts["given"], texts["cells"], *later))
         return rows
 
 
-def padded(sequences: list[list[int]], width: int) -> Tensor:
+def padded(sequences: Sequence[Sequence[int]], width: int) -> Tensor:
     tensor = torch.full((len(sequences), width), -1)
     for row, ids in zip(tensor, sequences):
         row[: len(ids)] = torch.tensor(ids, dtype=torch.long)

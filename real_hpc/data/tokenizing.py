@@ -1,82 +1,109 @@
-"""Loads tokenizers, and turns examples into token ids."""
+"""Turns examples into token ids, with a mask of the tokens that SFT trains on."""
 
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import jinja2
+import numpy as np
 
-from real_hpc.data.examples import BadRow, Example, Text
-from real_hpc.errors import UserError
-
-_BYTE_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant: {% endif %}"
-)
+from real_hpc.data.chats import lost_text, render, unread_arguments
+from real_hpc.data.columns import BadRow
+from real_hpc.data.examples import Example
+from real_hpc.data.turns import Span, TurnFinder
 
 
-def load_tokenizer(folder: Path | str) -> Any:
-    from transformers import AutoTokenizer
-
-    # Transformers would make up an empty tokenizer for a folder without one.
-    if not any(
-        (Path(folder) / name).exists()
-        for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-    ):
-        raise UserError(f"{folder} has no tokenizer files; save the tokenizer there with save_pretrained")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from None
+class Rendered(NamedTuple):
+    example: Example
+    texts: list[str]
+    """The prompt, then the prompt with each response."""
+    trained: list[Span] | None
+    """The parts of the last text that are trained, if not all after the prompt is."""
+    notes: list[str]
 
 
-def byte_tokenizer() -> Any:
-    """One token per byte, plus an end token, for models with random weights."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
+class Tokens(NamedTuple):
+    prompt: list[int]
+    responses: list[list[int]]
+    mask: list[bool] | None = None
+    """Which tokens of the one response are trained. None means all."""
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=_BYTE_TEMPLATE
+
+class ExampleTokenizer:
+    def __init__(self, tokenizer: Any, train_on: str) -> None:
+        self._tokenizer, self._train_on, self._turns = tokenizer, train_on, TurnFinder(tokenizer)
+        self._start = tokenizer.bos_token
+
+    def render(self, example: Example) -> Rendered:
+        prompt, responses = example.prompt, example.responses
+        if isinstance(prompt, list):
+            rendered = self._render_chat(example)
+        elif self._train_on == "assistant" and len(responses) == 1 and not prompt:
+            raise BadRow(
+                "data.train_on=assistant needs a chat, or a prompt with a completion, and this is one text"
+            )
+        else:
+            rendered = Rendered(example, [prompt, *(prompt + each for each in responses)], None, [])
+        try:
+            "".join(rendered.texts).encode()
+        except UnicodeEncodeError:
+            raise BadRow("the text contains half of a surrogate pair, which is not valid Unicode") from None
+        return rendered
+
+    def _render_chat(self, example: Example) -> Rendered:
+        tokenizer, arguments = self._tokenizer, example.arguments
+        chats = [example.prompt + response for response in example.responses]
+        prompt = render(tokenizer, example.prompt, arguments, to_be_continued=True)
+        wholes = [render(tokenizer, chat, arguments, to_be_continued=False) for chat in chats]
+        notes = unread_arguments(tokenizer, [example.prompt, *chats][-1], arguments, [prompt, *wholes][-1])
+        for response, whole in zip(example.responses, wholes):
+            shared = len(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))
+            notes += lost_text(response, whole[shared:])
+            if shared < len(prompt):
+                notes.append(
+                    "the chat template renders the prompt differently once the response follows, so training "
+                    "starts where the two differ, in a context that generation never gives"
+                )
+        trained = None
+        if len(chats) == 1:
+            trained = self._turns.trained_spans(chats[0], arguments, wholes[0], self._train_on)
+            if any(message.get("weight", 1) not in (0, 1) for message in chats[0]):
+                notes.append("a turn's weight is neither 0 nor 1, and counts as 1")
+        return Rendered(example, [prompt, *wholes], trained, notes)
+
+    def encode(self, chunk: list[Rendered]) -> list[Tokens]:
+        # A template writes its own special tokens, and some people write the first one by hand.
+        texts = [
+            (
+                text,
+                isinstance(each.example.prompt, str) and not (self._start and text.startswith(self._start)),
+            )
+            for each in chunk
+            for text in each.texts
+        ]
+        ids = iter(encode(self._tokenizer, texts))
+        masked = [each.texts[-1] for each in chunk if each.trained is not None]
+        encodings = iter(self._tokenizer.backend_tokenizer.encode_batch(masked, add_special_tokens=False))
+        rows = []
+        for each in chunk:
+            prompt, responses = split_ids(self._tokenizer, each.example, [next(ids) for _ in each.texts])
+            rows.append(
+                Tokens(prompt, responses)
+                if each.trained is None
+                else _masked(prompt, responses[0], next(encodings).offsets, each.trained)
+            )
+        return rows
+
+
+def _masked(prompt: list[int], response: list[int], offsets: list[Span], trained: list[Span]) -> Tokens:
+    """A token is trained if it overlaps a trained span. Those before the first join the prompt."""
+    starts, ends = np.array(offsets[-len(response) :]).T
+    mask = np.zeros(len(response), bool)
+    for start, end in trained:
+        # A tokenizer that trims offsets gives a space the empty range at its end.
+        mask |= (start < ends) & ((starts < end) | (ends == end))
+    first = int(mask.argmax())
+    return Tokens(
+        prompt + response[:first], [response[first:]], None if mask[first:].all() else mask[first:].tolist()
     )
-
-
-def render(tokenizer: Any, text: Text, *, to_be_continued: bool) -> str:
-    if isinstance(text, str) or not text:
-        return text or ""
-    if tokenizer.chat_template is None:
-        raise BadRow(
-            "the row is a chat, and the tokenizer has no chat template; "
-            "set data.chat_template to a Jinja file"
-        )
-    begun = text[-1]["role"] == "assistant"
-    try:
-        return tokenizer.apply_chat_template(
-            text,
-            tokenize=False,
-            add_generation_prompt=to_be_continued and not begun,
-            continue_final_message=to_be_continued and begun,
-        )
-    except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise BadRow(f"the chat template rejects the row: {error}") from None
-
-
-def render_example(tokenizer: Any, example: Example) -> list[tuple[str, bool]]:
-    """The prompt, then the prompt with each response. The flag asks for the tokenizer's special tokens."""
-    texts = [render(tokenizer, example.prompt, to_be_continued=True)]
-    texts += [
-        render(tokenizer, example.prompt + response, to_be_continued=False) for response in example.responses
-    ]
-    try:
-        "".join(texts).encode()
-    except UnicodeEncodeError:
-        raise BadRow("the text contains half of a surrogate pair, which is not valid Unicode") from None
-    # A template writes its own special tokens, and some people write the first one by hand.
-    plain, start = isinstance(example.prompt, str), tokenizer.bos_token
-    return [(text, plain and not (start and text.startswith(start))) for text in texts]
 
 
 def encode(tokenizer: Any, texts: list[tuple[str, bool]]) -> list[list[int]]:

@@ -1,6 +1,5 @@
 """Writes a model in the Hugging Face format, a bounded piece at a time."""
 
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.files import write_json
-from real_hpc.models.families import architecture
+from real_hpc.models.description import write_config
 from real_hpc.models.stage import Reader
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.weights import stored_as
@@ -52,20 +51,10 @@ class Export:
         tensors = {name: streamed(parts) for name, parts in self.files[file_name].items()}
         write_tensors(folder / file_name, tensors, self._dtype)
 
-    def write_description(self, folder: Path, config: dict[str, Any], tokenizer: Path | None) -> None:
-        config = {key: value for key, value in config.items() if key not in ("torch_dtype", "_name_or_path")}
-        config |= {
-            "architectures": [architecture(self._shape)],
-            "dtype": str(self._dtype).removeprefix("torch."),
-        }
-        if self._shape.head != "lm":
-            config.pop("num_labels", None)
-            config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-        write_json(folder / "config.json", config)
+    def write_description(self, folder: Path, config: dict[str, Any]) -> None:
+        write_config(folder, config, self._shape, str(self._dtype).removeprefix("torch."))
         if len(self.files) > 1:
             total = count_elements(stage_parameters(self._shape)) * self._dtype.itemsize
             weight_map = {name: file for file, tensors in self.files.items() for name in tensors}
             index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             write_json(folder / "model.safetensors.index.json", index)
-        if tokenizer is not None:
-            shutil.copytree(tokenizer, folder, dirs_exist_ok=True)

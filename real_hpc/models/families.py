@@ -160,7 +160,8 @@ FAMILIES: dict[str, Callable[[Settings], ModelShape]] = {
 }
 
 
-def shape_from_config(settings: Settings, head: Head = "lm") -> ModelShape:
+def shape_from_config(settings: Settings, head: Head = "lm", pad_token: int | None = None) -> ModelShape:
+    """A score is read before any `pad_token`, which is the config's by default."""
     family = settings.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"model_type={family} is not supported; the choices are {', '.join(FAMILIES)}")
@@ -171,8 +172,14 @@ def shape_from_config(settings: Settings, head: Head = "lm") -> ModelShape:
         shape = FAMILIES[family](settings)
     except KeyError as error:
         raise UserError(f"the setting {error.args[0]} is missing") from None
-    skipped = settings.get("pad_token_id") if head == "score" else None
-    return dataclasses.replace(shape, head=head, tied=shape.tied and head == "lm", score_skips_token=skipped)
+    pad = settings.get("pad_token_id")
+    return dataclasses.replace(
+        shape,
+        head=head,
+        tied=shape.tied and head == "lm",
+        score_skips_token=(pad if pad_token is None else pad_token) if head == "score" else None,
+        padding_row=None if pad is None or family == "gpt2" else pad % shape.vocab if pad < 0 else pad,
+    )
 
 
 def architecture(shape: ModelShape) -> str:

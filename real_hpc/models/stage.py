@@ -107,14 +107,14 @@ class Stage(nn.Module):
         return self.group.size() > 1 and torch.is_grad_enabled()
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = Embed.apply(self.tables["embedding"], tokens, self.vocab_span)
+        x = Embed.apply(self.tables["embedding"], tokens, self.vocab_span, self.shape.padding_row)
         if self._tokens_are_split:
             x = mappings.reduce_scatter_to_sequence_parallel_region(x, group=self.group)
             positions = positions.chunk(self.group.size())[self.group.rank()]
         else:
             all_reduce(x, self.group)
         if self.rotary is None:
-            x = x + Embed.apply(self.tables["positions"], positions, range(self.shape.max_positions))
+            x = x + Embed.apply(self.tables["positions"], positions, range(self.shape.max_positions), None)
         return x
 
     def forward(self, x: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:

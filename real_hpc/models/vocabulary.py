@@ -24,17 +24,17 @@ class Embed(torch.autograd.Function):
     """This rank's part of the embeddings: zeros for tokens that another rank holds."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, span: range) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, span: range, padding_row: int | None) -> Tensor:
         rows, own = _own_ids(ids, span)
         ctx.weight = weight
-        ctx.save_for_backward(rows, own)
+        ctx.save_for_backward(rows, own if padding_row is None else own & (ids != padding_row))
         return weight.index_select(0, rows).mul_(own[:, None])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
         rows, own = ctx.saved_tensors
         ctx.weight.main_grad.index_put_((rows,), (gradient * own[:, None]).float(), accumulate=True)
-        return None, None, None
+        return None, None, None, None
 
 
 class LogProbs(torch.autograd.Function):

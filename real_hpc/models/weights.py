@@ -65,6 +65,28 @@ def _bare(name: str) -> str:
     return name.removeprefix("model.").removeprefix("transformer.")
 
 
+def head_outputs(folder: Path) -> int | None:
+    """The number of outputs of a classifier's stored head."""
+    if not any(folder.glob("*.safetensors")):
+        return None
+    tensors = _open_tensors(folder)
+    heads = ("score", "value_head", "classifier.out_proj", "classifier", "classification_head.out_proj")
+    return next(
+        (tensors[name].get_shape()[0] for head in heads if (name := f"{head}.weight") in tensors), None
+    )
+
+
+def _open_tensors(folder: Path) -> dict[str, Any]:
+    tensors = {}
+    for path in weight_files(folder):
+        try:
+            file = safe_open(path, "pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read {path}: {error}; fetch the checkpoint again") from None
+        tensors |= {_bare(name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return tensors
+
+
 def weight_files(folder: Path) -> list[Path]:
     index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
     if single.exists():
@@ -79,13 +101,10 @@ class StoredWeights:
 
     def __init__(self, folder: Path, shape: ModelShape) -> None:
         self._folder, self._shape = folder, shape
-        self._tensors: dict[str, Any] = {}
-        for path in weight_files(folder):
-            try:
-                file = safe_open(path, "pt")
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"cannot read {path}: {error}; fetch the checkpoint again") from None
-            self._tensors |= {_bare(name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        self._tensors = _open_tensors(folder)
+        self.has_openrlhf_head = "value_head.weight" in self._tensors and "score.weight" not in self._tensors
+        if self.has_openrlhf_head:
+            self._tensors["score.weight"] = self._tensors.pop("value_head.weight")
 
     @property
     def score_outputs(self) -> int:
@@ -96,7 +115,13 @@ class StoredWeights:
         """Transformers unties a stored head that differs from the embedding, whatever the config says."""
         head = self._tensors.get("lm_head.weight")
         embedding = self._tensors.get("wte.weight", self._tensors.get("embed_tokens.weight"))
-        return head is not None and embedding is not None and not torch.equal(head[:256], embedding[:256])
+        if head is None or embedding is None:
+            return False
+        rows = head.get_shape()[0]
+        pieces = (slice(start, min(start + 4096, rows)) for start in range(0, rows, 4096))
+        return head.get_shape() != embedding.get_shape() or not all(
+            torch.equal(head[piece].float(), embedding[piece].float()) for piece in pieces
+        )
 
     def _find(self, parameter: Parameter) -> StoredAs:
         stored = stored_as(self._shape, parameter)

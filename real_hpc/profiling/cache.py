@@ -44,6 +44,7 @@ class _Measured:
 
 def _transformer_units(shape: ModelShape, tp: int, folder: str | None) -> list[Unit]:
     share = dataclasses.asdict(shape) | _UNTIMED | {"rotary": shape.rotary is not None, "max_positions": 0}
+    del share["padding_row"]  # released keys do not have it
     share |= {name: -(-getattr(shape, name) // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
     layer = share | {"vocab": 1, "head": "value"}
     ends = share | {"ffn": 1, "heads": 1, "kv_heads": 1, "head": "lm" if shape.head == "lm" else "value"}

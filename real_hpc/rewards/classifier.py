@@ -16,7 +16,7 @@ class Classifier:
 
         logging.disable_progress_bar()
         model: Any = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False
+            folder, dtype=dtype, trust_remote_code=False, **({"num_labels": 1} if label is None else {})
         )
         self.model = model.to(device).eval()
         # Memory that safetensors maps from the file could not be offloaded.

@@ -2,13 +2,18 @@
 
 from typing import Any
 
-from real_hpc.data.tokenizing import encode, render
+from real_hpc.data.chats import render
+from real_hpc.data.tokenizing import encode
 
 
-def retokenize(tokenizer: Any, prompt: Any, text: str, *, close: bool, max_tokens: int) -> list[int]:
+def retokenize(
+    tokenizer: Any, prompt: Any, text: str, arguments: dict[str, Any], *, close: bool, max_tokens: int
+) -> list[int]:
     """`close` ends a plain text with the end token. A long text is truncated from the left."""
     if isinstance(prompt, list) and tokenizer.chat_template:
-        chat = render(tokenizer, [*prompt, {"role": "assistant", "content": text}], to_be_continued=False)
+        chat = render(
+            tokenizer, [*prompt, {"role": "assistant", "content": text}], arguments, to_be_continued=False
+        )
         return encode(tokenizer, [(chat, False)])[0][-max_tokens:]
     if isinstance(prompt, list):
         prompt = "".join(f"{message.get('content', '')}\n" for message in prompt)

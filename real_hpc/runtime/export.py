@@ -6,6 +6,7 @@ import torch
 
 from real_hpc.backend.device import DTYPES
 from real_hpc.experiment import Experiment
+from real_hpc.models.description import copy_tokenizer_files, suit_transformers_4
 from real_hpc.models.export import Export
 from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.runtime.control import barrier
@@ -25,7 +26,12 @@ def export_model(
         export.write_weights(draft, file_name, checkpoint.reader(name))
     barrier(device)
     if identity.rank == 0:
-        export.write_description(draft, experiment.inputs.models[name].config, folder.tokenizer())
+        export.write_description(draft, experiment.inputs.models[name].config)
+        if folder.export_files.exists():
+            copy_tokenizer_files(folder.export_files, draft)
+        else:  # earlier releases kept only the tokenizer as Transformers 5 saved it
+            copy_tokenizer_files(folder.tokenizer(), draft)
+            suit_transformers_4(draft)
         earlier = folder.checkpoints / ".earlier-model"
         if folder.model.exists():
             folder.model.rename(earlier)

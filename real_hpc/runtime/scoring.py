@@ -11,7 +11,7 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.data.store import Row
-from real_hpc.data.tokenizing import load_tokenizer
+from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.engine.groups import Groups
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
@@ -76,7 +76,7 @@ class Scorer:
         groups = self._hosted.groups[layout]
         reads_text = self._settings.function or self._model_reads_text
         decoded = decode_groups(self._experiment, rows, responses.response) if reads_text else []
-        retokenized = functools.partial(self._retokenize, decoded) if self._model_reads_text else None
+        retokenized = functools.partial(self._retokenize, decoded, rows) if self._model_reads_text else None
         scores = (
             self._hosted.score(layout, responses._replace(retokenized=retokenized))
             * self._settings.model_weight
@@ -131,16 +131,19 @@ class Scorer:
             metrics["reward_unscored"] = sum(missing)
         return metrics, {number: values for each in kept for number, values in each}
 
-    def _retokenize(self, decoded: list[Group], max_tokens: int, add_end: bool) -> list[list[int]]:
+    def _retokenize(
+        self, decoded: list[Group], rows: list[Row], max_tokens: int, add_end: bool
+    ) -> list[list[int]]:
         stops = self._experiment.inputs.stop_tokens
         return [
             retokenize(
                 self._tokenizer,
                 group["prompt"],
                 text,
+                row.arguments or {},
                 close=add_end and ids[-1] in stops,
                 max_tokens=max_tokens,
             )
-            for group in decoded
+            for group, row in zip(decoded, rows)
             for text, ids in zip(group["texts"], group["ids"])
         ]

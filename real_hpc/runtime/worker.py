@@ -12,6 +12,7 @@ from real_hpc.backend.device import peak_memory_bytes, release_cached_memory, sy
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.experiment import Experiment
+from real_hpc.graph import MASK_KEY
 from real_hpc.interface import Batch
 from real_hpc.plans.plan import Plan
 from real_hpc.plans.steps import Step, iteration_steps, loading_steps
@@ -142,13 +143,16 @@ class Worker:
     def _inputs(self, name: str, rows: list[Row]) -> Batch:
         graph, summaries = self._experiment.graph, self._experiment.inputs.data.values()
         batch = self._received.pop(name, {})
+        width = max(summary.max_response for summary in summaries)
         for key in graph.calls[name].inputs:
             if key == "prompt":
                 batch[key] = padded(
                     [row.prompt_ids for row in rows], max(summary.max_prompt for summary in summaries)
                 )
+            elif key == MASK_KEY and key not in graph.producers:
+                masks = [row.mask or [1] * len(row.response_ids[0]) for row in rows]
+                batch[key] = padded(masks, width)[:, None] > 0
             elif key not in graph.producers:
-                width = max(summary.max_response for summary in summaries)
                 responses = 2 if key == "pair" else 1
                 batch[key] = padded([ids for row in rows for ids in row.response_ids], width).view(
                     len(rows), responses, width

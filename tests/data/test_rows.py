@@ -6,19 +6,18 @@ import random
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from real_hpc.config import DataConfig
-from real_hpc.data.prepare import Limits, prepare
+from real_hpc.data.prepare import Limits
 from real_hpc.data.readers.text import MAX_ROW_CHARACTERS
 from real_hpc.data.store import RowStore
-from real_hpc.data.tokenizing import byte_tokenizer
 from real_hpc.errors import UserError
 from tests.support.models import word_tokenizer
+from tests.support.rows import TOKENIZER, load
 
-TOKENIZER = byte_tokenizer()
 PROMPTS = ["Café, “naïve”; 3 €", 'Say "hi"\ntwice', "007"]
 CSV = 'id,prompt\n1,"Café, “naïve”; 3 €"\n2,"Say ""hi""\ntwice"\n3,007\n'
 JSONL = "".join(json.dumps({"prompt": prompt}, ensure_ascii=False) + "\n" for prompt in PROMPTS)
@@ -26,21 +25,6 @@ USER, REPLY, OTHER = (
     {"role": role, "content": text}
     for role, text in (("user", "Hi"), ("assistant", "Yes"), ("assistant", "No"))
 )
-
-
-def load(name, content=None, kind="prompt", limits=None, tokenizer=TOKENIZER, **settings):
-    if content is not None:
-        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    summary = prepare(
-        name,
-        "train",
-        DataConfig(**settings),
-        kind,
-        tokenizer,
-        limits or Limits(500, 500, 257),
-        Path("rows.arrow"),
-    )
-    return RowStore(Path("rows.arrow"), None).take(range(summary.rows))
 
 
 FILES = {
@@ -63,12 +47,37 @@ FILES = {
     "texts.json": json.dumps(PROMPTS),
     "columns.json": json.dumps({"prompt": PROMPTS, "id": [1, 2, 3]}),
     "wrapped.json": json.dumps({"version": 1, "data": [{"prompt": prompt} for prompt in PROMPTS]}),
+    "metadata last.json": json.dumps({"data": [{"prompt": p} for p in PROMPTS], "version": 1, "tags": ["a"]}),
+    "blank lines.jsonl": JSONL.replace("\n", "\n" * 9_000_000, 1),
 }
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_gives_the_same_prompts_however_it_was_saved(name):
     assert [row.prompt for row in load(name, FILES[name])] == PROMPTS
+
+
+def test_a_table_may_be_larger_than_a_row():
+    prompts = [f"{number} " + "a" * 3000 for number in range(2000)]
+    pd.DataFrame({"prompt": prompts, "id": range(2000)}).to_json("frame.json")
+    assert Path("frame.json").stat().st_size > MAX_ROW_CHARACTERS
+    assert [row.prompt for row in load("frame.json", tokenizer=word_tokenizer())] == prompts
+
+
+def test_stray_quotes_lose_no_row_silently(capsys):
+    content = 'prompt\tid\n"a\t1\nb\t2\nc 5"\t3\n'
+    assert [row.prompt for row in load("a.tsv", content, quoted=False)] == ['"a', "b", 'c 5"']
+    assert [row.prompt for row in load("a.tsv", quoted=True)] == ["a\t1\nb\t2\nc 5"]
+    assert len(load("prose.csv", 'id,prompt\n1,"Dear all\nyes, go"\n')) == 1 and not capsys.readouterr().err
+    load("a.csv", content.replace("\t", ","))
+    assert "a.csv, line 2: a quote opens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("start, end", [("", ""), ('[{"role": ', "}]"), ("[{'role': ", "}]")])
+def test_a_deeply_nested_cell_is_text(start, end):
+    cell = start + "[" * 100_000 + end
+    pd.DataFrame({"prompt": [cell], "extra_info": [cell]}).to_csv("a.csv")
+    assert load("a.csv", tokenizer=word_tokenizer())[0].prompt == cell
 
 
 def test_plain_text_and_other_scripts():
@@ -203,6 +212,9 @@ BAD_FILES = {
     "cut.json": ('[{"prompt": "a"},', "must end with"),
     "commas.csv": ("prompt,id\na,1\nb, and c,2\n", "line 3: the row has 3 cells and the header 2"),
     "quote.csv": ('prompt,id\n"a,1\nb,2\n', "line 2: a quote is not closed"),
+    "stray quotes.tsv": ('prompt\tid\n"a\t1\nb\t2\nc 5"\t3\n', "line 2: a quote opens .* data.quoted=false"),
+    "two splits.json": ('{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', "must end with"),
+    "table.json": ('{"prompt": {"0": "a", "1": null}}', "table.json, row 2: prompt is empty"),
     "headless.csv": ("a,1\nb,2\n", "has no header"),
     "mixed.txt": ("déjà vu, où ça\n".encode() * 3 + b"caf\xe9\n", "set data.encoding"),
     "noise.txt": (random.Random(0).randbytes(4000), "cannot tell the encoding .* set data.encoding"),

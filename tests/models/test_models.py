@@ -216,7 +216,7 @@ def test_export_then_import_is_bit_for_bit(families, file_bytes, tmp_path):
         target.mkdir()
         for name in export.files:
             export.write_weights(target, name, StoredWeights(folder, shape))
-        export.write_description(target, config, None)
+        export.write_description(target, config)
         StoredWeights(target, shape).check()
         torch.testing.assert_close(all_tensors(target), all_tensors(folder), atol=0, rtol=0)
         torch.testing.assert_close(

@@ -209,10 +209,13 @@ def test_models_that_cannot_serve_are_refused(assets, tmp_path):
         )
     with pytest.raises(UserError, match="no score head"):
         prepare(tmp_path / "run", [*tiny(assets), f"reward.path={assets}/actor"])
+
+
+def test_a_sampling_penalty_of_the_checkpoint_is_named(assets, tmp_path, capsys):
     penalised = Path(shutil.copytree(assets / "actor", tmp_path / "penalised"))
     (penalised / "generation_config.json").write_text('{"repetition_penalty": 1.1}')
-    with pytest.raises(UserError, match="repetition_penalty=1.1.*generation.plain_sampling"):
-        prepare(tmp_path / "run", [*tiny(assets), f"actor.path={penalised}"])
+    prepare(tmp_path / "run", [*tiny(assets), f"actor.path={penalised}"])
+    assert "without the checkpoint's repetition_penalty=1.1" in capsys.readouterr().err
 
 
 def test_an_actor_may_pad_its_vocabulary_further_than_the_other_models(assets, tmp_path):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from real_hpc.data.prepare import Summary
+from real_hpc.data.summary import Summary
 from real_hpc.estimate.drift import TRANSFERS, StepClock
 from real_hpc.estimate.simulator import simulate
 from real_hpc.experiment import Experiment

@@ -32,6 +32,7 @@ class Plain:
         self.trained = self.actor
         if self.settings.name == "reward_model":
             self.trained = load_reference(assets / "critic", score=True)
+            self.trained.config.pad_token_id = EOS  # as TRL sets it for a tokenizer without a pad token
         tokenizer = transformers.AutoTokenizer.from_pretrained(assets / "actor")
         with open(config.data.path) as file:
             self.rows = [

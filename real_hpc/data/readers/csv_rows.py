@@ -1,21 +1,23 @@
 """Streams rows from CSV and TSV. The header is the first row that names a column we read."""
 
-import ast
 import csv
 import itertools
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from real_hpc.data.examples import column_key
+from real_hpc.config import DataConfig
+from real_hpc.data.columns import column_key
+from real_hpc.data.literals import parse_literal
+from real_hpc.data.messages import looks_like_messages
 from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
-from real_hpc.errors import UserError
+from real_hpc.errors import UserError, warn
 
 DELIMITERS = ",;\t|"
 HEADER_SEARCH_LINES = 50
 # In a file of one column, commas and semicolons are just text.
 _NO_DELIMITER = "\x1f"
+_NESTED_COLUMNS = ("reward_model", "extra_info")
 
 
 def _find_header(lines: list[str], path: Path, wanted: list[str], delimiters: str) -> tuple[int, str]:
@@ -40,27 +42,48 @@ def _find_header(lines: list[str], path: Path, wanted: list[str], delimiters: st
     return index, delimiter if cells_count > 1 else _NO_DELIMITER
 
 
-def _cell(text: str) -> Any:
-    """pandas and datasets write message lists into cells as Python or JSON text."""
-    if text.startswith("[{") and text.endswith("}]") and "role" in text:
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                return parse(text)
-            except (ValueError, SyntaxError):
-                continue
+def _cell(name: str, text: str) -> Any:
+    """pandas and datasets write lists and dicts into cells as text."""
+    if column_key(name) in _NESTED_COLUMNS:
+        return parse_literal(text)
+    if text.startswith("[{") and looks_like_messages(parsed := parse_literal(text)):
+        return parsed
     return text
 
 
+def _hides_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a quoted cell's lines would be whole rows without its quotes, as after two stray quotes."""
+    if not any("\n" in cell and delimiter in cell and f"{delimiter} " not in cell for cell in cells):
+        return False
+    rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
+    return all(len(row) == len(cells) and row[0].strip() for row in rows)
+
+
+def _report_hidden_rows(path: Path, line: int, delimiter: str) -> None:
+    message = (
+        f"{path}, line {line}: a quote opens a cell that takes in the next rows. Set data.quoted=false if "
+        "the file's quotes are only text, or data.quoted=true if the cell is meant"
+    )
+    if delimiter == "\t":  # text seldom holds tabs, and often holds commas
+        raise UserError(message)
+    warn(message)
+
+
 def csv_rows(
-    lines: Iterator[str], path: Path, wanted: list[str], delimiter: str | None
+    lines: Iterator[str], path: Path, wanted: list[str], settings: DataConfig
 ) -> Iterator[tuple[int, Any]]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     start = list(itertools.islice(lines, HEADER_SEARCH_LINES))
-    skipped, delimiter = _find_header(start, path, wanted, delimiter or DELIMITERS)
+    skipped, delimiter = _find_header(start, path, wanted, settings.delimiter or DELIMITERS)
     spaced = f"{delimiter} " in start[skipped]
     reader = csv.reader(
-        itertools.chain(start[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        itertools.chain(start[skipped:], lines),
+        delimiter=delimiter,
+        skipinitialspace=spaced,
+        strict=True,
+        quoting=csv.QUOTE_NONE if settings.quoted is False else csv.QUOTE_MINIMAL,
     )
+    checks_quotes = settings.quoted is None
     line = skipped + 1
     try:
         header = [name.strip() for name in next(reader)]
@@ -79,9 +102,15 @@ def csv_rows(
                         f"{path}, line {line}: the row has {len(cells)} cells and the header {len(header)}; "
                         f"put quotes around text with {delimiter!r} or a line break, or remove the row"
                     )
-                yield line, {name: _cell(cell) for name, cell in zip(header, cells) if name}
+                if checks_quotes and skipped + reader.line_num > line and _hides_rows(cells, delimiter):
+                    _report_hidden_rows(path, line, delimiter)
+                    checks_quotes = False
+                yield line, {name: _cell(name, cell) for name, cell in zip(header, cells) if name}
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
             raise row_too_long(path, line) from None
-        raise UserError(f"{path}, line {line}: a quote is not closed or not doubled ({error})") from None
+        raise UserError(
+            f"{path}, line {line}: a quote is not closed or not doubled ({error}); "
+            "set data.quoted=false if the file's quotes are only text"
+        ) from None

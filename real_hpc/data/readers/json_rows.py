@@ -1,11 +1,14 @@
 """Streams rows from JSON Lines, a JSON array, or an object that wraps rows or columns."""
 
 import json
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from real_hpc.data.columns import column_key
+from real_hpc.data.messages import looks_like_messages
 from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.errors import UserError
 from real_hpc.files import without_repeated_keys
@@ -13,6 +16,12 @@ from real_hpc.files import without_repeated_keys
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeated_keys)
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a\x1e]+|(?:#|//)[^\n]*\n)*")
 _WRAPPED_ROWS = re.compile(r'\{\s*"(?:data|rows|train|items|examples|records)"\s*:\s*\[')
+_LIST_OF_ROWS = re.compile(r'\[(?!\s*\{\s*"(?:role"|content"|from"\s*:\s*"(?:human|system)"))')
+_KEY = re.compile(r'"(?:[^"\\]|\\.)*"\s*:\s*')
+
+
+class _TooLong(Exception):
+    pass
 
 
 class _Values:
@@ -26,76 +35,120 @@ class _Values:
         self.line += self._buffer.count("\n", self._at, position)
         self._at = position
 
-    def _fill(self) -> None:
-        if len(self._buffer) - self._at <= MAX_ROW_CHARACTERS and (
-            more := self._file.read(2 * MAX_ROW_CHARACTERS)
-        ):
+    def _fill(self) -> bool:
+        low = len(self._buffer) - self._at <= MAX_ROW_CHARACTERS
+        if more := self._file.read(2 * MAX_ROW_CHARACTERS) if low else "":
             self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)
 
     def peek(self) -> str:
-        self._fill()
+        """Skip to the next value, and fill the buffer with a whole row's length from there."""
         self.take(_BETWEEN_VALUES)
+        while self._fill():
+            self.take(_BETWEEN_VALUES)
         return self._buffer[self._at : self._at + 1]
+
+    def fill_with_all(self) -> None:
+        self._buffer += self._file.read()
 
     def take(self, pattern: re.Pattern[str]) -> bool:
         if match := pattern.match(self._buffer, self._at):
             self._skip_to(match.end())
         return match is not None
 
-    def next_row(self) -> tuple[int, Any]:
+    def next_value(self, limit: float = MAX_ROW_CHARACTERS) -> tuple[int, Any]:
         line, start = self.line, self._at
         try:
             value, end = _DECODER.raw_decode(self._buffer, start)
         except json.JSONDecodeError as error:
-            cut_off = error.msg.startswith("Unterminated") or error.pos - start > MAX_ROW_CHARACTERS
-            if cut_off and len(self._buffer) - start > MAX_ROW_CHARACTERS:
-                raise row_too_long(self._path, line) from None
+            cut_off = error.msg.startswith("Unterminated") or error.pos - start > limit
+            if cut_off and len(self._buffer) - start > limit:
+                raise _TooLong from None
+            line += self._buffer.count("\n", start, error.pos) if limit == math.inf else 0
             raise UserError(
                 f"{self._path}, line {line}: the row is not valid JSON ({error.msg}, column {error.colno})"
             ) from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{self._path}, line {line}: {error}") from None
-        if end - start > MAX_ROW_CHARACTERS:
-            raise row_too_long(self._path, line)
+        if end - start > limit:
+            raise _TooLong
         self._skip_to(end)
         return line, value
 
 
-def json_rows(file: TextIO, path: Path, *, one_per_line: bool) -> Iterator[tuple[int, Any]]:
+def json_rows(
+    file: TextIO, path: Path, wanted: list[str], *, one_per_line: bool
+) -> Iterator[tuple[int, Any]]:
+    """`wanted` are column names that tell a row from an object around the rows."""
     values = _Values(file, path)
-    values.peek()
-    wrapped = not one_per_line and values.take(_WRAPPED_ROWS)
-    if wrapped or values.take(re.compile(r'\[(?!\s*\{\s*"(?:role|content)")')):
-        while values.peek() not in ("]", ""):
-            yield values.next_row()
-        closed = values.take(re.compile(r"\]\s*\}" if wrapped else r"\]"))
-        if not closed or values.peek():
-            raise UserError(
-                f"{path}, line {values.line}: the file must end with its one list of rows, and does not"
-            )
-        return
-    first = True
-    while values.peek():
-        line, row = values.next_row()
-        if first and not one_per_line and not values.peek():
-            yield from ((line, inner) for inner in _unwrap(row))
-        else:
-            yield line, row
-        first = False
+    try:
+        start = values.peek()
+        wrapped = not one_per_line and values.take(_WRAPPED_ROWS)
+        if wrapped or values.take(_LIST_OF_ROWS):
+            yield from _listed_rows(values, path, wrapped)
+            return
+        if start == "{" and not one_per_line:
+            yield from _first_object(values, wanted)
+        while values.peek():
+            yield values.next_value()
+    except _TooLong:
+        raise row_too_long(path, values.line) from None
 
 
-def _unwrap(document: Any) -> list[Any]:
-    """The rows of a file that is one object: columns as lists, a list of rows with metadata, or one row."""
-    if not isinstance(document, dict) or not document:
-        return [document]
+def _listed_rows(values: _Values, path: Path, wrapped: bool) -> Iterator[tuple[int, Any]]:
+    count = 0
+    while values.peek() not in ("]", ""):
+        yield values.next_value()
+        count += 1
+    closed = values.take(re.compile(r"\]"))
+    if wrapped and closed:
+        while values.peek() == '"' and values.take(_KEY):
+            # Metadata may follow. Another split or another column would be lost.
+            if isinstance(value := values.next_value()[1], list) and (
+                len(value) == count or any(isinstance(x, dict) for x in value)
+            ):
+                closed = False
+        closed &= values.take(re.compile(r"\}"))
+    if not closed or values.peek():
+        raise UserError(
+            f"{path}, line {values.line}: the file must end with its one list of rows, and does not"
+        )
+
+
+def _first_object(values: _Values, wanted: list[str]) -> Iterator[tuple[int, Any]]:
+    """It is the first row, or else the whole table, which is then read at once."""
+    try:
+        line, document = values.next_value()
+    except _TooLong:
+        values.fill_with_all()
+        line, document = values.next_value(math.inf)
+    rows = None if values.peek() else _unwrap(document, wanted)
+    yield from [(line, document)] if rows is None else ((-number, row) for number, row in enumerate(rows, 1))
+
+
+def _unwrap(document: dict[str, Any], wanted: list[str]) -> Iterable[Any] | None:
+    """The rows of a table as pandas writes it, or of a list with metadata. None for a single row."""
     columns = list(document.values())
+    own = [value for name, value in document.items() if column_key(name) in wanted]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if any(isinstance(column[0], dict) and "role" in column[0] for column in lists):
-        return [document]
-    if len(lists) == 1 and isinstance(lists[0][0], dict):
-        return lists[0]
+    if not document or any(map(looks_like_messages, lists)):
+        return None
+    names, data = document.get("columns"), document.get("data")
+    if (
+        isinstance(names, list)
+        and data
+        and all(isinstance(row, list) and len(row) == len(names) for row in data)
+    ):
+        return (dict(zip(map(str, names), row)) for row in data)
+    tables = [each for each in lists if isinstance(each[0], dict) and each is not document.get("tools")]
+    if len(tables) == 1 and (len(lists) == 1 or not own):
+        return tables[0]
     if len(lists) == len(columns) and len({len(column) for column in lists}) == 1:
-        return [dict(zip(document, row)) for row in zip(*columns)]
-    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
-        return [{name: column[index] for name, column in document.items()} for index in columns[0]]
-    return [document]
+        return (dict(zip(document, row)) for row in zip(*columns))
+    if not all(isinstance(column, dict) for column in columns):
+        return None
+    if not own and any(column_key(name) in wanted for name in columns[0]):
+        return columns
+    if all(column.keys() == columns[0].keys() for column in columns):
+        return ({name: column[index] for name, column in document.items()} for index in columns[0])
+    return None

@@ -1,4 +1,7 @@
-"""Rows from any supported source, each with its line or row number."""
+"""Rows from any supported source. Each comes with its line in a text file, or else with its row number.
+
+In a text file whose rows have no lines of their own, the row number is negative.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -10,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from real_hpc.config import DataConfig
+from real_hpc.data.columns import Columns
+from real_hpc.data.readers.arrow_rows import table_rows
 from real_hpc.data.readers.csv_rows import csv_rows
 from real_hpc.data.readers.json_rows import json_rows
 from real_hpc.data.readers.text import lines_of, open_text
@@ -23,6 +28,11 @@ def embedded_path(name: str) -> str:
     return str(files("real_hpc.data") / "embedded" / f"{name}.jsonl")
 
 
+def sources_of(path: Any) -> list[str]:
+    """`data.path` or `data.eval_path` as a list."""
+    return [str(each) for each in (path if isinstance(path, list) else [path]) if each not in (None, "")]
+
+
 def _suffix(source: str) -> str:
     return Path(source.lower().removesuffix(".gz")).suffix
 
@@ -33,21 +43,20 @@ def is_file_name(source: str) -> bool:
 
 def row_place(source: str, number: int) -> str:
     """How messages name a row: by its line in a text file, and otherwise by its row number."""
-    return f"{source}, {'line' if _suffix(source) in TEXT_SUFFIXES else 'row'} {number}"
+    return f"{source}, {'line' if _suffix(source) in TEXT_SUFFIXES and number > 0 else 'row'} {abs(number)}"
 
 
-def read_rows(source: str, split: str, settings: DataConfig, wanted: list[str]) -> Rows:
-    """`wanted` are the column names by which a CSV header is recognised."""
+def read_rows(source: str, split: str, settings: DataConfig, columns: Columns) -> Rows:
     path, suffix = Path(source), _suffix(source)
     try:
         if path.is_dir() or not (path.exists() or is_file_name(source) or source.startswith((".", "/"))):
-            yield from _data_set_rows(source, split, settings.subset)
+            yield from table_rows(_data_set_batches(source, split, settings.subset), columns.all_names)
         elif not path.exists():
             raise UserError(f"{path} does not exist")
         elif suffix == ".parquet":
-            yield from _numbered(pq.ParquetFile(path).iter_batches(1024))
+            yield from table_rows(pq.ParquetFile(path).iter_batches(1024), columns.all_names)
         elif suffix in TEXT_SUFFIXES:
-            yield from _text_rows(path, suffix, settings, wanted)
+            yield from _text_rows(path, suffix, settings, columns.header_names)
         else:
             raise UserError(
                 f"{path}: the name must end in {', '.join(TEXT_SUFFIXES)} or .parquet, optionally with .gz"
@@ -61,19 +70,15 @@ def read_rows(source: str, split: str, settings: DataConfig, wanted: list[str]) 
 def _text_rows(path: Path, suffix: str, settings: DataConfig, wanted: list[str]) -> Rows:
     with open_text(path, settings.encoding) as file:
         if suffix in (".csv", ".tsv"):
-            yield from csv_rows(lines_of(file, path), path, wanted, settings.delimiter)
+            yield from csv_rows(lines_of(file, path), path, wanted, settings)
         elif suffix in (".txt", ".text"):
             lines = enumerate(lines_of(file, path), 1)
             yield from ((number, line.rstrip()) for number, line in lines if line.strip())
         else:
-            yield from json_rows(file, path, one_per_line=suffix != ".json")
+            yield from json_rows(file, path, wanted, one_per_line=suffix != ".json")
 
 
-def _numbered(batches: Iterator[Any]) -> Rows:
-    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-
-
-def _data_set_rows(source: str, split: str, subset: str | None) -> Rows:
+def _data_set_batches(source: str, split: str, subset: str | None) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
@@ -92,4 +97,4 @@ def _data_set_rows(source: str, split: str, subset: str | None) -> Rows:
             f"cannot load split {split!r} of the data set {source} ({cause}); check data.path, "
             "data.split and data.subset"
         ) from None
-    return _numbered(data.with_format("arrow").iter(1024))
+    return data.with_format("arrow").iter(1024)

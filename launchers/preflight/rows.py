@@ -1,0 +1,79 @@
+"""Tokenizes the data into the run folder, and describes it."""
+
+import dataclasses
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from real_hpc.data.prepare import Limits, prepare, synthesize
+from real_hpc.data.preview import describe_data
+from real_hpc.data.readers.sources import embedded_path
+from real_hpc.data.store import RowStore
+from real_hpc.data.summary import Summary
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.graph import MASK_KEY
+
+SYNTHETIC_BATCHES = 4
+
+
+def file_digest(source: str) -> str | None:
+    if not Path(source).is_file():
+        return None
+    with open(source, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
+    config, graph, folder = experiment.config, experiment.graph, experiment.folder
+    settings, context, kind = config.data, config.context_length, graph.row_kind
+    readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
+    vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
+    if settings.train_on != "all" and kind != "completion":
+        warn(f"data.train_on is not used, because algorithm={config.algorithm.name} trains on no completions")
+    if settings.synthetic:
+        return {"train": _synthetic(experiment, vocab)}
+    limits = Limits(config.max_prompt_length or context, context, vocab)
+    paths = {
+        "train": (settings.path or embedded_path("prompts" if kind == "prompt" else "pairs"), settings.split)
+    }
+    if settings.eval_path:
+        paths["eval"] = settings.eval_path, settings.eval_split
+    summaries = {}
+    for name, (path, split) in paths.items():
+        summary = summaries[name] = prepare(path, split, settings, kind, tokenizer, limits, folder.rows(name))
+        summary.sha256 = file_digest(summary.source)
+        for file in summary.more_files:
+            file.sha256 = file_digest(file.source)
+    if summaries["train"].masked_tokens and not any(MASK_KEY in call.inputs for call in graph.calls.values()):
+        warn(f"some tokens of the completions are masked, but no call of the algorithm reads {MASK_KEY!r}")
+    _write_preview(experiment, summaries, tokenizer)
+    return summaries
+
+
+def _synthetic(experiment: Experiment, vocab: int) -> Summary:
+    config, graph, lengths = experiment.config, experiment.graph, experiment.expected_lengths
+    if config.data.path or config.data.eval_path:
+        raise UserError("data=synthetic makes its own rows; leave out data.path and data.eval_path")
+    if graph.generates:  # given responses fill the context, whatever the limit on generated ones
+        rest = config.context_length - lengths.max_prompt
+        lengths = dataclasses.replace(
+            lengths, mean_response=config.lengths.mean_response or rest, max_response=rest
+        )
+    rows, responses = (
+        config.batch_size * SYNTHETIC_BATCHES,
+        ("prompt", "completion", "pair").index(graph.row_kind),
+    )
+    return synthesize(rows, responses, lengths, vocab, config.seed, experiment.folder.rows("train"))
+
+
+def _write_preview(experiment: Experiment, summaries: dict[str, Summary], tokenizer: Any) -> None:
+    [row] = RowStore(experiment.folder.rows("train"), None).take(range(1))
+    has_functions = bool(experiment.config.reward.function) and experiment.graph.row_kind == "prompt"
+    parts = [
+        describe_data(
+            split, summary, tokenizer, row if split == "train" else None, has_functions=has_functions
+        )
+        for split, summary in summaries.items()
+    ]
+    experiment.folder.data_preview.write_text("".join(parts), encoding="utf-8")

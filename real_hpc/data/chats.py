@@ -1,0 +1,91 @@
+"""Renders chats with the tokenizer's template, and finds what the template leaves out."""
+
+import re
+from typing import Any
+
+import jinja2
+
+from real_hpc.data.columns import BadRow
+from real_hpc.data.messages import Message, is_masked
+from real_hpc.data.tool_schemas import function_of
+
+OWN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "messages"}
+"""Arguments of `apply_chat_template` that follow from the row, and that a user cannot set."""
+_TEMPLATE_ERRORS = (jinja2.TemplateError, ValueError, TypeError)
+
+
+def render(
+    tokenizer: Any, messages: list[Message], arguments: dict[str, Any], *, to_be_continued: bool
+) -> str:
+    if not messages:
+        return ""
+    if tokenizer.chat_template is None:
+        raise BadRow(
+            "the row is a chat, and the tokenizer has no chat template; "
+            "set data.chat_template to a Jinja file"
+        )
+    if reserved := OWN_ARGUMENTS.intersection(arguments):
+        raise BadRow(f"the template argument {min(reserved)} follows from the row, and cannot be set")
+    begun = messages[-1]["role"] == "assistant"
+    options = arguments | {
+        "tokenize": False,
+        "add_generation_prompt": to_be_continued and not begun,
+        "continue_final_message": to_be_continued and begun,
+    }
+    try:
+        return tokenizer.apply_chat_template(messages, **options)
+    except _TEMPLATE_ERRORS as error:
+        rejection = error
+    # Templates differ in what they need as the content of a turn that only calls tools.
+    for blank in (None, "") if any("content" not in message for message in messages) else ():
+        try:
+            return tokenizer.apply_chat_template([{"content": blank} | each for each in messages], **options)
+        except _TEMPLATE_ERRORS:
+            continue
+    raise BadRow(f"the chat template rejects the row: {rejection}")
+
+
+def turn_end_token(tokenizer: Any, arguments: dict[str, Any]) -> int | None:
+    """The special token with which the template closes a chat's last reply."""
+    reply = "the last reply"
+    chat = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": reply}]
+    try:
+        closing = render(tokenizer, chat, arguments, to_be_continued=False).rpartition(reply)[2]
+    except BadRow:
+        return None
+    last = tokenizer.encode(closing.rstrip(), add_special_tokens=False)[-1:]
+    return last[0] if last and last[0] in tokenizer.get_added_vocab().values() else None
+
+
+def unread_arguments(
+    tokenizer: Any, messages: list[Message], arguments: dict[str, Any], text: str
+) -> list[str]:
+    """Warnings about what was meant to shape the prompt, and did not."""
+    notes = [
+        f"the chat template does not read the argument {name}"
+        for name in arguments
+        if name not in ("tools", "chat_template") and name not in str(tokenizer.chat_template)
+    ]
+    if any(str(function_of(tool).get("name", "")) not in text for tool in arguments.get("tools") or []):
+        notes.append("the chat template leaves out the row's tools")
+    if messages[0]["role"] == "system" and messages[0].get("content", "").strip() not in text:
+        notes.append("the chat template leaves out or changes the system message")
+    return notes
+
+
+def lost_text(messages: list[Message], text: str) -> list[str]:
+    """Warnings about parts of the assistant's turns that are not in their rendered `text`."""
+    notes = []
+    for message in messages:
+        if message["role"] != "assistant" or is_masked(message):
+            continue
+        *thoughts, reply = re.split(r"</?think>", message.get("content", ""))
+        thoughts += [str(message.get(key, "")) for key in ("reasoning_content", "reasoning", "thinking")]
+        names = [str(function_of(call).get("name", "")) for call in message.get("tool_calls") or []]
+        for what, pieces in (("reasoning", thoughts), ("text", [reply]), ("tool calls", names)):
+            if any(piece.strip() not in text for piece in pieces):
+                notes.append(
+                    f"the chat template drops or changes an assistant turn's {what}, which is then not "
+                    "trained; set data.chat_template to one that keeps it"
+                )
+    return notes

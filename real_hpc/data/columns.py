@@ -1,0 +1,96 @@
+"""The names of the columns that other frameworks use, and the choice among those that a row has."""
+
+import functools
+from collections.abc import Collection
+from typing import NamedTuple
+
+from real_hpc.config import DataConfig
+
+PROMPT_KEYS = ("prompt", "input", "question", "instruction", "query", "problem", "context_messages")
+COMPLETION_KEYS = ("completion", "response", "output", "solution", "answer")
+CHAT_KEYS = ("messages", "conversations", "conversation")
+TEMPLATE_KEYS = ("system", "system_prompt", "history", "tools", "chat_template_kwargs", "enable_thinking")
+"""Columns that shape a chat's prompt in TRL, verl or LLaMA-Factory."""
+MEDIA_KEYS = ("image", "images", "videos", "audios")
+
+
+class BadRow(Exception):
+    """Says what is wrong with a row. The caller knows where the row is."""
+
+
+@functools.lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """Column names match whatever their letter case and spacing."""
+    return "_".join(name.replace("\ufeff", "").replace("\u200b", "").replace("-", " ").casefold().split())
+
+
+class Choice(NamedTuple):
+    """The columns that give a row's text."""
+
+    prompt: tuple[str, ...] = ()
+    """Two for Alpaca's instruction and input."""
+    responses: tuple[str, ...] = ()
+    whole: str | None = None
+    """A whole chat or text."""
+
+
+class Columns:
+    """`kind` is the data key that the algorithm reads: prompt, completion or pair."""
+
+    def __init__(self, settings: DataConfig, kind: str) -> None:
+        self._settings, self._kind = settings, kind
+        self._prompts = (column_key(settings.prompt_key),) if settings.prompt_key else PROMPT_KEYS
+        self._completions = (
+            (column_key(settings.completion_key),) if settings.completion_key else COMPLETION_KEYS
+        )
+        self._pair = column_key(settings.chosen_key), column_key(settings.rejected_key)
+        self.bare_row_key = self._prompts[0] if kind == "prompt" else "text"
+        """Stands in as the column of a row that is only a text or a list."""
+        self.header_names = [
+            *self._prompts,
+            *([] if settings.prompt_key else [*CHAT_KEYS, "text", self._pair[0]]),
+        ]
+        """A file's header has one of these."""
+        self.all_names = {*self._prompts, *self._completions, *self._pair, *CHAT_KEYS, *TEMPLATE_KEYS}
+
+    def choose(self, cells: Collection[str], chat: str | None) -> Choice:
+        """`chat` is the row's column with a whole chat."""
+        prompt, settings = self._prompt(cells), self._settings
+        completion = next((key for key in self._completions if key in cells), None)
+        if self._kind == "prompt" and prompt:
+            return Choice(prompt)
+        if self._kind == "completion":
+            # As in TRL, only `prompt` with `completion` beats a whole chat. Others may hold a bare answer.
+            named = (
+                settings.prompt_key
+                or settings.completion_key
+                or (prompt, completion) == (("prompt",), "completion")
+            )
+            if chat and not named:
+                return Choice(whole=chat)
+            if prompt and completion:
+                return Choice(prompt, (completion,))
+        if self._kind == "pair" or (self._pair[0] in cells and not (chat and self._kind == "prompt")):
+            if missing := [key for key in self._pair if key not in cells]:
+                raise BadRow(
+                    f"no column is named {missing[0]}; set data.chosen_key and data.rejected_key to "
+                    f"two of {list(cells)}"
+                )
+            return Choice(prompt or ((chat,) if chat else ()), self._pair)
+        whole = chat or ("text" if "text" in cells else None)
+        if whole is None or (settings.completion_key and self._kind == "completion"):
+            keys, setting = (self._completions, "completion_key") if prompt else (self._prompts, "prompt_key")
+            raise BadRow(
+                f"no column is named {' or '.join(keys)}; set data.{setting} to one of {list(cells)}"
+            )
+        return Choice(whole=whole)
+
+    def _prompt(self, cells: Collection[str]) -> tuple[str, ...]:
+        key = next((key for key in self._prompts if key in cells), None)
+        if self._settings.prompt_key and key is None:
+            raise BadRow(
+                f"no column is named {self._settings.prompt_key}; set data.prompt_key to one of {list(cells)}"
+            )
+        if key == "input" and "instruction" in cells and not self._settings.prompt_key:
+            return "instruction", "input"
+        return (key,) if key else ()

@@ -1,0 +1,40 @@
+"""Loads a checkpoint's tokenizer, or builds one for a model with random weights."""
+
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError
+
+_BYTE_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def load_tokenizer(folder: Path | str) -> Any:
+    from transformers import AutoTokenizer
+
+    # Transformers would make up an empty tokenizer for a folder without one.
+    if not any(
+        (Path(folder) / name).exists()
+        for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+    ):
+        raise UserError(f"{folder} has no tokenizer files; save the tokenizer there with save_pretrained")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from None
+
+
+def byte_tokenizer() -> Any:
+    """One token per byte, plus an end token, for models with random weights."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=_BYTE_TEMPLATE
+    )
