@@ -50,7 +50,7 @@ def find_mismatch(measured: Sequence[StepSeconds], estimated: Sequence[StepSecon
         ]
         if (factor := max(min(ratios), 1 / max(ratios))) > MISMATCH:
             unexplained[name] = _mean(measured, name) * (1 - 1 / factor)
-    if not unexplained:
+    if not any(unexplained.values()):  # also if the clock was set back, and every step took no time
         return Mismatch(0.0, "")
     worst = max(unexplained, key=unexplained.__getitem__)
     return Mismatch(

@@ -77,7 +77,7 @@ def head_outputs(folder: Path) -> int | None:
 
 
 def _open_tensors(folder: Path) -> dict[str, Any]:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in weight_files(folder):
         try:
             file = safe_open(path, "pt")

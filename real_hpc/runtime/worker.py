@@ -150,7 +150,7 @@ class Worker:
                     [row.prompt_ids for row in rows], max(summary.max_prompt for summary in summaries)
                 )
             elif key == MASK_KEY and key not in graph.producers:
-                masks = [row.mask or [1] * len(row.response_ids[0]) for row in rows]
+                masks = [row.mask or [True] * len(row.response_ids[0]) for row in rows]
                 batch[key] = padded(masks, width)[:, None] > 0
             elif key not in graph.producers:
                 responses = 2 if key == "pair" else 1

@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
 from real_hpc.files import read_json
 from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.launchers.status import run_status
@@ -23,6 +25,7 @@ from tests.support.runs import (
     logs_of,
     metrics_of,
     run,
+    stages_after,
     tiny,
 )
 
@@ -95,8 +98,9 @@ def test_a_sweep_of_a_custom_algorithm_profiles_once_and_ends_in_a_table(tmp_pat
     wait_for_queue()
     assert [metrics_of(folder, "tokens") for folder in folders] == [[256, 256]] * 2
     assert cli("status", "sweep").stdout.count("measured") == 2 and (tmp_path / "sweep/report.html").exists()
+    stages = stages_after(folders, replace(Experiment.load(next(iter(folders))), folder=RunFolder("later")))
     in_process("run", "context_length=48", *settings, "run_dir=later")
-    assert list(job_ids(RunFolder("later"))) == ["search", "execute"]
+    assert list(job_ids(RunFolder("later"))) == stages
 
 
 def test_a_signalled_job_saves_and_requeues_itself(assets, tmp_path):

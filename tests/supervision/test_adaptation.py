@@ -50,7 +50,7 @@ class PlayedRun:
     def __init__(self, path, monkeypatch, iterations=1000, end_time=None):
         self.folder, self.space = RunFolder(path), space_of(*JOB.split())
         self.attempt = Attempt(self.folder, "job", 0, 0, 8, True, "execute", "job", end_time)
-        experiment, self.phases = job_at(100), []
+        experiment, self.phases, self.now = job_at(100), [], 0.0
         experiment.folder, experiment.config.iterations = self.folder, iterations
         experiment.save()
         best_plan(100).write(self.folder.plan)
@@ -64,8 +64,9 @@ class PlayedRun:
 
     def play(self, lengths, slowdown=lambda iteration: 1, per_job=1000):
         """Returns each iteration's seconds."""
-        watcher, now, seconds = None, 0.0, []
-        for iteration, length in enumerate(lengths, 1):
+        watcher, seconds = None, []
+        for iteration, length in enumerate(lengths, iterations_done(self.folder) + 1):
+            now = self.now
             if watcher is None or (iteration - 1) % per_job == 0:
                 experiment, document = Experiment.load(self.folder), PlanDocument.read(self.folder.plan)
                 deadline = Deadline(self.attempt, experiment, None)
@@ -77,7 +78,7 @@ class PlayedRun:
                 dataclasses.replace(step, start=now + factor * step.start, end=now + factor * step.end)
                 for step in truth.timeline
             ]
-            now = max(step.end for step in steps)
+            self.now = max(step.end for step in steps)
             seconds.append(factor * truth.iteration_seconds)
             metrics = {"iteration": iteration, "seconds": seconds[-1], "response_length": length}
             metrics["estimated_seconds"] = document.estimate.iteration_seconds

@@ -14,6 +14,7 @@ from real_hpc.launchers.cli import dispatch
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.profiling.cache import all_units, missing_units, unit_path
 from real_hpc.run_folder import RunFolder
 from tests.support.ranks import Execution, require_devices
 
@@ -80,6 +81,14 @@ def prepare(path, overrides, *, calls=None, ranks=1, nodes=1, device="cpu"):
     with new_folders(points) as (_, [folder]):
         prepare_run(points[0].config, folder)
     return folder
+
+
+def stages_after(earlier, later):
+    """A later experiment needs no profiling, unless a busy machine made an earlier unit unsteady."""
+    missing = {unit_path("", unit).name for unit in missing_units(later)}
+    assert missing <= {path.name for folder in earlier for path in folder.own_profile.glob("*.json")}
+    assert len(missing) < len(all_units(later))
+    return ["profile"] * bool(missing) + ["search", "execute"]
 
 
 def logs_of(folder):
