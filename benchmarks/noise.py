@@ -67,7 +67,7 @@ def main() -> None:
         plan_with("quiet", options.cache or scratch / "profiles")
         for seed in range(options.seeds):
             with other_work(seed):
-                plan_with(f"seed {seed}", scratch / f"profiles {seed}")
+                plan_with(f"seed {seed}", scratch / f"profiles-{seed}")
         rows = run_in_turns(options.setting, scratch, documents)
     print_table(
         ["profile", "estimated s", "measured s", "over the quiet profile's plan", "units not cached"],

@@ -78,7 +78,7 @@ def run_in_turns(setting: str, scratch: Path, documents: dict[str, PlanDocument]
     """For each plan: its label, its estimated and measured seconds, and its time over the first plan's."""
 
     def start(label: str) -> AbstractContextManager[Contestant]:
-        folder = prepared(setting, scratch / label, scratch / "no profiles").folder
+        folder = prepared(setting, scratch / label, scratch / "no-profiles").folder
         documents[label].write(folder.plan)
         return our_run(folder)
 

@@ -7,6 +7,8 @@ from real_hpc.estimate.profile import Curve
 
 CLOSE = 1.07
 """Two timings within this factor need no third."""
+LUCKY = 2.0
+"""A core runs up to this much faster than usual at a moment when the other thread on it is idle."""
 
 
 @dataclass
@@ -14,15 +16,19 @@ class Point:
     """The timings of one operation at one size, each from another pass."""
 
     tolerance: float
-    """Other work only adds time, so a timing over this factor times the fastest is rejected."""
+    """Timings within this factor agree."""
     timings: list[float] = field(default_factory=list)
     disturbed: list[float] = field(default_factory=list)
     """Timings that are known to have shared a core. They count only if there are no others."""
 
     @property
     def _accepted(self) -> list[float]:
-        timings = self.timings or self.disturbed
-        return [seconds for seconds in timings if seconds <= self.tolerance * min(timings)]
+        """The most timings that agree. Other work only adds time, so they must be near the fastest."""
+        timings = sorted(self.timings or self.disturbed)
+        starts = [start for start in timings if start <= LUCKY * timings[0]]
+        return max(
+            ([each for each in timings if at <= each <= self.tolerance * at] for at in starts), key=len
+        )
 
     @property
     def seconds(self) -> float:
@@ -32,7 +38,10 @@ class Point:
     def steady(self) -> bool:
         if len(self.timings) == 2:
             return max(self.timings) <= CLOSE * min(self.timings)
-        return len(self.timings) > 2 and len(self._accepted) >= 2
+        if not self.timings:
+            return False
+        # It takes a third timing to outvote a faster one.
+        return len(self._accepted) >= (2 if self._accepted[0] == min(self.timings) else 3)
 
 
 def never_falling(values: list[float]) -> list[float]:

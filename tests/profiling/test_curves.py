@@ -16,7 +16,7 @@ from real_hpc.estimate.profile import Curve
 from real_hpc.experiment import Experiment
 from real_hpc.profiling import task
 from real_hpc.profiling.cache import all_units, cached_profile, missing_units
-from real_hpc.profiling.points import never_falling, physical_curve
+from real_hpc.profiling.points import Point, never_falling, physical_curve
 from real_hpc.profiling.timing import Timer
 from tests.support.ranks import on_ranks
 from tests.support.runs import prepare, tiny
@@ -127,3 +127,11 @@ def test_an_own_profile_serves_its_own_run_and_no_other(assets, tmp_path):
     assert not list(tmp_path.glob("cache/**/*.json"))
     on_ranks(1, "cpu", store_all, first, True)
     assert [cached_profile(Experiment.load(each)).device["any"](2) for each in (first, second)] == [2, 2]
+
+
+def test_one_lucky_timing_is_outvoted_and_disturbed_ones_never_win():
+    assert not Point(1.25, [6.6, 4.1, 6.4]).steady
+    lucky = Point(1.25, [6.6, 4.1, 6.4, 6.5])
+    assert lucky.steady and lucky.seconds == 6.5
+    disturbed = Point(1.25, [9.0, 4.1, 9.1, 9.2])
+    assert not disturbed.steady and disturbed.seconds == 4.1
