@@ -2,7 +2,7 @@
 
 python -m benchmarks.adaptation [--only wrong growing] [--cache DIR]
 
-wrong    The cached profile makes all communication free, and a whole layer eight times too slow.
+wrong    The cached profile makes communication 1,000 times too slow, and all else three times too fast.
 growing  Responses are short for the first iterations, as the plan expects, and then four times as long.
 
 The best plan is searched with a true profile and the final lengths, and runs the same iterations.
@@ -53,11 +53,9 @@ def growing(config):
 
 
 def spoil(cache: Path) -> None:
-    units = {path: json.loads(path.read_text()) for path in cache.glob("*.json")}
-    widest = max(unit["unit"]["shape"]["ffn"] for unit in units.values() if unit["unit"]["kind"] == "layers")
-    for path, unit in units.items():
-        whole = unit["unit"]["kind"] == "layers" and unit["unit"]["shape"]["ffn"] == widest
-        factor = 1e-3 if unit["unit"]["kind"] == "collectives" else 8 if whole else 0.3
+    for path in cache.glob("*.json"):
+        unit = json.loads(path.read_text())
+        factor = 1000 if unit["unit"]["kind"] == "collectives" else 0.3
         for curve in unit["curves"].values():
             curve["seconds"] = [factor * seconds for seconds in curve["seconds"]]
         path.write_text(json.dumps(unit))

@@ -40,8 +40,10 @@ def load_module(source: str) -> ModuleType:
 
 def _module_name(path: Path) -> str:
     """A name under which a spawned child can import the file too: its own, unless that is taken."""
-    # As with `python file.py`, the file may import other modules in its folder.
-    sys.path.append(str(path.parent))
+    # The file may import other modules in its folder. Those come before the working folder's, but after
+    # installed ones, because reward files often have a library's name, such as math_verify.py.
+    folders = [str(path.parent), *(each for each in sys.path if each in ("", os.getcwd()))]
+    sys.path[:] = dict.fromkeys([*(each for each in sys.path if each not in folders[1:]), *folders])
     importlib.invalidate_caches()
     with contextlib.suppress(ValueError):
         spec = None if "." in path.stem else importlib.util.find_spec(path.stem)

@@ -1,5 +1,6 @@
 """Stores the tokenizer files that the export will get, so that it stops and pads as it was trained to."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ def store_export_files(experiment: Experiment, tokenizer: Any) -> None:
         suit_transformers_4(target)
     settings = target / "tokenizer_config.json"
     if experiment.config.data.chat_template:
+        shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)
         (target / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
         if settings.exists() and "chat_template" in read_json(settings):
             update_json(settings, {"chat_template": tokenizer.chat_template})

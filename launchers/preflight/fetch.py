@@ -152,7 +152,7 @@ def _check_transformer(
             "it has no score head, so it is not a reward model; train one with algorithm=reward_model"
         )
     stored.check()
-    if stored.has_openrlhf_head and name == "reward":
+    if (stored.has_openrlhf_head or "value_head_prefix" in source.config) and name == "reward":
         source.config.pop("pad_token_id", None)  # OpenRLHF reads the score at the last token, whatever it is
         mean, deviation = source.config.get("mean", 0), source.config.get("std", 1)
         if source.config.get("normalize_reward") and (mean, deviation) != (0, 1):

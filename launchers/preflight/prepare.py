@@ -3,12 +3,13 @@
 import functools
 import importlib.util
 import os
+from typing import Any
 
 from real_hpc.algorithms import build_graph
 from real_hpc.backend.decode_attention import warn_without_paged_flash
 from real_hpc.backend.device import DTYPES
 from real_hpc.config import Config
-from real_hpc.data.chats import turn_end_token
+from real_hpc.data.turns import TurnFinder
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.launchers.preflight.export_files import store_export_files
@@ -18,7 +19,7 @@ from real_hpc.launchers.preflight.machines import describe_hardware, node_memory
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.rows import prepare_data
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
-from real_hpc.launchers.preflight.tokenizer_files import listed_tokens, store_tokenizers
+from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.run_folder import RunFolder
@@ -46,9 +47,7 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     experiment = Experiment(folder, config, inputs)
     inputs.data = prepare_data(experiment, tokenizer)
     if inputs.data["train"].chat and not graph.generates:
-        # The export must stop where its chats do. A base model's end token is often another.
-        turn_end = listed_tokens(turn_end_token(tokenizer, config.data.template_arguments))
-        inputs.stop_tokens = sorted({*inputs.stop_tokens, *turn_end})
+        _stop_at_turn_end(experiment, tokenizer)
     store_export_files(experiment, tokenizer)
     if config.reward.function and config.reward.trial and "reward" in graph.models:
         try_reward_functions(experiment, tokenizer)
@@ -57,6 +56,18 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
         document.write(folder.plan)
     experiment.save()
     return experiment
+
+
+def _stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
+    """The export must stop where its chats do. A base model's end token is often another."""
+    token = TurnFinder(tokenizer).closing_token(experiment.config.data.template_arguments)
+    if token is not None:
+        experiment.inputs.stop_tokens = sorted({*experiment.inputs.stop_tokens, token})
+    elif experiment.graph.exported_model == "actor":
+        warn(
+            "the chat template ends a reply with no special token of this tokenizer, so the model will not "
+            "learn to stop; end replies with {{ eos_token }} in data.chat_template"
+        )
 
 
 def _warn_of_slow_decoding(experiment: Experiment) -> None:

@@ -1,5 +1,7 @@
 """Renders chats with the tokenizer's template, and finds what the template leaves out."""
 
+import contextlib
+import json
 import re
 from typing import Any
 
@@ -7,7 +9,7 @@ import jinja2
 
 from real_hpc.data.columns import BadRow
 from real_hpc.data.messages import Message, is_masked
-from real_hpc.data.tool_schemas import function_of
+from real_hpc.data.tool_schemas import function_of, holds_null
 
 OWN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "messages"}
 """Arguments of `apply_chat_template` that follow from the row, and that a user cannot set."""
@@ -36,25 +38,11 @@ def render(
         return tokenizer.apply_chat_template(messages, **options)
     except _TEMPLATE_ERRORS as error:
         rejection = error
-    # Templates differ in what they need as the content of a turn that only calls tools.
-    for blank in (None, "") if any("content" not in message for message in messages) else ():
-        try:
-            return tokenizer.apply_chat_template([{"content": blank} | each for each in messages], **options)
-        except _TEMPLATE_ERRORS:
-            continue
+    # Some templates need a content even in a turn that only calls tools.
+    if any("content" not in message for message in messages):
+        with contextlib.suppress(*_TEMPLATE_ERRORS):
+            return tokenizer.apply_chat_template([{"content": ""} | each for each in messages], **options)
     raise BadRow(f"the chat template rejects the row: {rejection}")
-
-
-def turn_end_token(tokenizer: Any, arguments: dict[str, Any]) -> int | None:
-    """The special token with which the template closes a chat's last reply."""
-    reply = "the last reply"
-    chat = [{"role": "user", "content": "a question"}, {"role": "assistant", "content": reply}]
-    try:
-        closing = render(tokenizer, chat, arguments, to_be_continued=False).rpartition(reply)[2]
-    except BadRow:
-        return None
-    last = tokenizer.encode(closing.rstrip(), add_special_tokens=False)[-1:]
-    return last[0] if last and last[0] in tokenizer.get_added_vocab().values() else None
 
 
 def unread_arguments(
@@ -68,8 +56,15 @@ def unread_arguments(
     ]
     if any(str(function_of(tool).get("name", "")) not in text for tool in arguments.get("tools") or []):
         notes.append("the chat template leaves out the row's tools")
-    if messages[0]["role"] == "system" and messages[0].get("content", "").strip() not in text:
-        notes.append("the chat template leaves out or changes the system message")
+    for message in messages:
+        content = message.get("content", "").strip()
+        # Some templates print a tool's output as a JSON string.
+        if (
+            message["role"] != "assistant"
+            and content not in text
+            and json.dumps(content, ensure_ascii=False) not in text
+        ):
+            notes.append(f"the chat template leaves out or changes a turn with the role {message['role']!r}")
     return notes
 
 
@@ -82,6 +77,10 @@ def lost_text(messages: list[Message], text: str) -> list[str]:
         *thoughts, reply = re.split(r"</?think>", message.get("content", ""))
         thoughts += [str(message.get(key, "")) for key in ("reasoning_content", "reasoning", "thinking")]
         names = [str(function_of(call).get("name", "")) for call in message.get("tool_calls") or []]
+        if any(
+            holds_null(function_of(call).get("arguments", {})) for call in message.get("tool_calls") or []
+        ):
+            notes.append("a tool call is trained with a null argument, which saving a table may have added")
         for what, pieces in (("reasoning", thoughts), ("text", [reply]), ("tool calls", names)):
             if any(piece.strip() not in text for piece in pieces):
                 notes.append(

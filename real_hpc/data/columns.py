@@ -43,22 +43,25 @@ class Columns:
         self._completions = (
             (column_key(settings.completion_key),) if settings.completion_key else COMPLETION_KEYS
         )
-        self._pair = column_key(settings.chosen_key), column_key(settings.rejected_key)
+        self.pair = column_key(settings.chosen_key), column_key(settings.rejected_key)
         self.bare_row_key = self._prompts[0] if kind == "prompt" else "text"
         """Stands in as the column of a row that is only a text or a list."""
         self.header_names = [
             *self._prompts,
-            *([] if settings.prompt_key else [*CHAT_KEYS, "text", self._pair[0]]),
+            *([] if settings.prompt_key else [*CHAT_KEYS, "text", self.pair[0]]),
         ]
         """A file's header has one of these."""
-        self.all_names = {*self._prompts, *self._completions, *self._pair, *CHAT_KEYS, *TEMPLATE_KEYS}
+        self.all_names = {*self._prompts, *CHAT_KEYS, *TEMPLATE_KEYS}
+        """The columns that may go into the text."""
+        if kind != "prompt":
+            self.all_names |= {*self._completions, *self.pair}
 
-    def choose(self, cells: Collection[str], chat: str | None) -> Choice:
-        """`chat` is the row's column with a whole chat."""
+    def choose(self, cells: Collection[str], chat: str | None, answered: bool) -> Choice:
+        """`chat` is the row's column with a whole chat, and `answered` says if a reply ends it."""
         prompt, settings = self._prompt(cells), self._settings
         completion = next((key for key in self._completions if key in cells), None)
         if self._kind == "prompt" and prompt:
-            return Choice(prompt)
+            return Choice(whole=prompt[0]) if prompt[0] in CHAT_KEYS else Choice(prompt)
         if self._kind == "completion":
             # As in TRL, only `prompt` with `completion` beats a whole chat. Others may hold a bare answer.
             named = (
@@ -67,16 +70,16 @@ class Columns:
                 or (prompt, completion) == (("prompt",), "completion")
             )
             if chat and not named:
-                return Choice(whole=chat)
+                return Choice((chat,), (completion,)) if completion and not answered else Choice(whole=chat)
             if prompt and completion:
                 return Choice(prompt, (completion,))
-        if self._kind == "pair" or (self._pair[0] in cells and not (chat and self._kind == "prompt")):
-            if missing := [key for key in self._pair if key not in cells]:
+        if self._kind == "pair" or (self.pair[0] in cells and not (chat and self._kind == "prompt")):
+            if missing := [key for key in self.pair if key not in cells]:
                 raise BadRow(
                     f"no column is named {missing[0]}; set data.chosen_key and data.rejected_key to "
                     f"two of {list(cells)}"
                 )
-            return Choice(prompt or ((chat,) if chat else ()), self._pair)
+            return Choice(prompt or ((chat,) if chat else ()), self.pair)
         whole = chat or ("text" if "text" in cells else None)
         if whole is None or (settings.completion_key and self._kind == "completion"):
             keys, setting = (self._completions, "completion_key") if prompt else (self._prompts, "prompt_key")

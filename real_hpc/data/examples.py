@@ -1,5 +1,6 @@
 """Turns a row of any known shape into a prompt, its given responses and the chat template's arguments."""
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -16,10 +17,12 @@ from real_hpc.data.messages import (
     wrapped,
 )
 from real_hpc.data.tool_schemas import without_null_arguments, without_nulls
+from real_hpc.errors import warn
 
 Text = Any
 """A string, or a list of {role, content} messages."""
 
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _OPTIONAL_KEYS = frozenset(TEMPLATE_KEYS + MEDIA_KEYS)
 
 
@@ -50,9 +53,7 @@ class ExampleReader:
         if self._kind == "prompt" and not prompt:
             raise BadRow("the prompt is empty")
         responses = responses[: ("prompt", "completion", "pair").index(self._kind)]
-        extras = {
-            key: cells[key] for key in cells.keys() & _OPTIONAL_KEYS if cells[key] not in (None, "", [], {})
-        }
+        extras = {key: cells[key] for key in cells.keys() & _OPTIONAL_KEYS if not _is_empty(cells[key])}
         for key in (*choice.prompt, *choice.responses):
             extras.pop(key, None)
         self.notes += [
@@ -76,11 +77,15 @@ class ExampleReader:
         return cells
 
     def _choice(self, cells: dict[str, Any]) -> Choice:
-        chat = next((key for key in CHAT_KEYS if _holds_chat(cells, key)), None)
-        if chat:  # a table that mixes shapes leaves the other shape's cells empty
-            cells = {key: value for key, value in cells.items() if value not in (None, "")}
-        if (known := (chat, *cells)) not in self._choices:
-            choice = self._choices[known] = self.columns.choose(cells, chat)
+        chat = next((key for key in CHAT_KEYS if key in cells and _holds_chat(cells, key)), None)
+        # A table that mixes shapes leaves the other shape's cells empty.
+        optional = cells.keys() - self.columns.pair if chat else cells.keys() & {"solution"}
+        names = [key for key in cells if not (key in optional and _is_empty(cells[key]))]
+        answered = chat is not None and self._kind == "completion" and _is_answered(_text(cells, chat))
+        if (known := (chat, answered, *names)) not in self._choices:
+            choice = self._choices[known] = self.columns.choose(names, chat, answered)
+            if choice.responses == ("solution",) and "answer" in names and not self._settings.completion_key:
+                warn("completions come from `solution`; set data.completion_key=answer for the bare answer")
             self.used |= dict.fromkeys(filter(None, (*choice.prompt, *choice.responses, choice.whole)))
         return self._choices[known]
 
@@ -95,13 +100,14 @@ class ExampleReader:
             # Alpaca's input, often empty, is the material for the instruction.
             prompt = f"{prompt}\n\n{_text(cells, 'input')}"
         if len(choice.responses) == 2:
-            return self._pair(cells, choice.responses, prompt)
-        return prompt, [_text(cells, key) for key in choice.responses]
+            whole_chat = choice.prompt and choice.prompt[0] in CHAT_KEYS
+            return self._pair(cells, choice.responses, _unanswered(prompt) if whole_chat else prompt)
+        return prompt, [_text(cells, key, is_response=True) for key in choice.responses]
 
     def _pair(
         self, cells: dict[str, Any], keys: tuple[str, ...], prompt: Text | None
     ) -> tuple[Text, list[Text]]:
-        pair = [_text(cells, key, may_be_empty=prompt is not None) for key in keys]
+        pair = [_text(cells, key, may_be_empty=prompt is not None, is_response=True) for key in keys]
         if type(pair[0]) is not type(pair[1]):
             raise BadRow("one response of the pair is a text and the other a list of messages")
         if self._settings.label_key:
@@ -143,14 +149,16 @@ class ExampleReader:
             self.notes.append(
                 f"the column {key} is not used, because the chat has a system message of its own"
             )
-        if "history" in extras:
-            rest, self.used["history"] = earlier_turns(parse_literal(extras["history"])) + rest, None
+        if earlier := earlier_turns(parse_literal(extras.get("history"))):
+            rest, self.used["history"] = earlier + rest, None
+        elif "history" in extras:
+            self.notes.append("the column history is not used, because it is not a list of turns")
         return system + rest
 
     def _arguments(self, extras: dict[str, Any]) -> dict[str, Any]:
         arguments = dict(self._settings.template_arguments)
         if "enable_thinking" in extras:
-            flag = {"true": True, "false": False}.get(str(extras["enable_thinking"]).lower())
+            flag = _FLAGS.get(str(extras["enable_thinking"]).lower())
             if flag is None:
                 raise BadRow(f"enable_thinking must be true or false, not {extras['enable_thinking']!r:.80}")
             arguments["enable_thinking"], self.used["enable_thinking"] = flag, None
@@ -170,12 +178,21 @@ class ExampleReader:
 
 def _holds_chat(cells: dict[str, Any], key: str) -> bool:
     """A `conversation` of another form is an ordinary column."""
-    value = cells.get(key)
-    return bool(value) and (key == "messages" or looks_like_messages(parse_literal(value)))
+    value = cells[key]
+    return not _is_empty(value) and (key == "messages" or looks_like_messages(parse_literal(value)))
+
+
+def _is_empty(value: Any) -> bool:
+    """Tables write a missing value in all these ways."""
+    return value in (None, "", [], {}, "[]", "{}", "null") or (isinstance(value, float) and math.isnan(value))
+
+
+def _is_answered(whole: Text) -> bool:
+    return isinstance(whole, list) and whole[-1]["role"] == "assistant"
 
 
 def _unanswered(whole: Text) -> Text:
-    return whole[:-1] if isinstance(whole, list) and whole[-1]["role"] == "assistant" else whole
+    return whole[:-1] if _is_answered(whole) else whole
 
 
 def _shared_prompt_length(chosen: Text, rejected: Text) -> int:
@@ -188,8 +205,10 @@ def _shared_prompt_length(chosen: Text, rejected: Text) -> int:
     return max(0, common.rfind(" "), common.rfind("\n"))
 
 
-def _text(cells: dict[str, Any], key: str, *, may_be_empty: bool = False) -> Text:
-    value = chat_in_text(cells[key], key) if isinstance(cells[key], str) else cells[key]
+def _text(cells: dict[str, Any], key: str, *, may_be_empty: bool = False, is_response: bool = False) -> Text:
+    value = (
+        chat_in_text(cells[key], key, is_response=is_response) if isinstance(cells[key], str) else cells[key]
+    )
     if isinstance(value, str) and (may_be_empty or value.strip()):
         return value
     if type(value) is int:

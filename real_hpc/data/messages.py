@@ -1,5 +1,6 @@
 """Turns each known way to write a chat into the messages that chat templates take."""
 
+import contextlib
 import re
 from typing import Any
 
@@ -8,10 +9,10 @@ from real_hpc.data.literals import parse_literal
 
 Message = dict[str, Any]
 ASSISTANT_TURN, _HUMAN_TURN = "\n\nAssistant:", "\n\nHuman:"
-_SHAREGPT_ROLES = {
+_ROLES = {
     **dict.fromkeys(("human", "user"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "assistant", "model", "bard", "bing", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "tool", "function_response"), "tool"),
+    **dict.fromkeys(("observation", "tool", "function", "function_response"), "tool"),
     "system": "system",
 }
 _CHAT_ROLE = re.compile(r"""(?:role|from)['"]\s*:\s*['"](?:system|user|assistant|human|gpt)['"]""")
@@ -24,12 +25,15 @@ def looks_like_messages(value: Any) -> bool:
     return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
-def chat_in_text(text: str, column: str) -> Any:
-    """The messages that a text spells, or else the text. JSON about other roles than a chat's stays text."""
+def chat_in_text(text: str, column: str, *, is_response: bool) -> Any:
+    """The messages that a text spells, or else the text. Other JSON with roles in it stays text."""
     if not (text.startswith("[") and text.endswith("]") and _CHAT_ROLE.search(text)):
         return text
     if looks_like_messages(parsed := parse_literal(text)):
-        return parsed
+        with contextlib.suppress(BadRow):
+            messages = messages_of([parse_literal(item) for item in parsed], column)
+            if not is_response or any(message["role"] == "assistant" for message in messages):
+                return messages
     if parsed is text and _CHAT_START.match(text):
         raise BadRow(f"{column} starts like a list of messages, but cannot be read as one: {text[:80]}")
     return text
@@ -53,7 +57,17 @@ def _message(item: dict[str, Any], column: str) -> Message:
     # Tables fill in every key that any message has.
     message = {column_key(str(name)): value for name, value in item.items() if value is not None}
     if "role" not in message and "from" in message:
-        _convert_sharegpt(message, column)
+        speaker = str(message.pop("from")).lower()
+        if speaker not in _ROLES:
+            raise BadRow(f"{column} has a turn from {speaker!r}, which is not one of {', '.join(_ROLES)}")
+        message |= {"role": speaker, "content": message.pop("value", None)}
+    # Templates drop or misprint a role that they do not know.
+    if (speaker := str(message.get("role")).lower()) in _ROLES:
+        message["role"] = _ROLES[speaker]
+    if speaker == "function_call":
+        message |= {"content": "", "tool_calls": _calls_of(message.get("content"), column)}
+    elif "function_call" in message:  # OpenAI's older form
+        message["tool_calls"] = _calls_of(message.pop("function_call"), column)
     if "tool_calls" in message:
         calls = parse_literal(message["tool_calls"] or [])
         if not isinstance(calls, list):
@@ -64,19 +78,12 @@ def _message(item: dict[str, Any], column: str) -> Message:
     return message
 
 
-def _convert_sharegpt(message: Message, column: str) -> None:
-    speaker, text = str(message.pop("from")).lower(), message.pop("value", None)
-    if speaker not in _SHAREGPT_ROLES:
-        raise BadRow(
-            f"{column} has a turn from {speaker!r}, which is not one of {', '.join(_SHAREGPT_ROLES)}"
-        )
-    message |= {"role": _SHAREGPT_ROLES[speaker], "content": text}
-    if speaker == "function_call":
-        calls = parse_literal(text)
-        calls = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, dict) and "name" in call for call in calls):
-            raise BadRow(f"a function_call in {column} must be JSON with a name, not {str(text)[:80]}")
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+def _calls_of(value: Any, column: str) -> list[dict[str, Any]]:
+    calls = parse_literal(value)
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise BadRow(f"a function_call in {column} must be JSON with a name, not {str(value)[:80]}")
+    return [{"type": "function", "function": call} for call in calls]
 
 
 def _text_of_part(part: Any, column: str) -> str:
@@ -97,16 +104,14 @@ def wrapped(text: str, role: str) -> list[Message]:
     return [{"role": role, "content": content} for role, content in zip(roles, parts[1::2])]
 
 
-def earlier_turns(history: Any) -> list[Message]:
-    """LLaMA-Factory's `history`: pairs of a question and its answer."""
+def earlier_turns(history: Any) -> list[Message] | None:
+    """LLaMA-Factory's `history`: pairs of a question and its answer. None if it has another form."""
     if looks_like_messages(history):
         return messages_of(history, "history")
     if not isinstance(history, list) or not all(
         isinstance(pair, list) and len(pair) == 2 for pair in history
     ):
-        raise BadRow(
-            f"history must be a list of [question, answer] pairs, not {str(history)[:80]}; or rename it"
-        )
+        return None
     roles = "user", "assistant"
     return [{"role": role, "content": str(text)} for pair in history for role, text in zip(roles, pair)]
 

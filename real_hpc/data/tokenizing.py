@@ -53,6 +53,8 @@ class ExampleTokenizer:
         chats = [example.prompt + response for response in example.responses]
         prompt = render(tokenizer, example.prompt, arguments, to_be_continued=True)
         wholes = [render(tokenizer, chat, arguments, to_be_continued=False) for chat in chats]
+        if not all(wholes):
+            raise BadRow("the chat template gives no text for the row; check its roles")
         notes = unread_arguments(tokenizer, [example.prompt, *chats][-1], arguments, [prompt, *wholes][-1])
         for response, whole in zip(example.responses, wholes):
             shared = len(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))
@@ -65,6 +67,8 @@ class ExampleTokenizer:
         trained = None
         if len(chats) == 1:
             trained = self._turns.trained_spans(chats[0], arguments, wholes[0], self._train_on)
+            if not any(message["role"] == "assistant" for message in example.responses[0]):
+                notes.append("the row has no assistant turn, so only what others say is trained")
             if any(message.get("weight", 1) not in (0, 1) for message in chats[0]):
                 notes.append("a turn's weight is neither 0 nor 1, and counts as 1")
         return Rendered(example, [prompt, *wholes], trained, notes)

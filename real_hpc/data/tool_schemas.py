@@ -12,12 +12,13 @@ def function_of(tool: Any) -> dict[str, Any]:
 
 
 def without_nulls(schema: Any) -> Any:
-    """In a JSON schema, only a default or a constant can be null."""
+    """In a JSON schema, only a default or a constant can be null, and only if the type allows it."""
     if isinstance(schema, list):
         return [without_nulls(item) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    kept = {key: value for key, value in schema.items() if value is not None or key in ("default", "const")}
+    nullable = ("default", "const") if "type" not in schema or "null" in str(schema["type"]) else ()
+    kept = {key: value for key, value in schema.items() if value is not None or key in nullable}
     return {key: without_nulls(value) for key, value in kept.items()}
 
 
@@ -50,3 +51,8 @@ def _may_be_null(name: str, schema: dict[str, Any]) -> bool:
     properties = schema.get("properties")
     declared = properties.get(name) if isinstance(properties, dict) else None
     return name in (schema.get("required") or ()) or "'null" in str(declared)
+
+
+def holds_null(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return value is None or any(map(holds_null, items))

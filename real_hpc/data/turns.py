@@ -54,6 +54,18 @@ class TurnFinder:
             edges += turns.get(index, (before, after))
         return [(a, b) for a, b in zip(edges[::2], [*edges[1::2], len(text)]) if a < b]
 
+    def closing_token(self, arguments: dict[str, Any]) -> int | None:
+        """The special token that ends a chat's last reply, or else the one that opens the turn after it."""
+        chat = [{"role": role, "content": _mark(n)} for n, role in enumerate(("user", "assistant", "user"))]
+        try:
+            last = self._around(chat, 1, arguments)[1].rpartition(_mark(1))[2].rstrip()
+            followed = render(self._tokenizer, chat, arguments, to_be_continued=False).rpartition(_mark(1))[2]
+        except BadRow:
+            return None
+        ending = [token for token in self._special.finditer(last) if token.end() == len(last)]
+        token = ending[0] if ending else self._special.search(followed.partition(_mark(2))[0])
+        return token and self._tokenizer.convert_tokens_to_ids(token[0])
+
     def _declared_spans(
         self, messages: list[Message], arguments: dict[str, Any], text: str
     ) -> list[Span] | None:

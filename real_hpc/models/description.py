@@ -47,6 +47,7 @@ def write_config(folder: Path, source: dict[str, Any], shape: ModelShape, dtype:
         config["torch_dtype"] = dtype
     if shape.head != "lm":
         config.pop("num_labels", None)
+        config.pop("value_head_prefix", None)  # the export is read as Transformers does, not as OpenRLHF does
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     if shape.score_skips_token is not None:
         config["pad_token_id"] = shape.score_skips_token

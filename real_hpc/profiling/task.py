@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from real_hpc.backend.contention import competing_work, have_own_cores
 from real_hpc.backend.device import DTYPES, device_memory_bytes, device_name
+from real_hpc.backend.traits import TRAITS
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.errors import warn
 from real_hpc.estimate.profile import Curves
@@ -21,6 +22,8 @@ from real_hpc.profiling.timing import Timer
 
 SHARED_KINDS = ("collectives", "network", "device")
 MOST_PASSES = 8
+CROWDED_PASSES = 3
+"""For ranks that take turns on a core, whose timings would never agree."""
 
 
 class Measurement(NamedTuple):
@@ -29,14 +32,16 @@ class Measurement(NamedTuple):
     one_pass: Callable[[], Curves]
 
 
-def in_passes(measurements: list[Measurement]) -> Iterator[tuple[Unit, Curves, bool]]:
+def in_passes(
+    measurements: list[Measurement], most: int = MOST_PASSES
+) -> Iterator[tuple[Unit, Curves, bool]]:
     """Yields each unit, its curves and whether they are steady. Taking turns spreads timings over time."""
-    for number in range(1, MOST_PASSES + 1):
+    for number in range(1, most + 1):
         unfinished = []
         for measurement in measurements:
             measurement.timer.start_pass()
             curves = measurement.one_pass()
-            if measurement.timer.done or number == MOST_PASSES:
+            if measurement.timer.done or number == most:
                 yield measurement.unit, curves, measurement.timer.steady
             else:
                 unfinished.append(measurement)
@@ -52,6 +57,7 @@ def run_task(
     """
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
     own_cores = have_own_cores(device)
+    passes = CROWDED_PASSES if TRAITS[device.type].shares_cores and not own_cores else MOST_PASSES
 
     def store(unit: Unit, curves: Curves, steady: bool) -> None:
         facts = device_name(device.type), device_memory_bytes(device.type, node_size)
@@ -74,13 +80,13 @@ def run_task(
         for unit in units
         if unit["kind"] in SHARED_KINDS
     ]
-    for result in in_passes(shared):
+    for result in in_passes(shared, passes):
         if rank == 0:
             store(*result)
     alone = factory.own_group([[each] for each in range(world)])
     assert alone is not None
     solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
-    for result in in_passes([_alone(unit, device, alone, own_cores) for unit in solo[rank::world]]):
+    for result in in_passes([_alone(unit, device, alone, own_cores) for unit in solo[rank::world]], passes):
         store(*result)
     _stay_busy_until_all_are_done(device)
 

@@ -45,32 +45,40 @@ class Scores:
 
 class FunctionPool:
     def __init__(self, settings: RewardConfig) -> None:
-        self._settings = settings
+        self._settings, self._has_unscored = settings, False
         self._weights = settings.weights or [1.0] * len(settings.function)
         self._pool = ProcessPool(
             "real_hpc.rewards.signatures:load_functions",
             [settings.function, settings.reward_kwargs],
             workers=settings.workers,
-            concurrency=max(settings.concurrency, settings.workers),
+            concurrency=settings.concurrency,
             timeout_seconds=settings.timeout_seconds,
         )
 
     def close(self) -> None:
         self._pool.close()
 
-    def call_all(self, groups: list[Group], state: dict[str, Any]) -> Iterator[tuple[FunctionCall, Outcome]]:
-        """Call every function on every response. Yields the calls in the order that they end."""
+    def descriptions(self) -> list[dict[str, Any]]:
+        """Each function's `RewardFunction.description`."""
+        return self._pool.descriptions()
+
+    def call_all(
+        self, groups: list[Group], state: dict[str, Any], *, only_first: bool = False
+    ) -> Iterator[tuple[FunctionCall, Outcome]]:
+        """Call every function on every response, or once per group. Yields the calls as they end."""
         calls, requests = [], []
         try:
             for function, description in enumerate(self._pool.descriptions()):
                 for row, group in enumerate(groups):
                     size = 1 if description["per_response"] else len(group["texts"])
-                    for start in range(0, len(group["texts"]), size):
+                    for start in range(0, 1 if only_first else len(group["texts"]), size):
                         own = slice(start, start + size)
                         part = group | {"texts": group["texts"][own], "ids": group["ids"][own]}
                         calls.append(FunctionCall(function, row, range(start, start + size)))
                         requests.append((function, [part, state]))
             for number, outcome in self._pool.run(requests):
+                if outcome.timed_out and self._settings.function[calls[number].function] == "math":
+                    outcome = Outcome({"scores": [0.0]})  # as in TRL: a tower of powers can stall math-verify
                 yield calls[number], outcome
         except UserError as error:
             raise UserError(f"reward.function: {error}") from None
@@ -90,7 +98,8 @@ class FunctionPool:
                 value = self._settings.error_score if isinstance(value, str) else value
                 terms[call.row, member] += [] if value is None else [self._weights[call.function] * value]
             for name, value in results[call].get("metrics", []):
-                scores.metrics.setdefault(name, []).append(value)
+                if not math.isnan(value):
+                    scores.metrics.setdefault(name, []).append(value)
             for name, values in results[call].get("extras", {}).items():
                 for member, value in zip(call.members, values):
                     scores.extras.setdefault((call.row, member), {})[name] = value
@@ -98,6 +107,10 @@ class FunctionPool:
             [sum(terms[row, member] or [math.nan]) for member in range(len(group["texts"]))]
             for row, group in enumerate(groups)
         ]
+        unscored = [place for place, row in zip(places, scores.totals) if any(map(math.isnan, row))]
+        if unscored and not self._has_unscored:
+            warn(f"every reward function returned None for {unscored[0]}; reward_unscored counts these")
+            self._has_unscored = True
         return scores
 
     def _report(self, function: int, place: str, cause: str) -> None:

@@ -1,25 +1,32 @@
 """Rewards for GSM8K, whose answers end with `#### N`. They use TRL's signature."""
 
 import re
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
 from real_hpc.errors import UserError
 
-_DIGITS = r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d{1,1000}(?:\.\d{1,1000})?|\.\d{1,1000}"
-_NUMBER = re.compile(rf"(?<![\d.])(-?)\$?(-?)({_DIGITS})(?: ?/ ?(\d{{1,1000}}(?:\.\d{{1,1000}})?))?")
-_MARKED = re.compile(rf"####\s*(?={_NUMBER.pattern})|\\boxed\{{(?P<boxed>(?:[^{{}}]|\{{[^{{}}]*\}})*)")
-# After a number, these make it part of a larger expression.
-_MORE_MATHS = re.compile(r"\^|e[-+]?\d|\s*\\(?:pi|sqrt|times|cdot|div)|\s*[-+*×:]\s*\d|[ \t]+\d+/\d")
+# Python refuses to convert over 4,300 digits, and a response may repeat itself for longer.
+_DECIMALS = r"(?:\.\d{1,999})"
+_DIGITS = rf"\d{{1,3}}(?:,\d{{3}}){{1,99}}(?!\d){_DECIMALS}?|\d{{1,999}}{_DECIMALS}?|{_DECIMALS}"
+_NUMBER = re.compile(rf"(?<![\d.])(-?)\$?(-?)({_DIGITS})(?: ?/ ?(\d{{1,999}}{_DECIMALS}?))?")
+_MARK = re.compile(rf"####\s*(?={_NUMBER.pattern})|\\boxed\s*\{{")
+# After a number outside a box, these make it part of a larger expression.
+_MORE_MATHS = re.compile(r"\^|e[-+]?\d|\\(?:pi|sqrt|times|cdot)|[-+*×]\d")
 _LATEX = [
     (r"\u2212", "-"),
     (r"\{,\}", ","),
-    (r"\\[,!]|\^\{?\\circ\}?", ""),
-    (r"\\([$% ])", r"\1"),
-    (r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r" \1"),
+    (r"\\[,!;: ]|\^\{?\\circ\}?", ""),
+    (r"\\([$%])", r"\1"),
     (r"\\[dt]?frac(?:\{(-?[\d.,]+)\}|(\d))(?:\{([\d.]+)\}|(\d))", r" \1\2/\3\4"),
     (r"- (?=\d+/)", "-"),
 ]
+# In a box, these leave the value as it is: a unit, styling, and words that are no variable's name.
+_DECORATION = re.compile(
+    r"\\(?:text\w*|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?[23]\}?)?|\\(?:text\w*|math\w+|boldsymbol|displaystyle|q?quad)"
+    r"|(?<![\\a-zA-Z])[a-zA-Z]{2,}|[{}$£€%°:~]|\*\*|\.\s*\Z"
+)
 
 
 def text_of(completion: Any) -> str:
@@ -32,41 +39,53 @@ def _without_latex(text: str) -> str:
     return text
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
+def _value(number: re.Match[str] | None) -> Fraction | None:
+    if number is None or _MORE_MATHS.match(number.string, number.end()):
+        return None
     before, after, digits, divisor = number.groups()
-    if not Fraction(divisor or 1) or _MORE_MATHS.match(number.string, number.end()):
+    if not Fraction(divisor or 1):
         return None
     return Fraction((before or after) + digits.replace(",", "")) / Fraction(divisor or 1)
 
 
-def _marked_answers(text: str) -> list[str]:
-    """What follows each `####`, and the contents of each `\\boxed{}` that has a digit."""
-    answers = [
-        text[mark.end() :] if mark["boxed"] is None else mark["boxed"].rpartition("=")[2].strip()
-        for mark in _MARKED.finditer(text)
-    ]
-    return [answer for answer in answers if re.search(r"\d", answer)]
+def _box_contents(text: str) -> str:
+    """`text` starts inside the box."""
+    depth = 1
+    for brace in re.finditer("[{}]", text):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            return text[: brace.start()]
+    return text
+
+
+def _marked_numbers(text: str) -> Iterator[re.Match[str] | None]:
+    """From the last to the first. None stands for a box with digits that are not one number."""
+    for mark in reversed(list(_MARK.finditer(text))):
+        if mark[0].startswith("#"):
+            yield _NUMBER.match(text, mark.end())
+        elif re.search(r"\d", contents := _box_contents(text[mark.end() : mark.end() + 1000])):
+            yield _NUMBER.fullmatch(_DECORATION.sub("", contents.rpartition("=")[2]).strip())
 
 
 def final_number(text: str) -> Fraction | None:
     """The last marked answer, or else the last number of all. None if that is no plain number or fraction."""
     text = _without_latex(text)
-    if marked := _marked_answers(text):
-        number = _NUMBER.match(marked[-1])
-    else:
-        number = [None, *_NUMBER.finditer(text)][-1]
-    return number and _value(number)
+    return _value(next(_marked_numbers(text), [None, *_NUMBER.finditer(text)][-1]))
 
 
-def ground_truths(answer: list[Any] | None, reward_model: list[Any] | None) -> list[Any]:
-    """From the `answer` column, or from verl's `reward_model`."""
-    return answer or [model["ground_truth"] for model in reward_model or []]
+def ground_truths(*columns: list[Any] | None) -> list[Any]:
+    """Each row's value in the first column that has one. In mixed data, rows use different columns."""
+    given = [
+        [value.get("ground_truth") if isinstance(value, dict) else value for value in column]
+        for column in columns
+        if column
+    ]
+    return [next((value for value in row if value is not None), None) for row in zip(*given)]
 
 
 def gsm8k(
     completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None
 ) -> list[float]:
-    """1 for the right number."""
+    """1 for the right number. The ground truth is in the `answer` column, or in verl's `reward_model`."""
     truths = [final_number(str(truth)) for truth in ground_truths(answer, reward_model)]
     if not truths or None in truths:
         raise UserError("gsm8k needs a number in the column `answer` or in `reward_model.ground_truth`")
@@ -75,5 +94,4 @@ def gsm8k(
 
 def gsm8k_format(completions: list[Any]) -> list[float]:
     """1 for marking a number as the answer, right or wrong."""
-    answers = [_marked_answers(_without_latex(text_of(completion))) for completion in completions]
-    return [float(any(map(_NUMBER.match, each))) for each in answers]
+    return [float(any(_marked_numbers(_without_latex(text_of(each))))) for each in completions]

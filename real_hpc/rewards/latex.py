@@ -17,7 +17,7 @@ def same_answer(
         from math_verify import parse, verify
     except ImportError:
         raise UserError("it needs math-verify; install real-hpc with the extra `math`") from None
-    truths = ground_truths(answer, reward_model) or solution
+    truths = ground_truths(answer, reward_model, solution)
     if not truths:
         raise UserError("math needs the column `answer`, `reward_model.ground_truth` or `solution`")
     scores: list[float | None] = []

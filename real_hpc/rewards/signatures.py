@@ -1,5 +1,6 @@
 """Calls a reward function as TRL or verl would, and checks what it returns. This runs in a worker process."""
 
+import copy
 import functools
 import inspect
 import math
@@ -34,10 +35,14 @@ class Scored(TypedDict):
     extras: dict[str, list[Any]]
 
 
+def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_consts if code else ()
+
+
 def _convention(function: Callable[..., Any], name: str) -> str:
     """`trl`, `verl` or `verl_batch`. A function of only `**kwargs` shows it by the keys that it reads."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    for words in (set(inspect.signature(function).parameters), set(code.co_consts if code else ())):
+    for words in (set(inspect.signature(function).parameters), set(_constants(function))):
         if "solution_str" in words:
             return "verl"
         if "solution_strs" in words:
@@ -52,7 +57,8 @@ def _is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, candidates))
 
 
-def _verl_arguments(text: str, cells: dict[str, Any]) -> dict[str, Any]:
+def verl_arguments(text: str, cells: dict[str, Any]) -> dict[str, Any]:
+    cells = copy.deepcopy(cells)
     reward_model = cells.get("reward_model")
     truth = reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
     lowered = {name.lower(): value for name, value in cells.items()}
@@ -66,11 +72,12 @@ def _verl_arguments(text: str, cells: dict[str, Any]) -> dict[str, Any]:
 
 def _trl_arguments(group: Group, state: dict[str, Any], logged: Scored) -> dict[str, Any]:
     texts, chat = group["texts"], isinstance(group["prompt"], list)
-    columns = {name: [value] * len(texts) for name, value in group["cells"].items()}
+    # Each response gets its own copy, because a function may change it.
+    columns = {name: [copy.deepcopy(value) for _ in texts] for name, value in group["cells"].items()}
     # Column names also match in lower case, with underscores for spaces.
     columns = {name.strip().lower().replace(" ", "_"): value for name, value in columns.items()} | columns
     return columns | {
-        "prompts": [group["prompt"]] * len(texts),
+        "prompts": [copy.deepcopy(group["prompt"]) for _ in texts],
         "completions": [[{"role": "assistant", "content": text}] if chat else text for text in texts],
         "completion_ids": group["ids"],
         "trainer_state": SimpleNamespace(**state),
@@ -100,7 +107,11 @@ class RewardFunction:
         self._convention = _convention(self._function, name or "compute_score")
         self.description = {
             "concurrent": _is_async(self._function),
-            "per_response": self._convention == "verl",
+            "per_response": self._convention == "verl" or reference == "math",
+            "keys": [
+                word for word in _constants(self._function) if isinstance(word, str) and word.isidentifier()
+            ],
+            "takes_truth": bool({"ground_truth", "ground_truths"} & self._named.keys()),
         }
 
     def takes(self, name: str) -> bool:
@@ -124,7 +135,7 @@ class RewardFunction:
     def _arguments(self, group: Group, state: dict[str, Any], logged: Scored) -> dict[str, Any]:
         if self._convention == "trl":
             return _trl_arguments(group, state, logged)
-        each = [_verl_arguments(text, group["cells"]) for text in group["texts"]]
+        each = [verl_arguments(text, group["cells"]) for text in group["texts"]]
         if self._convention == "verl":
             return each[0]
         return {f"{name}s": [arguments[name] for arguments in each] for name in each[0]}
@@ -132,7 +143,7 @@ class RewardFunction:
     def _checked(self, result: Any, count: int, scored: Scored) -> Scored:
         if self._convention == "verl":
             if result is None:  # verl has no "does not apply", so this is a missing return
-                raise UserError("it returned None, which is not a finite number")
+                return scored | {"scores": ["it returned None, which is not a finite number"]}
             result = [result]
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, list | tuple) or len(result) != count:

@@ -19,7 +19,7 @@ from real_hpc.user_processes.keeper import END
 IMPORT_SECONDS = 300
 CANCEL_SECONDS = 2.0
 """How long a worker has to cancel async calls itself, before it counts as blocked."""
-POLL_SECONDS = 0.2
+POLL_SECONDS, EXIT_SECONDS = 0.2, 5.0
 
 
 class Outcome(NamedTuple):
@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     error: str | None = None
     error_types: tuple[str, ...] = ()
     """The names of the exception's class and of its bases."""
+    timed_out: bool = False
 
 
 @dataclass
@@ -83,13 +84,20 @@ class ProcessPool:
     ) -> None:
         self._arguments = [str(timeout_seconds), loader, json.dumps(settings)]
         self._concurrency, self._timeout_seconds = concurrency, timeout_seconds
-        self._timed_out = Outcome(error=f"it timed out after {timeout_seconds:g} s")
+        self._timed_out = Outcome(error=f"it timed out after {timeout_seconds:g} s", timed_out=True)
         self._workers = [_Worker(self._arguments) for _ in range(workers)]
         self._descriptions: list[dict[str, Any]] = []
         self._waiting: deque[_Call] = deque()
 
     def close(self) -> None:
+        """An idle worker exits as plain Python does, so it flushes its files and runs `atexit` handlers."""
+        idle = [worker for worker in self._workers if worker.ready and not worker.calls]
+        for worker in idle:
+            worker.socket.close()
+        deadline = time.monotonic() + EXIT_SECONDS
         for worker in self._workers:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                worker.process.wait(deadline - time.monotonic() if worker in idle else 0)
             worker.stop()
 
     def descriptions(self) -> list[dict[str, Any]]:
@@ -109,8 +117,10 @@ class ProcessPool:
             yield from self._advance()
 
     def _assign(self) -> None:
-        while self._waiting and sum(len(worker.calls) for worker in self._workers) < self._concurrency:
+        while self._waiting:
             call = self._waiting[0]
+            if call.concurrent and sum(len(worker.calls) for worker in self._workers) >= self._concurrency:
+                return
             free = [
                 worker
                 for worker in self._workers

@@ -33,7 +33,8 @@ class _Server:
         self._connection, self._timeout_seconds = connection, timeout_seconds
         self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._stalled = False
         self._timer: asyncio.TimerHandle | None = None
 
     def send(self, message: dict[str, Any]) -> None:
@@ -50,7 +51,7 @@ class _Server:
                 with self._replying_errors(number):
                     result = functions[index](request)
                     if inspect.isawaitable(result):
-                        self._tasks.add(self._loop.create_task(self._finish(number, result)))
+                        self._tasks[number] = self._loop.create_task(self._finish(number, result))
                         self._restart_timer()
                     else:
                         self.send({"number": number, "result": result})
@@ -75,7 +76,8 @@ class _Server:
     async def _finish(self, number: int, call: Awaitable[Any]) -> None:
         with self._replying_errors(number):
             self.send({"number": number, "result": await call})
-        self._tasks.discard(asyncio.current_task())
+            self._stalled = False
+        del self._tasks[number]
         self._restart_timer()
 
     def _restart_timer(self) -> None:
@@ -85,8 +87,10 @@ class _Server:
         self._timer = self._loop.call_later(self._timeout_seconds, self._cancel_calls)
 
     def _cancel_calls(self) -> None:
-        for task in self._tasks:
+        """First only the oldest, which may hold what the others wait for."""
+        for task in list(self._tasks.values())[: None if self._stalled else 1]:
             task.cancel()
+        self._stalled = bool(self._tasks)
 
 
 def main() -> None:

@@ -8,8 +8,10 @@ from types import SimpleNamespace
 import pytest
 from accelerate import PartialState
 from trl import DPOTrainer, SFTConfig, SFTTrainer
+from trl.chat_template_utils import get_chat_template_end_of_turn_token_id
 
 from real_hpc.data.tokenizer_loading import byte_tokenizer
+from real_hpc.data.turns import TurnFinder
 from tests.support.rows import ids_and_mask, load
 
 pytestmark = pytest.mark.slow
@@ -162,6 +164,18 @@ def test_turns_are_found_without_generation_blocks():
                     assert ours_turn.endswith(their_turn) or their_turn.endswith(ours_turn), (name, chat)
                 compared, identical = compared + 1, identical + (found == theirs)
     assert identical > 0.8 * compared > len(TEMPLATES)
+
+
+def test_the_token_that_ends_a_turn_is_trls():
+    for name, template in TEMPLATES.items():
+        tokenizer = tokenizer_with(template)
+        if by_trl(SFTTrainer, CHATS[0], tokenizer) and (
+            expected := get_chat_template_end_of_turn_token_id(tokenizer)
+        ):
+            # One template ends every chat with the next header, and TRL takes that header's last token.
+            if tokenizer.decode([expected]) == "<|end_header_id|>":
+                expected = tokenizer.convert_tokens_to_ids("<|eot_id|>")
+            assert TurnFinder(tokenizer).closing_token({}) == expected, name
 
 
 def test_any_template_trains_the_replies_and_nothing_that_others_said():

@@ -100,12 +100,16 @@ def trained(row, tokenizer=QWEN):
             [ASK, REPLY],
             {},
         ),
+        ({"messages": [turn("human", "2+3?"), turn("Assistant", "It is 5.")]}, {}, [ASK, REPLY], {}),
+        ({"messages": [SYSTEM, ASK], "question": "2+3?", "answer": "It is 5."}, {}, [SYSTEM, ASK, REPLY], {}),
+        ({"messages": [ASK, REPLY], "system": float("nan"), "history": "[]"}, {}, [ASK, REPLY], {}),
+        ({"problem": "2+3?", "answer": "It is 5.", "solution": None}, {"chat": True}, [ASK, REPLY], {}),
         ({"context_messages": [*EARLIER, ASK], "response": "It is 5."}, {}, [*EARLIER, ASK, REPLY], {}),
     ],
 )
 def test_sft_shapes(row, options, messages, arguments, capsys):
     assert ids_and_mask(one(row, **options))[0] == template_ids(messages, **arguments)
-    assert not capsys.readouterr().err
+    assert bool(capsys.readouterr().err) == bool(row.get("solution"))
 
 
 @pytest.mark.parametrize(
@@ -169,6 +173,9 @@ def test_masks():
             {"template_arguments": {"enable_thinkng": 0}},
             "read the argument enable_thinkng",
         ),
+        ({"messages": [turn("developer", "Rhyme."), ASK, REPLY]}, {}, "a turn with the role 'developer'"),
+        ({"messages": [ASK]}, {}, "no assistant turn"),
+        ({"messages": [ASK, REPLY], "history": "None known"}, {}, "history is not used"),
         ({"prompt": "a", "completion": "b", "system": "c"}, {}, "system is not used for plain text"),
         ({"messages": [ASK, REPLY], "images": ["a.png"]}, {}, "images is not used"),
     ],
@@ -194,8 +201,21 @@ def test_refusals(row, message):
         one(row, train_on="assistant")
 
 
-def test_json_that_is_no_chat_stays_text():
-    text = '[{"role": "engineer", "name": "Ada"}]'
+def test_a_named_chat_column_does_not_give_its_reply_away():
+    row = one({"messages": [ASK, REPLY]}, "prompt", prompt_key="messages")
+    assert row.prompt_ids == template_ids([ASK], add_generation_prompt=True)
+
+
+def test_rewards_get_a_tables_columns_with_their_nulls():
+    row = {"prompt": "Hi", "answer": {"value": 5, "unit": None}}
+    pd.DataFrame([row, row | {"answer": {"value": 5, "unit": "m"}}]).to_parquet("rows.parquet")
+    assert load("rows.parquet")[0].cells == row
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"role": "user", "name": "Ada"}]', '[{"role": "user", "content": "Ada"}]']
+)
+def test_json_that_is_no_reply_stays_text(text):
     assert trained(one({"prompt": "List:", "completion": text})) == f"{text}<|end|>"
 
 
@@ -210,7 +230,8 @@ def chats(draw):
         messages.append(turn("user", draw(TEXTS)))
         if draw(st.booleans()):
             name, key = draw(st.sampled_from([("add", "a"), ("find", "b")]))
-            parameters = {"properties": {key: {"type": "string"}}, "required": [key, "c"]}
+            shared = {"type": "integer"} | ({"default": 1} if key == "a" else {})
+            parameters = {"properties": {"c": shared, key: {"type": "string"}}, "required": [key, "d"]}
             tools.append({"type": "function", "function": {"name": name, "parameters": parameters}})
             call = {"type": "function", "function": {"name": name, "arguments": {key: draw(TEXTS)}}}
             messages += [turn("assistant", "", tool_calls=[call]), turn("tool", draw(TEXTS))]

@@ -47,7 +47,9 @@ FILES = {
     "texts.json": json.dumps(PROMPTS),
     "columns.json": json.dumps({"prompt": PROMPTS, "id": [1, 2, 3]}),
     "wrapped.json": json.dumps({"version": 1, "data": [{"prompt": prompt} for prompt in PROMPTS]}),
-    "metadata last.json": json.dumps({"data": [{"prompt": p} for p in PROMPTS], "version": 1, "tags": ["a"]}),
+    "metadata last.json": json.dumps(
+        {"data": [{"prompt": p} for p in PROMPTS], "version": 1, "tags": [*"abc"]}
+    ),
     "blank lines.jsonl": JSONL.replace("\n", "\n" * 9_000_000, 1),
 }
 

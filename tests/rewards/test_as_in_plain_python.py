@@ -219,6 +219,10 @@ def f(completions):
         ("def f(completions, **columns): return columns['numbr']", True),
         ("def f(solution_str, extra_info): return extra_info['bonsu']", True),
         ("def f(completions): import no_such_judge", True),
+        ("def f(completions, **columns): return [columns.get('numbr')[0]] * 8", True),
+        ("def f(solution_str, ground_truth): return solution_str == ground_truth.strip()", True),
+        ("def f(completions): return len(completions[0])", True),
+        ("import re\ndef f(solution_str): return float(re.search('<result>(.)', solution_str)[1])", False),
         ("def f(completions): return [{'A': 1}[text] for text in completions]", False),
         ("def f(solution_str): return int(solution_str[:1], 2)", False),
     ],
@@ -254,6 +258,47 @@ def test_error_score_does_not_hide_a_function_that_always_fails(body, refused, a
 )
 def test_answers_in_latex(truth, response, right):
     assert gsm8k([response], answer=[truth]) == same_answer([response], answer=[truth]) == [right]
+
+
+@pytest.mark.parametrize(
+    "response, right",
+    [
+        *((text, 1) for text in ("#### 18\n- 3 eggs", "#### 18 - that is all", r"\boxed{18\text{ cm}^2}")),
+        *((rf"\boxed{{{text}}}", 1) for text in (r"\text{Answer: } 18", r"\$ 18", "£18", "{18}", "**18**")),
+        *((rf"\boxed{{{text}}}", 1) for text in (r"\displaystyle 18", r"\boldsymbol{18}", r"\text{18 eggs}")),
+        *(
+            (rf"\boxed{{{text}}}", 0)
+            for text in (r"18 \pm 2", r"18+\pi", r"18 \over 5", "18x", "18!", "18, 5")
+        ),
+        *((rf"\boxed{{{text}}}", 0) for text in (r"18 \text{ or } 5", r"\frac{\sqrt{3}}{18}", r"18.\bar{3}")),
+        ("#### 18/5", 0),
+        pytest.param("18" + ",000" * 1500, 0, id="a repetition"),
+    ],
+)
+def test_gsm8k_reads_one_plain_number(response, right):
+    assert gsm8k([response], answer=[None], reward_model=[{"ground_truth": 18}]) == [right]
+
+
+def test_each_response_has_its_own_cells_and_a_worker_exits_cleanly():
+    code = """
+log = open("log", "w")
+def f(extra_info, completions):
+    log.write("called")
+    return [each.pop("bonus") for each in extra_info]
+"""
+    assert totals(code, workers=1) == [[2, 2]] and Path("log").read_text() == "called"
+
+
+def test_a_hung_call_does_not_fail_those_that_wait_for_its_lock():
+    code = """
+import asyncio
+lock = asyncio.Lock()
+async def f(solution_str):
+    async with lock:
+        return await asyncio.sleep(60 * (solution_str == "a"), 1)
+"""
+    with pool_of(code, error_score=-1, timeout_seconds=1, workers=1) as pool:
+        assert score(pool, texts="abc").totals == [[-1, 1, 1]]
 
 
 def test_the_math_reward_compares_expressions():

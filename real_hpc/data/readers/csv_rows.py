@@ -53,7 +53,7 @@ def _cell(name: str, text: str) -> Any:
 
 def _hides_rows(cells: list[str], delimiter: str) -> bool:
     """Whether a quoted cell's lines would be whole rows without its quotes, as after two stray quotes."""
-    if not any("\n" in cell and delimiter in cell and f"{delimiter} " not in cell for cell in cells):
+    if delimiter != "\t" and not any(delimiter in cell and f"{delimiter} " not in cell for cell in cells):
         return False
     rows = [line.split(delimiter) for line in delimiter.join(cells).split("\n") if line]
     return all(len(row) == len(cells) and row[0].strip() for row in rows)
@@ -102,7 +102,13 @@ def csv_rows(
                         f"{path}, line {line}: the row has {len(cells)} cells and the header {len(header)}; "
                         f"put quotes around text with {delimiter!r} or a line break, or remove the row"
                     )
-                if checks_quotes and skipped + reader.line_num > line and _hides_rows(cells, delimiter):
+                # A TSV file of one column has no delimiters to go by.
+                suspect = delimiter == _NO_DELIMITER and ".tsv" in path.suffixes
+                if (
+                    checks_quotes
+                    and skipped + reader.line_num > line
+                    and (suspect or _hides_rows(cells, delimiter))
+                ):
                     _report_hidden_rows(path, line, delimiter)
                     checks_quotes = False
                 yield line, {name: _cell(name, cell) for name, cell in zip(header, cells) if name}

@@ -96,18 +96,16 @@ def json_rows(
 
 
 def _listed_rows(values: _Values, path: Path, wrapped: bool) -> Iterator[tuple[int, Any]]:
-    count = 0
+    bare_rows = None
     while values.peek() not in ("]", ""):
-        yield values.next_value()
-        count += 1
+        yield (row := values.next_value())
+        bare_rows = None if isinstance(row[1], dict) else (bare_rows or 0) + 1
     closed = values.take(re.compile(r"\]"))
     if wrapped and closed:
         while values.peek() == '"' and values.take(_KEY):
             # Metadata may follow. Another split or another column would be lost.
-            if isinstance(value := values.next_value()[1], list) and (
-                len(value) == count or any(isinstance(x, dict) for x in value)
-            ):
-                closed = False
+            if isinstance(value := values.next_value()[1], list):
+                closed &= len(value) != bare_rows and not any(isinstance(item, dict) for item in value)
         closed &= values.take(re.compile(r"\}"))
     if not closed or values.peek():
         raise UserError(
@@ -131,7 +129,8 @@ def _unwrap(document: dict[str, Any], wanted: list[str]) -> Iterable[Any] | None
     columns = list(document.values())
     own = [value for name, value in document.items() if column_key(name) in wanted]
     lists = [column for column in columns if isinstance(column, list) and column]
-    if not document or any(map(looks_like_messages, lists)):
+    has_own_text = any(isinstance(value, str) for value in own)
+    if not document or any(map(looks_like_messages, lists)) or (has_own_text and "data" not in document):
         return None
     names, data = document.get("columns"), document.get("data")
     if (
@@ -143,6 +142,8 @@ def _unwrap(document: dict[str, Any], wanted: list[str]) -> Iterable[Any] | None
     tables = [each for each in lists if isinstance(each[0], dict) and each is not document.get("tools")]
     if len(tables) == 1 and (len(lists) == 1 or not own):
         return tables[0]
+    if len(lists) == 1 and lists[0] is data and not own:
+        return data
     if len(lists) == len(columns) and len({len(column) for column in lists}) == 1:
         return (dict(zip(document, row)) for row in zip(*columns))
     if not all(isinstance(column, dict) for column in columns):
