@@ -3,6 +3,8 @@ BIN := .venv/bin
 TORCH ?= 2.13.0
 # One environment per version: .venv-cuda for the default, and .venv-cuda-VERSION for another.
 CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
+# Most tests wait or use one core. The tests of a file stay together, because they share fixtures.
+TWO_AT_ONCE := -n 2 --dist loadfile
 
 .PHONY: install run test test-quick test-cuda test-oldest lint
 
@@ -19,10 +21,10 @@ run: install
 	$(BIN)/real-hpc run $(ARGS)
 
 test: install
-	$(BIN)/pytest -m 'not cuda' $(ARGS)
+	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not cuda' $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest -m 'not (cuda or slow or network or slurm)' $(ARGS)
+	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not (cuda or slow or network or slurm)' $(ARGS)
 
 # Three equals signs rule out local versions such as +cpu, which leaves the CUDA build.
 $(CUDA_VENV)/installed: setup.cfg
@@ -36,7 +38,8 @@ test-cuda: $(CUDA_VENV)/installed
 	if ! command -v g++ >/dev/null && [ "$$(id -u)" = 0 ]; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y g++ >/dev/null; \
 	fi
-	$$(nvidia-smi -L 2>/dev/null | grep -q '^GPU' || echo tests/standin/run) pytest -m cuda $(ARGS)
+	if nvidia-smi -L 2>/dev/null | grep -q '^GPU'; then pytest -m cuda $(ARGS); \
+	else tests/standin/run pytest -n 2 -m cuda $(ARGS); fi
 
 # Every dependency at its lower bound, on CPU and CUDA. It takes too long for CI.
 .venv-oldest/installed: setup.cfg

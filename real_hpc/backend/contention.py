@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ def have_own_cores(device: torch.device) -> bool:
     if not TRAITS[device.type].shares_cores:
         return False
     ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(ranks, (os.uname().nodename, os.sched_getaffinity(0), torch.get_num_threads()))
+    # Containers on one machine have different host names, but one kernel.
+    machine = Path("/proc/sys/kernel/random/boot_id").read_text()
+    dist.all_gather_object(ranks, (machine, os.sched_getaffinity(0), torch.get_num_threads()))
     return all(
         sum(threads for other, theirs, threads in ranks if other == host and theirs & cores) <= len(cores)
         for host, cores, _ in ranks
