@@ -57,12 +57,12 @@ def _message(item: dict[str, Any], column: str) -> Message:
     # Tables fill in every key that any message has.
     message = {column_key(str(name)): value for name, value in item.items() if value is not None}
     if "role" not in message and "from" in message:
-        speaker = str(message.pop("from")).lower()
+        speaker = str(message.pop("from")).strip().lower()
         if speaker not in _ROLES:
             raise BadRow(f"{column} has a turn from {speaker!r}, which is not one of {', '.join(_ROLES)}")
         message |= {"role": speaker, "content": message.pop("value", None)}
     # Templates drop or misprint a role that they do not know.
-    if (speaker := str(message.get("role")).lower()) in _ROLES:
+    if (speaker := str(message.get("role")).strip().lower()) in _ROLES:
         message["role"] = _ROLES[speaker]
     if speaker == "function_call":
         message |= {"content": "", "tool_calls": _calls_of(message.get("content"), column)}
