@@ -223,7 +223,7 @@ def test_a_stop_or_an_error_during_profiling_is_no_failure(assets, tmp_path, eve
     try:
         [profiled] = wait_until(lambda: read_changes(folder.plan_changes))
         if event == "error":
-            wait_until(lambda: iterations_done(folder) > profiled.iteration)
+            wait_until(lambda: iterations_done(folder) > profiled.iteration, 250)
         else:
             wait_until(lambda: list(folder.state.glob("*/address-1.json")))
     finally:

@@ -104,7 +104,11 @@ def _execute_main(path, identity, environment):
         set_by_test = SimpleNamespace(**vars(time) | {"time": lambda: float(Path(clock).read_text())})
         deadline.time = watchdog.time = set_by_test
     # Drawing the report takes longer than a tiny run. The command-line and report tests cover it.
-    with patch("real_hpc.report.html.write_reports_after_job"):
+    # Profiling would wait for a quiet moment, and the other tests leave none.
+    with (
+        patch("real_hpc.report.html.write_reports_after_job"),
+        patch("real_hpc.profiling.task.have_own_cores", return_value=False),
+    ):
         os._exit(execute.main(RunFolder(path)))
 
 

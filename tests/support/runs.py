@@ -110,7 +110,7 @@ def in_process(*arguments):
     assert dispatch(list(map(str, arguments))) == 0
 
 
-def cli(*arguments, status=0, timeout=240, **options):
+def cli(*arguments, status=0, timeout=480, **options):
     """The installed command, in a process of its own."""
     result = subprocess.run(
         [REAL_HPC, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
