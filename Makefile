@@ -6,7 +6,7 @@ CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 # Most tests wait or use one core. The tests of a file stay together, because they share fixtures.
 TWO_AT_ONCE := -n 2 --dist loadfile
 
-.PHONY: install run test test-quick test-cuda test-oldest lint
+.PHONY: install run test test-quick test-cuda test-oldest test-sites lint
 
 install: .venv/installed
 
@@ -51,6 +51,9 @@ test-cuda: $(CUDA_VENV)/installed
 test-oldest: .venv-oldest/installed
 	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(ARGS)
 	$(MAKE) test-cuda CUDA_VENV=.venv-oldest
+
+test-sites: install
+	tests/real-parts $(ARGS)
 
 # mypy and import-linter ignore package_dir, so they read a copy in the installed shape.
 lint: install

@@ -19,7 +19,7 @@ from pathlib import Path
 from benchmarks.common import planned_run, print_table
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_lines
-from real_hpc.launchers.local import start_ranks
+from real_hpc.launchers.local import attempt_variables, start_ranks
 from real_hpc.plans.changes import read_changes
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder
@@ -63,7 +63,7 @@ def spoil(cache: Path) -> None:
 
 def run_until(folder: RunFolder, last: int) -> list[float]:
     """Stops after iteration `last`, with a save. The run does not know that it will stop."""
-    ranks = start_ranks("execute", folder, folder.read_config().cluster, 1, ".")
+    ranks = start_ranks("execute", folder, folder.read_config().cluster, 1, ".", attempt_variables())
     while iterations_done(folder) < last - 1 and all(rank.poll() is None for rank in ranks):
         time.sleep(0.05)
     for rank in ranks:

@@ -1,6 +1,8 @@
 """Seeded faults and real time limits on the Slurm sandbox. Every run must end with the unbroken run's bits.
 
-python -m benchmarks.faults [--faults 30] [--parallel 3] [--time-limit]      (needs root)
+After a run is submitted, no real-hpc command is given.
+
+python -m benchmarks.faults [--faults 50] [--parallel 3] [--time-limit] [--timings]    (needs root)
 """
 
 import argparse
@@ -10,6 +12,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -21,9 +24,11 @@ import psutil
 
 from benchmarks.common import print_table, real_hpc, run
 from real_hpc.files import read_json, read_lines, write_json
+from real_hpc.launchers.slurm.directives import job_name
 from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.restarts import read_restarts
 
 SANDBOX = Path(__file__).parent.parent / "tests/slurm-sandbox"
 KINDS = (
@@ -35,6 +40,10 @@ KINDS = (
     "fill the disk",
     "truncate a checkpoint",
     "stop a node",
+    "kill a supervisor",
+    "kill twice in a row",
+    "kill during recovery",
+    "pause the controller",
 )
 SLURM = [
     "cluster=slurm",
@@ -53,19 +62,21 @@ PLAN = {
     "critic_train": {"first_rank": 1},
 }
 ITERATIONS = 12
+HIT_ALL_RUNS = ("stop a node", "pause the controller")
 
 
-def wait_until(condition: Callable[[], Any], seconds: float = 600, pause: float = 0.002) -> None:
+def wait_until(condition: Callable[[], Any], seconds: float = 600, pause: float = 0.002) -> Any:
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {seconds} s")
         time.sleep(pause)
+    return result
 
 
 def wait_for_job(folder: RunFolder) -> None:
-    job = read_json(folder.jobs)["stages"]["execute"]["id"]
-    wait_until(lambda: all(each.id != job for each in queued_jobs()), pause=0.5)
+    """And for its successors."""
+    wait_until(lambda: all(job.name != job_name(folder, "execute") for job in queued_jobs()), 900, pause=1)
 
 
 def processes_of(folder: RunFolder) -> list[psutil.Process]:
@@ -77,9 +88,11 @@ def processes_of(folder: RunFolder) -> list[psutil.Process]:
     ]
 
 
-def worker_of(folder: RunFolder, rank: int) -> psutil.Process:
-    own = [process for process in processes_of(folder) if process.environ()["SLURM_PROCID"] == str(rank)]
-    return next(process for process in own if process.parent() in own)
+def worker_of(folder: RunFolder, rank: int) -> psutil.Process | None:
+    with contextlib.suppress(psutil.Error):
+        own = [process for process in processes_of(folder) if process.environ()["SLURM_PROCID"] == str(rank)]
+        return next((process for process in own if process.parent() in own), None)
+    return None
 
 
 def fingerprint(folder: RunFolder) -> Any:
@@ -98,14 +111,33 @@ def small_disk(path: Path) -> Iterator[None]:
         subprocess.run(["umount", "--lazy", path], check=True)
 
 
+def stop_node(victim: psutil.Process) -> None:
+    """A node that fails takes its daemon and its ranks with it."""
+    node, supervisor = victim.environ()["SLURMD_NODENAME"], victim.parent()
+    for process in (victim, supervisor):
+        process.send_signal(signal.SIGSTOP)
+    subprocess.run(["bash", SANDBOX, "stop-node", node], check=True)
+    time.sleep(25)  # past the sandbox's SlurmdTimeout
+    with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor.kill()
+    subprocess.run(["bash", SANDBOX, "start-node", node], check=True)
+
+
+def pause_controller_over_a_save(job: str) -> None:
+    pid = int(Path(os.environ["SLURM_SANDBOX_DIR"], "run/slurmctld.pid").read_text().split()[0])
+    ask_slurm("scancel", "--signal=USR2", job)
+    os.kill(pid, signal.SIGSTOP)
+    time.sleep(40)
+    os.kill(pid, signal.SIGCONT)
+
+
 def inject(kind: str, folder: RunFolder, chance: random.Random) -> None:
+    """Returns when the fault has passed."""
     wait_until(lambda: iterations_done(folder) >= 1, pause=0.02)
-    job, rank = read_json(folder.jobs)["stages"]["execute"]["id"], chance.randrange(2)
-    victim, moment = (
-        worker_of(folder, {"kill a worker": 1, "kill rank 0": 0}.get(kind, rank)),
-        chance.randint(3, 6),
-    )
-    wait_until(lambda: iterations_done(folder) >= moment)
+    job = read_json(folder.jobs)["stages"]["execute"]["id"]
+    rank = {"kill a worker": 1, "kill rank 0": 0}.get(kind, chance.randrange(2))
+    victim, moment = worker_of(folder, rank), chance.randint(3, 6)
+    wait_until(lambda: iterations_done(folder) >= moment, pause=0.01)
     time.sleep(chance.random() * 0.1)
     if kind == "kill during a save":
         wait_until(lambda: any(folder.checkpoints.glob(".[0-9]*")), 30)
@@ -116,57 +148,87 @@ def inject(kind: str, folder: RunFolder, chance: random.Random) -> None:
     elif kind == "fill the disk":
         with contextlib.suppress(OSError):
             (folder.path.parent / "filler").write_bytes(bytes(70 * 2**20))
+        time.sleep(25)
+        (folder.path.parent / "filler").unlink()
     elif kind == "stop a node":
-        # A node that fails takes its daemon and its ranks with it.
-        node, supervisor = victim.environ()["SLURMD_NODENAME"], victim.parent()
-        for process in (victim, supervisor):
-            process.send_signal(signal.SIGSTOP)
-        subprocess.run(["bash", SANDBOX, "stop-node", node], check=True)
-        time.sleep(25)  # past the sandbox's SlurmdTimeout
-        with contextlib.suppress(psutil.NoSuchProcess):
-            supervisor.kill()
-        subprocess.run(["bash", SANDBOX, "start-node", node], check=True)
+        stop_node(victim)
+    elif kind == "pause the controller":
+        pause_controller_over_a_save(job)
+    elif kind == "kill a supervisor":
+        victim.parent().kill()
     else:
         victim.kill()
+    if kind in ("truncate a checkpoint", "kill twice in a row", "kill during recovery"):
+        wait_until(lambda: read_restarts(folder), pause=0.05)
+    if kind == "truncate a checkpoint":
+        os.truncate(chance.choice(sorted(folder.saved_checkpoints()[-1].iterdir())), 100)
+    elif kind == "kill during recovery":
+        wait_until(lambda: worker_of(folder, rank), pause=0.2).kill()
+    elif kind == "kill twice in a row":
+        wait_for_training(folder, time.time())
+        worker_of(folder, rank).kill()
+
+
+def wait_for_training(folder: RunFolder, since: float) -> None:
+    def has_trained() -> bool:
+        return any(line["steps"][0]["start"] > since for line in read_lines(folder.timeline))
+
+    wait_until(has_trained, pause=0.1)
 
 
 def trial(seed: int, root: Path, overrides: list[str], expected: Any) -> list[Any]:
+    """Every second round of the kinds runs at a site that forbids requeueing."""
     kind, chance = KINDS[seed % len(KINDS)], random.Random(seed)
-    folder = run(root / str(seed) / "run", *overrides, *SLURM, "runtime.silence_seconds=15")
+    site = ["cluster.directives.no-requeue=true"] * (seed // len(KINDS) % 2 and kind != "scontrol requeue")
+    folder = run(root / str(seed) / "run", *overrides, *SLURM, *site, "runtime.silence_seconds=15")
     inject(kind, folder, chance)
-    began = time.monotonic()
     wait_for_job(folder)
-    seconds, left = time.monotonic() - began, len(processes_of(folder))
-    (folder.path.parent / "filler").unlink(missing_ok=True)
-    if kind == "truncate a checkpoint":
-        os.truncate(chance.choice(sorted(folder.saved_checkpoints()[-1].iterdir())), 100)
-    by_itself = folder.finished.exists()
-    if not by_itself:
-        real_hpc("resume", folder.path)
-        wait_for_job(folder)
-    return [kind, folder.finished.exists() and fingerprint(folder) == expected, by_itself, seconds, left]
+    same = folder.finished.exists() and fingerprint(folder) == expected
+    attempts = len(list(folder.state.glob("execute-*")))
+    print(
+        f"seed {seed}, {kind}: {'same' if same else 'DIFFERENT'} after {attempts} attempts", file=sys.stderr
+    )
+    return [kind, same, attempts - 1, len(processes_of(folder))]
 
 
-def survive_faults(root: Path, overrides: list[str], count: int, parallel: int) -> None:
+def survive_faults(root: Path, overrides: list[str], seeds: range, parallel: int) -> bool:
     overrides = [*overrides, f"iterations={ITERATIONS}", "checkpoint.every=2"]
     expected = fingerprint(run(root / "unbroken", *overrides, *LOCAL))
-    # A stopped node would hit the other runs on it, so those trials go alone.
-    alone = [seed for seed in range(count) if KINDS[seed % len(KINDS)] == "stop a node"]
+    alone = [seed for seed in seeds if KINDS[seed % len(KINDS)] in HIT_ALL_RUNS]
     with ThreadPoolExecutor(parallel) as pool:
         results = list(
-            pool.map(
-                lambda seed: trial(seed, root, overrides, expected), sorted(set(range(count)) - set(alone))
-            )
+            pool.map(lambda seed: trial(seed, root, overrides, expected), sorted(set(seeds) - set(alone)))
         )
     results += [trial(seed, root, overrides, expected) for seed in alone]
     rows = []
     for kind in KINDS:
         if own := [result[1:] for result in results if result[0] == kind]:
-            same, by_itself, seconds, left = zip(*own)
-            rows.append([kind, f"{sum(same)} of {len(own)}", sum(by_itself), max(seconds), sum(left)])
-    print_table(
-        ["fault", "same bits", "went on without resume", "slowest end of the job, s", "processes left"], rows
-    )
+            same, restarts, left = zip(*own)
+            rows.append([kind, f"{sum(same)} of {len(own)}", sum(restarts), sum(left)])
+    print_table(["fault", "same bits", "restarts", "processes left"], rows)
+    return all(result[1] for result in results)
+
+
+def time_recovery(root: Path, overrides: list[str]) -> None:
+    """From a killed rank to the end of the first iteration after it. Ranks take turns, so no node is left."""
+    folder, seconds = run(root / "timed", *overrides, *SLURM, "iterations=100000", "checkpoint.every=2"), []
+    wait_until(lambda: iterations_done(folder) >= 3, pause=0.1)
+    for rank in (1, 0):
+        worker_of(folder, rank).kill()
+        killed = time.time()
+        wait_for_training(folder, killed + 2)
+        seconds.append(time.time() - killed)
+    real_hpc("cancel", folder.path)
+    wait_for_job(folder)
+    print_table(["from killing rank 1 to training again, s", "rank 0, s"], [seconds])
+
+
+def time_sweep(root: Path, overrides: list[str]) -> None:
+    points, began = ",".join(map(str, range(100))), time.monotonic()
+    search = ["plan.file=null", "reward.function=gsm8k_format", "cluster.directives.begin=now+1hour"]
+    run(root / "sweep", "-m", *overrides, *SLURM, *search, f"seed={points}")
+    print_table(["a sweep of 100 points, s", "jobs"], [[time.monotonic() - began, len(queued_jobs())]])
+    real_hpc("cancel", root / "sweep")
 
 
 def cross_time_limits(root: Path, overrides: list[str]) -> None:
@@ -193,9 +255,13 @@ def cross_time_limits(root: Path, overrides: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=30)
+    parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--parallel", type=int, default=3)
     parser.add_argument("--time-limit", action="store_true", help="also cross two real time limits")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument(
+        "--timings", action="store_true", help="also time a recovery and a sweep's submission"
+    )
     options = parser.parse_args()
     root = Path(tempfile.mkdtemp())
     sandbox = os.environ["SLURM_SANDBOX_DIR"] = str(root / "slurm")
@@ -209,8 +275,12 @@ def main() -> None:
         stack.callback(subprocess.run, ["bash", SANDBOX, "down"])
         if options.time_limit:
             cross_time_limits(root, overrides)
-        if options.faults:
-            survive_faults(root, overrides, options.faults, options.parallel)
+        if options.timings:
+            time_recovery(root, overrides)
+            time_sweep(root, overrides)
+        seeds = range(options.first_seed, options.faults)
+        if seeds and not survive_faults(root, overrides, seeds, options.parallel):
+            sys.exit(f"the runs are kept in {root}")
     shutil.rmtree(root)
 
 

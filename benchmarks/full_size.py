@@ -106,7 +106,7 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
     make_plan(planned.config.plan, planned.workload, profile, limit_bytes).write(scratch / "plan.json")
     local = ["cluster.device=cuda", f"cluster.devices_per_node={RANKS}", f"plan.file={scratch}/plan.json"]
     with patch(
-        "real_hpc.launchers.preflight.prepare.node_memory_bytes", return_value=None
+        "real_hpc.launchers.preflight.machines.node_memory_bytes", return_value=None
     ):  # pinned pages stay untouched
         folder = prepared_run(scratch / "run", overrides + local).folder
 

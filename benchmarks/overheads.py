@@ -28,7 +28,8 @@ from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
 from real_hpc.run_folder import RunFolder
-from real_hpc.runtime.control import NO_TIMEOUT, Channel, barrier, serve
+from real_hpc.runtime.channel import Channel
+from real_hpc.runtime.control import NO_TIMEOUT, barrier, serve
 from real_hpc.runtime.master import Master
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
@@ -88,9 +89,9 @@ def reallocation(scratch: Path) -> None:
 class _SimulatedWorkers(Channel):
     """Acts for all workers on the real store: each reads every order, and each step is reported."""
 
-    def __init__(self, store: dist.Store, workers: int) -> None:
-        super().__init__(store, workers)
-        self.readers = [Channel(store, workers) for _ in range(workers)]
+    def __init__(self, store: dist.Store, attempt: Attempt) -> None:
+        super().__init__(store, attempt)
+        self.readers = [Channel(store, attempt) for _ in range(attempt.world_size)]
         self.steps, self.own_seconds = 0, 0.0
 
     def publish(self, order: dict[str, Any]) -> None:
@@ -119,11 +120,13 @@ def master(scratch: Path) -> None:
         name: CallPlan(Layout(64 * number, 16, 8, 4)) for number, name in enumerate(experiment.graph.calls)
     }
     attempt = Attempt(experiment.folder, "execute-job.0", 0, 0, 1024, True, "execute", "job")
+    attempt.directory.mkdir(parents=True)
     attempt.claim_folder(60)
-    channel = _SimulatedWorkers(serve(attempt, NO_TIMEOUT), 1024)
+    channel = _SimulatedWorkers(serve(attempt, NO_TIMEOUT), attempt)
     master = Master(
         experiment, PlanDocument(plan), attempt.name, Deadline(attempt, experiment, None), channel, None
     )
+    master.committer.commit_behind = lambda *_: None  # no worker writes a checkpoint
     began, began_thread = time.process_time(), time.thread_time()
     master.run()
     thread = time.thread_time() - began_thread - channel.own_seconds

@@ -15,7 +15,7 @@ from real_hpc.engine import pipeline
 from real_hpc.generation.runner import Burst
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.weights import RandomWeights
-from real_hpc.runtime import call, checkpoints
+from real_hpc.runtime import call, saving
 from real_hpc.sharding import Parameter
 
 BURST_STEPS = 256
@@ -66,6 +66,6 @@ def first_of_each(minibatches: int, most_stages: int) -> Iterator[None]:
         patch.object(
             RandomWeights, "__call__", lambda _, parameter, span: torch.zeros(parameter.shape_of(span))
         ),
-        patch.object(checkpoints, "write_tensors", write_largest),
+        patch.object(saving, "write_tensors", write_largest),
     ):
         yield

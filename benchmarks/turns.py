@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.files import read_lines
-from real_hpc.launchers.local import start_ranks
+from real_hpc.launchers.local import attempt_variables, start_ranks
 from real_hpc.processes import die_with_parent, kill_group
 from real_hpc.run_folder import RunFolder
 
@@ -48,7 +48,7 @@ class Contestant:
 def our_run(folder: RunFolder) -> Iterator[Contestant]:
     """A planned run, started as the launcher does, after its first iteration."""
     cluster = folder.read_config().cluster
-    ranks = start_ranks("execute", folder, cluster, cluster.nodes, ".")
+    ranks = start_ranks("execute", folder, cluster, cluster.nodes, ".", attempt_variables())
 
     def failure() -> str | None:
         ended = any(rank.poll() is not None for rank in ranks)

@@ -12,7 +12,7 @@ defaults:
   - model@reward: null
   - experiment: null
 
-# Hydra only composes the config. The launcher makes the run folder and the logs.
+# Hydra only composes the config. The launcher makes the run folder, where these keys say if they are set.
 hydra:
   run:
     dir: .

@@ -1,5 +1,6 @@
 """The search that a running job starts: `python -m real_hpc.jobs.replan RUN_DIR ATTEMPT_DIR`."""
 
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
@@ -10,18 +11,32 @@ from real_hpc.plans.document import PlanDocument
 from real_hpc.processes import die_with_parent
 from real_hpc.profiling.cache import load_profile
 from real_hpc.run_folder import RunFolder
+from real_hpc.search.feasibility import NoFit
 from real_hpc.search.planner import describe_plan, make_plan
 from real_hpc.supervision.replanning import SearchFiles
 
+SMALLER_SHARE = 0.9
+"""How much of its memory a plan gets after one has run out of it."""
+
 
 def main(folder: RunFolder, files: SearchFiles) -> None:
-    experiment = files.read_findings().applied_to(Experiment.load(folder))
+    findings, running = files.read_findings(), PlanDocument.read(folder.plan)
+    experiment = findings.applied_to(Experiment.load(folder))
     workload, profile = experiment.workload, load_profile(experiment)
     limit_bytes = experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None
-    settings = dataclasses.replace(experiment.config.plan, name="search")
-    new = make_plan(settings, workload, profile, limit_bytes)
-    old = describe_plan(PlanDocument.read(folder.plan).plan, workload, profile, limit_bytes)
+    settings = experiment.config.plan
+    if running.search or not findings.out_of_memory:  # a baseline that ran out of memory stays that baseline
+        settings = dataclasses.replace(settings, name="search")
+    new = None
+    if findings.out_of_memory:
+        # A lower limit alone could give the same plan again.
+        below_plan = SMALLER_SHARE * min(limit_bytes, running.estimate.peak_memory_bytes)
+        with contextlib.suppress(NoFit):
+            new = make_plan(settings, workload, profile, below_plan)
+        limit_bytes *= SMALLER_SHARE
+    new = new or make_plan(settings, workload, profile, limit_bytes)
+    old = describe_plan(running.plan, workload, profile, limit_bytes)
     old.baselines, old.search = new.baselines, new.search
     new.write(files.new_plan)
     old.write(files.old_plan)

@@ -4,26 +4,41 @@ import sys
 
 from real_hpc.run_folder import RunFolder
 from real_hpc.supervision.attempt import Attempt
-from real_hpc.supervision.supervisor import recorded_failures
+from real_hpc.supervision.supervisor import supervise
+from real_hpc.supervision.worker_state import Phase, WorkerState
 
 
-def main(folder: RunFolder) -> None:
-    with recorded_failures(Attempt.from_environment(folder, "search")):
-        from real_hpc.experiment import Experiment
-        from real_hpc.profiling.cache import load_profile
-        from real_hpc.report.terminal import print_plan
-        from real_hpc.search.planner import make_plan
-        from real_hpc.search.remedies import with_remedies
+def _work(attempt: Attempt, phase: Phase, state: WorkerState) -> Phase:
+    from real_hpc.experiment import Experiment
+    from real_hpc.profiling.cache import load_profile
+    from real_hpc.report.terminal import print_plan
+    from real_hpc.search.planner import make_plan
+    from real_hpc.search.remedies import with_remedies
+    from real_hpc.search.time_limit import check_iteration_fits_job
+    from real_hpc.supervision.deadline import task_seconds
+    from real_hpc.supervision.replanning import SETUP_SECONDS
 
-        experiment = Experiment.load(folder)
-        profile = load_profile(experiment)
-        limit_bytes = experiment.memory_limit_bytes(profile)
-        assert limit_bytes is not None
-        with with_remedies(experiment.workload, limit_bytes, experiment.config):
-            document = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
-        document.write(folder.plan)
-        print_plan(document)
+    experiment = Experiment.load(attempt.folder)
+    config, workload = experiment.config, experiment.workload
+    state.set_step("")
+    state.set_alarm("the reading of the profile", task_seconds(config.runtime))
+    profile = load_profile(experiment)
+    limit_bytes = experiment.memory_limit_bytes(profile)
+    assert limit_bytes is not None
+    state.set_alarm("the search", config.plan.seconds + SETUP_SECONDS + task_seconds(config.runtime))
+    with with_remedies(workload, limit_bytes, config):
+        document = make_plan(config.plan, workload, profile, limit_bytes)
+    document.write(attempt.folder.plan)
+    print_plan(document)
+    check_iteration_fits_job(
+        document.estimate.iteration_seconds, experiment.inputs.job_minutes, experiment.knows_lengths
+    )
+    return Phase.DONE
+
+
+def main(folder: RunFolder) -> int:
+    return supervise(folder, "search", _work)
 
 
 if __name__ == "__main__":
-    main(RunFolder(sys.argv[1]))
+    sys.exit(main(RunFolder(sys.argv[1])))

@@ -10,8 +10,9 @@ from real_hpc.experiment import Experiment
 from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
-from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.launchers.preflight.prepare import SweepMemory, prepare_run
 from real_hpc.launchers.slurm import submission
+from real_hpc.launchers.slurm.allocation import uses_current_allocation
 from real_hpc.launchers.stages import Job, jobs_for
 from real_hpc.report.terminal import print_sweep
 from real_hpc.run_folder import RunFolder, sweep_file
@@ -31,10 +32,10 @@ def _prepare_all(
 ) -> list[Experiment]:
     if len({point.config.cluster.launcher for point in points}) > 1:
         raise UserError("a sweep runs either on this machine or on Slurm; give cluster= one value")
-    experiments, previews = [], {""}
+    experiments, previews, known = [], {""}, SweepMemory()
     for point, folder in zip(points, folders):
         with errors_naming_point(point):
-            experiments.append(prepare_run(point.config, folder, contact_slurm=contact_slurm))
+            experiments.append(prepare_run(point.config, folder, contact_slurm=contact_slurm, known=known))
         preview = folder.data_preview.read_text(encoding="utf-8") if folder.data_preview.exists() else ""
         if preview not in previews:  # a sweep's points often have the same data
             previews.add(preview)
@@ -49,7 +50,7 @@ def queue(root: Path, jobs: list[Job]) -> tuple[bool, list[Path] | None]:
     if clusters[0].launcher == "local":
         return False, None
     scripts = submission.write_scripts(jobs)
-    if all(submission.uses_current_allocation(cluster) for cluster in clusters):
+    if all(uses_current_allocation(cluster) for cluster in clusters):
         return False, scripts
     for job, job_id in zip(jobs, submission.submit(jobs, scripts)):
         served = job.experiment.folder.path.name if len(job.serves) == 1 else f"{len(job.serves)} points"

@@ -17,7 +17,7 @@ Commands
   plan   [-m] OVERRIDES       search only: needs no GPU and no weights
   render [-m] OVERRIDES       write the sbatch scripts, and submit nothing
   doctor OVERRIDES            check this installation and the cluster
-  status RUN_DIR [--json]     stages, progress and the cause of a failure
+  status RUN_DIR [--json]     stages, progress, restarts and the cause of a failure
   cancel RUN_DIR              stop a run or a sweep
   resume RUN_DIR [OVERRIDES]  continue from the last checkpoint
   report RUN_DIR              write report.html and trace.json now
@@ -93,7 +93,8 @@ def _with_folder(command: str, arguments: list[str]) -> int:
 
         print(write_reports(options.run_dir))
         return 0
-    from real_hpc.launchers.status import cancel, print_status
+    from real_hpc.launchers.cancel import cancel
+    from real_hpc.launchers.status import print_status
 
     return print_status(options.run_dir, options.json) if command == "status" else cancel(options.run_dir)
 

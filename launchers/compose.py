@@ -1,5 +1,6 @@
 """Turns the command line into typed configs, one per point of a sweep."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -9,6 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import hydra
@@ -17,12 +20,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from real_hpc.bounds import settings_of
 from real_hpc.config import Config
-from real_hpc.errors import UserError, suggestion
+from real_hpc.errors import UserError, suggestion, warn
 from real_hpc.run_folder import escape_interpolations
 
 ConfigStore.instance().store("schema", Config)
@@ -34,6 +38,12 @@ _NOT_THE_DEMO = re.compile(
     r"|(actor|critic|reference|reward)\.(path|config|function))|--config-(name|path)|-c[np]$"
 )
 _QUIET = ["hydra/hydra_logging=none", "hydra/job_logging=none"]
+_DIRECTIVE = re.compile(r"cluster\.(\w+\.)?directives\.[\w-]+=")
+_HYDRA_LAUNCHER = re.compile(r"[+]*hydra(/launcher=(?!basic$)|\.launcher\.)")
+_LAUNCHER_HINT = (
+    "real-hpc submits its own jobs, and uses no Hydra launcher. Write cluster=slurm, "
+    "with cluster.partition, cluster.time_minutes and the other cluster.* keys"
+)
 
 
 @dataclass
@@ -41,6 +51,8 @@ class Point:
     label: str
     """The overrides that distinguish it from the sweep's other points; empty for a single run."""
     config: Config
+    folder_name: str | None = None
+    """From `hydra.sweep.subdir`."""
 
 
 def _explain(error: BaseException) -> str:
@@ -48,6 +60,8 @@ def _explain(error: BaseException) -> str:
     first_line, key = str(cause).splitlines()[0], getattr(cause, "full_key", None)
     if match := re.match(r"Could not override '([^']+)'", str(error)):
         key, first_line = match[1], "not in"
+    if "hydra/launcher" in str(error):
+        return _LAUNCHER_HINT
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return (
@@ -89,29 +103,61 @@ def _typed(composed: DictConfig) -> Config:
     return config
 
 
+def _whole_number(loader: Any, node: yaml.ScalarNode) -> Any:
+    """YAML would read the time 4:00:00 as a number in base 60."""
+    return node.value if ":" in node.value else loader.construct_yaml_int(node)
+
+
+def _point_in_hydras_folder(config: Config, scratch: str) -> Point:
+    """Hydra has already made the folder that `hydra.run.dir` or `hydra.sweep.dir` names. It is emptied."""
+    settings = HydraConfig.get()
+    is_sweep = settings.mode == RunMode.MULTIRUN
+    root, subfolder = (
+        (settings.sweep.dir, str(settings.sweep.subdir)) if is_sweep else (settings.run.dir, ".")
+    )
+    if subfolder != ".":
+        for made in (Path(subfolder), *Path(subfolder).parents[:-1]):
+            with contextlib.suppress(OSError):
+                Path(root, made).rmdir()
+    if root not in (".", scratch):
+        Path(root, "multirun.yaml").unlink(missing_ok=True)
+        if config.run_dir and Path(config.run_dir).absolute() != Path(root).absolute():
+            warn(f"run_dir={config.run_dir} is used, and not Hydra's folder {root}")
+        config.run_dir = config.run_dir or str(root)
+    return Point("", config, None if subfolder == "." else subfolder)
+
+
 def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
     if demo and not any(_NOT_THE_DEMO.match(argument) for argument in arguments):
         arguments = ["experiment=demo", *arguments]
-    found: list[tuple[list[str], Config]] = []
+    if any(map(_HYDRA_LAUNCHER.match, arguments)):
+        raise UserError(_LAUNCHER_HINT)
+    # A directive needs no + to be added, because users cannot know which ones a cluster's config has.
+    arguments = [f"++{argument}" if _DIRECTIVE.match(argument) else argument for argument in arguments]
+    found: list[tuple[list[str], Point]] = []
 
     @hydra.main(config_path="pkg://real_hpc.conf", config_name="config", version_base="1.3")
     def collect(composed: DictConfig) -> None:
-        found.append((list(HydraConfig.get().overrides.task), _typed(composed)))
+        found.append(
+            (list(HydraConfig.get().overrides.task), _point_in_hydras_folder(_typed(composed), scratch))
+        )
 
     level = logging.root.manager.disable
     with (
         tempfile.TemporaryDirectory() as scratch,
         patch.dict(os.environ, HYDRA_FULL_ERROR="1", REAL_HPC_SCRATCH=scratch),
         patch.object(sys, "argv", ["real-hpc", *_flags_first(arguments), *_QUIET]),
+        patch.dict(
+            yaml.constructor.SafeConstructor.yaml_constructors, {"tag:yaml.org,2002:int": _whole_number}
+        ),
         _explained_errors(),
     ):
         collect()
     logging.disable(level)
     shared = set.intersection(*(set(overrides) for overrides, _ in found)) if found else set()
-    return [
-        Point(" ".join(each for each in overrides if each not in shared), config)
-        for overrides, config in found
-    ]
+    for overrides, point in found:
+        point.label = " ".join(each for each in overrides if each not in shared)
+    return [point for _, point in found]
 
 
 def _flags_first(arguments: list[str]) -> list[str]:

@@ -24,10 +24,13 @@ from real_hpc.launchers.preflight.prepare import prepare_run
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.preflight.value_checks import STAGES
 from real_hpc.launchers.slurm import submission
+from real_hpc.launchers.slurm.allocation import start_in_allocation, uses_current_allocation
+from real_hpc.launchers.slurm.directives import stage_options, stage_setting
 from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
-from real_hpc.launchers.slurm.scripts import render_stage, stage_setting
+from real_hpc.launchers.slurm.scripts import render_stage
+from real_hpc.retries import growing_pauses
 from real_hpc.run_folder import RunFolder
-from real_hpc.supervision.attempt import describe_failure
+from real_hpc.supervision.failures import describe_failure
 
 
 def _versions(config: Config) -> str:
@@ -53,9 +56,10 @@ def _partitions(config: Config) -> str:
         line.split("|")
         for line in ask_slurm("sinfo", "--all", "--noheader", "--format=%P|%a|%D|%G").splitlines()
     ]
-    default = next((row[0].rstrip("*") for row in rows if row[0].endswith("*")), "")
     for stage in STAGES:
-        names = (stage_setting(cluster, stage, "partition") or default).split(",")
+        if not (partition := stage_options(config, stage).get("partition")):
+            continue  # the site chooses, and `sbatch --test-only` judges
+        names = partition.split(",")
         own = [row for row in rows if row[0].rstrip("*") in names and row[1] == "up"]
         if not own:
             listed = ", ".join(sorted({row[0].rstrip("*") for row in rows}))
@@ -83,7 +87,10 @@ def _partitions(config: Config) -> str:
 
 def _cache(config: Config) -> str:
     probe = Path(config.profile.cache_dir, f".probe-{os.getpid()}")
-    write_atomically(probe, "")
+    try:
+        write_atomically(probe, "")
+    except OSError as error:
+        return f"{probe.parent}: {error.strerror}, so every run will profile again; set profile.cache_dir"
     probe.unlink()
     return f"{probe.parent} is writable"
 
@@ -120,9 +127,8 @@ def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
     cluster = config.cluster
     if cluster.launcher == "local":
         for stage, folder in (("doctor", first), ("execute", first), ("execute", second)):
-            if local.wait_for(
-                local.start_ranks(stage, folder, cluster, cluster.nodes, "."), lambda: None, lambda: False
-            ):
+            ranks = local.start_ranks(stage, folder, cluster, cluster.nodes, ".", local.attempt_variables())
+            if local.wait_for(ranks):
                 return
         return
     script = first.scripts / "doctor.sbatch"
@@ -132,14 +138,20 @@ def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
             config, first, os.getcwd(), "doctor", cluster.nodes, trial_dirs=[first.path, second.path]
         ),
     )
-    if submission.uses_current_allocation(cluster):
-        local.wait_for([submission.start_in_allocation(script, 0)], lambda: None, lambda: False)
+    if uses_current_allocation(cluster):
+        local.wait_for([start_in_allocation(script, 0, local.attempt_variables())])
         return
+    others = {stage: first.scripts / f"{stage}.sbatch" for stage in STAGES}
+    for stage, path in others.items():
+        nodes = cluster.nodes if stage == "execute" else 1
+        write_atomically(path, render_stage(config, first, os.getcwd(), stage, nodes))
+    submission.check_scripts([*others.values(), script])
     job_id = submission.submit_script(script)
     print(f"waiting for job {job_id}; Ctrl-C cancels it", flush=True)
     try:
+        pauses = growing_pauses(2.0, 60.0, factor=1.3)
         while any(job.id == job_id for job in queued_jobs()):
-            time.sleep(2)
+            time.sleep(next(pauses))
     except KeyboardInterrupt:
         ask_slurm("scancel", job_id)
         raise

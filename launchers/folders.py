@@ -50,7 +50,8 @@ def new_folders(points: list[Point]) -> Iterator[tuple[Path, list[RunFolder]]]:
     try:
         folders = [RunFolder(root)]
         if len(points) > 1:
-            names = [re.sub(r"[^\w.=@+,-]+", "_", point.label.replace(" ", ","))[:100] for point in points]
+            wanted = [point.folder_name or point.label.replace(" ", ",") for point in points]
+            names = [re.sub(r"[^\w.=@+,-]+|^\.+$", "_", name)[:100] for name in wanted]
             names = [
                 f"{number}-{name}" if names.count(name) > 1 or not name else name
                 for number, name in enumerate(names)

@@ -1,24 +1,29 @@
 """Runs jobs one after another while the user waits: on this machine, or inside an allocation."""
 
+import contextlib
+import itertools
 import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import psutil
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from real_hpc.errors import warn
 from real_hpc.files import last_lines, read_json, write_json
 from real_hpc.launchers import local
-from real_hpc.launchers.slurm import submission
+from real_hpc.launchers.slurm.allocation import start_in_allocation
 from real_hpc.launchers.stages import Job
 from real_hpc.plans.document import PlanDocument
-from real_hpc.report.progress import iterations_done
 from real_hpc.report.terminal import print_plan
+from real_hpc.retries import retried
 from real_hpc.run_folder import FORMAT, RunFolder
-from real_hpc.supervision.attempt import describe_failure
+from real_hpc.supervision.failures import describe_failure
+from real_hpc.supervision.restarts import decide, read_restarts
 
 
 class _LogFollower:
@@ -50,7 +55,7 @@ def _write_launch_record(jobs: list[Job], running: Job | None) -> None:
         write_json(folder.jobs, {"format": FORMAT, "launcher": "foreground", **launcher, "stages": stages})
 
 
-def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
+def _run_attempt(job: Job, script: Path | None, variables: dict[str, str]) -> tuple[int, int] | None:
     experiment, folder = job.experiment, job.experiment.folder
     follower = _LogFollower(folder, job.stage)
     console = Console(highlight=False, markup=False, soft_wrap=True)
@@ -67,7 +72,7 @@ def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
             if job.stage == "execute"
             else sum(map(len, read_json(folder.profile_tasks)["tasks"]))
         )
-    done_before = iterations_done(folder) if job.stage == "execute" else 0
+    done_before = folder.saved_iteration() if job.stage == "execute" else 0
     with Progress(
         *columns, console=console, disable=not console.is_terminal, refresh_per_second=4
     ) as progress:
@@ -80,29 +85,49 @@ def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
                 is_progress = line.startswith("iteration " if job.stage == "execute" else "measured ")
                 if is_progress:
                     progress.update(bar, advance=1, last=line)
-                if line.startswith(("warning: ", "plan: ")) or (is_progress and not console.is_terminal):
+                if line.startswith(("warning: ", "plan: ", "model: ")) or (
+                    is_progress and not console.is_terminal
+                ):
                     console.print(line)
 
-        def worth_saving() -> bool:
-            return script is None and job.stage == "execute" and folder.metrics.exists()
-
+        training = folder if job.stage == "execute" else None
         if script is None:
-            ranks = local.start_ranks(
-                job.stage, folder, experiment.config.cluster, job.nodes, experiment.inputs.work_dir
-            )
-            return local.wait_for(ranks, on_tick, worth_saving)
+            cluster, work_dir = experiment.config.cluster, experiment.inputs.work_dir
+            ranks = local.start_ranks(job.stage, folder, cluster, job.nodes, work_dir, variables)
+            return local.wait_for(ranks, on_tick, training)
         for task in range(job.tasks):
-            if failed := local.wait_for(
-                [submission.start_in_allocation(script, task)], on_tick, worth_saving
-            ):
+            if failed := local.wait_for([start_in_allocation(script, task, variables)], on_tick, training):
                 return failed
     return None
+
+
+def _run_job(job: Job, script: Path | None) -> tuple[int, int] | None:
+    """Restarts the job's ranks, as the batch scripts do. Returns the rank and exit status that ended it."""
+    folder, name = job.experiment.folder, local.attempt_variables()["REAL_HPC_FIRST_JOB"]
+    for number in itertools.count():
+        failed = _run_attempt(job, script, local.attempt_variables(name, number))
+        if failed is None or folder.requeue.exists():  # an allocation's time is up
+            return None
+        if job.stage != "execute":
+            if folder.no_retry.exists() or number >= job.experiment.config.runtime.restarts:
+                break
+            warn(f"the {job.stage} stage failed, and starts again")
+            continue
+        if not folder.owner.exists():  # the ranks have never started
+            break
+        patience = 2 * job.experiment.config.runtime.silence_seconds
+        verdict = retried(lambda: decide(folder, name, just_failed=True), patience)
+        if not verdict.goes_on:
+            break
+        warn(f"restarting at {read_restarts(folder)[-1]}")
+        time.sleep(verdict.pause_seconds)
+    return None if job.stage == "execute" and folder.finished.exists() else failed
 
 
 def _report_failure(job: Job, rank: int, code: int, *, local_ranks: bool) -> int:
     folder = job.experiment.folder
     failure = read_json(folder.failure) if folder.failure.exists() else None
-    if failure is None or (code < 0 and local_ranks):
+    if failure is None:
         log = folder.logs / f"{job.stage}-{rank}.log"
         last_line = [line for line in last_lines(log) if line.strip()][-1:]
         cause = (
@@ -125,7 +150,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
     status, failed = 0, set()
     for index, job in enumerate(jobs):
         folder = job.experiment.folder
-        if job.after in failed:
+        if job.after in failed or all(served.folder.cancelled.exists() for served in job.serves):
             failed.add(job)
             continue
         _write_launch_record(jobs, job)
@@ -133,11 +158,14 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
             print_plan(PlanDocument.read(folder.plan))
         try:
             outcome = _run_job(job, scripts[index] if scripts else None)
-        except KeyboardInterrupt:
-            folder.cancelled.touch()
-            print(f"Stopped. Continue with: real-hpc resume {folder.path}", file=sys.stderr)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                folder.cancelled.touch()
+                print(f"Stopped. Continue with: real-hpc resume {folder.path}", file=sys.stderr)
             raise
-        if outcome:
+        if outcome and folder.cancelled.exists():
+            failed.add(job)
+        elif outcome:
             failed.add(job)
             status = _report_failure(job, *outcome, local_ranks=scripts is None)
         elif job.stage == "execute" and folder.finished.exists():

@@ -1,5 +1,6 @@
 """Runs a stage's ranks as processes of this machine, and waits for stages that run in the foreground."""
 
+import contextlib
 import functools
 import os
 import signal
@@ -14,25 +15,37 @@ from real_hpc.backend.contention import cores_of_rank
 from real_hpc.config import ClusterConfig
 from real_hpc.launchers.preflight.machines import threads_per_rank
 from real_hpc.processes import die_with_parent, kill_group
+from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder
 
-SAVE_SECONDS = 20
-"""How long a run gets to save after Ctrl-C."""
+STOP_SECONDS = 20
+"""How long a run gets to stop in order after Ctrl-C. It gets longer while it has unsaved iterations."""
 STACK_SECONDS = 4
 
 
+def attempt_variables(job: str | None = None, number: int = 0) -> dict[str, str]:
+    """Tells the ranks which job they belong to, and how many of its attempts have failed."""
+    job = job or uuid.uuid4().hex[:12]
+    return {"REAL_HPC_FOREGROUND": "1", "REAL_HPC_FIRST_JOB": job, "REAL_HPC_ATTEMPT": str(number)}
+
+
 def _prepare_child(cores: list[int]) -> None:
-    die_with_parent()
+    die_with_parent(signal.SIGTERM)  # so that the ranks save even if the launcher is killed
     os.sched_setaffinity(0, cores)
 
 
 def start_ranks(
-    stage: str, folder: RunFolder, cluster: ClusterConfig, nodes: int, work_dir: str
+    stage: str,
+    folder: RunFolder,
+    cluster: ClusterConfig,
+    nodes: int,
+    work_dir: str,
+    variables: dict[str, str],
 ) -> list[subprocess.Popen[bytes]]:
     ranks = 1 if stage == "search" else nodes * cluster.node_size
-    job = uuid.uuid4().hex[:12]
+    job = variables["REAL_HPC_FIRST_JOB"]
     cores, threads = sorted(os.sched_getaffinity(0)), threads_per_rank(cluster)
-    shared = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"}
+    shared = {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1"} | variables
     processes = []
     for rank in range(ranks):
         environment = os.environ | shared | cluster.environment | {"REAL_HPC_LOCAL": f"{job}:{rank}:{ranks}"}
@@ -59,32 +72,49 @@ def _wait_up_to(processes: list[subprocess.Popen[bytes]], seconds: float) -> Non
         time.sleep(0.05)
 
 
+def _save_and_stop(processes: list[subprocess.Popen[bytes]], folder: RunFolder) -> None:
+    for number in (signal.SIGHUP, signal.SIGTERM):  # a terminal that closes sends more than one
+        signal.signal(number, signal.SIG_IGN)
+    for process in processes:
+        process.send_signal(signal.SIGTERM)
+    with contextlib.suppress(OSError):  # the terminal or the pipe may be gone
+        print("Saving. Ctrl-C again stops at once.", file=sys.stderr, flush=True)
+    _wait_up_to(processes, STOP_SECONDS)
+    while None in (codes := [process.poll() for process in processes]) and not any(codes):
+        if folder.saved_iteration() >= iterations_done(folder):
+            return
+        time.sleep(0.5)
+
+
 def wait_for(
-    processes: list[subprocess.Popen[bytes]], on_tick: Callable[[], None], worth_saving: Callable[[], bool]
+    processes: list[subprocess.Popen[bytes]],
+    on_tick: Callable[[], None] = lambda: None,
+    training: RunFolder | None = None,
 ) -> tuple[int, int] | None:
-    """Returns a failed rank and its exit status, preferring one that was killed. No process is left."""
+    """Returns a failed rank and its exit status, preferring one that was killed. No process is left.
+
+    If the wait is interrupted in any way, the run in `training` saves first.
+    """
     try:
         while True:
             codes = [process.poll() for process in processes]
             on_tick()
             if failed := [(rank, code) for rank, code in enumerate(codes) if code]:
-                _wait_up_to(processes, STACK_SECONDS)
                 return min(failed, key=lambda entry: entry[1])
             if None not in codes:
                 return None
             time.sleep(0.1)
-    except KeyboardInterrupt:
-        if worth_saving():
-            print(
-                f"Saving, for up to {SAVE_SECONDS} s. Ctrl-C again stops at once.",
-                file=sys.stderr,
-                flush=True,
-            )
-            for process in processes:
-                process.send_signal(signal.SIGTERM)
-            _wait_up_to(processes, SAVE_SECONDS)
+    except BaseException:
+        if training and training.timeline.exists():
+            _save_and_stop(processes, training)
         raise
     finally:
-        for process in processes:
-            kill_group(process.pid)
-            process.wait()
+        try:
+            # TERM comes first, as under Slurm: a rank that is killed without it is blamed for the failure.
+            for process in processes:
+                kill_group(process.pid, signal.SIGTERM)
+            _wait_up_to(processes, STACK_SECONDS)
+        finally:
+            for process in processes:
+                kill_group(process.pid)
+                process.wait()

@@ -17,8 +17,9 @@ from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, warn_of_unused_context
-from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.machines import describe_machines, node_memory_bytes
 from real_hpc.launchers.preflight.planned_data import measure_data
+from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.plans.document import PlanDocument
@@ -34,6 +35,7 @@ from real_hpc.search.remedies import with_remedies
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     """Lengths come from `lengths.*` and `data.path`. Any that neither gives are taken at their limits."""
+    refuse_secrets(config)
     resolve_defaults(config, needs_devices=False)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
@@ -45,8 +47,8 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     if measures_here and any(source.unsharded and source.folder for source in inputs.models.values()):
         inputs.models = find_models(config, graph, for_planning=True)  # timing a classifier needs weights
     if measures_here or cluster.launcher == "slurm":
-        inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=False)
-    inputs.node_memory_bytes, inputs.response_shape = node_memory_bytes(cluster), response_shape
+        describe_machines(config, inputs, contact_slurm=False)
+    inputs.node_memory_bytes, inputs.response_shape = node_memory_bytes(config), response_shape
     inputs.planned_data = measure_data(config, graph) if config.data.path else None
     return Experiment(folder, config, inputs)
 

@@ -11,15 +11,19 @@ from typing import Any
 
 from real_hpc.bounds import settings_of
 from real_hpc.config import ClusterConfig
+from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import last_lines
 from real_hpc.launchers.chain import queue, run_and_wait
 from real_hpc.launchers.compose import override_config
+from real_hpc.launchers.launch_record import queue_for
 from real_hpc.launchers.preflight.fetch import weights_fingerprint
-from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
-from real_hpc.launchers.preflight.prepare import plan_before_queueing
+from real_hpc.launchers.preflight.machines import describe_machines
+from real_hpc.launchers.preflight.prepare import code_digests, plan_before_queueing
+from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.rows import file_digest
+from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
@@ -28,7 +32,10 @@ from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder, runs_in
+from real_hpc.runtime.checkpoints import lost_checkpoints_message
 from real_hpc.search.planner import describe_plan
+from real_hpc.search.time_limit import check_iteration_fits_job
+from real_hpc.supervision.restarts import log_resume
 
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
@@ -46,6 +53,8 @@ _MAY_CHANGE = (
     "reward.workers",
     "reward.concurrency",
     "reward.error_score",
+    "reward.retries",
+    "reward.trial",
 )
 
 
@@ -67,6 +76,7 @@ def _changed_experiment(
     keys = {override.lstrip("+").partition("=")[0] for override in overrides}
     cleared = ["iterations=null", "epochs=null"] if keys & {"iterations", "epochs"} else []
     config = override_config(stored.config, cleared + overrides, config_dir)
+    refuse_secrets(config, stored.config)
     resolve_defaults(config)
     before = {key: value for key, value, _ in settings_of(stored.config)}
     changed = [key for key, value, _ in settings_of(config) if value != before.get(key)]
@@ -84,8 +94,9 @@ def _changed_experiment(
     if replan and "plan.file" not in plan_keys:
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
-    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=True)
-    inputs.node_memory_bytes = node_memory_bytes(config.cluster)
+    describe_machines(config, inputs, contact_slurm=True)
+    if _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster):
+        inputs.memory_cap_bytes = None
     if "plan.reward_seconds" in plan_keys or {"reward.workers", "reward.concurrency"} & set(changed):
         inputs.measured_function_seconds = None
     if (
@@ -97,10 +108,26 @@ def _changed_experiment(
     ):
         inputs.measured_response = sum(lengths) / len(lengths) if all(lengths) else None
     experiment = Experiment(folder, config, inputs)
-    saved = [int(path.name.split("-")[1]) for path in folder.saved_checkpoints()]
-    if saved and experiment.iterations < saved[-1]:
-        raise UserError(f"iterations={experiment.iterations} is fewer than the {saved[-1]} that are done")
+    if experiment.iterations < (saved := folder.saved_iteration()):
+        raise UserError(f"iterations={experiment.iterations} is fewer than the {saved} that are done")
     return experiment, replan
+
+
+def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) -> None:
+    """The user's code, the checkpoints and the time limit may all have changed since the launch."""
+    folder, inputs = experiment.folder, experiment.inputs
+    if (folder.model.exists() or folder.finished.exists()) and not folder.saved_checkpoints():
+        raise UserError(lost_checkpoints_message(folder))
+    if experiment.config.reward.function:
+        try_reward_functions(experiment, load_tokenizer(str(folder.tokenizer())), reward_trials)
+    digests = code_digests(experiment.config)
+    for source, digest in inputs.code_digests.items():
+        if digests.get(source) != digest:
+            warn(f"{source} has changed since it last ran; the run continues with the new code")
+    inputs.code_digests = digests
+    if not replan and (recent := last_lines(folder.metrics)[-10:]):
+        fastest = min(json.loads(line)["seconds"] for line in recent)
+        check_iteration_fits_job(fastest, inputs.job_minutes, knows_lengths=True)
 
 
 def _report_changed_inputs(experiment: Experiment) -> None:
@@ -142,6 +169,7 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
     if document is not None:
         document.write(folder.plan)
     experiment.save()
+    log_resume(folder)
     for entry in folder.state.iterdir():
         if entry.name != "resume.lock":
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
@@ -166,9 +194,9 @@ def prepare_resume(
     folders: list[RunFolder], overrides: list[str], config_dir: str | None = None
 ) -> list[Experiment]:
     """Check all runs, then store their new settings. Returns those with work left."""
-    due = []
+    due, reward_trials, queued = [], set[str](), queue_for(folders)
     for folder in folders:
-        if run_status(folder)["state"] in ACTIVE:
+        if run_status(folder, queued)["state"] in ACTIVE:
             if len(folders) == 1:
                 raise UserError(
                     f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"
@@ -176,6 +204,7 @@ def prepare_resume(
             continue
         experiment, replan = _changed_experiment(folder, overrides, config_dir)
         if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
+            _check_again(experiment, replan, reward_trials)
             _report_changed_inputs(experiment)
             due.append((experiment, _next_plan(experiment, replan)))
     for experiment, next_plan in due:

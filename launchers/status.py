@@ -1,62 +1,23 @@
-"""`real-hpc status` and `real-hpc cancel`, for a run or a sweep."""
+"""`real-hpc status`, for a run or a sweep."""
 
 import json
-import shutil
 import socket
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from real_hpc.errors import UserError
 from real_hpc.files import last_lines, read_json
-from real_hpc.launchers.slurm.queue import QueuedJob, ask_slurm, final_states, queued_jobs
-from real_hpc.launchers.slurm.scripts import job_name
-from real_hpc.report.progress import progress_of
+from real_hpc.launchers.launch_record import COPY, jobs_in_queue, launch_record, launcher_process, queue_for
+from real_hpc.launchers.slurm.queue import QueuedJob, final_states
+from real_hpc.report.progress import progress_of, warnings_of
 from real_hpc.report.terminal import print_sweep
-from real_hpc.run_folder import FORMAT, RunFolder, runs_in, sweep_file
-from real_hpc.supervision.attempt import describe_failure
+from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+from real_hpc.stored import to_json
+from real_hpc.supervision.failures import describe_failure
+from real_hpc.supervision.restarts import read_restarts
 
 ACTIVE = ("pending", "running")
+SHOWN_RESTARTS = 10
 _NOT_FAILURES = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
-
-
-def _launch_record(folder: RunFolder) -> dict[str, Any]:
-    if folder.jobs.exists():
-        return read_json(folder.jobs, newest_format=FORMAT)
-    # Rendered scripts that the user submitted with sbatch are found by their job names.
-    stages = [
-        stage for stage in ("profile", "search", "execute") if (folder.scripts / f"{stage}.sbatch").exists()
-    ]
-    entries = {stage: {"name": job_name(folder, stage), "folder": str(folder.path)} for stage in stages}
-    return {"launcher": "slurm" if stages else None, "stages": entries}
-
-
-def _launcher_process(record: dict[str, Any]) -> psutil.Process | None:
-    if record["launcher"] != "foreground" or record["host"] != socket.gethostname():
-        return None
-    try:
-        process = psutil.Process(record["pid"])
-        alive = (
-            abs(process.create_time() - record["created"]) < 1 and process.status() != psutil.STATUS_ZOMBIE
-        )
-    except psutil.Error:
-        return None
-    return process if alive else None
-
-
-def _in_queue(entry: dict[str, Any], queue: list[QueuedJob]) -> list[QueuedJob]:
-    return [job for job in queue if job.name == entry["name"] and job.id == entry.get("id", job.id)]
-
-
-def _queue_for(folders: list[RunFolder]) -> list[QueuedJob]:
-    """Slurm is asked only about runs that may still be in its queue."""
-    open_runs = [folder for folder in folders if _launch_record(folder)["launcher"] == "slurm"]
-    if not open_runs or (
-        not shutil.which("squeue") and all(folder.finished.exists() for folder in open_runs)
-    ):
-        return []
-    return queued_jobs()
 
 
 def _failure_from_logs(entry: dict[str, Any], stage: str, cause: str) -> dict[str, Any]:
@@ -74,13 +35,15 @@ def _stage_status(
 ) -> dict[str, Any]:
     entry = record["stages"][stage]
     status: dict[str, Any] = {"job_id": entry.get("id")}
-    if record["launcher"] == "slurm" and (jobs := _in_queue(entry, queue)):
+    if stage == "profile" and folder.cancelled.exists() and not folder.plan.exists():
+        return status | {"state": "cancelled"}  # it may go on for the other points of a sweep
+    if jobs := jobs_in_queue(record, stage, queue):
         job = next((job for job in jobs if job.state != "PENDING"), jobs[0])
         if job.state == "PENDING":
             return {"job_id": job.id, "state": "pending", "reason": job.reason}
         return {"job_id": job.id, "state": "running", "job_time_left": job.time_left}
     if entry.get("running") and (
-        _launcher_process(record) or (record["host"] != socket.gethostname() and folder.is_being_written())
+        launcher_process(record) or (record["host"] != socket.gethostname() and folder.is_being_written())
     ):
         return status | {"state": "running"}
     if folder.finished.exists() or (stage != "execute" and folder.plan.exists()):
@@ -88,18 +51,22 @@ def _stage_status(
     job_folder = RunFolder(entry["folder"]) if stage == "profile" else folder
     if job_folder.failure.exists() and (failure := read_json(job_folder.failure))["stage"] == stage:
         return status | {"state": "failed", "failure": failure}
-    ends = final_states(entry["id"]) if "id" in entry else set()
+    if folder.cancelled.exists():
+        return status | {"state": "cancelled"}
+    if record["launcher"] == COPY:
+        return status | {"state": "stopped"}
+    ends = final_states([entry["id"], *entry.get("successors", [])][-1]) if "id" in entry else set()
     if bad := sorted(ends - _NOT_FAILURES):
         return status | {
             "state": "failed",
             "failure": _failure_from_logs(entry, stage, f"Slurm reports {', '.join(bad)}"),
         }
-    return status | {"state": "cancelled" if folder.cancelled.exists() or "CANCELLED" in ends else "ended"}
+    return status | {"state": "cancelled" if "CANCELLED" in ends else "ended"}
 
 
 def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[str, Any]:
-    record = _launch_record(folder)
-    queue = _queue_for([folder]) if queue is None else queue
+    record = launch_record(folder)
+    queue = queue_for([folder]) if queue is None else queue
     stages = {stage: _stage_status(folder, stage, record, queue) for stage in record["stages"]}
     # If a stage wrote no status, infer it from the stages before and after.
     names = list(stages)
@@ -112,7 +79,7 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
             stages[name]["state"] = "cancelled"
         elif after and after[0]["state"] in (*ACTIVE, "failed"):
             stages[name]["state"] = "done"
-        elif _launcher_process(record) and not folder.requeue.exists():
+        elif launcher_process(record) and not folder.requeue.exists():
             stages[name]["state"] = "pending"
         elif not any(RunFolder(record["stages"][name]["folder"]).logs.glob(f"{name}-*")):
             stages[name]["state"] = "not started"
@@ -131,6 +98,8 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
         "stages": stages,
         **progress_of(folder),
         "failure": next(iter(failures), None),
+        "restarts": to_json(read_restarts(folder)),
+        "warnings": warnings_of(folder),
     }
 
 
@@ -153,6 +122,11 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
         left = status["seconds_left"]
         forecast = f", about {left / 60:.1f} min of work left" if left else ""
         print(f"  iteration {status['iteration']} of {status['iterations']}{forecast}")
+    if restarts := read_restarts(RunFolder(status["run_dir"])):
+        shown = f", the last {SHOWN_RESTARTS}" if len(restarts) > SHOWN_RESTARTS else ""
+        print(f"  restarts: {len(restarts)}{shown}", *restarts[-SHOWN_RESTARTS:], sep="\n    ")
+    for warning in status["warnings"]:
+        print(f"  warning: {warning}")
     if failure := status["failure"]:
         print(f"  {describe_failure(failure)}\n  log: {failure['log']}")
     if status["state"] in ("failed", "cancelled", "stopped"):
@@ -161,7 +135,7 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
 
 def print_status(path: Path, as_json: bool) -> int:
     runs = runs_in(path)
-    queue = _queue_for(list(runs.values()))
+    queue = queue_for(list(runs.values()))
     statuses = {label: run_status(folder, queue) for label, folder in runs.items()}
     is_sweep = sweep_file(path).exists()
     if as_json:
@@ -171,35 +145,4 @@ def print_status(path: Path, as_json: bool) -> int:
         _print_run(label, status)
     if is_sweep:
         print_sweep(path)
-    return 0
-
-
-def cancel(path: Path) -> int:
-    folders = list(runs_in(path).values())
-    # Cancelling one point of a sweep must not cancel the profiling that the other points wait for.
-    is_point = not sweep_file(path).exists() and sweep_file(path.parent).exists()
-    queue, ids, launchers = _queue_for(folders), set(), {}
-    for folder in folders:
-        if run_status(folder, queue)["state"] not in ACTIVE:
-            continue
-        record = _launch_record(folder)
-        if record["launcher"] == "slurm":
-            entries = [
-                entry for stage, entry in record["stages"].items() if not (is_point and stage == "profile")
-            ]
-            ids |= {job.id for entry in entries for job in _in_queue(entry, queue)}
-        elif process := _launcher_process(record):
-            launchers[process.pid] = process
-        else:
-            raise UserError(f"{folder.path} is running from {record['host']}; cancel it there")
-        folder.cancelled.touch()
-    if ids:
-        ask_slurm("scancel", *sorted(ids, key=int, reverse=True))
-    for process in launchers.values():
-        process.terminate()
-    cancelled = [
-        *(f"job {job_id}" for job_id in sorted(ids, key=int)),
-        *(f"process {pid}" for pid in launchers),
-    ]
-    print(f"Cancelled {', '.join(cancelled)}." if cancelled else "Nothing is running.")
     return 0

@@ -40,6 +40,8 @@ class RewardConfig(ModelConfig):
     """The most calls of async functions at once, per data-parallel replica."""
     reward_kwargs: dict[str, Any] = field(default_factory=dict)
     """More keyword arguments for the functions that take them, as in `+reward.reward_kwargs.strict=true`."""
+    retries: int = not_negative(6)
+    """How often a call is repeated after a network or storage error: after 1, 2, 4... s, at most 60."""
 
 
 @dataclass
@@ -190,12 +192,12 @@ class StageConfig:
     """Overrides `cluster.gpu_request` for this stage."""
     memory_gb: int | None = None
     """Host memory per node."""
-    time_minutes: int | None = None
+    time_minutes: Any = positive(None)
     """The stage's time limit."""
     cpus_per_task: int | None = None
     """CPU cores per rank."""
-    directives: dict[str, str] = field(default_factory=dict)
-    """More sbatch options, as in `+cluster.execute.directives.reservation=team`."""
+    directives: dict[str, str | None] = field(default_factory=dict)
+    """sbatch options, as in `cluster.execute.directives.reservation=team`. `null` removes one of ours."""
 
 
 @dataclass
@@ -246,8 +248,8 @@ class ClusterConfig:
     """How jobs request GPUs: `gres`, `gpus-per-node`, `gpus` or `none`."""
     gpu_type: str | None = None
     """The TYPE in `--gres=gpu:TYPE:8`."""
-    time_minutes: int = positive(240)
-    """The execution job's time limit. The job requeues itself until the run is done."""
+    time_minutes: Any = positive(240)
+    """The execution job's time limit, in minutes or as Slurm writes it. The job requeues until it is done."""
     signal_seconds: int = positive(120)
     """How long before the time limit Slurm warns a job; at most a sixth of the limit."""
     allocation: str = one_of("auto", "new", "current", default="auto")
@@ -263,6 +265,12 @@ class ClusterConfig:
     profile: StageConfig = field(default_factory=StageConfig)
     search: StageConfig = field(default_factory=StageConfig)
     execute: StageConfig = field(default_factory=StageConfig)
+    directives: dict[str, str | None] = field(default_factory=dict)
+    """sbatch options for all stages. A stage's own `directives` win."""
+    master_address: str | None = None
+    """How other nodes reach rank 0: an interface such as `ib0`, or a name such as `"{host}i"`."""
+    wrapper: list[str] = field(default_factory=list)
+    """Words between `srun` and Python, such as a container's command."""
 
     @property
     def node_size(self) -> int:
@@ -320,6 +328,8 @@ class CheckpointConfig:
     """Iterations between checkpoints. With 0, one is saved only at the end of a job or of the run."""
     keep: int = positive(2)
     """How many checkpoints are kept."""
+    minutes: float | None = not_negative(None)
+    """The most time between checkpoints; 0 turns this off. By default 15, unless `every` is 0."""
 
 
 @dataclass
@@ -343,11 +353,15 @@ class LoggingConfig:
 @dataclass
 class RuntimeConfig:
     stuck_seconds: float | None = positive(None)
-    """End the job if no step finishes for this long. By default 10 times the longest wait, at least 600."""
+    """Restart if no step finishes for this long. By default 10 times the longest wait, at least 600."""
     silence_seconds: float = positive(60.0)
-    """End the job if a rank sends no heartbeat for this long."""
+    """Restart if a rank sends no heartbeat for this long."""
     startup_seconds: float = positive(3600.0)
     """The time limit for loading, and by default for each step of a job's first iteration."""
+    restarts: int = not_negative(3)
+    """The most automatic restarts in a row that save no new checkpoint."""
+    skipped_iterations: int = positive(5)
+    """End the run when a model has skipped all its updates in this many iterations in a row."""
 
 
 @dataclass

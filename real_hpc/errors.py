@@ -1,4 +1,4 @@
-"""The one exception that reaches users without a traceback."""
+"""The exceptions that reach users without a traceback."""
 
 import difflib
 import sys
@@ -8,6 +8,18 @@ from contextlib import contextmanager
 
 class UserError(Exception):
     """A mistake in the user's input. Its message names the key, file or row, and the remedy."""
+
+
+class PlanTooLarge(UserError):
+    """A plan of the search's ran out of device memory, so another may fit."""
+
+
+class Diverged(UserError):
+    """Updates are being skipped, and the weights are not worth saving."""
+
+
+class Stalled(UserError):
+    """A wait ran out. The run may go on after a restart."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

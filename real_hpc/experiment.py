@@ -61,6 +61,14 @@ class Inputs:
     """Their spread so far, when a run is planned again."""
     planned_data: Summary | None = key("planned_data", None)
     """For a run that is only planned: the lengths and the count of its rows, which are not stored."""
+    software: str | None = key("software", None)
+    """Distinguishes profiles as `hardware` does. Stored, because compute nodes may have other versions."""
+    memory_cap_bytes: int | None = key("memory_cap_bytes", None)
+    """Lowers the memory that a plan may use per device, after a plan ran out of it."""
+    job_minutes: int | None = key("job_minutes", None)
+    """The time limit that the execution job asks for."""
+    code_digests: dict[str, str] = key("code_digests", dict)
+    """Of the user's Python files, so that `resume` can tell if they have changed."""
 
     @property
     def train_data(self) -> Summary | None:
@@ -148,6 +156,13 @@ class Experiment:
         return Lengths(train.prompt_tokens / train.rows, mean_response, max_prompt, longest, shape)
 
     @property
+    def knows_lengths(self) -> bool:
+        """If not, every response is priced at its limit."""
+        config = self.config
+        are_fixed = not self.graph.generates or config.data.synthetic or config.generation.ignore_eos
+        return bool(are_fixed or config.lengths.mean_response or self.inputs.measured_response)
+
+    @property
     def new_tokens(self) -> int:
         return self.config.generation.max_new_tokens or 0
 
@@ -182,8 +197,6 @@ class Experiment:
 
     def memory_limit_bytes(self, profile: Profile | None = None) -> float | None:
         """The memory that a plan may use per device, if the config, login node or profile gives its size."""
-        cluster = self.config.cluster
-        if cluster.device_memory_gb:
-            return cluster.device_memory_gb * 2**30 * self.usable_share
-        total = self.inputs.device_memory_bytes or (profile.device_memory_bytes if profile else None)
-        return total and total * self.usable_share
+        given = (self.config.cluster.device_memory_gb or 0) * 2**30
+        total = given or self.inputs.device_memory_bytes or (profile.device_memory_bytes if profile else None)
+        return total and min(total * self.usable_share, self.inputs.memory_cap_bytes or math.inf)

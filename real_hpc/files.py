@@ -10,11 +10,12 @@ from typing import Any
 from real_hpc.errors import UserError
 
 
-def write_atomically(path: Path, text: str, *, durable: bool = True) -> None:
+def write_atomically(path: Path, text: str, *, durable: bool = True, mode: int = 0o666) -> None:
     """Readers see the old file or the new one, never a partial write."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        temporary.touch(mode)
         temporary.write_text(text, encoding="utf-8")
         if durable:
             flush_to_disk(temporary)
@@ -94,14 +95,15 @@ def last_lines(path: Path, size_bytes: int = 65536) -> list[str]:
     return lines[1 if start else 0 : -1]
 
 
-def drop_lines_after(path: Path, iteration: int) -> None:
-    """Truncate a log, which is in iteration order, to the iterations that a checkpoint covers."""
+def drop_lines_after(path: Path, iteration: int) -> int:
+    """Truncate a log, which is in iteration order, and return the last iteration that is left in it."""
     if not path.exists():
-        return
-    kept_bytes = 0
+        return 0
+    kept_bytes = last = 0
     with path.open("rb") as file:
         for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["iteration"] > iteration:
+            if not line.endswith(b"\n") or (number := json.loads(line)["iteration"]) > iteration:
                 break
-            kept_bytes += len(line)
+            kept_bytes, last = kept_bytes + len(line), number
     os.truncate(path, kept_bytes)
+    return last

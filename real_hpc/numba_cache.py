@@ -17,4 +17,7 @@ def cached_njit(
     """
     contents = b"".join(path.read_bytes() for path in sorted(sources)) + repr(constants).encode()
     function.__qualname__ = f"{function.__name__}_{hashlib.sha256(contents).hexdigest()[:16]}"
-    return numba.njit(function, cache=True, nogil=True, **options)
+    try:
+        return numba.njit(function, cache=True, nogil=True, **options)
+    except RuntimeError:  # both the installation and the home folder are read-only
+        return numba.njit(function, nogil=True, **options)

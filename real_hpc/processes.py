@@ -1,8 +1,9 @@
-"""Keeps child processes from outliving their parent."""
+"""A process's ties to its parent and its children, and its limits."""
 
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 
 # Loaded here, because loading a library between fork and exec can deadlock.
@@ -21,6 +22,13 @@ def adopt_orphans() -> None:
     """Become the parent of every descendant whose own parent ends."""
     pr_set_child_subreaper = 36
     _LIBC.prctl(pr_set_child_subreaper, 1)
+
+
+def allow_most_open_files() -> int:
+    """Slurm passes on the login shell's soft limit, which is often 1,024. Returns the new limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return hard
 
 
 def kill_group(leader: int, signal_number: int = signal.SIGKILL) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import re
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -24,12 +25,14 @@ class RunFolder:
         self.plan = self.path / "plan.json"
         self.data_preview = self.path / "data.txt"
         self.plan_changes = self.path / "plan_changes.jsonl"
+        self.restarts = self.path / "restarts.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
         self.timeline = self.path / "timeline.jsonl"
         self.report = self.path / "report.html"
         self.trace = self.path / "trace.json"
         self.model = self.path / "model"
+        self.earlier_models = self.path / "earlier_models"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
         self.scripts = self.path / "sbatch"
@@ -39,6 +42,7 @@ class RunFolder:
         self.profile_tasks = self.inputs / "profile_tasks.json"
         self.export_files = self.inputs / "export"
         self.own_profile = self.inputs / "profile"
+        self.timings = self.inputs / "timings.json"
         # State that running jobs share with each other and with `status`.
         self.state = self.path / "state"
         self.jobs = self.state / "jobs.json"
@@ -47,6 +51,10 @@ class RunFolder:
         self.requeue = self.state / "requeue"
         self.finished = self.state / "finished"
         self.cancelled = self.state / "cancelled"
+        self.successors = self.state / "successors"
+        self.verdict = self.state / "verdict"
+        self.too_large = self.state / "plan-too-large"
+        self.no_retry = self.state / "no-retry"
 
     def rows(self, split: str) -> Path:
         return self.inputs / f"{split}.arrow"
@@ -59,6 +67,13 @@ class RunFolder:
         paths = (self.inputs / f"earlier-plan-{number}.json" for number in itertools.count(1))
         return next(path for path in paths if not path.exists())
 
+    def owning_attempt(self) -> dict[str, str] | None:
+        """The `job` and the `attempt` that last claimed the folder."""
+        try:
+            return read_json(self.owner)
+        except UserError:
+            return None
+
     def is_being_written(self, silence_seconds: float = 60.0) -> bool:
         """Whether the rank 0 that owns the folder has written a heartbeat recently."""
         try:
@@ -70,6 +85,15 @@ class RunFolder:
     def saved_checkpoints(self) -> list[Path]:
         """From the oldest to the newest."""
         return sorted(self.checkpoints.glob("iteration-" + "[0-9]" * 8))
+
+    def saved_iteration(self) -> int:
+        return max((int(path.name.split("-")[1]) for path in self.saved_checkpoints()), default=0)
+
+    def remove_drafts(self) -> None:
+        """Only while no job is writing."""
+        for pattern in (".[0-9]*", ".iteration-*", ".model-*"):
+            for draft in self.checkpoints.glob(pattern):
+                shutil.rmtree(draft, ignore_errors=True)
 
     def read_config(self) -> Config:
         if not self.config.is_file():

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import signal
 import subprocess
 from pathlib import Path
 
@@ -15,8 +16,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 logging.disable_progress_bar()
 logging.set_verbosity_error()
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
+SITE_RULES = Path(__file__).parent / "launchers/site_rules"
 
 
 @pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()])
@@ -60,17 +64,21 @@ def profile_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sandboxes(tmp_path_factory):
-    """Starts a real Slurm with or without accounting when first asked, and gives its environment."""
+    """Starts a real Slurm of each kind when first asked, and gives its environment."""
     if os.geteuid() != 0:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the Slurm sandbox needs root")
     started = {}
 
-    def environment_of(accounting):
-        if accounting not in started:
-            folder = started[accounting] = tmp_path_factory.mktemp("slurm")
-            environment = os.environ | {"SLURM_SANDBOX_ACCOUNTING": str(int(accounting))}
+    def environment_of(kind):
+        if kind not in started:
+            folder = started[kind] = tmp_path_factory.mktemp("slurm")
+            environment = {"SLURM_SANDBOX_ACCOUNTING": str(int(kind in (True, "limits")))} | dict(os.environ)
+            if kind == "limits":
+                environment["SLURM_SANDBOX_EXTRA_CONF"] = "AccountingStorageEnforce=limits"
+            elif isinstance(kind, str):
+                environment["SLURM_SANDBOX_JOB_SUBMIT"] = str(SITE_RULES / f"{kind}.lua")
             subprocess.run(["bash", SANDBOX, "up", folder], env=environment, check=True, timeout=280)
-        folder = started[accounting]
+        folder = started[kind]
         return {
             "SLURM_CONF": str(folder / "etc/slurm.conf"),
             "PATH": f"{folder}/bin:{os.environ['PATH']}",
@@ -84,7 +92,7 @@ def sandboxes(tmp_path_factory):
 
 @pytest.fixture
 def slurm(request, sandboxes, monkeypatch):
-    """Accounting is on, unless the test is parametrised with False."""
+    """Accounting is on, unless the test is parametrised with False or with the name of a site's rules."""
     for name, value in sandboxes(getattr(request, "param", True)).items():
         monkeypatch.setenv(name, value)
     yield

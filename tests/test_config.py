@@ -53,6 +53,5 @@ def test_only_the_listed_numbers_have_no_bound():
         "error_score",
         "samples",
         "memory_gb",
-        "time_minutes",
         "cpus_per_task",
     }

@@ -1,5 +1,6 @@
 """What the login node can find out about the machines that will run a job."""
 
+import contextlib
 import hashlib
 from pathlib import Path
 
@@ -7,9 +8,16 @@ import psutil
 
 from real_hpc.backend.device import device_memory_bytes, device_name
 from real_hpc.config import ClusterConfig, Config
+from real_hpc.experiment import Inputs
 from real_hpc.files import write_atomically
+from real_hpc.launchers.slurm.directives import (
+    default_memory_gb,
+    job_minutes,
+    requested_memory_bytes,
+    stage_options,
+)
 from real_hpc.launchers.slurm.queue import ask_slurm
-from real_hpc.launchers.slurm.scripts import host_memory_gb, stage_setting
+from real_hpc.profiling.cache import describe_software
 
 
 def threads_per_rank(cluster: ClusterConfig) -> int:
@@ -17,7 +25,20 @@ def threads_per_rank(cluster: ClusterConfig) -> int:
     return max(1, len(psutil.Process().cpu_affinity()) // cluster.world_size)
 
 
-def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int | None]:
+def describe_machines(
+    config: Config, inputs: Inputs, *, contact_slurm: bool, listings: dict[str, str] | None = None
+) -> None:
+    """`listings` keeps Slurm's answers for the other points of a sweep."""
+    inputs.hardware, inputs.device_memory_bytes = _describe_hardware(
+        config, contact_slurm, {} if listings is None else listings
+    )
+    inputs.software, inputs.node_memory_bytes = describe_software(config.cluster), node_memory_bytes(config)
+    inputs.job_minutes = job_minutes(config)
+
+
+def _describe_hardware(
+    config: Config, contact_slurm: bool, listings: dict[str, str]
+) -> tuple[str, int | None]:
     """A text that identifies this hardware in the profile cache, and the bytes per device if known."""
     cluster = config.cluster
     on_cpu = cluster.device == "cpu"
@@ -25,27 +46,33 @@ def describe_hardware(config: Config, *, contact_slurm: bool) -> tuple[str, int 
         threads = f", {threads_per_rank(cluster)} threads" if on_cpu else ""
         memory_bytes = device_memory_bytes(cluster.device, cluster.world_size)
         return f"local: {device_name(cluster.device)}{threads}", memory_bytes
-    partition, constraint = (stage_setting(cluster, "execute", name) for name in ("partition", "constraint"))
+    partition, constraint = (
+        stage_options(config, "execute").get(name) for name in ("partition", "constraint")
+    )
     cores = f"{cluster.execute.cpus_per_task or 1} cores" if on_cpu else ""
     request = ", ".join(fact for fact in ("slurm", partition, constraint, cluster.gpu_type, cores) if fact)
 
     # The login node cannot see the devices, so Slurm's description of them is used. It is cached for
     # `plan` and `render`, which must work where Slurm is unreachable.
     cached = Path(config.profile.cache_dir, f"nodes-{hashlib.sha256(request.encode()).hexdigest()[:20]}.txt")
-    if contact_slurm:
+    if contact_slurm and request not in listings:
         only = [f"--partition={partition}"] if partition else []
         listed = ask_slurm("sinfo", "--noheader", "--exact", "--format=%V %R %c %G %f", *only)
-        write_atomically(cached, "; ".join(sorted(set(listed.splitlines()))))
-    nodes = cached.read_text() if cached.exists() else ""
-    memory_bytes = host_memory_gb(cluster, "execute") * 2**30 // cluster.node_size if on_cpu else 0
-    return f"{request}: {nodes}", memory_bytes or None
+        listings[request] = "; ".join(sorted(set(listed.splitlines())))
+        with contextlib.suppress(OSError):  # the home folder may be read-only
+            write_atomically(cached, listings[request])
+    nodes = listings[request] if contact_slurm else cached.read_text() if cached.exists() else ""
+    node_bytes = requested_memory_bytes(config) or default_memory_gb(cluster, "execute") * 2**30
+    is_known = on_cpu and cluster.execute.memory_gb != 0
+    return f"{request}: {nodes}", node_bytes // cluster.node_size if is_known else None
 
 
-def node_memory_bytes(cluster: ClusterConfig) -> int | None:
+def node_memory_bytes(config: Config) -> int | None:
     """The host memory of a GPU node, if known. On CPU, the device memory limit already covers it."""
-    if cluster.device == "cpu" or any(name.startswith("mem") for name in cluster.execute.directives):
+    cluster = config.cluster
+    if cluster.device == "cpu":
         return None
     if cluster.launcher == "local" and cluster.hardware is None:
         return psutil.virtual_memory().total // cluster.nodes
-    requested = host_memory_gb(cluster, "execute") if cluster.launcher == "slurm" else 0
-    return int((requested or (cluster.hardware and cluster.hardware.host_memory_gb) or 0) * 2**30) or None
+    requested = requested_memory_bytes(config) if cluster.launcher == "slurm" else 0
+    return requested or int(((cluster.hardware and cluster.hardware.host_memory_gb) or 0) * 2**30) or None

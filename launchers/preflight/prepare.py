@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+from dataclasses import dataclass, field
 from typing import Any
 
 from real_hpc.algorithms import build_graph
@@ -14,10 +15,12 @@ from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
 from real_hpc.launchers.preflight.export_files import store_export_files
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
+from real_hpc.launchers.preflight.job_limits import ask_for_host_memory, check_time_limit
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
-from real_hpc.launchers.preflight.machines import describe_hardware, node_memory_bytes
+from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
-from real_hpc.launchers.preflight.rows import prepare_data
+from real_hpc.launchers.preflight.rows import file_digest, prepare_data
+from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
 from real_hpc.plans.document import PlanDocument
@@ -26,9 +29,22 @@ from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.search.planner import describe_plan, fixed_plan
 from real_hpc.search.remedies import with_remedies
+from real_hpc.user_code import split_reference
 
 
-def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True) -> Experiment:
+@dataclass
+class SweepMemory:
+    """What earlier points of a sweep have found out."""
+
+    node_listings: dict[str, str] = field(default_factory=dict)
+    reward_trials: set[str] = field(default_factory=set)
+
+
+def prepare_run(
+    config: Config, folder: RunFolder, *, contact_slurm: bool = True, known: SweepMemory | None = None
+) -> Experiment:
+    known = known or SweepMemory()
+    refuse_secrets(config)
     resolve_defaults(config)
     if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("logging.wandb_project needs `pip install wandb`")
@@ -41,21 +57,28 @@ def prepare_run(config: Config, folder: RunFolder, *, contact_slurm: bool = True
     fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
         source.fingerprint = source.folder and fingerprint(source.folder)
-    inputs.hardware, inputs.device_memory_bytes = describe_hardware(config, contact_slurm=contact_slurm)
-    inputs.node_memory_bytes = node_memory_bytes(config.cluster)
+    describe_machines(config, inputs, contact_slurm=contact_slurm, listings=known.node_listings)
+    inputs.code_digests = code_digests(config)
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
     inputs.data = prepare_data(experiment, tokenizer)
     if inputs.data["train"].chat and not graph.generates:
         _stop_at_turn_end(experiment, tokenizer)
     store_export_files(experiment, tokenizer)
-    if config.reward.function and config.reward.trial and "reward" in graph.models:
-        try_reward_functions(experiment, tokenizer)
+    try_reward_functions(experiment, tokenizer, known.reward_trials)
     _warn_of_slow_decoding(experiment)
     if document := plan_before_queueing(experiment):
         document.write(folder.plan)
     experiment.save()
     return experiment
+
+
+def code_digests(config: Config) -> dict[str, str]:
+    references = [*(config.reward.function or []), config.algorithm.file]
+    sources = [split_reference(reference)[0] for reference in references if reference]
+    return {
+        source: digest for source in sources if source.endswith(".py") and (digest := file_digest(source))
+    }
 
 
 def _stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
@@ -86,7 +109,10 @@ def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:
         if limit_bytes:
             with with_remedies(workload, limit_bytes, experiment.config):
                 check_anything_fits(workload, limit_bytes)
+        check_time_limit(experiment, None, profile)
         return None
     document = describe_plan(fixed_plan(experiment.config.plan, workload), workload, profile, limit_bytes)
-    check_given_plan(workload, document.estimate, experiment.usable_share)
+    ask_for_host_memory(experiment, document.estimate)
+    check_given_plan(experiment.workload, document.estimate, experiment.usable_share)
+    check_time_limit(experiment, document.plan, profile)
     return document

@@ -24,9 +24,14 @@ _CODING_ERRORS = {
 _CODING_ERRORS |= {"FileNotFoundError", "UserError"}
 
 
-def try_reward_functions(experiment: Experiment, tokenizer: Any) -> None:
-    settings = experiment.config.reward
-    pool = FunctionPool(dataclasses.replace(settings, workers=1))
+def try_reward_functions(experiment: Experiment, tokenizer: Any, tried: set[str]) -> None:
+    """`tried` holds the trials that other points of a sweep have passed."""
+    config, settings = experiment.config, experiment.config.reward
+    trial = repr((settings, config.data, config.actor.path, config.algorithm.group_size))
+    if not (settings.function and settings.trial and "reward" in experiment.graph.models) or trial in tried:
+        return
+    tried.add(trial)
+    pool = FunctionPool(dataclasses.replace(settings, workers=1, retries=min(settings.retries, 1)))
     state = trainer_state(0, experiment.iterations * experiment.config.algorithm.minibatches, 0.0, 1.0)
     try:
         for split, summary in experiment.inputs.data.items():

@@ -9,7 +9,7 @@ from real_hpc.config import Config
 from real_hpc.data.readers.sources import is_file_name, sources_of
 from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
-from real_hpc.launchers.preflight.value_checks import check_values
+from real_hpc.launchers.preflight.value_checks import check_values, resolve_time_limits
 from real_hpc.user_code import absolute_reference
 
 
@@ -32,6 +32,7 @@ def _absolute_sources(path: Any) -> Any:
 
 def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     """Make the config mean the same from any folder and on any node."""
+    resolve_time_limits(config.cluster)
     check_values(config)
     for model in (config.actor, config.reference, config.critic, config.reward):
         model.path = _absolute_if_local(model.path)

@@ -1,13 +1,14 @@
 """Checks a config's values: the bounds that its fields state, and the few rules that need code."""
 
 import re
+from typing import Any
 
 from real_hpc.bounds import check_bounds
-from real_hpc.config import Config
+from real_hpc.config import ClusterConfig, Config
 from real_hpc.errors import UserError
+from real_hpc.launchers.slurm.units import minutes_of
 
 STAGES = ("profile", "search", "execute")
-_SECRET = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|KEY)($|_)", re.IGNORECASE)
 
 
 def check_values(config: Config) -> None:
@@ -23,12 +24,19 @@ def check_values(config: Config) -> None:
             raise UserError(f"data.{key} must be a name or a list of names, not {path}")
     if config.data.delimiter is not None and len(config.data.delimiter) != 1:
         raise UserError(f"data.delimiter must be one character, not {config.data.delimiter!r}")
-    for section, values in (("environment", config.cluster.environment), ("site", config.cluster.site)):
-        for name in values:
-            if _SECRET.search(name):
+    for name in config.cluster.environment:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise UserError(f"cluster.environment: {name!r} is not a variable name")
+
+
+def resolve_time_limits(cluster: ClusterConfig) -> None:
+    sections: dict[str, Any] = {f"cluster.{stage}": getattr(cluster, stage) for stage in STAGES}
+    for key, section in ({"cluster": cluster} | sections).items():
+        if section is cluster or section.time_minutes not in (None, 0):
+            if (minutes := minutes_of(section.time_minutes)) is None:
                 raise UserError(
-                    f"cluster.{section}.{name} looks like a secret, and would be written to the run folder; "
-                    "export it in your shell, and the jobs inherit it"
+                    f"{key}.time_minutes={section.time_minutes} is not a time; write 240, 4:00:00 or 1-12"
                 )
-            if section == "environment" and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise UserError(f"cluster.environment: {name!r} is not a variable name")
+            section.time_minutes = minutes
+        else:
+            section.time_minutes = None

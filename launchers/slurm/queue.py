@@ -1,17 +1,23 @@
 """Asks Slurm about jobs. The queue is asked first: accounting lags behind it, and some sites have none."""
 
 import logging
+import os
 import subprocess
 from dataclasses import dataclass
 
 from real_hpc.errors import UserError
 
 TIMEOUT_SECONDS = 60
+_FILTERS = ("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_", "SCONTROL_")
+"""Variables with these prefixes would change what a command lists or acts on."""
 
 
 def ask_slurm(*command: str) -> str:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
+        result = subprocess.run(
+            command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment
+        )
     except FileNotFoundError:
         raise UserError(f"{command[0]} was not found; run this on a Slurm login node") from None
     except subprocess.TimeoutExpired:

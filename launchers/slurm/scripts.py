@@ -1,6 +1,6 @@
 """Renders the sbatch scripts from `sbatch_templates/` and a site's own templates."""
 
-import hashlib
+import math
 import re
 import shlex
 import sys
@@ -11,10 +11,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from real_hpc.config import ClusterConfig, Config
+from real_hpc.config import Config
 from real_hpc.errors import UserError
+from real_hpc.launchers.slurm.directives import Options, cores_per_rank, job_name, stage_options
+from real_hpc.launchers.slurm.units import minutes_of
 from real_hpc.run_folder import RunFolder
 
+DOCTOR_MINUTES = 10
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -69,60 +72,20 @@ def render(template: str, template_dir: str | None, **values: Any) -> str:
         ) from None
 
 
-def stage_setting(cluster: ClusterConfig, stage: str, name: str) -> Any:
-    own = getattr(getattr(cluster, stage), name)
-    if own is not None:
-        return own
-    if stage == "search" and name in ("partition", "constraint", "gpu_request"):
-        return (cluster.cpu_partition or cluster.partition) if name == "partition" else None
-    return getattr(cluster, name)
-
-
-def host_memory_gb(cluster: ClusterConfig, stage: str) -> int:
-    """A site's default, often 1 GB per core, is too little to import torch and load a model."""
-    if (own := getattr(cluster, stage).memory_gb) is not None:
-        return own
-    if stage == "search":
-        return 4
-    per_rank = 16 if cluster.device == "cuda" else cluster.device_memory_gb or 8
-    return int(-(-per_rank * cluster.node_size // 1))
-
-
-def job_name(folder: RunFolder, stage: str) -> str:
-    """Slurm reuses job ids, so a name ties a job to its folder."""
-    return f"real-hpc-{stage}-{hashlib.sha256(str(folder.path.resolve()).encode()).hexdigest()[:8]}"
-
-
-def _resources(config: Config, stage: str, nodes: int) -> dict[str, Any]:
-    cluster, own = config.cluster, getattr(config.cluster, stage)
-    ranks = 1 if stage == "search" else cluster.node_size
-    default_minutes = {
-        "profile": 20,
-        "search": 10 + int(config.plan.seconds // 60),
-        "execute": cluster.time_minutes,
-    }
-    default_cpus = cluster.execute.cpus_per_task or 1
-    options = {
-        name: value
-        for name in ("partition", "account", "qos", "constraint")
-        if (value := stage_setting(cluster, stage, name))
-    }
-    options |= {"nodes": nodes, "ntasks-per-node": ranks, "cpus-per-task": own.cpus_per_task or default_cpus}
-    options |= {
-        "mem": f"{host_memory_gb(cluster, stage)}G",
-        "time": own.time_minutes or default_minutes[stage],
-    }
-    # Ranks pick their GPU by local rank, so each must see all of its node's. That rules out --gpus-per-task.
-    style = stage_setting(cluster, stage, "gpu_request")
-    kind = f"{cluster.gpu_type}:" if cluster.gpu_type else ""
-    requests = {
-        "gres": f"gpu:{kind}{ranks}",
-        "gpus-per-node": f"{kind}{ranks}",
-        "gpus": f"{kind}{nodes * ranks}",
-    }
-    if style in requests and (cluster.device == "cuda" or own.gpu_request):
-        options[style] = requests[style]
-    return options
+def _directives(config: Config, folder: RunFolder, stage: str, nodes: int, tasks: int, logs: str) -> Options:
+    like = "execute" if stage == "doctor" else stage
+    ours: Options = {"job-name": job_name(folder, stage), "output": f"{logs}.log"}
+    ours |= {"open-mode": "append", "kill-on-invalid-dep": "yes"}
+    minutes = minutes_of(stage_options(config, like).get("time")) or math.inf
+    if stage == "profile":
+        ours["array"] = f"0-{tasks - 1}"
+    elif stage == "execute":
+        ours |= {"requeue": "", "signal": f"USR2@{min(config.cluster.signal_seconds, minutes * 10)}"}
+    options = stage_options(config, like, nodes, ours)
+    if stage == "doctor" and "time" in options:
+        options["time"] = min(minutes, DOCTOR_MINUTES)
+    # To a template, None is an option that takes no value.
+    return {option: None if value == "" else value for option, value in options.items()}
 
 
 def render_stage(
@@ -130,34 +93,17 @@ def render_stage(
 ) -> str:
     """`stage` may also be `doctor`, which requests the execute stage's resources for a short time."""
     cluster = config.cluster
-    like = "execute" if stage == "doctor" else stage
     if _CONTROL.search(str(folder.path)) or "\\" in str(folder.path):
         raise UserError(
             "Slurm cannot write logs to a path with a line break or a backslash; choose another run_dir"
         )
-    logs = str(folder.logs).replace("%", "%%") + f"/{stage}-" + ("%A_%a" if stage == "profile" else "%j")
-    directives: dict[str, Any] = {"job-name": job_name(folder, stage), **_resources(config, like, nodes)}
-    directives |= {"output": f"{logs}.log", "open-mode": "append", "kill-on-invalid-dep": "yes"}
-    if stage == "profile":
-        directives["array"] = f"0-{tasks - 1}"
-    elif stage == "execute":
-        directives |= {
-            "requeue": None,
-            "signal": f"USR2@{min(cluster.signal_seconds, directives['time'] * 10)}",
-        }
-    elif stage == "doctor":
-        directives["time"] = min(directives["time"], 10)
-    for option, value in getattr(cluster, like).directives.items():
-        if not re.fullmatch(r"[a-z][a-z-]*", option):
-            raise UserError(f"cluster.{like}.directives: {option!r} is not the long name of an sbatch option")
-        directives[option] = value or None
-    ranks, cpus = directives["ntasks-per-node"], directives["cpus-per-task"]
-    srun_options = [
-        f"--nodes={nodes}",
-        f"--ntasks={nodes * int(ranks)}",
-        f"--ntasks-per-node={ranks}",
-        f"--cpus-per-task={cpus}",
-    ]
+    is_array = stage == "profile" and "array" in stage_options(config, stage, nodes, {"array": ""})
+    logs = str(folder.logs).replace("%", "%%") + f"/{stage}-" + ("%A_%a" if is_array else "%j")
+    directives = _directives(config, folder, stage, nodes, tasks, logs)
+    ranks, cpus = 1 if stage == "search" else cluster.node_size, cores_per_rank(config, directives)
+    srun_options = [f"--nodes={nodes}", f"--ntasks={nodes * ranks}", f"--ntasks-per-node={ranks}"]
+    if "cpus-per-gpu" not in directives:
+        srun_options.append(f"--cpus-per-task={cpus}")
     srun_options += [
         "--distribution=block",
         "--kill-on-bad-exit=1",
@@ -182,6 +128,8 @@ def render_stage(
         work_dir=work_dir,
         run_dir=folder.path,
         requeue_file=folder.requeue,
+        restarts=config.runtime.restarts,
+        silence_seconds=math.ceil(config.runtime.silence_seconds),
         cluster=cluster,
         site=cluster.site,
         **extra,

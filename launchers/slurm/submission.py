@@ -1,8 +1,11 @@
-"""Submits a chain of rendered scripts through submitit, or runs them in the current allocation."""
+"""Submits a chain of rendered scripts through submitit."""
 
 import os
-import subprocess
+import re
+import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +13,28 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.helpers import clean_env
 from submitit.slurm.slurm import SlurmExecutor
 
-from real_hpc.config import ClusterConfig
-from real_hpc.errors import UserError
+from real_hpc.errors import UserError, warn
 from real_hpc.files import write_atomically, write_json
-from real_hpc.launchers.slurm.queue import ask_slurm
-from real_hpc.launchers.slurm.scripts import job_name, render, render_stage, stage_setting
+from real_hpc.launchers.slurm.directives import job_name, variables_for_sbatch
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
+from real_hpc.launchers.slurm.scripts import render, render_stage
 from real_hpc.launchers.stages import Job
-from real_hpc.processes import die_with_parent
 from real_hpc.run_folder import FORMAT
+
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
+_REQUEST = re.compile(r"^#SBATCH (?!--job-name=|--output=).*", re.MULTILINE)
+_NO_NODES_NOW = re.compile(r"node configuration is not available|node not available|nodes are busy")
+_QUEUE_IS_FULL = re.compile(r"MaxSubmit|GrpSubmit|maximum job count|unable to accept job", re.IGNORECASE)
+
+
+@contextmanager
+def _sbatch_environment(script: Path) -> Iterator[None]:
+    """A surrounding job's variables would break srun in the new one. clean_env drops too many."""
+    kept = {name: os.environ[name] for name in _CLUSTER_VARIABLES if name in os.environ}
+    kept |= variables_for_sbatch(script.read_text())
+    with clean_env(extra_names=[name for name in os.environ if name.startswith("REAL_HPC_")]):
+        os.environ.update(kept)
+        yield
 
 
 class ScriptExecutor(SlurmExecutor):
@@ -38,27 +55,37 @@ class ScriptExecutor(SlurmExecutor):
         ]
 
     def submit_script(self) -> str:
-        # A surrounding job's variables would break srun in the new one. clean_env also drops SLURM_CONF.
-        kept = {
-            name: os.environ[name]
-            for name in ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS")
-            if name in os.environ
-        }
-        with clean_env():
-            os.environ.update(kept)
+        with _sbatch_environment(self._script):
             return self._submit_command("").job_id
 
 
+def _refusal(script: Path, error: Exception) -> UserError:
+    reason = " ".join(str(error).removeprefix("sbatch failed: ").split())
+    return UserError(f"sbatch refused {script}: {reason}. Check the cluster.* keys")
+
+
 def submit_script(script: Path, after: str | None = None) -> str:
-    ask_slurm("sbatch", "--version")
     # submitit's own copies go to a scratch folder: it would read a % in the run's path as a pattern.
     with tempfile.TemporaryDirectory() as scratch:
         try:
             return ScriptExecutor(script, after, scratch).submit_script()
         except (FailedJobError, FailedSubmissionError) as error:
-            raise UserError(
-                f"sbatch refused {script}: {str(error).strip()}. Check the cluster.* keys"
-            ) from None
+            raise _refusal(script, error) from None
+
+
+def check_scripts(scripts: list[Path]) -> None:
+    """Has Slurm judge each different request, and queues nothing."""
+    if not shutil.which("sbatch"):
+        raise UserError("sbatch was not found; run this on a Slurm login node")
+    for script in {tuple(_REQUEST.findall(script.read_text())): script for script in scripts}.values():
+        try:
+            with _sbatch_environment(script):
+                ask_slurm("sbatch", "--test-only", str(script))
+        except UserError as error:
+            # The test also fails for a job that would only wait until nodes are repaired.
+            if not (_NO_NODES_NOW.search(str(error)) and ask_slurm("sinfo", "--noheader", "--list-reasons")):
+                raise _refusal(script, error) from None
+            warn(f"some nodes are down, and {script.name} may have to wait for them")
 
 
 def write_scripts(jobs: list[Job]) -> list[Path]:
@@ -84,66 +111,49 @@ def write_submit_script(path: Path, jobs: list[Job], scripts: list[Path]) -> Non
     path.chmod(0o755)
 
 
+def _full_queue_message(jobs: list[Job], accepted: int) -> str:
+    points = sum(job.stage == "execute" for job in jobs)
+    fitting = sum(job.stage == "execute" for job in jobs[:accepted])
+    remedy = (
+        f"Submit at most {fitting} of the {points} points at a time" if fitting else "Wait for jobs to end"
+    )
+    return (
+        f"the site's limit on queued jobs left room for {accepted} of {len(jobs)}, so none was kept. "
+        f"{remedy}; or give plan.file or plan=symmetric, which need one job per point; or run the command "
+        "inside one sbatch or salloc, where the points take turns"
+    )
+
+
+def _write_launch_records(jobs: list[Job], ids: list[str]) -> None:
+    names: dict[str, str] = {}
+    with suppress(UserError):  # a directive, a template or the site may have renamed a job
+        names = {job.id: job.name for job in queued_jobs()}
+    stages: dict[Path, dict[str, Any]] = {}
+    for job, job_id in zip(jobs, ids):
+        folder = job.experiment.folder
+        entry = {
+            "id": job_id,
+            "name": names.get(job_id, job_name(folder, job.stage)),
+            "folder": str(folder.path),
+        }
+        for served in job.serves:
+            stages.setdefault(served.folder.jobs, {})[job.stage] = entry
+    for path, entries in stages.items():
+        write_json(path, {"format": FORMAT, "launcher": "slurm", "stages": entries})
+
+
 def submit(jobs: list[Job], scripts: list[Path]) -> list[str]:
     """Queue all jobs or none."""
     ids: list[str] = []
     try:
+        check_scripts(scripts)
         for job, script in zip(jobs, scripts):
             ids.append(submit_script(script, ids[jobs.index(job.after)] if job.after else None))
-        stages: dict[Path, dict[str, Any]] = {}
-        for job, job_id in zip(jobs, ids):
-            for served in job.serves:
-                entry = {
-                    "id": job_id,
-                    "name": job_name(job.experiment.folder, job.stage),
-                    "folder": str(job.experiment.folder.path),
-                }
-                stages.setdefault(served.folder.jobs, {})[job.stage] = entry
-        for path, entries in stages.items():
-            write_json(path, {"format": FORMAT, "launcher": "slurm", "stages": entries})
-    except BaseException:
+        _write_launch_records(jobs, ids)
+    except BaseException as error:
         if ids:
             ask_slurm("scancel", *reversed(ids))
+        if isinstance(error, UserError) and _QUEUE_IS_FULL.search(str(error)):
+            raise UserError(_full_queue_message(jobs, len(ids))) from None
         raise
     return ids
-
-
-def uses_current_allocation(cluster: ClusterConfig) -> bool:
-    inside = "SLURM_JOB_ID" in os.environ
-    if cluster.allocation != "auto":
-        if cluster.allocation == "current" and not inside:
-            raise UserError("cluster.allocation=current works only inside salloc or sbatch")
-        return cluster.allocation == "current"
-    if not inside:
-        return False
-    nodes, cpus, partition, resources = (
-        ask_slurm(
-            "squeue",
-            "--noheader",
-            f"--jobs={os.environ['SLURM_JOB_ID']}",
-            "--Format=NumNodes:|,NumCPUs:|,Partition:|,tres-alloc:",
-        )
-        .strip()
-        .split("|")
-    )
-    has_gpus = "gpu" in resources or "SLURM_GPUS_ON_NODE" in os.environ or "SLURM_JOB_GPUS" in os.environ
-    enough = int(nodes) >= cluster.nodes and int(cpus) // int(nodes) >= cluster.node_size * (
-        cluster.execute.cpus_per_task or 1
-    )
-    return (
-        enough
-        and stage_setting(cluster, "execute", "partition") in (None, partition)
-        and (cluster.device == "cpu" or has_gpus)
-    )
-
-
-def start_in_allocation(script: Path, task: int) -> subprocess.Popen[bytes]:
-    """The #SBATCH lines are comments to bash, and each srun becomes a step of this job."""
-    environment = os.environ | {"SLURM_ARRAY_TASK_ID": str(task), "REAL_HPC_IN_ALLOCATION": "1"}
-    return subprocess.Popen(
-        ["bash", script],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=die_with_parent,
-    )

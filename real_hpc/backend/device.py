@@ -1,6 +1,8 @@
 """Choosing the device, and the few operations whose best form depends on it."""
 
+import contextlib
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -29,6 +31,16 @@ def collective_backend(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """Copies in this block do not wait for the device's other work, which may be a stuck collective."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
 
 
 def device_name(kind: str) -> str:

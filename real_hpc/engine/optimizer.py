@@ -1,6 +1,7 @@
 """AdamW with float32 master weights, sharded over data-parallel ranks by Megatron."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -76,6 +77,9 @@ class ShardedAdam:
         """The stage's weights move to Megatron's buffer and lose their values; load them afterwards."""
         self._stage, self._groups, self._settings = pipeline.stage, pipeline.groups, settings
         self.shape, self.steps = pipeline.stage.shape, 0
+        self.skipped_steps = 0
+        self.lock = threading.Lock()
+        """Held while the state changes or moves, so that another thread can save it."""
         self._mark_parameters()
         with megatron_scope(self._stage.device):
             self.module = self._wrap(pipeline)
@@ -206,10 +210,10 @@ class ShardedAdam:
         excess = (gradient_norm + 1e-6) / limit if limit else 0.0
         scale = torch.full((), excess, device=self._stage.device) if excess > 1 else None
         self._adam.grad_scale = scale  # type: ignore[attr-defined]
-        with megatron_scope(self._stage.device):
+        with self.lock, megatron_scope(self._stage.device):
+            self.steps += 1  # first, so that a step that fails halfway counts as a change
             self._megatron.prepare_grads()
             self._megatron.step_with_ready_grads()
-        self.steps += 1
         if self.module.use_forward_hook and not self.module.remove_forward_pre_hook_handles:
             self.module.enable_forward_pre_hook()
 

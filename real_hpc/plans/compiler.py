@@ -110,15 +110,10 @@ def add_iteration(schedule: Schedule) -> None:
 
 
 def add_saving(schedule: Schedule) -> None:
-    """Append the steps that write a checkpoint."""
+    """Append the steps that write a checkpoint. Offloaded state is saved from its copy on the host."""
     for call, row in enumerate(schedule.calls):
         if row.trained and call == row.home:
-            offloads = _offloads(schedule.calls, call)
-            if offloads:
-                _add_onload(schedule, call)
             _add(schedule, Kind.SAVE, call, call)
-            if offloads:
-                _add_offload(schedule, call)
 
 
 def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> None:

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from real_hpc.config import ClusterConfig
 from real_hpc.errors import UserError, warn
 from real_hpc.estimate.profile import Curves, Profile
 from real_hpc.experiment import Experiment
@@ -62,6 +63,14 @@ def _classifier_units(model: UnshardedModel, tp: int, folder: str | None) -> lis
 _MODEL_UNITS: dict[type, Any] = {ModelShape: _transformer_units, UnshardedModel: _classifier_units}
 
 
+def describe_software(cluster: ClusterConfig) -> str:
+    """The login node cannot see into a container, so the settings that choose one stand for its versions."""
+    own = f"torch {version('torch')}, megatron-core {version('megatron-core')}, engine {ENGINE_VERSION}"
+    if cluster.launcher == "local" or not (cluster.python or cluster.site or cluster.wrapper):
+        return own
+    return f"{own}, {json.dumps([cluster.python, cluster.site, cluster.wrapper], sort_keys=True)}"
+
+
 def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
     """The units for each (model, tp). The devices' units are under None."""
     workload, config = experiment.workload, experiment.config
@@ -74,12 +83,11 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
         folder = experiment.inputs.models[name].folder
         for tp in workload.tensor_degrees(name):
             units[name, tp] = _MODEL_UNITS[type(model)](model, tp, folder)
-    software = f"torch {version('torch')}, megatron-core {version('megatron-core')}, engine {ENGINE_VERSION}"
     context = {
         "device": config.cluster.device,
         "dtype": config.dtype,
         "hardware": experiment.inputs.hardware,
-        "software": software,
+        "software": experiment.inputs.software or describe_software(config.cluster),
     }
     return {owner: [unit | {"context": context} for unit in group] for owner, group in units.items()}
 

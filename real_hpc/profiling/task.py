@@ -25,6 +25,9 @@ MOST_PASSES = 8
 CROWDED_PASSES = 3
 """For ranks that take turns on a core, whose timings would never agree."""
 
+Watch = Callable[[str | None], None]
+"""Is told of each task that may hang."""
+
 
 class Measurement(NamedTuple):
     unit: Unit
@@ -33,12 +36,13 @@ class Measurement(NamedTuple):
 
 
 def in_passes(
-    measurements: list[Measurement], most: int = MOST_PASSES
+    measurements: list[Measurement], most: int = MOST_PASSES, watch: Watch = lambda task: None
 ) -> Iterator[tuple[Unit, Curves, bool]]:
     """Yields each unit, its curves and whether they are steady. Taking turns spreads timings over time."""
     for number in range(1, most + 1):
         unfinished = []
         for measurement in measurements:
+            watch(f"the profiling of {measurement.unit['kind']}")
             measurement.timer.start_pass()
             curves = measurement.one_pass()
             if measurement.timer.done or number == most:
@@ -49,11 +53,16 @@ def in_passes(
 
 
 def run_task(
-    units: list[Unit], cache_dir: str | None, run_dirs: list[Path], device: torch.device, node_size: int
+    units: list[Unit],
+    cache_dir: str | None,
+    run_dirs: list[Path],
+    device: torch.device,
+    node_size: int,
+    watch: Watch = lambda task: None,
 ) -> None:
     """All ranks time communication and memory together, and then divide the other units among them.
 
-    A unit is stored in `run_dirs` if it is unsteady, or if there is no `cache_dir`.
+    A unit is stored in `run_dirs` if it is unsteady, or if there is no `cache_dir` that can be written.
     """
     rank, world, factory = dist.get_rank(), dist.get_world_size(), GroupFactory(device)
     own_cores = have_own_cores(device)
@@ -61,12 +70,17 @@ def run_task(
 
     def store(unit: Unit, curves: Curves, steady: bool) -> None:
         facts = device_name(device.type), device_memory_bytes(device.type, node_size)
+        is_cached = False
         if steady and cache_dir:
-            store_unit(cache_dir, unit, curves, *facts)
-            for folder in run_dirs:
+            try:
+                store_unit(cache_dir, unit, curves, *facts)
+                is_cached = True
+            except OSError as error:
+                warn(f"profile.cache_dir={cache_dir}: {error.strerror}; the next run must profile again")
+        for folder in run_dirs:
+            if is_cached:
                 unit_path(folder, unit).unlink(missing_ok=True)
-        else:
-            for folder in run_dirs:
+            else:
                 store_unit(folder, unit, curves, *facts)
         if cache_dir and not steady:
             warn(
@@ -80,14 +94,17 @@ def run_task(
         for unit in units
         if unit["kind"] in SHARED_KINDS
     ]
-    for result in in_passes(shared, passes):
+    for result in in_passes(shared, passes, watch):
         if rank == 0:
             store(*result)
     alone = factory.own_group([[each] for each in range(world)])
     assert alone is not None
     solo = sorted((unit for unit in units if unit["kind"] not in SHARED_KINDS), key=lambda unit: unit["kind"])
-    for result in in_passes([_alone(unit, device, alone, own_cores) for unit in solo[rank::world]], passes):
+    for result in in_passes(
+        [_alone(unit, device, alone, own_cores) for unit in solo[rank::world]], passes, watch
+    ):
         store(*result)
+    watch(None)
     _stay_busy_until_all_are_done(device)
 
 

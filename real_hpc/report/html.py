@@ -13,11 +13,12 @@ from real_hpc.files import read_json, read_lines, write_atomically
 from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.report import charts
-from real_hpc.report.progress import sweep_rows
+from real_hpc.report.progress import sweep_rows, warnings_of
 from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table
 from real_hpc.report.terminal import print_sweep, sweep_notes
 from real_hpc.report.timeline import TRACED_ITERATIONS, bars_of, measured_iterations, trace_events
 from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+from real_hpc.supervision.restarts import read_restarts
 
 SHOWN_SAMPLES, SHOWN_CHARACTERS = 8, 2000
 
@@ -98,6 +99,8 @@ def _write_run_report(folder: RunFolder) -> Path:
         failure=read_json(folder.failure)["cause"] if folder.failure.exists() else None,
         curves=charts.curves_chart(metrics) if metrics else None,
         plan_changes=read_changes(folder.plan_changes),
+        restarts=read_restarts(folder),
+        warnings=warnings_of(folder),
         samples=_samples(folder),
         on_cpu=cluster.device == "cpu",
         **(_plan_sections(folder, cluster.world_size, metrics) if folder.plan.exists() else {}),

@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from real_hpc.files import last_lines, read_json
+from real_hpc.files import last_lines, read_json, read_lines
 from real_hpc.plans.document import Estimate
 from real_hpc.run_folder import RunFolder, runs_in
 from real_hpc.stored import from_json
@@ -46,6 +46,20 @@ def progress_of(folder: RunFolder) -> dict[str, Any]:
     }
 
 
+def warnings_of(folder: RunFolder) -> list[str]:
+    skipping = [
+        line["iteration"]
+        for line in read_lines(folder.metrics)
+        if any(value for name, value in line.items() if name.endswith("skipped_updates"))
+    ]
+    if not skipping:
+        return []
+    return [
+        f"updates were skipped in {len(skipping)} of {iterations_done(folder)} iterations, last in iteration "
+        f"{skipping[-1]}, because a gradient was not finite"
+    ]
+
+
 def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     estimate, recent = read_estimate(folder), _recent_metrics(folder)
     row: dict[str, Any] = {"point": label, "devices": folder.read_config().cluster.world_size, "basis": None}
@@ -66,7 +80,9 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
         row["hours"] = iterations * row["seconds"] / 3600
     if estimate.static_share is not None:
         row["static_memory"] = estimate.static_share
-    if folder.failure.exists():
+    if folder.cancelled.exists() and not folder.finished.exists():
+        row["note"] = "cancelled"
+    elif folder.failure.exists():
         failure, row["note"] = read_json(folder.failure), "failed"
         if failure.get("does_not_fit"):
             short = f", by {gap / 2**30:.3g} GiB" if (gap := failure.get("shortfall_bytes")) else ""

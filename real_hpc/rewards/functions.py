@@ -1,6 +1,8 @@
 """Scores groups of responses with the weighted sum of the reward functions."""
 
 import math
+import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,8 +10,24 @@ from typing import Any, NamedTuple
 
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError, warn
+from real_hpc.retries import LASTING_ERRORS, growing_pauses
 from real_hpc.rewards.signatures import Group
 from real_hpc.user_processes.pool import Outcome, ProcessPool
+
+# The clients of httpx, aiohttp and the model providers have exceptions of their own.
+_PASSING_ERROR = re.compile(
+    "OSError|Connect|Timeout|TransportError|RateLimit|Unavailable|Overloaded|ServerError"
+)
+_PASSING_STATUS = re.compile(r"\b(408|429|50[0234])\b")
+
+
+def _may_pass(outcome: Outcome) -> bool:
+    types = " ".join(outcome.error_types)
+    if {kind.__name__ for kind in LASTING_ERRORS} & set(outcome.error_types):
+        return False
+    if re.search("HTTPError|StatusError|ResponseError", types) and _PASSING_STATUS.search(str(outcome.error)):
+        return True
+    return bool(_PASSING_ERROR.search(types))
 
 
 def trainer_state(updates_done: int, all_updates: int, epoch: float, epochs: float) -> dict[str, Any]:
@@ -76,12 +94,27 @@ class FunctionPool:
                         part = group | {"texts": group["texts"][own], "ids": group["ids"][own]}
                         calls.append(FunctionCall(function, row, range(start, start + size)))
                         requests.append((function, [part, state]))
-            for number, outcome in self._pool.run(requests):
+            for number, outcome in self._run_with_retries(requests):
                 if outcome.timed_out and self._settings.function[calls[number].function] == "math":
                     outcome = Outcome({"scores": [0.0]})  # as in TRL: a tower of powers can stall math-verify
                 yield calls[number], outcome
         except UserError as error:
             raise UserError(f"reward.function: {error}") from None
+
+    def _run_with_retries(self, requests: list[tuple[int, Any]]) -> Iterator[tuple[int, Outcome]]:
+        waiting, pauses = list(range(len(requests))), growing_pauses(1, 60, factor=2)
+        for retries_left in reversed(range(self._settings.retries + 1)):
+            failed = {}
+            for index, outcome in self._pool.run([requests[number] for number in waiting]):
+                if retries_left and _may_pass(outcome):
+                    failed[waiting[index]] = outcome.error
+                else:
+                    yield waiting[index], outcome
+            if not (waiting := sorted(failed)):
+                return
+            pause = next(pauses)
+            warn(f"{len(waiting)} reward calls will be tried again in {pause:g} s: {failed[waiting[0]]}")
+            time.sleep(pause)
 
     def score(self, groups: list[Group], places: list[str], state: dict[str, Any]) -> Scores:
         """`places` name the rows, and `state` comes from `trainer_state`."""

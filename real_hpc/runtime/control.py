@@ -1,62 +1,104 @@
-"""How ranks find each other, and the CPU channel between master and workers. It carries JSON only."""
+"""How ranks find each other."""
 
+import contextlib
 import json
 import os
+import secrets
 import socket
 import time
 from datetime import timedelta
-from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
 from real_hpc.backend.device import check_device_supports, claim_device, collective_backend
 from real_hpc.config import Config
-from real_hpc.files import read_json, write_json
+from real_hpc.errors import Stalled, UserError
+from real_hpc.files import read_json, write_atomically
+from real_hpc.processes import allow_most_open_files
+from real_hpc.retries import growing_pauses
 from real_hpc.runtime.identity import RankIdentity
 
 # A rank may wait for as long as another rank's call takes. The master and the supervisors detect real hangs.
 NO_TIMEOUT = timedelta(days=7)
+CONNECT_TIMEOUT = timedelta(seconds=20)
+"""Rank 0 listens before it writes its address, so a longer wait would not help. torch tries twice."""
+LOOPBACK = "127.0.0.1"
+SPARE_DESCRIPTORS = 128
 
 
-def serve(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
+def master_host(master_address: str | None) -> str:
+    host = socket.gethostname()
+    if master_address not in (interfaces := psutil.net_if_addrs()):
+        return master_address.replace("{host}", host.partition(".")[0]) if master_address else host
+    for address in interfaces[str(master_address)]:
+        if address.family == socket.AF_INET:
+            return address.address
+    raise UserError(f"cluster.master_address: the interface {master_address} of {host} has no IPv4 address")
+
+
+def serve(identity: RankIdentity, timeout: timedelta, master_address: str | None = None) -> dist.TCPStore:
     """The system picks a free port, so jobs that share a node never collide."""
-    host = "127.0.0.1" if identity.on_one_host else socket.gethostname()
-    listener = socket.create_server((host if identity.on_one_host else "", 0), backlog=4096)
+    if (limit := allow_most_open_files()) < identity.world_size + SPARE_DESCRIPTORS:
+        raise UserError(
+            f"rank 0 needs an open file for each of {identity.world_size} ranks, and the hard limit on "
+            f"{socket.gethostname()} is {limit}; ask the site to raise slurmd's LimitNOFILE"
+        )
+    listener = socket.create_server((LOOPBACK if identity.on_one_host else "", 0), backlog=4096)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
-        host,
+        LOOPBACK,
         port,
         is_master=True,
         timeout=timeout,
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-    write_json(identity.address_file, {"host": host, "port": port})
+    host = LOOPBACK if identity.on_one_host else master_host(master_address)
+    address = {"host": host, "port": port, "key": secrets.token_hex()}
+    write_atomically(identity.address_file, json.dumps(address), mode=0o600)
     return store
 
 
+def signing_key(identity: RankIdentity) -> bytes:
+    """Known to all who may read the address file, which is the job's user alone."""
+    return bytes.fromhex(read_json(identity.address_file)["key"])
+
+
 def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
-    deadline = time.monotonic() + timeout.total_seconds()
+    deadline, pauses = time.monotonic() + timeout.total_seconds(), growing_pauses(0.05, 2.0, factor=1.2)
     identity.directory.mkdir(parents=True, exist_ok=True)
     while identity.address_file.name not in os.listdir(identity.directory):
         if time.monotonic() > deadline:
-            raise TimeoutError(
+            raise Stalled(
                 f"rank 0 did not write {identity.address_file}; all nodes must share the run folder"
             )
-        time.sleep(0.1)
+        time.sleep(next(pauses))
     address = read_json(identity.address_file)
-    return dist.TCPStore(address["host"], address["port"], timeout=timeout)
+    host = LOOPBACK if identity.rank == 0 else address["host"]
+    with contextlib.suppress(dist.DistError):
+        store = dist.TCPStore(host, address["port"], timeout=CONNECT_TIMEOUT)
+        store.set_timeout(timeout)
+        return store
+    # If this address has never worked, a restart would only repeat the wait.
+    raise (Stalled if identity.folder.metrics.exists() else UserError)(
+        f"{socket.gethostname()} cannot connect to rank 0 at {host}, port {address['port']}; "
+        "set cluster.master_address to an interface or a name on the network between the nodes"
+    )
 
 
 def join_ranks(identity: RankIdentity, config: Config) -> tuple[torch.device, dist.TCPStore]:
-    if identity.on_one_host:
+    allow_most_open_files()
+    master_address = config.cluster.master_address
+    interface = "lo" if identity.on_one_host else master_address
+    if interface in psutil.net_if_addrs():
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo")
+            os.environ.setdefault(name, str(interface))
     device = claim_device(config.cluster.device, identity.local_rank)
     check_device_supports(device.type, str(config.dtype))
     timeout = timedelta(seconds=config.runtime.startup_seconds)
-    store = serve(identity, timeout) if identity.rank == 0 else connect(identity, timeout)
+    store = serve(identity, timeout, master_address) if identity.rank == 0 else connect(identity, timeout)
     dist.init_process_group(
         collective_backend(device),
         store=dist.PrefixStore("groups", store),
@@ -74,33 +116,3 @@ def barrier(device: torch.device) -> None:
     if dist.get_world_size() > 1:
         dist.all_reduce(arrived)
     arrived.item()
-
-
-class Channel:
-    """Each order is stored under one key that all workers read. Reports come back through one queue."""
-
-    def __init__(self, store: dist.Store, workers: int) -> None:
-        self._store, self._workers, self._orders = store, workers, 0
-
-    def publish(self, order: dict[str, Any]) -> None:
-        self._store.set(f"order/{self._orders}", json.dumps(order))
-        self._orders += 1
-
-    def next_order(self) -> dict[str, Any]:
-        key, self._orders = f"order/{self._orders}", self._orders + 1
-        self._store.wait([key], NO_TIMEOUT)
-        order = json.loads(self._store.get(key))
-        if self._store.add(f"{key}/readers", 1) == self._workers:
-            self._store.delete_key(key)
-            self._store.delete_key(f"{key}/readers")
-        return order
-
-    def report(self, report: dict[str, Any]) -> None:
-        self._store.queue_push("reports", json.dumps(report))
-
-    def next_report(self, timeout_seconds: float) -> dict[str, Any] | None:
-        self._store.set_timeout(timedelta(seconds=timeout_seconds))
-        try:
-            return json.loads(self._store.queue_pop("reports"))
-        except dist.DistStoreError:
-            return None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from real_hpc.backend.device import DTYPES
+from real_hpc.backend.device import DTYPES, synchronize
 from real_hpc.data.store import padded
 from real_hpc.engine.groups import GroupFactory, Groups
 from real_hpc.engine.optimizer import STATE_KINDS, ShardedAdam
@@ -52,7 +52,7 @@ class HostedModel:
         """All ranks build every model, in the same order, because they create its process groups together."""
         self.name, self._experiment, self._device = name, experiment, device
         self._source, self._dtype = experiment.inputs.models[name], DTYPES[str(experiment.config.dtype)]
-        self._home = plan[experiment.graph.homes[name]].layout
+        self.home = plan[experiment.graph.homes[name]].layout
         layouts = sorted(
             {plan[call.name].layout for call in experiment.graph.calls.values() if call.model == name}
         )
@@ -99,7 +99,7 @@ class HostedClassifier(HostedModel):
         return self._copies[layout].score(sequences).view(responses.response.shape[:2])
 
     def _find_idle_memory(self) -> list[Releasable]:
-        return [Offloadable(self._copies[self._home].model.parameters(), self._device, changes=False)]
+        return [Offloadable(self._copies[self.home].model.parameters(), self._device, changes=False)]
 
 
 class ShardedModel(HostedModel):
@@ -114,6 +114,13 @@ class ShardedModel(HostedModel):
         self.optimizer: ShardedAdam | None = None
         self._copies: dict[Layout, Releasable] = {}
         self._reallocations: dict[Layout, Reallocation] = {}
+        # The last iteration that trained the model, and Adam's step count then and at the last offload.
+        self._trained_iteration, self._trained_steps, self._offloaded_steps = 0, -1, -1
+
+    @property
+    def adam(self) -> ShardedAdam:
+        assert self.optimizer is not None
+        return self.optimizer
 
     def _build(self, layout: Layout) -> Stage:
         groups = self.groups[layout]
@@ -158,12 +165,46 @@ class ShardedModel(HostedModel):
 
     def _find_idle_memory(self) -> list[Releasable]:
         if self.optimizer is None:
-            return [Offloadable(self.pipelines[self._home].stage.parameters(), self._device, changes=False)]
+            return [Offloadable(self.pipelines[self.home].stage.parameters(), self._device, changes=False)]
         state = Offloadable(self.optimizer.state_tensors(), self._device, changes=True)
         return [state, Releasable(self.optimizer.gradient_buffers())]
 
+    def offload(self) -> None:
+        if self.optimizer is None:
+            super().offload()
+            return
+        with self.optimizer.lock:
+            super().offload()
+            synchronize(self._device)
+            self._offloaded_steps = self.optimizer.steps
+
+    def mark_trained(self, iteration: int) -> None:
+        synchronize(self._device)
+        with self.adam.lock:
+            self._trained_iteration, self._trained_steps = iteration, self.adam.steps
+
+    def holds_result_of(self, iteration: int) -> bool:
+        return (self._trained_iteration, self._trained_steps) == (iteration, self.adam.steps)
+
+    @property
+    def saved_bytes(self) -> int:
+        counted = (piece for piece in self.adam.pieces if piece.counted)
+        return sum(tensor.nbytes for piece in counted for tensor in piece.tensors.values())
+
+    def state_to_save(self) -> dict[str, list[Tensor]]:
+        """By checkpoint key. It comes from the host if the copy there is current."""
+        offloaded = self._idle_memory[0] if self._offloaded_steps == self.adam.steps else None
+        return {
+            f"{kind}:{piece.slice.parameter.name}:{piece.elements.start}": offloaded.host_pieces(tensor)
+            if isinstance(offloaded, Offloadable)
+            else [tensor]
+            for piece in self.adam.pieces
+            if piece.counted
+            for kind, tensor in piece.tensors.items()
+        }
+
     def parameter_routes(self, target: Layout) -> Routes:
-        return parameter_routes(self._shape, self._home, target, self._experiment.workload.node_size)
+        return parameter_routes(self._shape, self.home, target, self._experiment.workload.node_size)
 
     def reallocate(self, target: Layout) -> None:
         """Fill the copy on `target` from the home layout. The home copy stays where it is."""
@@ -173,7 +214,7 @@ class ShardedModel(HostedModel):
             self._copies[target] = Releasable(self._build(target).parameters())
         if target not in self._reallocations:
             source, copy = (
-                self.pipelines[at].stage if at in self.groups else None for at in (self._home, target)
+                self.pipelines[at].stage if at in self.groups else None for at in (self.home, target)
             )
             self._reallocations[target] = Reallocation(self.parameter_routes(target), source, copy)
         self._reallocations[target].run()

@@ -20,15 +20,16 @@ class Logbook:
         self._folder, self._total = experiment.folder, experiment.iterations
         settings = experiment.config.logging
         self._logs = (self._folder.metrics, self._folder.samples, self._folder.timeline)
-        for path in self._logs:
-            drop_lines_after(path, done)
+        self.last_iteration, *_ = (drop_lines_after(path, done) for path in self._logs)
         self._events = (
             EventFileWriter(str(self._folder.path / "tensorboard"), flush_secs=10)
             if settings.tensorboard
             else None
         )
         if self._events:
-            self._events.add_event(Event(step=done + 1, session_log=SessionLog(status=SessionLog.START)))
+            self._events.add_event(
+                Event(step=self.last_iteration + 1, session_log=SessionLog(status=SessionLog.START))
+            )
         self._wandb: Any = None
         if settings.wandb_project:
             import wandb
@@ -42,13 +43,17 @@ class Logbook:
                 dir=self._folder.path,
                 settings=wandb.Settings(silent=True, console="off"),
             )
+            # W&B drops a line whose own step is not the highest so far, as that of a redone iteration is.
+            self._wandb.define_metric("*", step_metric="iteration")
 
-    def write(self, metrics: dict[str, Any], steps: list[TimedStep], wall_time: float) -> None:
+    def write_timeline(self, iteration: int, steps: list[TimedStep]) -> None:
+        append_lines(self._folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
+
+    def write(self, metrics: dict[str, Any], wall_time: float) -> None:
         iteration = metrics["iteration"]
         numbers = {
             name: value for name, value in metrics.items() if value is not None and math.isfinite(value)
         }
-        append_lines(self._folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
         # JSON has no NaN.
         append_lines(self._folder.metrics, [dict.fromkeys(metrics) | numbers])
         del numbers["iteration"]
@@ -62,7 +67,7 @@ class Logbook:
             values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
             self._events.add_event(Event(step=iteration, wall_time=wall_time, summary=Summary(value=values)))
         if self._wandb:
-            self._wandb.log(numbers, step=iteration)
+            self._wandb.log(numbers | {"iteration": iteration})
 
     def flush(self) -> None:
         """Called before a checkpoint is committed, so that a crash cannot lose the lines that it covers."""

@@ -3,40 +3,45 @@
 It holds metadata only. Per iteration it sends one order and gets one report per step, at any cluster size.
 """
 
+import enum
+import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from real_hpc.errors import Stalled
 from real_hpc.experiment import Experiment
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.steps import Step, TimedStep, iteration_steps, saving_steps
-from real_hpc.runtime.checkpoints import Checkpoint, commit, draft_path
-from real_hpc.runtime.control import Channel
+from real_hpc.runtime.channel import Channel
+from real_hpc.runtime.checkpoints import Checkpoint
+from real_hpc.runtime.commits import Committer, Progress, SaveSupervision
+from real_hpc.runtime.drafts import Draft
 from real_hpc.runtime.logbook import Logbook
 from real_hpc.runtime.metrics import FinishedStep, total_metrics
 from real_hpc.runtime.rounds import Round, evaluated_calls, evaluation_rounds
+from real_hpc.runtime.skipped_updates import count_skipped_iterations
 
 ITERATIONS_IN_FLIGHT = 2
 
 
-class Stuck(Exception):
-    """No step finished within the timeout."""
-
-
-class Supervision(Protocol):
+class Supervision(SaveSupervision, Protocol):
     """What the master needs from the code that supervises the job. See `supervision/deadline.py`."""
 
     longest_wait: float
     has_trained: bool
-    """Whether the job trained before this master started. If not, it does an iteration before it stops."""
+    """Whether the job trained before this master started. If not, it does some work before it stops."""
+    evaluation_seconds: float | None
 
     def may_send_ahead(self) -> bool: ...
-    def must_stop(self, unfinished_iterations: int) -> bool: ...
+    def must_stop(self, unfinished_iterations: int, unfinished_evaluations: int = 0) -> bool: ...
+    def save_is_due(self, seconds_since_save: float) -> bool: ...
     def patience_seconds(self) -> float: ...
-    def check_ownership(self) -> None: ...
+    def watch(self, task: str | None, extra_seconds: float = 0.0) -> None: ...
     def record_iteration(self, seconds: float) -> None: ...
-    def record_save(self, seconds: float) -> None: ...
+    def record_evaluation(self, seconds: float) -> None: ...
 
 
 class PlanAdviser(Protocol):
@@ -48,12 +53,20 @@ class PlanAdviser(Protocol):
     def prepare_restart(self, iteration: int) -> int: ...
 
 
+class _Work(enum.Enum):
+    """In the order in which an iteration does them."""
+
+    TRAIN = enum.auto()
+    SAVE = enum.auto()
+    EVALUATE = enum.auto()
+
+
 @dataclass
 class _Order:
-    """An iteration, or the save after one. Both dicts are keyed by step number."""
+    """Both dicts are keyed by step number."""
 
     iteration: int
-    saves: bool
+    work: _Work
     steps: dict[int, tuple[Step, Round]] = field(default_factory=dict)
     reports: dict[int, dict[str, Any]] = field(default_factory=dict)
 
@@ -68,6 +81,7 @@ class Master:
         channel: Channel,
         checkpoint: Checkpoint | None,
         adviser: PlanAdviser | None = None,
+        on_save_error: Callable[[BaseException], Any] = print,
     ) -> None:
         self._adviser = adviser
         self._experiment, self._plan, self._estimate = experiment, document.plan, document.estimate
@@ -75,14 +89,26 @@ class Master:
         workload, plan = experiment.workload, document.plan
         self._steps, self._save_steps = iteration_steps(workload, plan), saving_steps(workload, plan)
         self._evaluation_steps = iteration_steps(workload, plan, evaluated_calls(experiment.graph))
-        self._checkpoint = checkpoint.path if checkpoint else None
-        self._sent = self._saved = self._started_at = checkpoint.manifest["iteration"] if checkpoint else 0
-        self._states = dict(checkpoint.manifest["states"]) if checkpoint else {}
+        start: Progress = {"iteration": 0, "states": {}, "skipped_iterations": {}, "unevaluated": None}
+        saved = checkpoint.manifest if checkpoint else {}
+        self.progress: Progress = {key: saved.get(key, value) for key, value in start.items()}
+        """What a checkpoint of the last finished iteration needs. It is replaced, and never edited."""
+        self._sent = self._saved = self.progress["iteration"]
         self._orders: deque[_Order] = deque()
-        self._next_number, self._stopping = 0, False
-        self._logbook, self._last_end = Logbook(experiment, self._sent), time.time()
+        self._next_number, self._stopping, self._may_stop = 0, False, supervision.has_trained
+        self._logbook = Logbook(experiment, self._sent)
+        self._last_end = self._last_save = time.time()
+        self._evaluation_is_due = self._logbook.last_iteration < self._sent and self.progress["unevaluated"]
+        self.committer = Committer(experiment, plan, supervision, self._logbook.flush, on_save_error)
+        self.is_running = True
 
     def run(self) -> None:
+        try:
+            self._run()
+        finally:
+            self.is_running = False
+
+    def _run(self) -> None:
         self._send_ahead()
         while self._orders:
             if len(self._orders[0].reports) == len(self._orders[0].steps):
@@ -90,46 +116,66 @@ class Master:
             else:
                 self._collect_report()
             self._send_ahead()
+        self._wait_for_commit()
+        self._supervision.watch("the closing of the logs")
         self._logbook.close()
-        finished = self._sent >= self._experiment.iterations
-        last_order = {
-            "finished": finished,
-            "checkpoint": self._checkpoint and self._checkpoint.name,
-            "next": 0,
-        }
+        finished = self._sent >= self._experiment.iterations and not self._evaluation_is_due
+        last_order = {"finished": finished, "checkpoint": f"iteration-{self._saved:08}", "next": 0}
         if self._adviser and self._adviser.wants_restart and not finished:
             last_order["next"] = self._adviser.prepare_restart(self._sent)
+        self._supervision.watch(None)
         self._channel.publish(last_order)
 
     def _send_ahead(self) -> None:
         """Send the next iteration only early enough to keep all ranks busy, so that a stop is quick."""
-        experiment, supervision = self._experiment, self._supervision
-        while not self._stopping and self._sent < experiment.iterations:
-            if unfinished := [order for order in self._orders if not order.saves]:
-                under_way = unfinished[-1].reports or len(experiment.graph.levels) == 1
-                if len(unfinished) >= ITERATIONS_IN_FLIGHT or not (
-                    under_way and supervision.may_send_ahead()
-                ):
-                    return
-            restarting = self._adviser is not None and self._adviser.wants_restart
-            may_stop = self._sent > self._started_at or supervision.has_trained
-            self._stopping = restarting or (may_stop and supervision.must_stop(len(unfinished)))
+        supervision = self._supervision
+        while not self._stopping and (self._evaluation_is_due or self._sent < self._experiment.iterations):
+            unfinished = [order for order in self._orders if order.work != _Work.SAVE]
+            iterations = sum(order.work == _Work.TRAIN for order in unfinished)
+            if self._evaluation_is_due:
+                work_ahead, restarting = (iterations - 1, len(unfinished) - iterations + 1), False
+            elif unfinished and not self._may_follow(unfinished):
+                return
+            else:
+                work_ahead = iterations, len(unfinished) - iterations
+                restarting = self._adviser is not None and self._adviser.wants_restart
+            self._stopping = restarting or (self._may_stop and supervision.must_stop(*work_ahead))
+            if self._stopping or supervision.save_is_due(time.time() - self._last_save):
+                self._send_save()
             if not self._stopping:
-                self._sent += 1
-                rounds = [(Round(self._sent, "train", experiment.batch_positions(self._sent)), self._steps)]
-                rounds += [
-                    (each, self._evaluation_steps) for each in evaluation_rounds(experiment, self._sent)
-                ]
-                self._send(_Order(self._sent, saves=False), rounds)
-            every = experiment.config.checkpoint.every
-            due = self._stopping or self._sent == experiment.iterations or (every and self._sent % every == 0)
-            if due and self._saved < self._sent:
-                self._saved = self._sent
-                self._send(_Order(self._sent, saves=True), [(Round(self._sent), self._save_steps)])
+                self._send_evaluation() if self._evaluation_is_due else self._send_iteration()
+                self._may_stop = True
 
-    def _send(self, order: _Order, rounds: list[tuple[Round, list[Step]]]) -> None:
-        entries = []
-        for current, steps in rounds:
+    def _may_follow(self, unfinished: list[_Order]) -> bool:
+        under_way = unfinished[-1].reports or len(self._experiment.graph.levels) == 1
+        is_timed = unfinished[-1].work == _Work.TRAIN or self._supervision.evaluation_seconds is not None
+        has_room = len(unfinished) < ITERATIONS_IN_FLIGHT
+        return bool(has_room and under_way and is_timed and self._supervision.may_send_ahead())
+
+    def _send_iteration(self) -> None:
+        experiment, every = self._experiment, self._experiment.config.checkpoint.every
+        self._sent += 1
+        self._send(
+            _Work.TRAIN, [Round(self._sent, "train", experiment.batch_positions(self._sent))], self._steps
+        )
+        self._evaluation_is_due = bool(evaluation_rounds(experiment, self._sent))
+        # Nothing says how long the first evaluation will take.
+        before_unknown = self._evaluation_is_due and self._supervision.evaluation_seconds is None
+        if before_unknown or self._sent == experiment.iterations or (every and self._sent % every == 0):
+            self._send_save()
+
+    def _send_save(self) -> None:
+        if self._saved < self._sent:
+            self._saved, self._last_save = self._sent, time.time()
+            self._send(_Work.SAVE, [Round(self._sent)], self._save_steps)
+
+    def _send_evaluation(self) -> None:
+        self._evaluation_is_due = False
+        self._send(_Work.EVALUATE, evaluation_rounds(self._experiment, self._sent), self._evaluation_steps)
+
+    def _send(self, work: _Work, rounds: list[Round], steps: list[Step]) -> None:
+        order, entries = _Order(self._sent, work), []
+        for current in rounds:
             numbered = dict(enumerate(steps, self._next_number))
             self._next_number += len(steps)
             order.steps |= {number: (step, current) for number, step in numbered.items()}
@@ -141,47 +187,68 @@ class Master:
 
     def _collect_report(self) -> None:
         began, patience = time.monotonic(), self._supervision.patience_seconds()
+        self._supervision.watch("the master's wait for a report", patience)
         report = self._channel.next_report(patience)
         if report is None:
             order = self._orders[0]
             step = next(step for number, (step, _) in order.steps.items() if number not in order.reports)
             ranks = self._plan[step.call].layout.ranks
-            raise Stuck(
+            raise Stalled(
                 f"{step.label} of iteration {order.iteration}, on ranks {ranks[0]} to {ranks[-1]}, did not "
                 f"end in {patience:g} s (runtime.stuck_seconds). Each rank's log shows its stacks"
             )
         self._supervision.longest_wait = max(self._supervision.longest_wait, time.monotonic() - began)
-        order = next(order for order in self._orders if report["step"] in order.steps)
-        order.reports[report["step"]] = report
+        for order in self._orders:
+            if report["step"] in order.steps:
+                order.reports[report["step"]] = report
 
     def _finish(self, order: _Order) -> None:
+        self._supervision.watch(f"the master's logging of iteration {order.iteration}")
         self._supervision.check_ownership()
         finished = [FinishedStep(*entry, order.reports[number]) for number, entry in order.steps.items()]
-        if order.saves:
-            self._commit(order.iteration, [each.report for each in finished])
-            return
-        trained = [(step, report) for step, current, report in finished if current.split == "train"]
-        self._states |= {step.call: report["state"] for step, report in trained if "state" in report}
-        timeline = [step.timed(self._plan, report["start"], report["end"]) for step, report in trained]
-        now = time.time()
+        if order.work == _Work.TRAIN:
+            self._finish_training(order.iteration, finished)
+        elif order.work == _Work.EVALUATE:
+            self._finish_evaluation(finished)
+        else:
+            self._wait_for_commit()
+            began = min((each.report["start"] for each in finished), default=time.time())
+            draft = Draft(self._experiment.folder, order.iteration, self._attempt_name)
+            self.committer.commit_behind(draft, self.progress, began)
+
+    def _finish_training(self, iteration: int, finished: list[FinishedStep]) -> None:
+        experiment, now = self._experiment, time.time()
+        timeline = [step.timed(self._plan, report["start"], report["end"]) for step, _, report in finished]
         times = {"seconds": now - self._last_end, "estimated_seconds": self._estimate.iteration_seconds}
-        metrics = {"iteration": order.iteration} | times | total_metrics(finished)
-        self._logbook.write(metrics, timeline, now)
+        metrics = {"iteration": iteration} | times | total_metrics(finished)
+        self._logbook.write_timeline(iteration, timeline)
+        evaluates = bool(evaluation_rounds(experiment, iteration))
+        if not evaluates:
+            self._logbook.write(metrics, now)
+        states = {step.call: report["state"] for step, _, report in finished if "state" in report}
+        self.progress = {
+            "iteration": iteration,
+            "rows_taken": experiment.batch_positions(iteration).stop,
+            "states": self.progress["states"] | states,
+            "skipped_iterations": count_skipped_iterations(
+                self.progress["skipped_iterations"], finished, experiment.config.runtime.skipped_iterations
+            ),
+            # The line waits for its evaluation, which may fall to the next job.
+            "unevaluated": metrics if evaluates else None,
+        }
         self._supervision.record_iteration(now - self._last_end)
         self._last_end = now
         if self._adviser:
             self._adviser.observe(metrics, timeline)
 
-    def _commit(self, iteration: int, reports: list[dict[str, Any]]) -> None:
-        folder, keep = self._experiment.folder, self._experiment.config.checkpoint.keep
-        models = {name: entry for report in reports for name, entry in report.get("saved", {}).items()}
-        rows_taken = self._experiment.batch_positions(iteration).stop
-        manifest = {
-            "iteration": iteration,
-            "rows_taken": rows_taken,
-            "states": self._states,
-            "models": models,
-        }
-        self._logbook.flush()
-        self._checkpoint = commit(folder, draft_path(folder, iteration, self._attempt_name), manifest, keep)
-        self._supervision.record_save(sum(report["end"] - report["start"] for report in reports))
+    def _finish_evaluation(self, finished: list[FinishedStep]) -> None:
+        now = time.time()
+        self._logbook.write(self.progress["unevaluated"] | (total_metrics(finished) if finished else {}), now)
+        self.progress = self.progress | {"unevaluated": None}
+        self._supervision.record_evaluation(now - self._last_end)
+        self._last_end = now
+
+    def _wait_for_commit(self) -> None:
+        self._supervision.watch("the saving of a checkpoint", self._supervision.longest_task_seconds())
+        if not self.committer.wait():
+            threading.Event().wait()  # the failure is reported where it happened, and ends this attempt

@@ -47,4 +47,7 @@ def total_metrics(finished: list[FinishedStep]) -> dict[str, Any]:
             sum(mean.count for mean in means),
         )
         metrics[f"eval_{name}"] = sum(means) if name in SUMMED else total / count if count else math.nan
+    skipped = sum(each.report.get("skipped", 0) for each in finished)
+    if skipped and not any(name.endswith("skipped_updates") for name in metrics):
+        metrics["skipped_updates"] = skipped  # a custom call need not log them
     return metrics | {"peak_memory_bytes": max(each.report.get("peak_memory_bytes", 0) for each in finished)}

@@ -17,12 +17,14 @@ from real_hpc.interface import Batch
 from real_hpc.plans.plan import Plan
 from real_hpc.plans.steps import Step, iteration_steps, loading_steps
 from real_hpc.runtime.call import RunningCall
-from real_hpc.runtime.checkpoints import Checkpoint, draft_path, save_part
-from real_hpc.runtime.control import NO_TIMEOUT, Channel
-from real_hpc.runtime.hosted import HostedModel, host_model
+from real_hpc.runtime.channel import Channel
+from real_hpc.runtime.checkpoints import Checkpoint
+from real_hpc.runtime.control import NO_TIMEOUT
+from real_hpc.runtime.hosted import ShardedModel, host_model
 from real_hpc.runtime.identity import RankIdentity
 from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.samples import record, recording_call
+from real_hpc.runtime.saving import Saver
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import move_rows, row_routes
 
@@ -35,6 +37,8 @@ class Worker:
         identity: RankIdentity,
         device: torch.device,
         checkpoint: Checkpoint | None,
+        spare_host_bytes: float = 0.0,
+        on_save_error: Callable[[BaseException], Any] = print,
     ) -> None:
         """All ranks call this together. It opens the plan's connections and loads the models."""
         self._experiment, self._plan, self._identity, self._device = experiment, plan, identity, device
@@ -49,6 +53,9 @@ class Worker:
         for step in loading_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
                 self.take(step, Round(0), checkpoint)
+        sharded = (model for model in self._models.values() if isinstance(model, ShardedModel))
+        trained = [model for model in sharded if model.optimizer]
+        self.saver = Saver(identity, trained, device, spare_host_bytes, on_save_error)
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
         self._stores = {
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
@@ -62,22 +69,26 @@ class Worker:
         self._outputs: dict[str, Batch] = {}
         self._received: dict[str, Batch] = {}
 
-    def serve(self, channel: Channel, announce: Callable[[str], None]) -> dict[str, Any]:
-        """Work until the master's last order, and return that. `announce` is told what the rank is doing."""
+    def serve(self, channel: Channel, announce: Callable[[str, int], None]) -> dict[str, Any]:
+        """Work until the master's last order, and return that.
+
+        `announce` is told what the rank is doing, and the last iteration that comes wholly before it.
+        """
         rank = self._identity.rank
         while "rounds" in (order := channel.next_order()):
             for entry in order["rounds"]:
                 current = Round(order["iteration"], entry["split"], range(*entry["positions"]))
                 for number, *fields in entry["steps"]:
                     if (step := Step(*fields)).involves(rank, self._plan):
-                        announce(f"{step.label}, iteration {current.iteration}")
+                        trains = current.split == "train" and step.kind != "save"
+                        announce(f"{step.label}, iteration {current.iteration}", current.iteration - trains)
                         start = time.time()
                         result = self.take(step, current)
                         if rank == self._plan[step.call].layout.first_rank:
                             synchronize(self._device)
                             channel.report({"step": number, "start": start, "end": time.time(), **result})
                 self.forget_round()
-            announce("the wait for orders")
+            announce("the wait for orders", 0)
         if self._scorer:
             self._scorer.close()
         return order
@@ -127,9 +138,7 @@ class Worker:
             case "offload":
                 model.offload()
             case "save":
-                draft = draft_path(self._experiment.folder, current.iteration, self._identity.name)
-                entry = save_part(draft, model.name, model.optimizer, model.groups[layout], self._device)
-                return {"saved": {model.name: entry}}
+                self.saver.save(model, current.iteration)
             case _:
                 raise NotImplementedError(step.kind)
         return {}
@@ -162,7 +171,7 @@ class Worker:
                 batch[key] = self._outputs[graph.producers[key]][key].clone()
         return {key: value.to(self._device) for key, value in batch.items()}
 
-    def _run_call(self, name: str, model: HostedModel, current: Round) -> dict[str, Any]:
+    def _run_call(self, name: str, model: Any, current: Round) -> dict[str, Any]:
         experiment, plan, store = self._experiment, self._plan[name], self._stores[current.split]
         groups = model.groups[plan.layout]
         own = plan.layout.rows(groups.place.dp, len(current.positions))
@@ -171,12 +180,20 @@ class Worker:
         call = RunningCall(
             experiment, experiment.graph.calls[name], plan, model, scorer, current, rows, self._states[name]
         )
-        batch = self._inputs(name, rows)
+        batch, report = self._inputs(name, rows), {}
+        trains = experiment.graph.calls[name].kind == "train" and current.split == "train"
+        before = (model.adam.steps, model.adam.skipped_steps) if trains else (0, 0)
         self._outputs[name] = {key: value.to(self._device) for key, value in call.run(batch).items()}
+        if trains:
+            model.mark_trained(current.iteration)
+            report = {
+                "applied": model.adam.steps - before[0],
+                "skipped": model.adam.skipped_steps - before[1],
+            }
         if name == self._recording_call:
             record(experiment, store, current, batch | self._outputs[name], call.context)
         # The reduction also waits for all ranks, so one rank's report holds for the whole mesh.
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
         groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)
         logged = {"metrics": call.context.metrics, "weights": call.context.weights}
-        return logged | {"state": self._states[name], "peak_memory_bytes": int(peak)}
+        return report | logged | {"state": self._states[name], "peak_memory_bytes": int(peak)}

@@ -24,7 +24,7 @@ from real_hpc.supervision.replanning import (
     search_again,
     switch_plan,
 )
-from real_hpc.supervision.watchdog import Phase
+from real_hpc.supervision.worker_state import Phase
 
 FIRST_WINDOW, LONGEST_WINDOW = 2, 64
 """Evidence must hold in every iteration of a window. It doubles with each switch, so a run cannot flap."""

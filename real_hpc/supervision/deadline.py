@@ -1,55 +1,128 @@
 """Decides when to save and stop before the time limit, and when a wait has become too long."""
 
+import contextlib
+import json
+import threading
 import time
 from collections import deque
 
+from real_hpc.config import RuntimeConfig
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.supervision.attempt import Attempt
+from real_hpc.files import read_json, write_atomically
+from real_hpc.retries import retried
+from real_hpc.supervision.attempt import LOST, Attempt
 from real_hpc.supervision.watchdog import LAST_SECONDS
+from real_hpc.supervision.worker_state import WorkerState
 
 SAVED_PARAMETER_BYTES = 12
 SLOW_DISK_BYTES_PER_SECOND = 1e8
-"""Per node. Used to estimate the time of a save until one has been measured."""
+"""Per node. Used to guess the time of a save until one has been measured."""
+LARGEST_GUESSED_SHARE = 0.05
+"""Of the job's time. A guess that is too long would waste every job, so it is capped."""
+SAVE_MINUTES = 15.0
+LEAST_PATIENCE_SECONDS, LEAST_TASK_SECONDS = 600.0, 20.0
+
+
+def task_seconds(settings: RuntimeConfig) -> float:
+    """The time limit for a piece of work that is not a step, such as writing a file."""
+    return max(LEAST_TASK_SECONDS, settings.stuck_seconds or LEAST_PATIENCE_SECONDS)
 
 
 class Deadline:
-    def __init__(self, attempt: Attempt, experiment: Experiment, estimated_seconds: float | None) -> None:
-        self._attempt, self._settings, self._estimated = attempt, experiment.config.runtime, estimated_seconds
+    def __init__(
+        self,
+        attempt: Attempt,
+        experiment: Experiment,
+        estimated_seconds: float | None,
+        state: WorkerState | None = None,
+    ) -> None:
+        self._attempt, self._config, self._estimated = attempt, experiment.config, estimated_seconds
+        self._settings, self._state, self._lock = experiment.config.runtime, state, threading.Lock()
         parameters = sum(experiment.models[name].parameters for name in experiment.graph.trainers)
         bytes_per_node = SAVED_PARAMETER_BYTES * parameters / experiment.workload.nodes
-        self.save_seconds, self.longest_wait = bytes_per_node / SLOW_DISK_BYTES_PER_SECOND, 0.0
+        self._slow_save_seconds = guess = bytes_per_node / SLOW_DISK_BYTES_PER_SECOND
+        if attempt.end_time is not None:
+            guess = min(guess, LARGEST_GUESSED_SHARE * max(0.0, attempt.end_time - time.time()))
+        self._measured: dict[str, float] = {}
+        with contextlib.suppress(UserError):
+            self._measured = read_json(attempt.folder.timings)
+        self.save_seconds = self._measured.get("save_seconds", guess)
+        self.evaluation_seconds = self._measured.get("evaluation_seconds")
         self._iteration_seconds: deque[float] = deque(maxlen=20)
-        self.has_trained = attempt.restarts > 0
+        self.has_trained, self.longest_wait = attempt.restarts > 0 or attempt.number > 0, 0.0
+
+    @property
+    def _longest_iteration(self) -> float:
+        return max(self._iteration_seconds, default=self._estimated or 0.0)
 
     def may_send_ahead(self) -> bool:
         """Under a time limit, no second iteration starts until the first has shown how long one takes."""
         return self._attempt.end_time is None or bool(self._iteration_seconds)
 
-    def must_stop(self, unfinished_iterations: int) -> bool:
-        """Whether a signal arrived, or one more iteration, a save and an export might not finish in time."""
-        longest = max(self._iteration_seconds, default=self._estimated or 0.0)
-        return not self.has_time((unfinished_iterations + 1) * 1.2 * longest)
+    def must_stop(self, unfinished_iterations: int, unfinished_evaluations: int = 0) -> bool:
+        """Whether a signal arrived, or this work, one more iteration and a save might not finish in time."""
+        iterations = (unfinished_iterations + 1) * self._longest_iteration
+        return not self.has_time(1.2 * (iterations + unfinished_evaluations * (self.evaluation_seconds or 0)))
 
     def has_time(self, seconds: float) -> bool:
         """Whether no signal arrived, and this much work leaves time for a save and an export."""
         end, needed = self._attempt.end_time, seconds + 2 * self.save_seconds + 2 * LAST_SECONDS
         return not self._attempt.stop_file.exists() and (end is None or time.time() + needed <= end)
 
+    def save_is_due(self, seconds_since_save: float) -> bool:
+        """Whether a save after one more iteration would come too late."""
+        settings = self._config.checkpoint
+        minutes = SAVE_MINUTES * bool(settings.every) if settings.minutes is None else settings.minutes
+        return 0 < 60 * minutes <= seconds_since_save + self._longest_iteration
+
     def patience_seconds(self) -> float:
         """How long to wait for the next step to end."""
         if self._settings.stuck_seconds is not None:
             return self._settings.stuck_seconds
-        least = 600.0 if self._iteration_seconds else self._settings.startup_seconds
-        return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), 3 * self.save_seconds)
+        least = LEAST_PATIENCE_SECONDS if self._iteration_seconds else self._settings.startup_seconds
+        return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), self._longest_save_seconds())
+
+    def longest_task_seconds(self) -> float:
+        return max(task_seconds(self._settings), self._longest_save_seconds())
+
+    def _longest_save_seconds(self) -> float:
+        return 3 * max(self.save_seconds, self._slow_save_seconds)
+
+    def earlier_work_seconds(self) -> float:
+        """How long a failure waits for the iteration before it to end."""
+        return max(LEAST_TASK_SECONDS, self._longest_iteration)
+
+    def rescue_seconds(self) -> float:
+        """How long a failure waits for a save that is under way, and for one more."""
+        return LEAST_TASK_SECONDS + self._longest_save_seconds()
+
+    def watch(self, task: str | None, extra_seconds: float = 0.0) -> None:
+        """Has the supervisor end the attempt if this task hangs."""
+        if self._state:
+            self._state.set_alarm(task, self.longest_task_seconds() + extra_seconds)
+
+    def lost_ranks(self) -> set[int]:
+        return retried(lambda: self._attempt.numbers_marked(LOST))
 
     def check_ownership(self) -> None:
-        if self._attempt.owner() != self._attempt.name:
+        if retried(lambda: read_json(self._attempt.folder.owner))["attempt"] != self._attempt.name:
             raise UserError("another job has taken over the run folder")
 
     def record_iteration(self, seconds: float) -> None:
         self._iteration_seconds.append(seconds)
 
     def record_save(self, seconds: float) -> None:
-        self._attempt.progress_file.touch()
         self.save_seconds = seconds
+        self._record_progress("save_seconds", seconds)
+
+    def record_evaluation(self, seconds: float) -> None:
+        self.evaluation_seconds = seconds
+        self._record_progress("evaluation_seconds", seconds)
+
+    def _record_progress(self, name: str, seconds: float) -> None:
+        """Later jobs start from these times."""
+        with self._lock:
+            self._measured[name] = seconds
+            self._attempt.progress_file.touch()
+            write_atomically(self._attempt.folder.timings, json.dumps(self._measured), durable=False)

@@ -1,5 +1,6 @@
 """Runs one rank of the execution stage: joins the others, loads the models, runs its steps and exports."""
 
+import functools
 import threading
 import time
 from datetime import timedelta
@@ -9,70 +10,82 @@ import torch
 
 from real_hpc.backend.collectives import all_reduce, world_group
 from real_hpc.backend.device import device_name, is_out_of_memory, peak_memory_bytes
-from real_hpc.errors import UserError, warn
+from real_hpc.errors import PlanTooLarge, UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import refresh_listing
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.plan import read_plan
+from real_hpc.runtime.channel import Channel
 from real_hpc.runtime.checkpoints import Checkpoint, newest_sound_checkpoint
-from real_hpc.runtime.control import Channel, barrier, connect, join_ranks
+from real_hpc.runtime.control import barrier, connect, join_ranks
 from real_hpc.runtime.export import export_model
 from real_hpc.runtime.master import Master
+from real_hpc.runtime.saving import spare_host_bytes
 from real_hpc.runtime.worker import Worker
 from real_hpc.supervision.adaptation import Adaptation, adapts
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
+from real_hpc.supervision.replanning import plan_with_more_margin, was_given
+from real_hpc.supervision.rescue import Rescuer
 from real_hpc.supervision.supervisor import fail
-from real_hpc.supervision.watchdog import CurrentStep, Phase
+from real_hpc.supervision.worker_state import Phase, WorkerState
 
 
-def run_rank(attempt: Attempt, current_step: CurrentStep) -> tuple[bool, Phase]:
+def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
     """Return whether the run is finished, and what the rank does next. An unfinished run has been saved."""
     folder, config = attempt.folder, attempt.folder.read_config()
     if attempt.world_size != config.cluster.world_size:
         raise UserError(
             f"the run needs {config.cluster.world_size} ranks, and {attempt.world_size} were started"
         )
-    timeout = timedelta(seconds=config.runtime.startup_seconds)
-    late = TimeoutError(f"start-up took over {config.runtime.startup_seconds:g} s (runtime.startup_seconds)")
-    startup = threading.Timer(config.runtime.startup_seconds, lambda: fail(attempt, late, str(current_step)))
-    startup.start()
+    if attempt.rank == 0 and folder.too_large.exists():
+        plan_with_more_margin(attempt)
     device, store = join_ranks(attempt, config)
     refresh_listing(folder.path, folder.inputs)  # until it joined, rank 0 may have been replacing the plan
     experiment = Experiment.load(folder)
     plan, document = read_plan(folder.plan, experiment.workload), PlanDocument.read(folder.plan)
     estimate = document.estimate
-    deadline = Deadline(attempt, experiment, estimate.iteration_seconds)
+    deadline = Deadline(attempt, experiment, estimate.iteration_seconds, state)
     if deadline.has_trained and _any_rank(deadline.must_stop(0), device):
         return False, Phase.DONE
     name = device_name(device.type)
     if attempt.rank == 0 and estimate.profile_basis == "measured" and estimate.device_name != name:
         warn(f"the plan was made for {estimate.device_name}, and this is {name}")
+    on_save_error = functools.partial(fail, attempt, state=state, step="the saving of a checkpoint")
     try:
-        current_step.set("loading")
-        checkpoint = newest_sound_checkpoint(folder, device)
-        worker = Worker(experiment, plan, attempt, device, checkpoint)
+        state.set_step("loading")
+        checkpoint, master = newest_sound_checkpoint(folder, device), None
+        spare_bytes = spare_host_bytes(experiment, estimate)
+        worker = Worker(experiment, plan, attempt, device, checkpoint, spare_bytes, on_save_error)
         barrier(device)
-        startup.cancel()
+        state.set_alarm(None)
         if attempt.rank == 0:
+            deadline.watch("the master's reading of the logs")
             # A blocked request holds its connection, so the master needs its own.
-            channel = Channel(connect(attempt, timeout), attempt.world_size)
-            adaptation = None
+            channel = Channel(connect(attempt, timedelta(seconds=config.runtime.startup_seconds)), attempt)
+            adviser = None
             if adapts(experiment, document):
                 startup_seconds = time.time() - psutil.Process().create_time()
-                adaptation = Adaptation(attempt, experiment, document, deadline, startup_seconds)
-            master = Master(experiment, document, attempt.name, deadline, channel, checkpoint, adaptation)
-            threading.Thread(target=_run_master, args=(master, attempt), name="master", daemon=True).start()
+                adviser = Adaptation(attempt, experiment, document, deadline, startup_seconds)
+            master = Master(
+                experiment, document, attempt.name, deadline, channel, checkpoint, adviser, on_save_error
+            )
+            threading.Thread(target=_run_master, args=(master, attempt, state), daemon=True).start()
         del checkpoint
-        outcome = worker.serve(Channel(store, attempt.world_size), current_step.set)
+        Rescuer(attempt, state, deadline, worker.saver, master).start()
+        outcome = worker.serve(Channel(store, attempt), state.set_step)
     except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise UserError(_out_of_memory_message(error, estimate.peak_memory_bytes, device)) from error
-        raise
+        if not is_out_of_memory(error):
+            raise
+        kind = UserError if was_given(experiment, document) else PlanTooLarge
+        raise kind(_out_of_memory_message(error, estimate.peak_memory_bytes, device)) from error
+    state.shared.can_rescue = False
     if outcome["finished"] and experiment.graph.exported_model:
-        current_step.set("the export")
-        export_model(experiment, Checkpoint(folder.checkpoints / outcome["checkpoint"]), attempt, device)
+        state.set_step("the export")
+        checkpoint = Checkpoint(folder.checkpoints / outcome["checkpoint"])
+        export_model(experiment, checkpoint, attempt, device, deadline.watch)
     barrier(device)  # rank 0 serves the store until all have read the last order
+    deadline.watch("the report")
     return outcome["finished"], Phase(outcome["next"])
 
 
@@ -82,11 +95,11 @@ def _any_rank(condition: bool, device: torch.device) -> bool:
     return bool(count)
 
 
-def _run_master(master: Master, attempt: Attempt) -> None:
+def _run_master(master: Master, attempt: Attempt, state: WorkerState) -> None:
     try:
         master.run()
     except BaseException as error:
-        fail(attempt, error, "the master")
+        fail(attempt, error, state, "the master")
 
 
 def _out_of_memory_message(error: BaseException, planned: int, device: torch.device) -> str:

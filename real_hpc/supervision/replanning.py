@@ -8,11 +8,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from real_hpc.errors import warn
+from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines, read_json, write_json
 from real_hpc.plans.changes import KEEP, SWITCH, PlanChange, read_changes
-from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.run_folder import RunFolder
 from real_hpc.stored import from_json, key, to_json
 from real_hpc.supervision.attempt import Attempt
@@ -32,6 +32,7 @@ class Findings:
     mean_response: float | None = key("mean_response", None)
     longest_response: float | None = key("longest_response", None)
     function_seconds: float | None = key("function_seconds", None)
+    out_of_memory: bool = key("out_of_memory", False)
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
@@ -94,6 +95,7 @@ def search_again(
         while search.poll() is None:
             if time.monotonic() > end or not deadline.has_time(0):
                 search.kill()
+            deadline.watch("the search")
             time.sleep(0.1)
     if search.returncode:
         warn("the search for a better plan did not finish; the run keeps its plan")
@@ -106,9 +108,33 @@ def switch_plan(experiment: Experiment, comparison: Comparison, iteration: int) 
     folder, change = experiment.folder, comparison.change(iteration, SWITCH)
     shutil.copy(folder.plan, earlier := folder.earlier_plan())
     change.earlier_plan = str(earlier.relative_to(folder.path))
-    comparison.findings.applied_to(experiment).save()
+    changed = comparison.findings.applied_to(experiment)
+    if comparison.findings.out_of_memory:
+        changed.inputs.memory_cap_bytes = comparison.new.estimate.memory_limit_bytes
+    changed.save()
     comparison.new.write(folder.plan)
     log_change(folder, change)
+
+
+def was_given(experiment: Experiment, document: PlanDocument) -> bool:
+    """Whether the user wrote, edited or laid out the plan. Only the planner stores baselines beside one."""
+    is_unedited = document.estimate.plan_checksum == plan_checksum(document.plan)
+    return bool(experiment.config.plan.file) or not (is_unedited and (document.baselines or document.search))
+
+
+def plan_with_more_margin(attempt: Attempt) -> None:
+    """Replaces a plan that has run out of device memory."""
+    experiment = Experiment.load(attempt.folder)
+    deadline, findings = Deadline(attempt, experiment, None), Findings("the plan ran out of memory")
+    findings.out_of_memory = True
+    if comparison := search_again(attempt, experiment, findings, deadline):
+        switch_plan(experiment, comparison, attempt.folder.saved_iteration())
+        attempt.folder.too_large.unlink()
+    elif deadline.has_time(0):
+        raise UserError(
+            "the plan ran out of memory, and the search found none that leaves a larger margin; "
+            "resume with more cluster.nodes"
+        )
 
 
 def plan_with_new_profile(attempt: Attempt, experiment: Experiment, deadline: Deadline) -> None:

@@ -15,7 +15,7 @@ from real_hpc.runtime.control import barrier, join_ranks
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
 from real_hpc.supervision.replanning import plan_with_new_profile
-from real_hpc.supervision.watchdog import CurrentStep, Phase
+from real_hpc.supervision.worker_state import Phase, WorkerState
 
 MOST_SECONDS = 3600
 """Beyond `plan.seconds`."""
@@ -36,7 +36,7 @@ def _watch(attempt: Attempt, deadline: Deadline, seconds: float) -> NoReturn:
     _abandon(attempt, "profiling was cut short")
 
 
-def profile_again(attempt: Attempt, current_step: CurrentStep) -> None:
+def profile_again(attempt: Attempt, state: WorkerState) -> None:
     """All ranks measure the profile anew, and then rank 0 searches with it."""
     experiment = Experiment.load(attempt.folder)
     config, own_profile = experiment.config, attempt.folder.own_profile
@@ -44,11 +44,12 @@ def profile_again(attempt: Attempt, current_step: CurrentStep) -> None:
     threading.Thread(target=_watch, args=(attempt, deadline, MOST_SECONDS + config.plan.seconds)).start()
     try:
         device, _store = join_ranks(attempt, config)
-        current_step.set("profiling")
+        state.set_alarm(None)  # `_watch` gives up without a failure
+        state.set_step("profiling")
         # The machine may be unusually slow just now, so these timings stay out of the shared cache.
         run_task(all_units(experiment), None, [own_profile], device, config.cluster.node_size)
         barrier(device)
-        current_step.set("the search")
+        state.set_step("the search")
         if attempt.rank == 0:
             refresh_listing(own_profile)
             plan_with_new_profile(attempt, experiment, deadline)

@@ -10,71 +10,100 @@ import faulthandler
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from real_hpc.errors import UserError
+from real_hpc.errors import Diverged, UserError, exit_on_user_error
 from real_hpc.processes import die_with_parent
-from real_hpc.supervision.attempt import Attempt
-from real_hpc.supervision.watchdog import CONTINUING, DUMP_STACKS, STOP_SIGNALS, CurrentStep, Phase, Watchdog
+from real_hpc.retries import retried
+from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.attempt import Attempt, node_name
+from real_hpc.supervision.failures import Kind, kind_of
+from real_hpc.supervision.restarts import log_retry
+from real_hpc.supervision.watchdog import DUMP_STACKS, STOP_SIGNALS, Watchdog
+from real_hpc.supervision.worker_state import CONTINUING, Phase, WorkerState
 
 PEER_GRACE_SECONDS = 5
-_PEER_ERRORS = ("gloo", "NCCL", "Connection", "DistNetworkError", "DistStoreError", "DistBackendError")
+
+Work = Callable[[Attempt, Phase, WorkerState], Phase]
 
 
-Work = Callable[[Attempt, Phase, CurrentStep], Phase]
+def fail(attempt: Attempt, error: BaseException, state: WorkerState, step: str | None = None) -> NoReturn:
+    """Record an error, and exit without waiting for peers that may be stuck.
 
-
-def fail(attempt: Attempt, error: BaseException, step: str) -> NoReturn:
-    """Record an error and exit at once: an orderly exit would wait for peers that are stuck."""
-    cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    if not isinstance(error, UserError):
+    A rank that holds weights stays until its supervisor ends it, so that another thread can save them.
+    """
+    kind, is_explained = kind_of(error), isinstance(error, UserError)
+    if not is_explained:
         with contextlib.suppress(OSError):
             traceback.print_exception(error)
-        if any(word in cause for word in _PEER_ERRORS):
-            # A lost connection is usually caused by another rank's failure, which must be recorded first.
-            time.sleep(PEER_GRACE_SECONDS)
-    attempt.record_failure(cause, step, users_mistake=isinstance(error, UserError))
-    os._exit(2 if isinstance(error, UserError) else 1)
+    if kind == Kind.PEER:
+        time.sleep(PEER_GRACE_SECONDS)  # the other rank's failure is the cause, so it must be recorded first
+    attempt.record_failure(
+        kind,
+        str(error) if is_explained else f"{type(error).__name__}: {error}",
+        step or state.step,
+        users_mistake=is_explained and kind in (Kind.REPEATS, Kind.MEMORY),
+        follows_iteration=0 if step else state.shared.follows_iteration,
+    )
+    status = 2 if is_explained and kind in (Kind.REPEATS, Kind.MEMORY) else 1
+    if not state.shared.can_rescue or isinstance(error, Diverged):
+        os._exit(status)
+    state.shared.exit_status = status
+    os.kill(os.getppid(), signal.SIGCHLD)
+    while True:
+        threading.Event().wait()
 
 
 @contextlib.contextmanager
 def recorded_failures(attempt: Attempt) -> Iterator[None]:
-    """For the short stages, which have no supervisor."""
+    """For a job with no supervisor."""
     try:
         yield
     except Exception as error:
-        fail(attempt, error, "")
+        fail(attempt, error, WorkerState(), attempt.stage)
 
 
-def supervise(attempt: Attempt, work: Work, silence_seconds: float) -> int:
+def supervise(folder: RunFolder, stage: str, work: Work) -> int:
     """Run each phase of `work` in a child process, and return the rank's exit status."""
     signal.pthread_sigmask(signal.SIG_BLOCK, {*STOP_SIGNALS, signal.SIGCHLD})
-    step = CurrentStep()
-    attempt.beat_file(attempt.rank).parent.mkdir(parents=True, exist_ok=True)
-    attempt.beat_file(attempt.rank).write_text("0")
-    if attempt.rank == 0:
-        try:
-            attempt.claim_folder(silence_seconds)
-        except UserError as error:
-            fail(attempt, error, str(step))
+    with exit_on_user_error():
+        settings = retried(folder.read_config).runtime
+    attempt, state = Attempt.from_environment(folder, stage), WorkerState()
+    try:
+        retried(lambda: _enter(attempt, settings.silence_seconds))
+    except (UserError, OSError) as error:
+        fail(attempt, error, state)
     status: int = Phase.TRAIN
     try:
         while status in CONTINUING:
+            state.reset()
+            state.set_alarm("start-up", settings.startup_seconds, "startup_seconds")
             if (child := os.fork()) == 0:
-                _run_worker(attempt, work, Phase(status), step)
-            status = Watchdog(attempt, child, step, silence_seconds).run()
+                _run_worker(attempt, work, Phase(status), state)
+            status = Watchdog(attempt, child, state, settings.silence_seconds).run()
             attempt = dataclasses.replace(attempt, restarts=attempt.restarts + 1)
-            step.set("start-up")
         return status
     finally:
+        attempt.running_file.unlink(missing_ok=True)
         if attempt.rank == 0:
             attempt.beat_file(0).unlink(missing_ok=True)
 
 
-def _run_worker(attempt: Attempt, work: Work, phase: Phase, step: CurrentStep) -> NoReturn:
+def _enter(attempt: Attempt, silence_seconds: float) -> None:
+    for path in (attempt.beat_file(attempt.rank), attempt.running_file):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(node_name())
+    if attempt.rank == 0 and attempt.stage == "execute":
+        attempt.claim_folder(silence_seconds)
+    elif attempt.rank == 0 and attempt.number:
+        log_retry(attempt)
+
+
+def _run_worker(attempt: Attempt, work: Work, phase: Phase, state: WorkerState) -> NoReturn:
     try:
         die_with_parent()
         # Slurm signals every process of a job. The supervisor passes the request to the master.
@@ -83,8 +112,8 @@ def _run_worker(attempt: Attempt, work: Work, phase: Phase, step: CurrentStep) -
         signal.pthread_sigmask(signal.SIG_SETMASK, set())
         faulthandler.enable(sys.__stderr__ or 2)
         faulthandler.register(DUMP_STACKS, sys.__stderr__ or 2)
-        following = work(attempt, phase, step)
+        following = work(attempt, phase, state)
         sys.stdout.flush()
     except BaseException as error:
-        fail(attempt, error, str(step))
+        fail(attempt, error, state)
     os._exit(following)

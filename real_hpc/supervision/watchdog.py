@@ -1,143 +1,166 @@
 """A supervisor's loop. It watches its worker, the next rank and the clock, and passes on requests to stop."""
 
 import contextlib
-import enum
-import mmap
 import os
 import signal
 import sys
 import time
 
-from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.attempt import FAILED, LOST, RESCUE, STOP, Attempt, numbers_after
+from real_hpc.supervision.failures import Kind
+from real_hpc.supervision.heartbeats import Heartbeats
+from real_hpc.supervision.worker_state import CONTINUING, WorkerState
 
 STOP_SIGNALS = {signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT}
 DUMP_STACKS = signal.SIGRTMIN
 LAST_SECONDS = 6
 """How long before the time limit a job is killed if it has not stopped by itself."""
-
-
-class Phase(enum.IntEnum):
-    """What a rank does next. A worker exits with this, so that each phase starts with a clean device."""
-
-    DONE = 0
-    TRAIN = 80
-    PROFILE = 81
-
-
-CONTINUING = (Phase.TRAIN, Phase.PROFILE)
-
-
-class CurrentStep:
-    """What the worker is doing, in memory that its supervisor can read."""
-
-    SIZE = 256
-
-    def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, self.SIZE)
-        self.set("start-up")
-
-    def set(self, label: str) -> None:
-        self._memory[:] = label.encode()[: self.SIZE].ljust(self.SIZE)
-
-    def __str__(self) -> str:
-        return self._memory[:].decode(errors="replace").rstrip()
+TICK_SECONDS, HURRIED_TICK_SECONDS = 1.0, 0.2
+ANSWER_SECONDS = 5
+"""How long rank 0 has to show that it is saving after a failure."""
 
 
 class Watchdog:
-    def __init__(self, attempt: Attempt, child: int, step: CurrentStep, silence_seconds: float) -> None:
-        self._attempt, self._child, self._step, self._silence = attempt, child, step, silence_seconds
+    def __init__(self, attempt: Attempt, child: int, state: WorkerState, silence_seconds: float) -> None:
+        self._attempt, self._child, self._state, self._silence = attempt, child, state, silence_seconds
+        self._heartbeats = Heartbeats(attempt, silence_seconds)
+        self._status: int | None = None
+        """The worker's exit status, or minus the signal that killed it."""
         self._stopped_since: float | None = None
-        self._last_beat = 0.0
-        self._neighbour_beat, self._neighbour_seen = "", time.monotonic()
         self._has_owned = False
+        self._marks: list[str] = []
+        self._passed_on: set[str] = set()
 
     def run(self) -> int:
         attempt = self._attempt
         while True:
-            received = signal.sigtimedwait({*STOP_SIGNALS, signal.SIGCHLD}, 1.0)
-            if received and received.si_signo in STOP_SIGNALS:
-                with contextlib.suppress(OSError):
-                    attempt.stop_file.touch()
-            if (status := self._child_status()) is not None:
-                return status
-            if problem := self._find_problem():
-                attempt.record_failure(problem, str(self._step))
-            # Listing the folder refreshes NFS's cache; `exists()` could return a stale answer.
-            if problem or attempt.failure_file.name in os.listdir(attempt.directory) or self._replaced():
-                return self._end_worker()
+            self._tick(HURRIED_TICK_SECONDS if STOP in self._marks else TICK_SECONDS)
+            if self._status in CONTINUING:
+                return self._status
+            if self._status == 0:
+                self._heartbeats.beat(done=True)
+                return 0
+            if self._was_replaced() or (attempt.stage != "execute" and STOP in self._marks):
+                self._kill_worker()
+                return 1
+            if self._record_problem() or FAILED in self._marks or self._state.shared.exit_status:
+                return self._end_after_failure()
 
-    def _child_status(self) -> int | None:
+    def _tick(self, seconds: float) -> None:
+        attempt = self._attempt
+        received = signal.sigtimedwait({*STOP_SIGNALS, signal.SIGCHLD}, seconds)
+        if received and received.si_signo in STOP_SIGNALS:
+            attempt.mark(STOP)
+        self._poll_worker()
+        with contextlib.suppress(OSError):
+            if received and received.si_signo == signal.SIGTERM:
+                attempt.running_file.unlink(missing_ok=True)  # KILL may follow, and that is no node's fault
+            if attempt.rank == 0 and attempt.stage == "execute" and attempt.folder.cancelled.exists():
+                attempt.mark(STOP)
+            # Listing the folder refreshes NFS's cache, while `exists()` could return a stale answer.
+            self._marks = os.listdir(attempt.directory)
+        for name in self._marks:
+            if name not in self._passed_on and (name == STOP or name.startswith(RESCUE)):
+                self._passed_on.add(name)
+                self._state.notify(name)
+
+    def _poll_worker(self) -> None:
+        if self._status is not None:
+            return
         pid, status = os.waitpid(self._child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-        if pid == 0:
-            return None
-        if os.WIFSTOPPED(status) or os.WIFCONTINUED(status):
+        if pid and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
             self._stopped_since = time.monotonic() if os.WIFSTOPPED(status) else None
-            return None
-        code = os.waitstatus_to_exitcode(status)
-        if code in CONTINUING:
-            return code
-        if code == 0:
-            with contextlib.suppress(OSError):
-                self._attempt.beat_file(self._attempt.rank).write_text("done")
-        elif code < 0:
-            hint = ", perhaps for running out of host memory" if code == -signal.SIGKILL else ""
-            self._attempt.record_failure(f"the worker was killed by signal {-code}{hint}", str(self._step))
-        elif not self._attempt.failure_file.exists():
-            self._attempt.record_failure(f"the worker exited with status {code}", str(self._step))
-        if code > 0 and self._attempt.world_size > 1:
-            time.sleep(2.5)  # the first exit kills all ranks, so let the others print their stacks first
-        return code if code >= 0 else 1
+        elif pid:
+            self._status = os.waitstatus_to_exitcode(status)
+            if self._status and self._status not in CONTINUING:
+                self._attempt.mark(f"{LOST}{self._attempt.rank}")
 
-    def _replaced(self) -> bool:
+    def _was_replaced(self) -> bool:
         """After a node failure, a requeued job can start while the old ranks still run."""
-        owner = self._attempt.owner()
+        owner = self._attempt.owner() if self._attempt.stage == "execute" else None
         self._has_owned |= owner == self._attempt.name
         return self._has_owned and owner not in (None, self._attempt.name)
 
-    def _find_problem(self) -> str | None:
-        attempt, now = self._attempt, time.monotonic()
-        if self._stopped_since and now - self._stopped_since > self._silence:
-            return f"the worker has been stopped for {self._silence:g} s (runtime.silence_seconds)"
-        out_of_time = attempt.end_time is not None and time.time() > attempt.end_time - LAST_SECONDS
-        if attempt.rank == 0 and out_of_time and not attempt.folder.finished.exists():
-            if attempt.progress_file.exists():
+    def _record_problem(self) -> bool:
+        attempt, state, silence = self._attempt, self._state, f"{self._silence:g} s (runtime.silence_seconds)"
+
+        def record(kind: Kind, cause: str, **details: object) -> bool:
+            details = {"follows_iteration": state.shared.follows_iteration} | details
+            attempt.record_failure(kind, cause, state.step, **details)
+            return True
+
+        if self._status is not None:
+            if FAILED in self._marks:
+                return True
+            hint = ", perhaps for running out of host memory" if self._status == -signal.SIGKILL else ""
+            if self._status < 0:
+                return record(Kind.NODE, f"the worker was killed by signal {-self._status}{hint}")
+            return record(Kind.STORAGE, f"the worker exited with status {self._status} and left no record")
+        if self._stopped_since and time.monotonic() - self._stopped_since > self._silence:
+            attempt.mark(f"{LOST}{attempt.rank}")
+            return record(Kind.NODE, f"the worker has been stopped for {silence}")
+        if self._is_out_of_time() and attempt.rank == 0 and not attempt.folder.finished.exists():
+            if attempt.progress_file.exists() or attempt.number:
                 attempt.folder.requeue.touch()
-                return "the time limit came before a save; the job resumes from its last checkpoint"
-            return "the time limit came before the job had saved anything; raise cluster.time_minutes"
-        return self._check_neighbour(now) if now - self._last_beat > self._silence / 6 else None
-
-    def _check_neighbour(self, now: float) -> str | None:
-        """Each supervisor watches the next in a ring, so a frozen node is found at a fixed cost per rank."""
-        attempt = self._attempt
-        neighbour = (attempt.rank + 1) % attempt.world_size
-        if self._last_beat and now - self._last_beat > self._silence / 2:
-            self._neighbour_seen = now  # this rank was suspended too, so the silence proves nothing
-        self._last_beat = now
-        with contextlib.suppress(OSError):
-            attempt.beat_file(attempt.rank).write_text(f"{os.uname().nodename} {now:.1f}")
-        with contextlib.suppress(OSError):
-            beat = attempt.beat_file(neighbour).read_text()
-            if beat and (beat != self._neighbour_beat or beat == "done"):
-                self._neighbour_beat, self._neighbour_seen = beat, now
-        exited_cleanly = neighbour == 0 and self._neighbour_beat and not attempt.beat_file(0).exists()
-        if self._neighbour_beat and not exited_cleanly and now - self._neighbour_seen > self._silence:
-            host = self._neighbour_beat.split()[0]
-            return (
-                f"rank {neighbour} ({host}) gave no sign of life for {self._silence:g} s "
-                "(runtime.silence_seconds)"
+                return record(Kind.TIME_LIMIT, "the time limit came before a save")
+            return record(
+                Kind.REPEATS,
+                "the time limit came before the job had saved anything; raise cluster.time_minutes",
             )
-        return None
+        if cause := state.overdue_task():
+            return record(Kind.STALL, cause)
+        if node := self._heartbeats.silent_node():
+            neighbour = self._heartbeats.neighbour
+            attempt.mark(f"{LOST}{neighbour}")
+            return record(
+                Kind.NODE, f"rank {neighbour} ({node}) gave no sign of life for {silence}", node=node
+            )
+        return False
 
-    def _end_worker(self) -> int:
-        if str(self._step) != "start-up" or self._attempt.address_file.exists():
+    def _is_out_of_time(self) -> bool:
+        return self._attempt.end_time is not None and time.time() > self._attempt.end_time - LAST_SECONDS
+
+    def _end_after_failure(self) -> int:
+        """The first exit ends all ranks. So each shows its stacks, and lets rank 0 save what is sound."""
+        attempt, state = self._attempt, self._state
+        if self._status is None and (state.step != "start-up" or attempt.address_file.exists()):
             with contextlib.suppress(OSError):
                 print(
-                    f"rank {self._attempt.rank} was in {self._step}, with these stacks:",
+                    f"rank {attempt.rank} was in {state.step}, with these stacks:",
                     file=sys.stderr,
                     flush=True,
                 )
             os.kill(self._child, DUMP_STACKS)
-            time.sleep(1.5)
-        os.kill(self._child, signal.SIGKILL)
-        os.waitpid(self._child, 0)
-        return 1
+        all_have_noticed = time.monotonic() + TICK_SECONDS * (attempt.world_size > 1) + HURRIED_TICK_SECONDS
+        if attempt.rank == 0:
+            self._wait_for_own_rescue()
+        else:
+            self._wait_for_rank_0()
+        while time.monotonic() < all_have_noticed:
+            self._tick(HURRIED_TICK_SECONDS)
+        status = state.shared.exit_status or max(1, self._status or 0)
+        self._kill_worker()
+        return status
+
+    def _wait_for_own_rescue(self) -> None:
+        shared = self._state.shared
+        if shared.can_rescue:
+            shared.rescue_until = time.monotonic() + ANSWER_SECONDS
+            self._state.notify(FAILED)
+        while time.monotonic() < shared.rescue_until and self._status is None and not self._is_out_of_time():
+            self._heartbeats.beat()
+            self._tick(HURRIED_TICK_SECONDS)
+
+    def _wait_for_rank_0(self) -> None:
+        last_beat, seen = self._heartbeats.read(0), time.monotonic()
+        while last_beat is not None and time.monotonic() - seen < ANSWER_SECONDS:
+            self._tick(TICK_SECONDS / 2)
+            if 0 in numbers_after(LOST, self._marks):
+                return
+            if (beat := self._heartbeats.read(0)) != last_beat:
+                last_beat, seen = beat, time.monotonic()
+
+    def _kill_worker(self) -> None:
+        if self._status is None:
+            os.kill(self._child, signal.SIGKILL)
+            os.waitpid(self._child, 0)

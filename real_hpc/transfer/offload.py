@@ -42,6 +42,18 @@ class Offloadable(Releasable):
             whole = torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
             yield from zip(buffers, whole.split([len(buffer) for buffer in buffers]))
 
+    def host_pieces(self, tensor: Tensor) -> list[Tensor]:
+        """Where the last offload put a flat tensor's elements. For a tensor that stays, the tensor itself."""
+        own = tensor.untyped_storage()._cdata
+        for (storage, _), buffers in zip(self._storages, self._host):
+            if storage._cdata == own:
+                pieces, start = [], int(tensor.storage_offset())
+                for buffer in (buffer.view(tensor.dtype) for buffer in buffers):
+                    pieces.append(buffer[max(0, start) : max(0, start + len(tensor))])
+                    start -= len(buffer)
+                return pieces
+        return [tensor]
+
     def release(self) -> None:
         if self.present and (self._changes or not self._saved):
             for host, tensor in self._pairs():

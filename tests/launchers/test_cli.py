@@ -17,6 +17,7 @@ from real_hpc.files import read_json, read_lines
 from real_hpc.launchers.compose import compose_points
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.launchers.stages import jobs_for
+from real_hpc.report.progress import iterations_done
 from real_hpc.run_folder import RunFolder, runs_in
 from tests.support.ranks import wait_until
 from tests.support.runs import REAL_HPC, ROOT, cli, in_process, metrics_of, prepare, run, stages_after, tiny
@@ -154,20 +155,23 @@ def test_a_mistake_exits_2_and_an_old_run_is_never_overwritten(smoke):
 
 
 @pytest.mark.slow
-def test_ctrl_c_saves_and_leaves_no_process_and_resume_goes_on(assets, tmp_path):
+def test_a_killed_rank_restarts_and_ctrl_c_under_a_pipe_saves_and_leaves_no_process(assets, tmp_path):
     folder = RunFolder(tmp_path / "run")
     command = [
         REAL_HPC,
-        *tiny(assets),
+        *tiny(assets, "sft"),
         "plan=symmetric",
         "cluster.device=cpu",
         "iterations=100000",
         "checkpoint.every=0",
         "run_dir=run",
     ]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as launcher:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as launcher:
         try:
-            wait_until(folder.metrics.exists)
+            wait_until(lambda: iterations_done(folder))
+            psutil.Process(launcher.pid).children(recursive=True)[-1].kill()
+            next(line for line in launcher.stdout if line.startswith(b"warning: restarting"))
+            next(line for line in launcher.stdout if line.startswith(b"iteration"))
             family = psutil.Process(launcher.pid).children(recursive=True)
             listening = [
                 each.laddr.ip
@@ -177,13 +181,14 @@ def test_ctrl_c_saves_and_leaves_no_process_and_resume_goes_on(assets, tmp_path)
             ]
             with pytest.raises(UserError, match="still running"):
                 in_process("resume", folder.path)
+            launcher.stdout.close()  # Ctrl-C ends `tee` too
             launcher.send_signal(signal.SIGINT)
-            assert launcher.wait(60) == 130
+            assert launcher.wait(60)
         finally:
             launcher.kill()
     assert len(family) == 4 and not any(process.is_running() for process in family)
     assert set(listening) == {"127.0.0.1"}
-    done = metrics_of(folder, "iteration")[-1]
+    assert (done := iterations_done(folder)) == folder.saved_iteration()
     assert f"iteration {done + 1}/{done + 1}" in cli("resume", folder.path, f"iterations={done + 1}").stdout
 
 

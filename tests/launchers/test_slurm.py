@@ -11,7 +11,7 @@ import pytest
 
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.files import read_json
+from real_hpc.files import write_atomically
 from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.launchers.status import run_status
 from real_hpc.run_folder import RunFolder, runs_in
@@ -28,30 +28,13 @@ from tests.support.runs import (
     stages_after,
     tiny,
 )
+from tests.support.slurm import CLUSTER, ON_SLURM, ONE_RANK, job_ids, wait_for_queue, without_accounting
 
-pytestmark = [pytest.mark.slurm, pytest.mark.usefixtures("slurm"), pytest.mark.timeout(600)]
+pytestmark = ON_SLURM
 both_ways = pytest.mark.parametrize(
     "slurm", [True, False], indirect=True, ids=["accounting", "no accounting"]
 )
-without_accounting = pytest.mark.parametrize("slurm", [False], indirect=True, ids=["no accounting"])
-
-CLUSTER = [
-    "cluster=slurm",
-    "cluster.device=cpu",
-    "cluster.partition=gpu",
-    "cluster.cpu_partition=cpu",
-    "profile.cache_dir=cache",
-]
-ONE_RANK = [*CLUSTER, "cluster.devices_per_node=1"]
 AWKWARD = 'it\'s "100%j" $(touch owned) #1'
-
-
-def wait_for_queue(timeout=400):
-    wait_until(lambda: not queued_jobs(), timeout, pause=0.5)
-
-
-def job_ids(folder):
-    return {stage: entry["id"] for stage, entry in read_json(folder.jobs)["stages"].items()}
 
 
 def quoted(key, text):
@@ -66,7 +49,10 @@ def test_the_three_job_chain_on_two_nodes_gives_the_local_weights(assets, tmp_pa
         "cluster.devices_per_node=2",
         f"cluster.template_dir={site}",
         "plan.seconds=1",
+        f"+cluster.environment.PYTHONPATH={tmp_path}",
     ]
+    # The compute nodes seem to have another build of torch, as in a container.
+    write_atomically(tmp_path / "torch-2.13.1.dist-info/METADATA", "Name: torch\nVersion: 2.13.1+other\n")
     in_process("run", *overrides, *CLUSTER, *cluster, quoted("run_dir", AWKWARD))
     for stage, job in job_ids(folder).items():
         submitted = ask_slurm("scontrol", "write", "batch_script", job, "-")
@@ -142,11 +128,53 @@ def test_a_failed_stage_cancels_those_behind_it(tmp_path):
     assert "no such module" in status["failure"]["cause"] and Path(status["failure"]["log"]).is_file()
 
 
-def test_a_refusal_midway_leaves_no_half_chain(tmp_path):
+def test_a_script_that_slurm_refuses_keeps_all_out_of_the_queue(tmp_path):
+    known_jobs = ask_slurm("squeue", "--states=all", "--format=%i").split()
     with pytest.raises(UserError, match="sbatch refused .*execute.sbatch"):
         in_process("-m", "experiment=smoke", *ONE_RANK, "cluster.execute.memory_gb=1,9000", "run_dir=sweep")
-    wait_for_queue(20)
+    assert set(ask_slurm("squeue", "--states=all", "--format=%i").split()) <= set(known_jobs)
     assert not (tmp_path / "sweep").exists()
+
+
+HELD = ["experiment=smoke", *ONE_RANK, "cluster.directives.begin=now+1hour"]
+
+
+@pytest.mark.parametrize("slurm", ["limits"], indirect=True)
+def test_a_sweep_beyond_the_site_s_limit_on_queued_jobs_says_what_to_do():
+    ask_slurm("sacctmgr", "--immediate", "modify", "user", "root", "set", "MaxSubmitJobs=2")
+    wait_until(lambda: "MaxSubmitJobs=2" in ask_slurm("scontrol", "show", "assoc_mgr"), pause=0.2)
+    with pytest.raises(UserError, match="room for 2 of 3.* at most 2 of the 3 points"):
+        in_process("-m", *HELD, "plan=symmetric", "seed=1,2,3", "run_dir=sweep")
+    wait_for_queue(20)
+
+
+def test_slurm_s_variables_reach_the_job_and_change_nothing_that_we_read(monkeypatch):
+    variables = {
+        "SBATCH_ACCOUNT": "team",
+        "SBATCH_JOB_NAME": "mine",
+        "SBATCH_WAIT": "1",
+        "SBATCH_EXCLUSIVE": "",
+    }
+    variables |= {"SQUEUE_PARTITION": "cpu", "SQUEUE_STATES": "R", "SCANCEL_PARTITION": "cpu"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    in_process(*HELD, "plan=symmetric", "run_dir=run")
+    assert ask_slurm("squeue", "--noheader", "--format=%a %j %h") == "team mine NO\n"
+    assert run_status(RunFolder("run"))["state"] == "pending"
+    in_process("cancel", "run")
+    wait_for_queue(20)
+
+
+def test_cancel_reaches_neither_a_copy_s_original_nor_the_other_points(capsys):
+    in_process("-m", *HELD, "seed=1,2", "run_dir=sweep")
+    first, second = runs_in(Path("sweep")).values()
+    in_process("cancel", shutil.copytree(second.path, "copy"))
+    in_process("cancel", first.path)
+    states = [run_status(folder)["state"] for folder in (first, second, RunFolder("copy"))]
+    assert states == ["cancelled", "pending", "stopped"]
+    assert {job.id for job in queued_jobs() if job.state == "PENDING"} == set(job_ids(second).values())
+    in_process("cancel", second.path)
+    wait_for_queue(20)
 
 
 @both_ways
@@ -222,9 +250,9 @@ def test_the_example_templates_render_valid_shell(example, words, monkeypatch):
 
 def test_a_run_inside_an_allocation_submits_nothing(tmp_path):
     command = [REAL_HPC, "experiment=smoke", *ONE_RANK, "cluster.nodes=2", "plan=symmetric", "run_dir=run"]
-    result = subprocess.run(
-        ["salloc", "--partition=gpu", "--nodes=2", *command], capture_output=True, text=True, timeout=200
-    )
+    # As in `srun --pty bash`, the command itself is a step that holds cores of the allocation.
+    shell = ["salloc", "--partition=gpu", "--nodes=2", "srun", "--nodes=1", "--ntasks=1"]
+    result = subprocess.run([*shell, *command], capture_output=True, text=True, timeout=200)
     assert result.returncode == 0 and "submitted" not in result.stdout, result.stderr
     assert metrics_of(RunFolder("run"), "iteration") == [1, 2, 3]
 

@@ -37,11 +37,7 @@ def test_the_steps_of_a_small_plan():
     ]
     evaluation = iteration_steps(workload, plan, {"actor_generate", "reward_infer"})
     assert labels(evaluation) == [*rollout, "data actor_generate to reward_infer", *scoring]
-    assert labels(saving_steps(workload, plan)) == [
-        "onload actor_train",
-        "save actor_train",
-        "offload actor_train",
-    ]
+    assert labels(saving_steps(workload, plan)) == ["save actor_train"]
 
 
 def test_calls_on_one_layout_need_no_other_steps():

@@ -24,7 +24,7 @@ from real_hpc.supervision import adaptation
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.deadline import Deadline
 from real_hpc.supervision.replanning import Comparison, Findings
-from real_hpc.supervision.watchdog import Phase
+from real_hpc.supervision.worker_state import Phase
 from tests.support.planning import experiment_of, space_of
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import assert_same_run, finish, logs_of, prepare, run, tiny

@@ -2,11 +2,16 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 from real_hpc.files import read_json, read_lines, write_atomically
+from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.deadline import Deadline
 from real_hpc.supervision.watchdog import LAST_SECONDS
+from tests.support.planning import experiment_of
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import (
     logs_of,
@@ -47,6 +52,19 @@ def test_a_job_runs_until_its_end_time_is_near_and_then_saves(assets, tmp_path):
     write_atomically(tmp_path / "clock", str(END_TIME - 2 * LAST_SECONDS))
     assert job.wait() == [0]
     assert folder.requeue.exists() and len(folder.saved_checkpoints()) == 1
+
+
+def test_the_first_guess_of_a_save_is_capped_and_a_measured_one_replaces_it(tmp_path):
+    experiment = experiment_of("model@actor=llama3_8b", "cluster=dgx_h100")
+
+    def next_job():
+        attempt = Attempt(RunFolder(tmp_path), "job", 0, 0, 8, True, "execute", "job", time.time() + 3600)
+        attempt.directory.mkdir(parents=True, exist_ok=True)
+        return Deadline(attempt, experiment, 60.0)
+
+    assert next_job().has_time(50 * 60)
+    next_job().record_save(600.0)
+    assert next_job().has_time(35 * 60) and not next_job().has_time(45 * 60)
 
 
 def test_a_job_that_makes_no_progress_does_not_requeue(assets, tmp_path):

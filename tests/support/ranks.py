@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import resource
 import tempfile
 import time
 import traceback
@@ -100,6 +101,10 @@ def _execute_main(path, identity, environment):
     )
     os.dup2(log, 1)
     os.dup2(log, 2)
+    if limit := os.environ.get("OPEN_FILES"):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (int(limit), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
     if clock := os.environ.get("CLOCK_FILE"):
         set_by_test = SimpleNamespace(**vars(time) | {"time": lambda: float(Path(clock).read_text())})
         deadline.time = watchdog.time = set_by_test
@@ -115,8 +120,8 @@ def _execute_main(path, identity, environment):
 class Execution:
     """The execution stage of a prepared run, on ranks that start in a fraction of a second."""
 
-    def __init__(self, folder, environment=None):
-        cluster, job = folder.read_config().cluster, uuid.uuid4().hex[:8]
+    def __init__(self, folder, environment=None, job=None):
+        cluster, job = folder.read_config().cluster, job or uuid.uuid4().hex[:8]
         require_devices(cluster.device, cluster.world_size)
         self.folder = folder
         self.processes = [
@@ -134,6 +139,22 @@ class Execution:
 
     def wait(self, timeout=120):
         return wait_for_all(self.processes, timeout)
+
+    def wait_as_srun(self, timeout=120):
+        """The first rank to fail ends the others. Returns its status."""
+
+        def codes():
+            return [process.exitcode for process in self.processes]
+
+        try:
+            wait_until(lambda: any(codes()) or None not in codes(), timeout)
+            return next(filter(None, codes()), 0)
+        finally:
+            for process in self.processes:
+                process.terminate()
+                process.join(2)
+                process.kill()
+                process.join()
 
 
 def wait_until(condition, timeout=90, pause=0.02):

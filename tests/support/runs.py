@@ -1,5 +1,6 @@
 """Prepares and runs experiments as the launcher does, and compares their results."""
 
+import itertools
 import json
 import math
 import subprocess
@@ -16,6 +17,7 @@ from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.preflight.prepare import prepare_run
 from real_hpc.profiling.cache import all_units, missing_units, unit_path
 from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.restarts import decide
 from tests.support.ranks import Execution, require_devices
 
 REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
@@ -99,6 +101,17 @@ def finish(folder):
     assert not any(Execution(folder).wait()), logs_of(folder)
     assert folder.finished.exists()
     return folder
+
+
+def heal(folder, environment=None, between=lambda: None):
+    """Restarts failed ranks as a launcher does, without its pauses. Returns whether the run finished."""
+    for number in itertools.count():
+        job = Execution(folder, {"REAL_HPC_ATTEMPT": str(number), **(environment or {})}, job="healed")
+        if job.wait_as_srun() == 0:
+            return folder.finished.exists()
+        between()
+        if not decide(folder, "healed", just_failed=True).goes_on:
+            return False
 
 
 def run(path, overrides, **options):

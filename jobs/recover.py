@@ -1,0 +1,31 @@
+"""Between two attempts: `python -m real_hpc.jobs.recover RUN_DIR`, on every rank.
+
+That it can start on every node shows that the allocation is sound. Rank 0 writes a verdict for the batch
+script: `run`, `move` to other nodes, or `end`; the seconds to wait; and the nodes to avoid.
+"""
+
+import sys
+
+from real_hpc.files import write_atomically
+from real_hpc.retries import retried
+from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.restarts import decide
+
+
+def main(folder: RunFolder) -> None:
+    attempt, settings = Attempt.from_environment(folder, "recover"), retried(folder.read_config).runtime
+    if attempt.rank:
+        return
+    from submitit.slurm.slurm import SlurmJobEnvironment
+
+    patience = 2 * settings.silence_seconds
+    verdict = retried(lambda: decide(folder, attempt.job, just_failed=attempt.number > 0), patience)
+    moves = verdict.avoided_nodes and set(verdict.avoided_nodes) & set(SlurmJobEnvironment().hostnames)
+    action = "end" if not verdict.goes_on else "move" if moves else "run"
+    text = f"{action} {verdict.pause_seconds} {','.join(verdict.avoided_nodes)}\n"
+    retried(lambda: write_atomically(folder.verdict, text), patience)
+
+
+if __name__ == "__main__":
+    main(RunFolder(sys.argv[1]))

@@ -1,0 +1,66 @@
+"""Compares a plan with what its job asks for: time and host memory."""
+
+import dataclasses
+import math
+
+from real_hpc.errors import warn
+from real_hpc.estimate.calls import analytic_profile
+from real_hpc.estimate.profile import Profile
+from real_hpc.estimate.simulator import simulate
+from real_hpc.experiment import Experiment
+from real_hpc.launchers.slurm.directives import memory_is_chosen
+from real_hpc.plans.document import Estimate
+from real_hpc.plans.plan import Plan
+from real_hpc.search.baselines import best_baseline
+from real_hpc.search.feasibility import GIB, NoFit
+from real_hpc.search.planner import make_plan
+from real_hpc.search.space import build_space
+from real_hpc.search.time_limit import check_iteration_fits_job
+
+HOST_MEMORY_MARGIN = 1.1
+QUICK_SEARCH_SECONDS = 3.0
+
+
+def ask_for_host_memory(experiment: Experiment, estimate: Estimate) -> None:
+    """Raises our default request to what a given plan needs. A search keeps within the request instead."""
+    cluster, workload = experiment.config.cluster, experiment.workload
+    needed_gb = math.ceil(HOST_MEMORY_MARGIN * estimate.host_memory_bytes / GIB)
+    if (
+        cluster.launcher == "slurm"
+        and needed_gb * GIB > workload.node_memory_bytes
+        and not memory_is_chosen(cluster)
+    ):
+        warn(f"asking for {needed_gb} GB of host memory per node, which this plan needs")
+        cluster.execute.memory_gb, experiment.inputs.node_memory_bytes = needed_gb, needed_gb * GIB
+        experiment.workload = dataclasses.replace(workload, node_memory_bytes=needed_gb * GIB)
+
+
+def check_time_limit(experiment: Experiment, plan: Plan | None, profile: Profile | None) -> None:
+    """Without a profile or a data sheet, this is left to the search job."""
+    cluster, workload, minutes = experiment.config.cluster, experiment.workload, experiment.inputs.job_minutes
+    if profile is None and cluster.hardware and cluster.device_memory_gb and cluster.device == "cuda":
+        profile = analytic_profile(workload, cluster.hardware, int(cluster.device_memory_gb * GIB))
+    if not minutes or profile is None:
+        return
+    seconds = (
+        simulate(workload, profile, plan).iteration_seconds
+        if plan
+        else _searched_seconds(experiment, profile, 60 * minutes)
+    )
+    check_iteration_fits_job(seconds, minutes, experiment.knows_lengths)
+
+
+def _searched_seconds(experiment: Experiment, profile: Profile, enough_seconds: float) -> float | None:
+    """Searches only if the heuristic plan is too slow."""
+    workload, limit_bytes = experiment.workload, experiment.memory_limit_bytes(profile)
+    assert limit_bytes is not None
+    settings = dataclasses.replace(experiment.config.plan, seconds=QUICK_SEARCH_SECONDS)
+    try:
+        space = build_space(workload, profile, limit_bytes)
+        if (calls := best_baseline("heuristic", space)) is not None and settings.name == "search":
+            seconds = simulate(workload, profile, space.to_plan(calls)).iteration_seconds
+            if seconds and seconds <= enough_seconds:
+                return seconds
+        return make_plan(settings, workload, profile, limit_bytes).estimate.iteration_seconds
+    except NoFit:  # the full search may find one
+        return None

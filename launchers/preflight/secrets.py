@@ -1,0 +1,58 @@
+"""Keeps secrets out of config.yaml and the scripts, which other users and the site's accounting can read."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+
+_CLEAR_WORDS = r"SECRET|PASS(WORD|WD|PHRASE)|CREDENTIALS?|(API|ACCESS|PRIVATE|LICENSE)[_-]?KEY"
+_SECRET_NAME = re.compile(
+    rf"({_CLEAR_WORDS}|(API|ACCESS|AUTH|HF)[_-]?TOKEN|AUTHORIZATION)($|[_-])", re.IGNORECASE
+)
+_SECRET_VARIABLE = re.compile(rf"{_SECRET_NAME.pattern}|(TOKEN|(^|_)KEY)($|_)", re.IGNORECASE)
+"""Wider, because in other sections a `token` is a model's and a `key` is a column's."""
+_SECRET_VALUE = re.compile(r"://[^/@\s:]*:[^/@\s]+@|\b(hf_|ghp_|github_pat_|sk-)[A-Za-z0-9_-]{30,}")
+_SHORTEST_SECRET = 16
+_VARIABLE_SECTIONS = ("cluster.environment.", "cluster.site.")
+
+
+def _entries(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _entries(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _entries(item, key)
+    elif value is not None and not isinstance(value, bool):
+        yield key, str(value)
+
+
+def _is_secret(key: str, value: str, exported: set[str]) -> bool:
+    pattern = _SECRET_VARIABLE if key.startswith(_VARIABLE_SECTIONS) else _SECRET_NAME
+    assigned = re.findall(r"(\w+)=[^,\s]", value) if key.startswith("cluster.") else []  # as in --export
+    return bool(
+        any(map(pattern.search, key.split(".")[2:]))
+        or any(map(_SECRET_VARIABLE.search, assigned))
+        or _SECRET_VALUE.search(value)
+        or any(secret in value for secret in exported)
+    )
+
+
+def refuse_secrets(config: Config, stored: Config | None = None) -> None:
+    """What a run has already stored is let through, so that it can be resumed."""
+    exported = {
+        value
+        for name, value in os.environ.items()
+        if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_SECRET and not value.startswith("/")
+    }
+    already_stored = set(_entries(dataclasses.asdict(stored))) if stored else set()
+    for key, value in _entries(dataclasses.asdict(config)):
+        if (key, value) not in already_stored and _is_secret(key, value, exported):
+            raise UserError(
+                f"{key} looks like a secret, and would be written to the run folder; "
+                "export it in your shell, and the jobs inherit it"
+            )

@@ -1,0 +1,58 @@
+"""Runs rendered scripts in the allocation that the command was started in."""
+
+import functools
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from real_hpc.config import ClusterConfig
+from real_hpc.errors import UserError
+from real_hpc.launchers.slurm.directives import stage_setting
+from real_hpc.launchers.slurm.queue import ask_slurm
+from real_hpc.processes import die_with_parent
+
+_OF_OUTER_STEP = ("SLURM_CPU_BIND", "SLURM_MEM_BIND", "SLURM_PTY_")
+
+
+def uses_current_allocation(cluster: ClusterConfig) -> bool:
+    inside = "SLURM_JOB_ID" in os.environ
+    if cluster.allocation != "auto":
+        if cluster.allocation == "current" and not inside:
+            raise UserError("cluster.allocation=current works only inside salloc or sbatch")
+        return cluster.allocation == "current"
+    if not inside:
+        return False
+    nodes, cpus, partition, resources = (
+        ask_slurm(
+            "squeue",
+            "--noheader",
+            f"--jobs={os.environ['SLURM_JOB_ID']}",
+            "--Format=NumNodes:|,NumCPUs:|,Partition:|,tres-alloc:",
+        )
+        .strip()
+        .split("|")
+    )
+    has_gpus = "gpu" in resources or "SLURM_GPUS_ON_NODE" in os.environ or "SLURM_JOB_GPUS" in os.environ
+    enough = int(nodes) >= cluster.nodes and int(cpus) // int(nodes) >= cluster.node_size * (
+        cluster.execute.cpus_per_task or 1
+    )
+    return (
+        enough
+        and stage_setting(cluster, "execute", "partition") in (None, partition)
+        and (cluster.device == "cpu" or has_gpus)
+    )
+
+
+def start_in_allocation(script: Path, task: int, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    """The #SBATCH lines are comments to bash, and each srun becomes a step of this job."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(_OF_OUTER_STEP)}
+    if "SLURM_STEP_ID" in environment:  # as in `srun --pty bash`, whose step holds the allocation's cores
+        environment["SLURM_OVERLAP"] = "1"
+    return subprocess.Popen(
+        ["bash", script],
+        env=environment | variables | {"SLURM_ARRAY_TASK_ID": str(task), "REAL_HPC_IN_ALLOCATION": "1"},
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=functools.partial(die_with_parent, signal.SIGTERM),
+    )

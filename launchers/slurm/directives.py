@@ -1,0 +1,174 @@
+"""A stage's sbatch options. The user's SBATCH_* variables beat our defaults, and the config beats both."""
+
+import hashlib
+import math
+import os
+import re
+from typing import Any
+
+from real_hpc.config import ClusterConfig, Config, StageConfig
+from real_hpc.errors import UserError
+from real_hpc.launchers.slurm.units import bytes_of, minutes_of
+from real_hpc.run_folder import RunFolder
+
+Options = dict[str, Any]
+"""Keyed by an option's long name. `None` removes the option, and an empty text makes it a flag."""
+
+MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
+_GPU_OPTIONS = ("gres", "gpus", "gpus-per-node", "gpus-per-socket", "gpus-per-task")
+_RIVALS = (
+    MEMORY_OPTIONS,
+    _GPU_OPTIONS,
+    ("requeue", "no-requeue"),
+    ("cpus-per-task", "cpus-per-gpu"),
+    ("ntasks-per-node", "ntasks-per-gpu"),
+)
+_PLACEMENT = ("partition", "account", "qos", "constraint")
+_FREE_TEXT = ("comment", "job-name")
+
+_VARIABLE_OPTIONS = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "ARRAY_INX": "array"}
+_MERGED = {*_PLACEMENT, "time", "job-name", "signal", *(name for rivals in _RIVALS for name in rivals)}
+"""The variables of other options reach sbatch as they are."""
+_IGNORED = {"wait", "array", "output", "error", "open-mode"}
+"""These would block the submission, run a stage many times, or hide its log."""
+
+
+def option_of_variable(variable: str) -> str:
+    name = variable.removeprefix("SBATCH_")
+    return _VARIABLE_OPTIONS.get(name, name.lower().replace("_", "-"))
+
+
+def variables_for_sbatch(script: str) -> dict[str, str]:
+    """Those that the script has not settled. sbatch would prefer a variable to an #SBATCH line."""
+    settled = _MERGED | _IGNORED | set(re.findall(r"^#SBATCH +--([a-z-]+)", script, re.MULTILINE))
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith("SBATCH_") and option_of_variable(name) not in settled
+    }
+
+
+def job_name(folder: RunFolder, stage: str) -> str:
+    """Slurm reuses job ids, so a name ties a job to its folder."""
+    return f"real-hpc-{stage}-{hashlib.sha256(str(folder.path.resolve()).encode()).hexdigest()[:8]}"
+
+
+def stage_setting(cluster: ClusterConfig, stage: str, name: str) -> Any:
+    own = getattr(getattr(cluster, stage), name)
+    if own is not None:
+        return own
+    if stage == "search" and name in ("partition", "constraint", "gpu_request"):
+        return (cluster.cpu_partition or cluster.partition) if name == "partition" else None
+    return getattr(cluster, name)
+
+
+def default_memory_gb(cluster: ClusterConfig, stage: str) -> int:
+    """A site's default, often 1 GB per core, is too little to import torch and load a model."""
+    per_rank = 16 if cluster.device == "cuda" else cluster.device_memory_gb or 8
+    return 4 if stage == "search" else math.ceil(per_rank * cluster.node_size)
+
+
+def _gpu_request(cluster: ClusterConfig, stage: str, nodes: int, ranks: int) -> Options:
+    # Ranks pick their GPU by local rank, so each must see all of its node's. That rules out --gpus-per-task.
+    style = stage_setting(cluster, stage, "gpu_request")
+    kind = f"{cluster.gpu_type}:" if cluster.gpu_type else ""
+    requests = {
+        "gres": f"gpu:{kind}{ranks}",
+        "gpus-per-node": f"{kind}{ranks}",
+        "gpus": f"{kind}{nodes * ranks}",
+    }
+    wanted = style in requests and (cluster.device == "cuda" or getattr(cluster, stage).gpu_request)
+    return {style: requests[style]} if wanted else {}
+
+
+def _defaults(config: Config, stage: str, nodes: int) -> Options:
+    cluster = config.cluster
+    ranks = 1 if stage == "search" else cluster.node_size
+    minutes = {"profile": 20, "search": 10 + int(config.plan.seconds // 60), "execute": cluster.time_minutes}
+    options: Options = {
+        "nodes": nodes,
+        "ntasks-per-node": ranks,
+        "cpus-per-task": cluster.execute.cpus_per_task or 1,
+    }
+    options |= {"mem": f"{default_memory_gb(cluster, stage)}G", "time": minutes[stage]}
+    return options | _gpu_request(cluster, stage, nodes, ranks)
+
+
+def _from_variables() -> Options:
+    found = {
+        option_of_variable(name): value for name, value in os.environ.items() if name.startswith("SBATCH_")
+    }
+    flags = {option: "" for option in ("requeue", "no-requeue") if option in found}
+    return {option: value for option, value in found.items() if value and option in _MERGED} | flags
+
+
+def _from_settings(cluster: ClusterConfig, stage: str, nodes: int) -> Options:
+    own: StageConfig = getattr(cluster, stage)
+    options = {name: stage_setting(cluster, stage, name) for name in _PLACEMENT}
+    options |= {"cpus-per-task": own.cpus_per_task, "time": own.time_minutes}
+    if stage == "execute" and not own.time_minutes and cluster.time_minutes != ClusterConfig.time_minutes:
+        options["time"] = cluster.time_minutes
+    if own.memory_gb is not None:
+        options["mem"] = f"{own.memory_gb}G"
+    if own.gpu_request or cluster.gpu_type or cluster.gpu_request != ClusterConfig.gpu_request:
+        options |= _gpu_request(cluster, stage, nodes, 1 if stage == "search" else cluster.node_size)
+    return {name: value for name, value in options.items() if value}
+
+
+def _from_directives(key: str, directives: dict[str, str | None]) -> Options:
+    for option in directives:
+        if not re.fullmatch(r"[a-z][a-z-]*", option):
+            raise UserError(f"{key}: {option!r} is not the long name of an sbatch option")
+    switches: dict[str | None, str | None] = {"True": "", "False": None}
+    return {
+        option: value if option in _FREE_TEXT else switches.get(value, value)
+        for option, value in directives.items()
+    }
+
+
+def _chosen_layers(cluster: ClusterConfig, stage: str, nodes: int) -> list[Options]:
+    return [
+        _from_variables(),
+        _from_settings(cluster, stage, nodes),
+        _from_directives("cluster.directives", cluster.directives),
+        _from_directives(f"cluster.{stage}.directives", getattr(cluster, stage).directives),
+    ]
+
+
+def stage_options(
+    config: Config, stage: str, nodes: int = 1, more_defaults: Options | None = None
+) -> Options:
+    """An option replaces its rivals in earlier layers, because sbatch refuses them together."""
+    options = (more_defaults or {}) | _defaults(config, stage, nodes)
+    for layer in _chosen_layers(config.cluster, stage, nodes):
+        for rivals in _RIVALS:
+            if _competing(layer, rivals):
+                options |= dict.fromkeys(_competing(options, rivals))
+        options |= layer
+    return {option: value for option, value in options.items() if value is not None}
+
+
+def _competing(options: Options, rivals: tuple[str, ...]) -> list[str]:
+    given = [name for name in rivals if options.get(name) is not None]
+    return [name for name in given if name != "gres" or "gpu" in options[name]]
+
+
+def memory_is_chosen(cluster: ClusterConfig) -> bool:
+    return any(name in layer for layer in _chosen_layers(cluster, "execute", 1) for name in MEMORY_OPTIONS)
+
+
+def cores_per_rank(config: Config, options: Options) -> int:
+    cores = str(options.get("cpus-per-task") or options.get("cpus-per-gpu"))
+    return int(cores) if cores.isdigit() else config.cluster.execute.cpus_per_task or 1
+
+
+def requested_memory_bytes(config: Config) -> int:
+    """Per node of the execution job. 0 if it asks for all memory, or leaves the amount to the site."""
+    options, ranks = stage_options(config, "execute"), config.cluster.node_size
+    counts = {"mem": 1, "mem-per-gpu": ranks, "mem-per-cpu": ranks * cores_per_rank(config, options)}
+    return max(count * bytes_of(options.get(option)) for option, count in counts.items())
+
+
+def job_minutes(config: Config) -> int | None:
+    is_queued = config.cluster.launcher == "slurm" and config.cluster.allocation != "current"
+    return minutes_of(stage_options(config, "execute").get("time")) if is_queued else None

@@ -1,0 +1,25 @@
+"""Times and sizes as Slurm writes them."""
+
+import math
+import re
+from typing import Any
+
+_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
+_SIZE = re.compile(r"(\d+)(?:([KMGT])B?)?", re.IGNORECASE)
+
+
+def minutes_of(time: Any) -> int | None:
+    """Rounded up, as Slurm does. None for `UNLIMITED`, and for what is not a time."""
+    if not (match := _TIME.fullmatch(str(time).strip())):
+        return None
+    days, *fields = match.groups()
+    numbers = [int(field) for field in fields if field]
+    unit_seconds = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    seconds = 86400 * int(days or 0) + sum(number * unit for number, unit in zip(numbers, unit_seconds))
+    return math.ceil(seconds / 60)
+
+
+def bytes_of(size: Any) -> int:
+    """0 for what is not a size. sbatch reports that."""
+    match = _SIZE.fullmatch(str(size).strip())
+    return int(match[1]) * 1024 ** (1 + "KMGT".index((match[2] or "M").upper())) if match else 0

@@ -1,0 +1,34 @@
+"""Tells storage and network errors that may pass from those that would repeat, and waits for them to pass."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+LASTING_ERRORS = (FileNotFoundError, FileExistsError, PermissionError, IsADirectoryError, NotADirectoryError)
+
+
+def may_pass(error: BaseException | None) -> bool:
+    """Whether the error is, or was raised for, an `OSError` that does not come from a wrong path."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__cause__ or error.__context__
+    return error is not None and not isinstance(error, LASTING_ERRORS)
+
+
+def growing_pauses(first_seconds: float, longest_seconds: float, factor: float = 1.5) -> Iterator[float]:
+    while True:
+        yield first_seconds
+        first_seconds = min(longest_seconds, factor * first_seconds)
+
+
+def retried(action: Callable[[], Result], seconds: float = 10.0) -> Result:
+    """Call `action` again for this long, while it fails with an error that may pass."""
+    end, pauses = time.monotonic() + seconds, growing_pauses(0.5, 10.0)
+    while True:
+        try:
+            return action()
+        except Exception as error:
+            if not may_pass(error) or time.monotonic() > end:
+                raise
+        time.sleep(next(pauses))

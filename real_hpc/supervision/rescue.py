@@ -1,0 +1,78 @@
+"""Saves the last finished iteration after a failure, or when a stop cannot wait for the work under way.
+
+Weights are sound until the next update begins, which is for most of an iteration. The workers may be stuck,
+so threads beside them do the work, and any rank that has begun to update refuses.
+"""
+
+import contextlib
+import threading
+import time
+
+from real_hpc.errors import UserError
+from real_hpc.files import read_json
+from real_hpc.runtime.drafts import Draft, Refused
+from real_hpc.runtime.master import Master
+from real_hpc.runtime.saving import Saver
+from real_hpc.supervision.attempt import FAILED, FAILURE, RESCUE, STOP, Attempt
+from real_hpc.supervision.deadline import Deadline
+from real_hpc.supervision.worker_state import WorkerState
+
+STOP_GRACE_SECONDS = 1.5
+"""If the iterations under way end this soon, the ordinary save comes first."""
+
+
+class Rescuer:
+    def __init__(
+        self, attempt: Attempt, state: WorkerState, deadline: Deadline, saver: Saver, master: Master | None
+    ) -> None:
+        self._attempt, self._state, self._deadline = attempt, state, deadline
+        self._saver, self._master, self._one_at_a_time = saver, master, threading.Lock()
+
+    def start(self) -> None:
+        self._state.shared.can_rescue = True
+        threading.Thread(target=self._listen, name="rescue", daemon=True).start()
+
+    def _listen(self) -> None:
+        for notice in self._state.notices():
+            if notice.startswith(RESCUE):
+                threading.Thread(
+                    target=self._saver.rescue, args=[int(notice[len(RESCUE) :])], daemon=True
+                ).start()
+            elif self._master:
+                work = {STOP: self._after_stop, FAILED: self._after_failure}[notice]
+                threading.Thread(target=work, args=[self._master], daemon=True).start()
+
+    def _after_stop(self, master: Master) -> None:
+        time.sleep(STOP_GRACE_SECONDS)
+        self._save(master)
+
+    def _after_failure(self, master: Master) -> None:
+        deadline, shared = self._deadline, self._state.shared
+        earlier_work_ends = time.monotonic() + deadline.earlier_work_seconds()
+        shared.rescue_until = earlier_work_ends + deadline.rescue_seconds()
+        try:
+            # Other ranks may still be finishing the iteration before the one that failed.
+            while self._failed_after() > master.progress["iteration"] and master.is_running:
+                if time.monotonic() > earlier_work_ends or deadline.lost_ranks():
+                    break
+                time.sleep(0.1)
+            self._save(master)
+        finally:
+            shared.rescue_until = 0.0
+
+    def _failed_after(self) -> int:
+        try:
+            return read_json(self._attempt.directory / FAILURE).get("follows_iteration", 0)
+        except UserError:
+            return 0
+
+    def _save(self, master: Master) -> None:
+        attempt = self._attempt
+        with self._one_at_a_time, contextlib.suppress(Refused, UserError, OSError):
+            master.committer.wait()
+            progress, began = master.progress, time.time()
+            if progress["iteration"] > attempt.folder.saved_iteration():
+                draft = Draft(attempt.folder, progress["iteration"], attempt.name, is_rescue=True)
+                attempt.mark(f"{RESCUE}{draft.iteration}")
+                master.committer.commit(draft, progress, began)
+                print(f"saved iteration {draft.iteration}, the last that had finished", flush=True)

@@ -1,0 +1,246 @@
+"""Finished work is saved whatever ends an attempt, and nothing waits for ever."""
+
+import json
+import os
+import shutil
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from real_hpc.config import HardwareConfig
+from real_hpc.errors import UserError
+from real_hpc.estimate.calls import analytic_profile
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.launchers.status import run_status
+from real_hpc.plans.changes import read_changes
+from real_hpc.plans.document import PlanDocument
+from real_hpc.profiling.cache import all_units, store_unit
+from real_hpc.search.planner import make_plan
+from real_hpc.supervision.restarts import read_restarts
+from tests.support.ranks import Execution, wait_until
+from tests.support.runs import (
+    assert_same_run,
+    finish,
+    heal,
+    in_process,
+    logs_of,
+    metrics_of,
+    prepare,
+    run,
+    tiny,
+)
+
+pytestmark = pytest.mark.slow
+
+# The file `errors` says what to raise in iteration 3, and how often.
+REWARD = """
+import builtins, os, pathlib, time
+def f(completion_ids, trainer_state):
+    if trainer_state.global_step >= 4 and os.path.exists("errors"):
+        name, left = pathlib.Path("errors").read_text().split()
+        if name == "hang":
+            pathlib.Path("hanging").touch()
+            time.sleep(1000)
+        if int(left):
+            pathlib.Path("errors").write_text(f"{name} {int(left) - 1}")
+            raise getattr(builtins, name)("the judge is away")
+    return [len(ids) % 3 for ids in completion_ids]
+"""
+SETTINGS = ["iterations=4", "checkpoint.every=0", "reward.workers=1", "reward.retries=1"]
+
+
+def with_reward(assets, path, *settings, **options):
+    (path.parent / "judge.py").write_text(REWARD)
+    return prepare(
+        path, [*tiny(assets), *SETTINGS, f"reward.function={path.parent}/judge.py:f", *settings], **options
+    )
+
+
+@pytest.fixture(scope="module")
+def unbroken(assets, tmp_path_factory):
+    return finish(with_reward(assets, tmp_path_factory.mktemp("unbroken") / "run", ranks=2))
+
+
+def test_a_reward_s_passing_error_is_retried(assets, unbroken, tmp_path):
+    folder = with_reward(assets, tmp_path / "run", ranks=2)
+    Path("errors").write_text("ConnectionError 1")
+    assert_same_run(finish(folder), unbroken, exactly=True)
+    assert "will be tried again" in logs_of(folder)
+
+
+@pytest.mark.parametrize("error", ["ValueError", "ConnectionError"])
+def test_a_reward_that_always_raises_ends_the_run_with_the_sound_iterations_saved(
+    error, assets, unbroken, tmp_path
+):
+    folder = with_reward(assets, tmp_path / "run", ranks=2)
+    Path("errors").write_text(f"{error} 1000")
+    assert not heal(folder) and not read_restarts(folder)
+    assert "the judge is away" in read_json(folder.failure)["cause"] and folder.saved_iteration() == 2
+    os.remove("errors")
+    prepare_resume([folder], [])
+    assert_same_run(finish(folder), unbroken, exactly=True)
+
+
+def test_a_stop_saves_without_waiting_for_a_long_iteration(assets, tmp_path):
+    folder = with_reward(assets, tmp_path / "run", "reward.timeout_seconds=1000")
+    Path("errors").write_text("hang 1")
+    job = Execution(folder)
+    try:
+        wait_until(Path("hanging").exists)
+        job.processes[0].terminate()
+        wait_until(lambda: folder.saved_iteration() == 2, 30)
+    finally:
+        job.processes[0].kill()
+
+
+def test_a_save_comes_before_the_first_evaluation_and_by_the_clock(assets, tmp_path):
+    held_out = [f"data.eval_path={assets}/pairs.jsonl", "evaluation.every=1", "checkpoint.keep=9"]
+    for name, setting, saved in (
+        ("evaluation", "checkpoint.every=0", "13"),
+        ("clock", "checkpoint.minutes=1e-9", "123"),
+    ):
+        folder = run(tmp_path / name, [*tiny(assets, "sft"), *held_out, setting])
+        assert "".join(path.name[-1] for path in folder.saved_checkpoints()) == saved
+    assert set(read_json(folder.timings)) == {"save_seconds", "evaluation_seconds"}
+
+
+def test_resume_neither_replaces_nor_restarts_a_finished_run(unbroken, tmp_path):
+    extended, emptied = (type(unbroken)(shutil.copytree(unbroken.path, tmp_path / name)) for name in "ab")
+    shutil.rmtree(emptied.checkpoints)
+    with pytest.raises(UserError, match="has no intact checkpoint"):
+        prepare_resume([emptied], ["iterations=7"])
+    prepare_resume([extended], ["iterations=5"])
+    earlier, later = (
+        path / "model.safetensors" for path in (finish(extended).earlier_models / "1", extended.model)
+    )
+    assert earlier.read_bytes() == (unbroken.model / "model.safetensors").read_bytes() != later.read_bytes()
+
+
+def test_resume_tries_the_reward_again_and_says_when_it_has_changed(assets, tmp_path, capsys):
+    folder = with_reward(assets, tmp_path / "run")
+    Path("judge.py").write_text("def f(:")
+    with pytest.raises(UserError, match="SyntaxError"):
+        prepare_resume([folder], [])
+    Path("judge.py").write_text(REWARD + "# edited")
+    assert prepare_resume([folder], []) and "judge.py has changed" in capsys.readouterr().err
+
+
+def test_skipped_updates_show_in_status_and_a_streak_ends_the_run(assets, tmp_path, capsys):
+    settings = ["optimizer.lr=1e20", "iterations=12", "runtime.skipped_iterations=2"]
+    folder = prepare(tmp_path / "run", [*tiny(assets, "sft"), *settings])
+    assert not heal(folder) and not folder.model.exists()
+    assert "has skipped every update for 2 iterations" in read_json(folder.failure)["cause"]
+    in_process("status", folder.path)
+    assert "warning: updates were skipped" in capsys.readouterr().out
+
+
+# Patches the process that imports it. An algorithm file is the way into a rank.
+PATCH = """
+import errno, os, pathlib, time, torch
+from real_hpc.algorithms.{0} import {0}
+if "REAL_HPC_LOCAL" in os.environ:
+{1}
+"""
+
+
+def patched(assets, code, *settings, algorithm="sft", **options):
+    Path("patch.py").write_text(
+        PATCH.format(algorithm, "".join(f"    {line}\n" for line in code.splitlines()))
+    )
+    overrides = [*tiny(assets, algorithm), f"algorithm.file=patch.py:{algorithm}", *settings]
+    return prepare(Path("run").absolute(), overrides, **options)
+
+
+SHORT_PATIENCE = "from real_hpc.supervision import deadline\ndeadline.LEAST_TASK_SECONDS = 2\n"
+
+
+@pytest.mark.parametrize("hangs", ["logging", "export"])
+def test_a_master_or_an_export_that_hangs_ends_with_the_cause(hangs, assets):
+    code = {
+        "logging": "from real_hpc.runtime import logbook\nos.mkfifo('run/timeline.jsonl')\n"
+        "logbook.drop_lines_after = lambda path, done: 0",
+        "export": "from real_hpc.models.export import Export\n"
+        "Export.write_weights = lambda *_: time.sleep(1000)",
+    }
+    folder = patched(assets, SHORT_PATIENCE + code[hangs], "runtime.stuck_seconds=4", "runtime.restarts=0")
+    assert not heal(folder)
+    assert hangs in (cause := read_json(folder.failure)["cause"]) and "did not end in" in cause
+
+
+def test_one_error_in_reading_a_manifest_and_the_lack_of_hard_links_cost_nothing(assets):
+    code = """
+def refuse(*_, **__): raise OSError(errno.EXDEV, "Invalid cross-device link")
+os.link = refuse
+read, errors = pathlib.Path.read_bytes, [OSError(errno.EIO, "Input/output error")]
+def read_bytes(path):
+    if path.name == "manifest.json" and errors: raise errors.pop()
+    return read(path)
+pathlib.Path.read_bytes = read_bytes"""
+    folder = finish(patched(assets, code, "iterations=2"))
+    first = metrics_of(folder, "seconds")
+    prepare_resume([folder], ["iterations=3"])
+    assert metrics_of(finish(folder), "seconds")[:2] == first and not list(
+        folder.checkpoints.glob("damaged*")
+    )
+
+
+def test_training_goes_on_while_a_checkpoint_is_written(assets, tmp_path):
+    code = """
+from real_hpc.runtime import saving
+write = saving.write_tensors
+def held(*given):
+    while os.path.exists("hold"): time.sleep(0.02)
+    return write(*given)
+saving.write_tensors = held"""
+    folder = patched(assets, code, "checkpoint.every=2", "iterations=4")
+    Path("hold").touch()
+    job = Execution(folder)
+    wait_until(lambda: run_status(folder)["iteration"] == 4)
+    assert not folder.saved_checkpoints()
+    os.remove("hold")
+    assert job.wait() == [0]
+    [expected] = run(tmp_path / "shorter", [*tiny(assets, "sft"), "iterations=2"]).saved_checkpoints()
+    assert read_json(folder.saved_checkpoints()[0] / "manifest.json") == read_json(expected / "manifest.json")
+
+
+def test_a_searched_plan_that_runs_out_of_memory_is_replaced_by_a_smaller_one(assets, tmp_path):
+    code = """
+from real_hpc.engine.optimizer import ShardedAdam
+if os.environ["REAL_HPC_ATTEMPT"] == "0": ShardedAdam.step = lambda *_: torch.empty(2**50)"""
+    folder = patched(assets, code, "plan=heuristic", "cluster.device_memory_gb=1")
+    experiment = Experiment.load(folder)
+    profile = analytic_profile(experiment.workload, HardwareConfig("sheet", 1, 1, 1, 1), 2**30)
+    for unit in all_units(experiment):
+        curves = profile.models["actor", 1] if "shape" in unit else profile.device
+        store_unit(folder.own_profile, unit, curves, "sheet", 2**30)
+    first = make_plan(experiment.config.plan, experiment.workload, profile, 0.9 * 2**30)
+    first.write(folder.plan)
+    assert heal(folder), logs_of(folder)
+    [restart], [change] = read_restarts(folder), read_changes(folder.plan_changes)
+    assert (restart.kind, change.action) == ("memory", "switch")
+    assert PlanDocument.read(folder.plan).estimate.memory_limit_bytes < first.estimate.memory_limit_bytes
+
+
+def test_another_user_s_messages_are_ignored(assets, tmp_path):
+    folder = prepare(tmp_path / "run", [*tiny(assets, "sft"), "iterations=30"], ranks=2)
+    job = Execution(folder)
+    [address] = wait_until(lambda: list(folder.state.glob("*/address-*.json")))
+    store = dist.TCPStore("127.0.0.1", read_json(address)["port"], timeout=timedelta(seconds=30))
+    for message in ("{}", "not JSON", json.dumps({"step": 0, "start": 0, "end": 0})):
+        store.queue_push("reports", message)
+    store.set("order/25", "{}")
+    assert job.wait() == [0, 0] and metrics_of(folder, "iteration") == list(range(1, 31))
+    assert address.stat().st_mode & 0o077 == 0
+
+
+def test_a_run_works_with_a_low_limit_on_open_files_and_with_high_descriptors(assets, tmp_path):
+    code = """
+import resource
+assert len(set(resource.getrlimit(resource.RLIMIT_NOFILE))) == 1
+held = [open(os.devnull) for _ in range(1100)]"""
+    folder = patched(assets, code, "reward.function=gsm8k_format", "iterations=1", algorithm="ppo")
+    assert Execution(folder, {"OPEN_FILES": "256"}).wait() == [0], logs_of(folder)
