@@ -152,6 +152,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
         folder = job.experiment.folder
         if job.after in failed or all(served.folder.cancelled.exists() for served in job.serves):
             failed.add(job)
+            status = status or os.EX_TEMPFAIL
             continue
         _write_launch_record(jobs, job)
         if job.stage == "execute":
@@ -165,6 +166,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
             raise
         if outcome and folder.cancelled.exists():
             failed.add(job)
+            status = status or os.EX_TEMPFAIL
         elif outcome:
             failed.add(job)
             status = _report_failure(job, *outcome, local_ranks=scripts is None)

@@ -30,7 +30,7 @@ from real_hpc.launchers.status import ACTIVE, run_status
 from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
-from real_hpc.report.progress import iterations_done
+from real_hpc.report.progress import iterations_done, read_estimate
 from real_hpc.run_folder import RunFolder, runs_in
 from real_hpc.runtime.checkpoints import lost_checkpoints_message
 from real_hpc.search.planner import describe_plan
@@ -128,6 +128,9 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
     if not replan and (recent := last_lines(folder.metrics)[-10:]):
         fastest = min(json.loads(line)["seconds"] for line in recent)
         check_iteration_fits_job(fastest, inputs.job_minutes, knows_lengths=True)
+    elif not replan:
+        seconds = read_estimate(folder).iteration_seconds
+        check_iteration_fits_job(seconds, inputs.job_minutes, experiment.knows_lengths)
 
 
 def _report_changed_inputs(experiment: Experiment) -> None:

@@ -46,11 +46,13 @@ def _stage_status(
         launcher_process(record) or (record["host"] != socket.gethostname() and folder.is_being_written())
     ):
         return status | {"state": "running"}
-    if folder.finished.exists() or (stage != "execute" and folder.plan.exists()):
+    if folder.finished.exists() or (stage == "profile" and folder.plan.exists()):
         return status | {"state": "done"}
     job_folder = RunFolder(entry["folder"]) if stage == "profile" else folder
     if job_folder.failure.exists() and (failure := read_json(job_folder.failure))["stage"] == stage:
         return status | {"state": "failed", "failure": failure}
+    if stage == "search" and folder.plan.exists():
+        return status | {"state": "done"}
     if folder.cancelled.exists():
         return status | {"state": "cancelled"}
     if record["launcher"] == COPY:

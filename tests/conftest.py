@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -14,6 +15,8 @@ from tests.support.models import VOCAB, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+# Two tests run at once, and a thread that spins for a partner wastes the other's core.
+torch.set_num_threads(1)
 logging.disable_progress_bar()
 logging.set_verbosity_error()
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests start.
@@ -21,6 +24,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SANDBOX = Path(__file__).with_name("slurm-sandbox")
 SITE_RULES = Path(__file__).parent / "launchers/site_rules"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries hold millions of objects, which every collection would visit
 
 
 @pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()])

@@ -1,5 +1,6 @@
 """Compiled code follows its sources without anyone deleting a cache."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,18 @@ def test_an_edit_to_a_called_function_is_compiled_and_an_unchanged_one_is_cached
 
     Path("caller.py").write_text(CALLER)
     assert [answer_and_hits(value) for value in (1, 1, 2)] == [["1", "0"], ["1", "1"], ["2", "0"]]
+
+
+def test_code_is_compiled_where_no_cache_can_be_written():
+    """Root may write anywhere, so files stand in the folders' places."""
+    for name, text in {
+        "caller.py": CALLER,
+        "callee.py": "def answer(): return 1",
+        "__pycache__": "",
+        "home": "",
+    }.items():
+        Path(name).write_text(text)
+    environment = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), "home")
+    assert (
+        subprocess.check_output([sys.executable, "-B", "caller.py"], env=environment, timeout=100) == b"1 0\n"
+    )

@@ -15,7 +15,7 @@ _SECRET_NAME = re.compile(
 )
 _SECRET_VARIABLE = re.compile(rf"{_SECRET_NAME.pattern}|(TOKEN|(^|_)KEY)($|_)", re.IGNORECASE)
 """Wider, because in other sections a `token` is a model's and a `key` is a column's."""
-_SECRET_VALUE = re.compile(r"://[^/@\s:]*:[^/@\s]+@|\b(hf_|ghp_|github_pat_|sk-)[A-Za-z0-9_-]{30,}")
+_SECRET_VALUE = re.compile(r"://[^/@\s:]*:[^/@\s]+@|\b(hf_|ghp_|sk-)[A-Za-z0-9]{30,}")
 _SHORTEST_SECRET = 16
 _VARIABLE_SECTIONS = ("cluster.environment.", "cluster.site.")
 

@@ -90,16 +90,16 @@ def _defaults(config: Config, stage: str, nodes: int) -> Options:
         "ntasks-per-node": ranks,
         "cpus-per-task": cluster.execute.cpus_per_task or 1,
     }
-    options |= {"mem": f"{default_memory_gb(cluster, stage)}G", "time": minutes[stage]}
-    return options | _gpu_request(cluster, stage, nodes, ranks)
+    return options | {"mem": f"{default_memory_gb(cluster, stage)}G", "time": minutes[stage]}
 
 
-def _from_variables() -> Options:
+def _from_variables(stage: str) -> Options:
     found = {
         option_of_variable(name): value for name, value in os.environ.items() if name.startswith("SBATCH_")
     }
     flags = {option: "" for option in ("requeue", "no-requeue") if option in found}
-    return {option: value for option, value in found.items() if value and option in _MERGED} | flags
+    merged = _MERGED - {*_GPU_OPTIONS, "mem-per-gpu", "cpus-per-gpu"} if stage == "search" else _MERGED
+    return {option: value for option, value in found.items() if value and option in merged} | flags
 
 
 def _from_settings(cluster: ClusterConfig, stage: str, nodes: int) -> Options:
@@ -110,8 +110,7 @@ def _from_settings(cluster: ClusterConfig, stage: str, nodes: int) -> Options:
         options["time"] = cluster.time_minutes
     if own.memory_gb is not None:
         options["mem"] = f"{own.memory_gb}G"
-    if own.gpu_request or cluster.gpu_type or cluster.gpu_request != ClusterConfig.gpu_request:
-        options |= _gpu_request(cluster, stage, nodes, 1 if stage == "search" else cluster.node_size)
+    options |= _gpu_request(cluster, stage, nodes, 1 if stage == "search" else cluster.node_size)
     return {name: value for name, value in options.items() if value}
 
 
@@ -128,7 +127,7 @@ def _from_directives(key: str, directives: dict[str, str | None]) -> Options:
 
 def _chosen_layers(cluster: ClusterConfig, stage: str, nodes: int) -> list[Options]:
     return [
-        _from_variables(),
+        _from_variables(stage),
         _from_settings(cluster, stage, nodes),
         _from_directives("cluster.directives", cluster.directives),
         _from_directives(f"cluster.{stage}.directives", getattr(cluster, stage).directives),
@@ -170,5 +169,9 @@ def requested_memory_bytes(config: Config) -> int:
 
 
 def job_minutes(config: Config) -> int | None:
-    is_queued = config.cluster.launcher == "slurm" and config.cluster.allocation != "current"
+    """None if the run may take place in an allocation whose limit is another."""
+    cluster = config.cluster
+    is_queued = cluster.launcher == "slurm" and (
+        cluster.allocation == "new" or "SLURM_JOB_ID" not in os.environ
+    )
     return minutes_of(stage_options(config, "execute").get("time")) if is_queued else None

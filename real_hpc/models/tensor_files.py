@@ -6,12 +6,14 @@ import os
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 
 from real_hpc.limits import BUCKET_BYTES
+from real_hpc.retries import retried
 
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
@@ -20,6 +22,12 @@ class Streamed(NamedTuple):
     shape: tuple[int, ...]
     parts: Iterable[Tensor]
     """Its elements in order, on any device. Each part is read only when it is written."""
+
+
+def open_tensors(path: Path) -> Any:
+    """safetensors calls every file that it cannot open missing, so Python opens it first."""
+    retried(lambda: path.open("rb").close())
+    return safe_open(path, "pt")
 
 
 def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:

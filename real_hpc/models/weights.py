@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
+from real_hpc.models.tensor_files import open_tensors
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, stage_parameters
 
@@ -80,7 +81,7 @@ def _open_tensors(folder: Path) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for path in weight_files(folder):
         try:
-            file = safe_open(path, "pt")
+            file = open_tensors(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}; fetch the checkpoint again") from None
         tensors |= {_bare(name): file.get_slice(name) for name in file.keys()}  # noqa: SIM118

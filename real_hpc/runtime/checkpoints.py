@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce, world_group
 from real_hpc.errors import UserError, warn
 from real_hpc.files import check_format, read_json
 from real_hpc.models.stage import Reader
+from real_hpc.models.tensor_files import open_tensors
 from real_hpc.plans.layout import Layout
 from real_hpc.retries import may_pass, retried
 from real_hpc.run_folder import RunFolder
@@ -53,7 +53,7 @@ class Checkpoint:
 
     def _open_part(self, name: str) -> tuple[Any, dict[str, int]]:
         """A file, and the first element that it holds of each `kind:parameter`."""
-        file = safe_open(self.path / name, "pt")
+        file = open_tensors(self.path / name)
         return file, {key: int(start) for key, _, start in (each.rpartition(":") for each in file.keys())}  # noqa: SIM118
 
     def reader(self, model: str, kind: str = "weight") -> Reader:

@@ -81,8 +81,9 @@ def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
         store = dist.TCPStore(host, address["port"], timeout=CONNECT_TIMEOUT)
         store.set_timeout(timeout)
         return store
-    # If this address has never worked, a restart would only repeat the wait.
-    raise (Stalled if identity.folder.metrics.exists() else UserError)(
+    # If this address has never worked, even after a restart, another would only repeat the wait.
+    never_worked = identity.folder.restarts.exists() and not identity.folder.metrics.exists()
+    raise (UserError if never_worked else Stalled)(
         f"{socket.gethostname()} cannot connect to rank 0 at {host}, port {address['port']}; "
         "set cluster.master_address to an interface or a name on the network between the nodes"
     )

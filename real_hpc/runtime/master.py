@@ -108,6 +108,10 @@ class Master:
         finally:
             self.is_running = False
 
+    def is_saving(self) -> bool:
+        """Whether the ranks have been told to save the last finished iteration, and have not reported yet."""
+        return any(order.work == _Work.SAVE for order in list(self._orders)[:1])
+
     def _run(self) -> None:
         self._send_ahead()
         while self._orders:

@@ -15,9 +15,11 @@ from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.plans.document import Estimate
 from real_hpc.retries import retried
 from real_hpc.runtime.checkpoints import part_name
-from real_hpc.runtime.drafts import Draft
+from real_hpc.runtime.drafts import Draft, Refused
 from real_hpc.runtime.hosted import ShardedModel
 from real_hpc.runtime.identity import RankIdentity
+
+LOCK_SECONDS = 15
 
 State = dict[str, list[Tensor]]
 """Each saved tensor's elements, in one or more pieces."""
@@ -30,6 +32,8 @@ def spare_host_bytes(experiment: Experiment, estimate: Estimate) -> float:
         return 0.0
     if not workload.device.own_memory:
         return (experiment.memory_limit_bytes() or 0.0) - estimate.peak_memory_bytes
+    if not estimate.host_memory_bytes:
+        return 0.0
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
         granted = megabytes * 2**20
     elif megabytes := int(os.environ.get("SLURM_MEM_PER_CPU", 0)):
@@ -72,12 +76,16 @@ class Saver:
         draft = Draft(self._identity.folder, iteration, self._identity.name, is_rescue=True)
         try:
             for model in self._models:
-                with model.adam.lock, side_stream(self._device):
+                if not model.adam.lock.acquire(timeout=LOCK_SECONDS):  # the worker is stuck in an update
+                    raise Refused
+                try:
                     if not model.holds_result_of(iteration):
-                        draft.refuse()
-                        return
-                    self._write(draft, model, model.state_to_save(), model.adam.steps)
-        except (OSError, RuntimeError):  # the disk or the device may be what failed
+                        raise Refused
+                    with side_stream(self._device):
+                        self._write(draft, model, model.state_to_save(), model.adam.steps)
+                finally:
+                    model.adam.lock.release()
+        except (Refused, OSError, RuntimeError):  # the disk or the device may be what failed
             draft.refuse()
 
     def _write_behind(self, draft: Draft, model: ShardedModel, state: State, adam_steps: int) -> None:

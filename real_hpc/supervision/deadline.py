@@ -84,10 +84,11 @@ class Deadline:
         return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), self._longest_save_seconds())
 
     def longest_task_seconds(self) -> float:
-        return max(task_seconds(self._settings), self._longest_save_seconds())
+        for_save = 0.0 if self._settings.stuck_seconds else self._longest_save_seconds()
+        return max(task_seconds(self._settings), for_save)
 
     def _longest_save_seconds(self) -> float:
-        return 3 * max(self.save_seconds, self._slow_save_seconds)
+        return 3 * self._measured.get("save_seconds", self._slow_save_seconds)
 
     def earlier_work_seconds(self) -> float:
         """How long a failure waits for the iteration before it to end."""

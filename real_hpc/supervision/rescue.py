@@ -44,7 +44,8 @@ class Rescuer:
 
     def _after_stop(self, master: Master) -> None:
         time.sleep(STOP_GRACE_SECONDS)
-        self._save(master)
+        if not master.is_saving():
+            self._save(master)
 
     def _after_failure(self, master: Master) -> None:
         deadline, shared = self._deadline, self._state.shared

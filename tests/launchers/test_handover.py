@@ -61,6 +61,20 @@ def test_with_no_other_node_the_run_stays_until_its_restarts_are_used_up():
     assert len(attempts()) == 4 and "3 restarts made no progress" in status["failure"]["gave_up"]
 
 
+def test_a_node_on_which_python_no_longer_starts_is_left_for_as_long_as_restarts_allow():
+    Path("broken-cpu1").touch()
+    status = end_of(start("crash", "cluster.partition=cpu", "runtime.restarts=1", NO_REQUEUE))
+    assert len(attempts()) == 1 and len(list(Path("run/state/unanswered").iterdir())) == 2
+    assert status["state"] == "failed" and "killed by signal 9" in status["failure"]["cause"]
+
+
+def test_a_run_folder_that_is_away_for_a_while_is_waited_for():
+    folder = start("hide")
+    wait_until(lambda: "No such file" in logs_of(folder))
+    Path("hidden").rename(folder.config)
+    assert end_of(folder)["state"] == "done" and len({job for job, _ in attempts()}) == 1
+
+
 def test_an_error_that_would_repeat_ends_the_job_and_its_successor():
     status = end_of(start("raise", NO_REQUEUE))
     assert len(attempts()) == 1 and (status["state"], status["failure"]["cause"]) == (

@@ -75,7 +75,9 @@ def test_slurm_s_variables_beat_our_defaults_and_lose_to_the_config(monkeypatch)
     }
     for name, value in given.items():
         monkeypatch.setenv(f"SBATCH_{name}", value)
+    monkeypatch.setenv("SBATCH_GRES", "gpu:1")
     config = config_of("cluster.qos=mine")
+    assert options_of(config)["gres"] == "gpu:8" and "gres" not in options_of(config, "search")
     found = options_of(config)
     assert [found.get(name) for name in ("account", "qos", "time", "mem")] == ["a", "mine", "30", None]
     assert variables_for_sbatch(script_of(config)) == {"SBATCH_RESERVATION": "r"}
@@ -119,6 +121,7 @@ def test_what_only_resembles_a_secret_passes_and_so_does_a_stored_one():
             "+cluster.environment.TOKENIZERS_PARALLELISM=false",
             "+cluster.environment.https_proxy='http://proxy.example:3128'",
             "cluster.directives.export='ALL,HF_TOKEN'",
+            "data.path=/data/hf_ultrafeedback_binarized_cleaned_train.parquet",
             "+reward.reward_kwargs.answer_key=solution",
             "+data.template_arguments.eos_token=end",
         )

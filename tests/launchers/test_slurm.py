@@ -4,14 +4,18 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.files import write_atomically
+from real_hpc.launchers import doctor
+from real_hpc.launchers.cli import dispatch
 from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
 from real_hpc.launchers.status import run_status
 from real_hpc.run_folder import RunFolder, runs_in
@@ -53,6 +57,7 @@ def test_the_three_job_chain_on_two_nodes_gives_the_local_weights(assets, tmp_pa
     ]
     # The compute nodes seem to have another build of torch, as in a container.
     write_atomically(tmp_path / "torch-2.13.1.dist-info/METADATA", "Name: torch\nVersion: 2.13.1+other\n")
+    Path("cache").touch()  # so nothing can be written there, as in a read-only home
     in_process("run", *overrides, *CLUSTER, *cluster, quoted("run_dir", AWKWARD))
     for stage, job in job_ids(folder).items():
         submitted = ask_slurm("scontrol", "write", "batch_script", job, "-")
@@ -257,7 +262,12 @@ def test_a_run_inside_an_allocation_submits_nothing(tmp_path):
     assert metrics_of(RunFolder("run"), "iteration") == [1, 2, 3]
 
 
-def test_doctor(capsys):
-    assert "partition lost is missing" in cli("doctor", *ONE_RANK, "cluster.partition=lost", status=1).stdout
+def test_doctor(capsys, monkeypatch):
+    assert dispatch(["doctor", *ONE_RANK, "cluster.partition=lost"]) == 1
+    assert "partition lost is missing" in capsys.readouterr().out
+    pauses = []
+    monkeypatch.setattr(
+        doctor, "time", SimpleNamespace(sleep=lambda pause: (pauses.append(pause), time.sleep(1)))
+    )
     in_process("doctor", *ONE_RANK, "cluster.nodes=2")
-    assert "two plans agree" in capsys.readouterr().out
+    assert "two plans agree" in capsys.readouterr().out and pauses[0] < pauses[-1] <= 60

@@ -128,7 +128,9 @@ def test_real_checkpoints_match_transformers(name, device):
     # The yardstick for rounding is how far Transformers' own float32 logits are from its float64 ones.
     with torch.no_grad():
         model, ids = load_reference(folder), torch.tensor([PROMPTS[2] + RESPONSES[1][1]])
-        rounding = (model(ids).logits - model.double()(ids).logits).abs().max().item()
+        # The first positions are the most sensitive, and a short input gets other kernels.
+        singles, exact = [model(ids[:, :length]).logits for length in (3, None)], model.double()(ids).logits
+        rounding = max((each - exact[:, : each.shape[1]]).abs().max().item() for each in singles)
     assert rounding < 2e-3
     check_against_transformers(
         folder, layouts, results, stops, {"atol": 3 * rounding, "rtol": 0}, torch.float64

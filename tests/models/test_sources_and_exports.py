@@ -130,6 +130,7 @@ GENERATE = """
 import json, sys, transformers
 for folder in sys.argv[1:]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # the base model has none
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     chats = [[{"role": "user", "content": text}] for text in ("Hi", "Why is the sky blue?")]
     prompts = tokenizer.apply_chat_template(
@@ -146,10 +147,7 @@ print(transformers.__version__[0])
 def test_exports_generate_the_same_in_transformers_4_and_5(assets, tmp_path):
     """One has SmolLM2's tokenizer and a config that version 5 wrote, and the other has no source."""
     actor = save_model(tmp_path / "actor", "llama3", vocab_size=49152)
-    (actor / "chat_template.jinja").unlink()
-    source = Path(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt"])
-    )
+    source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt"]))
     copy_tokenizer_files(source, actor)
     overrides = [*tiny(assets, "sft"), "iterations=1", "context_length=128"]
     exports = [

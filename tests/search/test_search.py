@@ -45,20 +45,21 @@ def test_the_compiled_search_prices_time_and_overflow_as_the_simulator_does(over
 
 
 @pytest.mark.parametrize(
-    "overrides, gain",
+    "overrides, gain, seconds",
     [
-        (("cluster.nodes=3",), 1.07),
-        pytest.param(("algorithm=remax", "cluster.nodes=2"), 1.2, marks=pytest.mark.slow),
+        (("cluster.nodes=3",), 1.07, 200),
+        pytest.param(("algorithm=remax", "cluster.nodes=2"), 1.2, 200, marks=pytest.mark.slow),
         pytest.param(
             ("cluster.nodes=16", "model@actor=llama3_70b", "model@critic=llama3_8b"),
             1.01,
+            1e-9,
             marks=pytest.mark.slow,
         ),
     ],
 )
-def test_the_search_clearly_beats_every_baseline_and_keeps_above_its_bound(overrides, gain):
-    """It starts from the baselines, so a tie would prove nothing. It stops by itself, not by the clock."""
-    document = planned(*H100, *overrides, "plan.seconds=200")
+def test_the_search_clearly_beats_every_baseline_and_keeps_above_its_bound(overrides, gain, seconds):
+    """It starts from the baselines, so a tie would prove nothing. It stops by itself or after one round."""
+    document = planned(*H100, *overrides, f"plan.seconds={seconds}")
     estimate = document.estimate
     fastest = min(baseline.iteration_seconds for baseline in document.baselines.values() if baseline.fits)
     assert estimate.lower_bound_seconds <= estimate.iteration_seconds <= fastest / gain

@@ -3,8 +3,10 @@
 import json
 import os
 import shutil
+import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from real_hpc.launchers.status import run_status
 from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import all_units, store_unit
+from real_hpc.runtime.logbook import Logbook
 from real_hpc.search.planner import make_plan
 from real_hpc.supervision.restarts import read_restarts
 from tests.support.ranks import Execution, wait_until
@@ -127,6 +130,17 @@ def test_resume_tries_the_reward_again_and_says_when_it_has_changed(assets, tmp_
         prepare_resume([folder], [])
     Path("judge.py").write_text(REWARD + "# edited")
     assert prepare_resume([folder], []) and "judge.py has changed" in capsys.readouterr().err
+
+
+def test_wandb_is_given_no_step_of_its_own_so_that_it_keeps_a_redone_iteration(
+    unbroken, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
+    experiment = Experiment.load(type(unbroken)(shutil.copytree(unbroken.path, tmp_path / "run")))
+    experiment.config.logging.wandb_project = "trial"
+    Logbook(experiment, 2).write({"iteration": 3, "loss": 1.0}, 0.0)
+    wandb.init().define_metric.assert_called_once_with("*", step_metric="iteration")
+    wandb.init().log.assert_called_once_with({"iteration": 3, "loss": 1.0})
 
 
 def test_skipped_updates_show_in_status_and_a_streak_ends_the_run(assets, tmp_path, capsys):

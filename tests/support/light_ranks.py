@@ -21,7 +21,9 @@ def work(attempt, phase, state):
     Path("story").write_text(rest)
     with open("attempts", "a") as file:
         print(os.environ["SLURM_JOB_ID"], node_name(), file=file)
-    if event == "crash":
+    if event == "hide":
+        attempt.folder.config.rename("hidden")
+    if event in ("crash", "hide"):
         os.kill(os.getpid(), signal.SIGKILL)
     if event == "raise":
         raise ValueError("a bug")

@@ -29,18 +29,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 # torch.set_num_threads would race with autograd's device threads in a forked child.
 os.environ["OMP_NUM_THREADS"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "tests.support.ranks",
-        "real_hpc.supervision.rank",
-        "real_hpc.report.html",
-        "real_hpc.backend.cpu.decode",
-        "real_hpc.backend.cpu.matmul",
-        "tests.support.models",
-        "torch._dynamo",
-        "torch.distributed.tensor",
-    ]
-)
+CONTEXT.set_forkserver_preload(["tests.support.ranks", "tests.support.preloaded"])
 
 
 def require_devices(device, count):
