@@ -101,10 +101,10 @@ def test_a_person_s_cancel_wins_over_a_successor(how):
 
 def test_a_successor_takes_over_from_a_lost_node():
     folder = start("wait", NO_REQUEUE)
-    [[_, node]] = wait_until(attempts)
+    [[job, node]] = wait_until(attempts)
     ask_slurm("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=lost")
     try:
-        assert end_of(folder)["state"] == "done" and attempts()[1][1] != node
+        assert end_of(folder)["state"] == "done" and attempts()[1][0] != job
     finally:
         subprocess.run(["scontrol", "update", f"NodeName={node}", "State=RESUME"], timeout=60)
 

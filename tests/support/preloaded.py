@@ -1,0 +1,21 @@
+"""The fork server imports this, so that no rank spends seconds on what libraries load at first use."""
+
+import gc
+import importlib
+
+import numba
+
+for name in (
+    "tests.support.models",
+    "real_hpc.supervision.rank",
+    "real_hpc.supervision.reprofiling",
+    "real_hpc.report.html",
+    "real_hpc.backend.cpu.decode",
+    "real_hpc.backend.cpu.matmul",
+    "megatron.core.models.gpt",
+    "torch._dynamo",
+    "torch.distributed.tensor",
+):
+    importlib.import_module(name)
+numba.njit(lambda: 0)()
+gc.freeze()  # a collection would copy every page in every rank
