@@ -5,6 +5,7 @@ import random
 import signal
 import subprocess
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import settings
 from transformers.utils import logging
 
 from tests.support.models import VOCAB, save_model
+from tests.support.ranks import start_fork_server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -33,6 +35,12 @@ def pytest_collection_finish():
 @pytest.fixture(params=["cpu", *[pytest.param("cuda", marks=pytest.mark.cuda)] * torch.cuda.is_available()])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    with patch.dict(os.environ, SLURM_CONF=os.devnull):
+        start_fork_server()
 
 
 @pytest.fixture(autouse=True)

@@ -153,6 +153,7 @@ def test_a_sweep_beyond_the_site_s_limit_on_queued_jobs_says_what_to_do():
     wait_for_queue(20)
 
 
+@without_accounting  # with it, Slurm replaces an account that it does not know
 def test_slurm_s_variables_reach_the_job_and_change_nothing_that_we_read(monkeypatch):
     variables = {
         "SBATCH_ACCOUNT": "team",

@@ -1,9 +1,11 @@
 """Runs code on several ranks. They fork from a server that has imported everything once."""
 
-import multiprocessing
+import contextlib
+import multiprocessing.forkserver
 import os
 import pickle
 import resource
+import sys
 import tempfile
 import time
 import traceback
@@ -30,6 +32,12 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.ranks", "tests.support.preloaded"])
+
+
+def start_fork_server():
+    """It finds `tests` only through its working folder. Elsewhere it would silently preload nothing."""
+    with contextlib.chdir(Path(__file__).parents[2]):
+        multiprocessing.forkserver.ensure_running()
 
 
 def require_devices(device, count):
@@ -84,6 +92,7 @@ def on_ranks(world_size, device, function, *arguments, timeout=200):
 
 
 def _execute_main(path, identity, environment):
+    assert "tests.support.preloaded" in sys.modules
     os.environ.update(environment, REAL_HPC_LOCAL=identity)
     log = os.open(
         Path(path, "logs", f"execute-{identity.split(':')[1]}.log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND
