@@ -46,7 +46,9 @@ def test_the_configuration_page_is_up_to_date():
 
 def test_the_source_files_that_the_docs_name_exist():
     files = [
-        str(path) for folder in ("real_hpc", "launchers", "tests") for path in (ROOT / folder).rglob("*.py")
+        str(path)
+        for folder in ("real_hpc", "launchers", "jobs", "tests")
+        for path in (ROOT / folder).rglob("*.py")
     ]
     for page in ("architecture.md", "model-families.md"):
         for name in re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / page).read_text()):

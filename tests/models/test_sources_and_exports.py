@@ -154,8 +154,17 @@ def test_exports_generate_the_same_in_transformers_4_and_5(assets, tmp_path):
         run(tmp_path / "smol", [*overrides, f"actor.path={actor}"]).model,
         run(tmp_path / "random", [*overrides, "model@actor=tiny", "actor.path=null"]).model,
     ]
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
-        assert (exports[0] / name).read_bytes() == (source / name).read_bytes()
+    assert (exports[0] / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+    # The source has no pad token, so the export pads with its end token, as TRL's does.
+    padding = {
+        "tokenizer_config.json": {"pad_token": "<|endoftext|>"},
+        "generation_config.json": {"pad_token_id": 0},
+    }
+    for name, added in padding.items():
+        ours, theirs = (
+            read_json(folder / name) | {"_from_model_config": None} for folder in (exports[0], source)
+        )
+        assert ours == theirs | added
     packages = ["transformers==4.57.*", "huggingface_hub<1", "tokenizers>=0.22,<0.23"]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", "--target", "old", *packages]
     subprocess.run(pip, check=True, capture_output=True, timeout=200)

@@ -70,6 +70,8 @@ def test_every_step_finds_what_it_needs_and_an_iteration_leaves_nothing_behind(o
                 elif step.kind == "data":
                     assert (step.source, plan[step.source].layout) in outputs
                     outputs.add((step.source, layout))
+                elif step.kind == "save":  # offloaded state is saved from the host
+                    assert weights in present
                 else:
                     assert weights in present and (graph.calls[step.call].kind != "train" or state in present)
                     assert all((parent, layout) in outputs for parent in graph.parents[step.call])

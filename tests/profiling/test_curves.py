@@ -66,7 +66,7 @@ class SimulatedMachine(Timer):
         def one_pass():
             return {name: self.curve(self.setup, 8, 2**13) for name in "abcdef"}
 
-        [(_, curves, steady)] = task.in_passes([task.Measurement({}, self, one_pass)])
+        [(_, curves, steady)] = task.in_passes([task.Measurement({"kind": "test"}, self, one_pass)])
         return curves, steady
 
 
@@ -113,7 +113,7 @@ def test_ranks_on_one_core_do_not_take_each_other_for_noise():
 def store_all(device, folder, steady):
     experiment, curves = Experiment.load(folder), {"any": Curve([1, 2], [1, 2 if steady else 9])}
     with patch.object(
-        task, "in_passes", lambda measurements, _: [(m.unit, curves, steady) for m in measurements]
+        task, "in_passes", lambda measurements, *_: [(m.unit, curves, steady) for m in measurements]
     ):
         cache = experiment.config.profile.cache_dir
         task.run_task(all_units(experiment), cache, [folder.own_profile], device, 1)

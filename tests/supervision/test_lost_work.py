@@ -49,7 +49,8 @@ def f(completion_ids, trainer_state):
             pathlib.Path("hanging").touch()
             time.sleep(1000)
         if int(left):
-            pathlib.Path("errors").write_text(f"{name} {int(left) - 1}")
+            (draft := pathlib.Path(str(os.getpid()))).write_text(f"{name} {int(left) - 1}")
+            draft.replace("errors")  # another replica may be reading it
             raise getattr(builtins, name)("the judge is away")
     return [len(ids) % 3 for ids in completion_ids]
 """
