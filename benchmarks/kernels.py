@@ -93,7 +93,7 @@ def count(shape: ModelShape, device: torch.device) -> dict[str, Work]:
     decode = KVCache(stage, 1, 256).decode(torch.zeros(TOKENS, 64, dtype=torch.int32, device=device), ids)
     passes = {
         "layer": lambda: layer(x, angles, lambda _, q, k, v: kernel(q, k, v, None)),
-        "head": lambda: stage.read_out(x, ids, ids, 1.0),
+        "head": lambda: stage.read_out(x, ids, ids, 1.0)[0],
     }
     with megatron_scope(device):
         passes["layer"]()  # the first use checks the fused kernels

@@ -3,11 +3,17 @@
 import argparse
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from real_hpc import __version__
 from real_hpc.errors import UserError, exit_on_user_error, suggestion
+
+if TYPE_CHECKING:
+    from real_hpc.launchers.compose import Point
 
 HELP = """\
 real-hpc: RLHF on a Slurm cluster, with a searched layout for every model call.
@@ -21,6 +27,7 @@ Commands
   cancel RUN_DIR              stop a run or a sweep
   resume RUN_DIR [OVERRIDES]  continue from the last checkpoint
   report RUN_DIR              write report.html and trace.json now
+  export RUN_DIR --to FOLDER  a checkpoint as a Hugging Face model: [--iteration N] [--model critic]
 
 Examples
   real-hpc run experiment=smoke
@@ -34,7 +41,7 @@ Choices
 Hydra's flags work: --multirun (-m), --config-dir, and --cfg job, which prints every key.
 """
 CONFIG_COMMANDS = ("run", "plan", "render", "doctor")
-FOLDER_COMMANDS = ("status", "cancel", "resume", "report")
+FOLDER_COMMANDS = ("status", "cancel", "resume", "report", "export")
 
 
 def _help() -> str:
@@ -58,8 +65,10 @@ def _with_config(command: str, arguments: list[str]) -> int:
     from real_hpc.launchers.compose import compose_points
 
     points = compose_points(arguments, demo=command != "doctor")
-    if not points:  # Hydra handled a flag such as --cfg
-        return 0
+    return with_points(command, points) if points else 0  # or else Hydra handled a flag such as --cfg
+
+
+def with_points(command: str, points: list["Point"]) -> int:
     if command == "doctor":
         from real_hpc.launchers.doctor import doctor
 
@@ -73,17 +82,27 @@ def _with_config(command: str, arguments: list[str]) -> int:
     return run_points(points) if command == "run" else render_points(points)
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
 def _with_folder(command: str, arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(f"real-hpc {command}")
-    parser.add_argument(
-        "run_dir", type=lambda text: Path(text).expanduser().absolute(), help="a run's or a sweep's folder"
-    )
+    parser.add_argument("run_dir", type=_path, help="a run's or a sweep's folder")
     if command == "status":
         parser.add_argument("--json", action="store_true", help="print JSON")
     if command == "resume":
         parser.add_argument("overrides", nargs="*", help="settings to change, such as cluster.nodes=2")
         parser.add_argument("--config-dir", help="a site's config folder")
+    if command == "export":
+        parser.add_argument("--to", type=_path, required=True, metavar="FOLDER", help="a new folder")
+        parser.add_argument("--iteration", type=int, metavar="N", help="the last saved one by default")
+        parser.add_argument("--model", help="a trained model, such as critic; the actor by default")
     options = parser.parse_intermixed_args(arguments)
+    if command == "export":
+        from real_hpc.launchers.export import export
+
+        return export(options.run_dir, options.iteration, options.to, options.model)
     if command == "resume":
         from real_hpc.launchers.resume import resume
 
@@ -117,14 +136,18 @@ def dispatch(arguments: list[str]) -> int:
     return _with_config(command, arguments)
 
 
-def main() -> None:
+@contextmanager
+def command_errors() -> Iterator[None]:
+    """Keeps Transformers quiet, and shows an interrupt or a file's error without a traceback."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    with exit_on_user_error():
-        try:
-            sys.exit(dispatch(sys.argv[1:]))
-        except KeyboardInterrupt:
-            sys.exit(130)
-        except OSError as error:
-            raise UserError(
-                f"{error.filename}: {error.strerror}" if error.filename else str(error)
-            ) from error
+    try:
+        yield
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except OSError as error:
+        raise UserError(f"{error.filename}: {error.strerror}" if error.filename else str(error)) from error
+
+
+def main() -> None:
+    with exit_on_user_error(), command_errors():
+        sys.exit(dispatch(sys.argv[1:]))

@@ -27,6 +27,7 @@ from omegaconf.errors import OmegaConfBaseException
 from real_hpc.bounds import settings_of
 from real_hpc.config import Config
 from real_hpc.errors import UserError, suggestion, warn
+from real_hpc.launchers.peer_keys import our_name_for
 from real_hpc.run_folder import escape_interpolations
 
 ConfigStore.instance().store("schema", Config)
@@ -55,7 +56,7 @@ class Point:
     """From `hydra.sweep.subdir`."""
 
 
-def _explain(error: BaseException) -> str:
+def _explain(error: BaseException, arguments: list[str]) -> str:
     cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
     first_line, key = str(cause).splitlines()[0], getattr(cause, "full_key", None)
     if match := re.match(r"Could not override '([^']+)'", str(error)):
@@ -81,18 +82,25 @@ def _explain(error: BaseException) -> str:
         ]
         if any(key.startswith(f"{name}.") for name in known if name not in GROUPS):
             return f"{key} is a new entry, so write it as +{key}=..."
+        # After a +, only the first unknown section of a key is reported.
+        typed = (argument.lstrip("+").partition("=")[0] for argument in arguments)
+        whole = next((each for each in typed if each.startswith(f"{key}.")), key)
         same_ending = [name for name in known if name.endswith("." + key.rpartition(".")[2])]
-        hint = suggestion(key, known) or "".join(f" Did you mean {name}?" for name in same_ending[:1])
+        hint = (
+            our_name_for(whole)
+            or suggestion(key, known)
+            or "".join(f" Did you mean {name}?" for name in same_ending[:1])
+        )
         return f"there is no key {key}.{hint} `real-hpc --cfg job` lists all keys"
     return f"{key}: {first_line}" if key else " ".join(str(error).split("\n\n")[0].split())
 
 
 @contextmanager
-def _explained_errors() -> Iterator[None]:
+def _explained_errors(arguments: list[str]) -> Iterator[None]:
     try:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError) as error:
-        raise UserError(_explain(error)) from None
+        raise UserError(_explain(error, arguments)) from None
 
 
 def _typed(composed: DictConfig) -> Config:
@@ -150,7 +158,7 @@ def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
         patch.dict(
             yaml.constructor.SafeConstructor.yaml_constructors, {"tag:yaml.org,2002:int": _whole_number}
         ),
-        _explained_errors(),
+        _explained_errors(arguments),
     ):
         collect()
     logging.disable(level)
@@ -176,7 +184,7 @@ def _flags_first(arguments: list[str]) -> list[str]:
 
 def override_config(config: Config, overrides: list[str], config_dir: str | None = None) -> Config:
     """Apply overrides to a stored config. `cluster=` and `plan=` replace their whole section."""
-    with _explained_errors():
+    with _explained_errors(overrides):
         merged = OmegaConf.merge(
             OmegaConf.structured(Config), escape_interpolations(dataclasses.asdict(config))
         )

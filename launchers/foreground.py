@@ -25,6 +25,8 @@ from real_hpc.run_folder import FORMAT, RunFolder
 from real_hpc.supervision.failures import describe_failure
 from real_hpc.supervision.restarts import decide, read_restarts
 
+_ECHOED = ("warning: ", "plan: ", "model: ", "evaluation after ", "exported ")
+
 
 class _LogFollower:
     """Reads the lines that a stage's ranks append to their logs."""
@@ -85,9 +87,7 @@ def _run_attempt(job: Job, script: Path | None, variables: dict[str, str]) -> tu
                 is_progress = line.startswith("iteration " if job.stage == "execute" else "measured ")
                 if is_progress:
                     progress.update(bar, advance=1, last=line)
-                if line.startswith(("warning: ", "plan: ", "model: ")) or (
-                    is_progress and not console.is_terminal
-                ):
+                if line.startswith(_ECHOED) or (is_progress and not console.is_terminal):
                     console.print(line)
 
         training = folder if job.stage == "execute" else None

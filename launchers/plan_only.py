@@ -17,6 +17,7 @@ from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, warn_of_unused_context
+from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines, node_memory_bytes
 from real_hpc.launchers.preflight.planned_data import measure_data
 from real_hpc.launchers.preflight.secrets import refuse_secrets
@@ -37,6 +38,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     """Lengths come from `lengths.*` and `data.path`. Any that neither gives are taken at their limits."""
     refuse_secrets(config)
     resolve_defaults(config, needs_devices=False)
+    find_base_of_adapter(config)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
     response_shape = resolve_expected_lengths(config, graph, has_rows=bool(config.data.path))
@@ -49,7 +51,9 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     if measures_here or cluster.launcher == "slurm":
         describe_machines(config, inputs, contact_slurm=False)
     inputs.node_memory_bytes, inputs.response_shape = node_memory_bytes(config), response_shape
-    inputs.planned_data = measure_data(config, graph) if config.data.path else None
+    add_adapters(config, graph, inputs.models)
+    if config.data.path:
+        inputs.planned_data, inputs.planned_eval_rows = measure_data(config, graph)
     return Experiment(folder, config, inputs)
 
 

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from real_hpc.bounds import settings_of
 from real_hpc.config import ClusterConfig
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.errors import UserError, warn
@@ -18,11 +17,16 @@ from real_hpc.files import last_lines
 from real_hpc.launchers.chain import queue, run_and_wait
 from real_hpc.launchers.compose import override_config
 from real_hpc.launchers.launch_record import queue_for
-from real_hpc.launchers.preflight.fetch import weights_fingerprint
+from real_hpc.launchers.preflight.changed_inputs import report_changed_inputs
 from real_hpc.launchers.preflight.machines import describe_machines
-from real_hpc.launchers.preflight.prepare import code_digests, plan_before_queueing
+from real_hpc.launchers.preflight.next_stage import (
+    STAGE_KEYS,
+    begin_stage,
+    changed_settings,
+    store_new_reward_tokenizer,
+)
+from real_hpc.launchers.preflight.prepare import check_evaluation_settings, code_digests, plan_before_queueing
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
-from real_hpc.launchers.preflight.rows import file_digest
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.stages import jobs_for
@@ -46,6 +50,7 @@ _MAY_CHANGE = (
     "profile.",
     "checkpoint.",
     "evaluation.",
+    "export.",
     "logging.",
     "runtime.",
     "optimizer.",
@@ -56,6 +61,7 @@ _MAY_CHANGE = (
     "reward.retries",
     "reward.trial",
 )
+_FIXED = ("algorithm.name", "algorithm.file")
 
 
 def _plan_inputs(cluster: ClusterConfig) -> tuple[Any, ...]:
@@ -77,23 +83,22 @@ def _changed_experiment(
     cleared = ["iterations=null", "epochs=null"] if keys & {"iterations", "epochs"} else []
     config = override_config(stored.config, cleared + overrides, config_dir)
     refuse_secrets(config, stored.config)
+    if "batch_size" in keys and "tokens_per_iteration" not in keys:
+        config.tokens_per_iteration = None
     resolve_defaults(config)
-    before = {key: value for key, value, _ in settings_of(stored.config)}
-    changed = [key for key, value, _ in settings_of(config) if value != before.get(key)]
-    if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE)]:
+    changed = changed_settings(stored.config, config)
+    if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE + STAGE_KEYS) or key in _FIXED]:
         raise UserError(
             f"{fixed[0]} cannot change in the middle of a run; start a new one, "
             "with actor.path set to this run's model/"
         )
-    plan_keys = [
-        key
-        for key in (override.lstrip("+").partition("=")[0] for override in overrides)
-        if key.split(".")[0] == "plan" and key != "plan.adapt"
-    ]
+    plan_keys = [key for key in keys if key.split(".")[0] == "plan" and key != "plan.adapt"]
     replan = bool(plan_keys) or _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster)
     if replan and "plan.file" not in plan_keys:
         config.plan.file = None
     inputs = copy.deepcopy(stored.inputs)
+    if any(key.startswith(STAGE_KEYS) for key in changed):
+        replan |= begin_stage(stored, config, inputs, keys)
     describe_machines(config, inputs, contact_slurm=True)
     if _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster):
         inputs.memory_cap_bytes = None
@@ -110,6 +115,7 @@ def _changed_experiment(
     experiment = Experiment(folder, config, inputs)
     if experiment.iterations < (saved := folder.saved_iteration()):
         raise UserError(f"iterations={experiment.iterations} is fewer than the {saved} that are done")
+    check_evaluation_settings(experiment)
     return experiment, replan
 
 
@@ -122,7 +128,7 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
         try_reward_functions(experiment, load_tokenizer(str(folder.tokenizer())), reward_trials)
     digests = code_digests(experiment.config)
     for source, digest in inputs.code_digests.items():
-        if digests.get(source) != digest:
+        if digests.get(source, digest) != digest:
             warn(f"{source} has changed since it last ran; the run continues with the new code")
     inputs.code_digests = digests
     if not replan and (recent := last_lines(folder.metrics)[-10:]):
@@ -131,26 +137,6 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
     elif not replan:
         seconds = read_estimate(folder).iteration_seconds
         check_iteration_fits_job(seconds, inputs.job_minutes, experiment.knows_lengths)
-
-
-def _report_changed_inputs(experiment: Experiment) -> None:
-    for file in (file for summary in experiment.inputs.data.values() for file in summary.files):
-        if file.sha256 and file_digest(file.source) != file.sha256:
-            warn(
-                f"{file.source} has changed since the run began; "
-                "the run continues with its own copy of the earlier rows"
-            )
-    for name, source in experiment.inputs.models.items():
-        loaded_again = name not in experiment.graph.trainers or not experiment.folder.saved_checkpoints()
-        if not (source.folder and loaded_again):
-            continue
-        if not Path(source.folder).is_dir():
-            raise UserError(f"the {name} was in {source.folder}, which is gone; put it back there")
-        if source.fingerprint not in (None, weights_fingerprint(source.folder)):
-            warn(
-                f"the {name}'s weights in {source.folder} have changed since the run began; "
-                "the run continues with the new ones"
-            )
 
 
 def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument | None]:
@@ -171,7 +157,10 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
         folder.plan.rename(folder.earlier_plan())
     if document is not None:
         document.write(folder.plan)
+    store_new_reward_tokenizer(experiment)
     experiment.save()
+    if experiment.stage.changes and experiment.stage.iteration == folder.saved_iteration():
+        print(f"A new stage begins {experiment.stage}")
     log_resume(folder)
     for entry in folder.state.iterdir():
         if entry.name != "resume.lock":
@@ -208,7 +197,7 @@ def prepare_resume(
         experiment, replan = _changed_experiment(folder, overrides, config_dir)
         if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
             _check_again(experiment, replan, reward_trials)
-            _report_changed_inputs(experiment)
+            report_changed_inputs(experiment)
             due.append((experiment, _next_plan(experiment, replan)))
     for experiment, next_plan in due:
         _store(experiment, *next_plan)

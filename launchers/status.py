@@ -11,6 +11,7 @@ from real_hpc.launchers.slurm.queue import QueuedJob, final_states
 from real_hpc.report.progress import progress_of, warnings_of
 from real_hpc.report.terminal import print_sweep
 from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+from real_hpc.staging import read_stages
 from real_hpc.stored import to_json
 from real_hpc.supervision.failures import describe_failure
 from real_hpc.supervision.restarts import read_restarts
@@ -101,6 +102,7 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
         **progress_of(folder),
         "failure": next(iter(failures), None),
         "restarts": to_json(read_restarts(folder)),
+        "training_stages": to_json(read_stages(folder)),
         "warnings": warnings_of(folder),
     }
 
@@ -124,6 +126,8 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
         left = status["seconds_left"]
         forecast = f", about {left / 60:.1f} min of work left" if left else ""
         print(f"  iteration {status['iteration']} of {status['iterations']}{forecast}")
+    for stage in read_stages(RunFolder(status["run_dir"])):
+        print(f"  changed {stage}")
     if restarts := read_restarts(RunFolder(status["run_dir"])):
         shown = f", the last {SHOWN_RESTARTS}" if len(restarts) > SHOWN_RESTARTS else ""
         print(f"  restarts: {len(restarts)}{shown}", *restarts[-SHOWN_RESTARTS:], sep="\n    ")

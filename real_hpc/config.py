@@ -78,10 +78,30 @@ class AlgorithmConfig:
     """PPO: scale advantages to mean 0 and standard deviation 1 over the batch."""
     divide_by_deviation: bool = True
     """GRPO: divide advantages by their group's standard deviation."""
-    loss_mean: str = one_of("token", "sequence", default="token")
-    """`token` averages over all tokens; `sequence` averages within each response first."""
+    loss_mean: str = one_of("token", "sequence", "constant", default="token")
+    """Average over each `token`, within each `sequence` first, or over a `constant` `max_new_tokens` each."""
     beta: float = positive(0.1)
     """DPO: the scale of the implicit reward."""
+    ratio: str = one_of("token", "sequence", default="token")
+    """One policy ratio per `token`, or their geometric mean per `sequence` (GSPO)."""
+    clip_mode: str = one_of("objective", "weight", default="objective")
+    """Clip the `objective` (PPO), or cap the ratio at 1 + `clip_high` and use it as a `weight` (CISPO)."""
+    dual_clip: float | None = positive(None)
+    """Cap the ratio at this where the advantage is negative. verl uses 3."""
+    entropy_coef: float = not_negative(0.0)
+    """The weight of a bonus for the mean entropy per token."""
+    overlong_tokens: int = not_negative(0)
+    """A response loses reward, linearly, over this many last tokens before `generation.max_new_tokens`."""
+    overlong_penalty: float = not_negative(1.0)
+    """What a response at the limit loses with `overlong_tokens`."""
+    recompute_logprobs: bool = False
+    """Take the ratio against the trainer's own log-probabilities before the update, not the sampler's."""
+    importance_cap: float | None = positive(None)
+    """Recompute, and weight each token by its recomputed over its sampled probability, up to this."""
+
+    @property
+    def recomputes(self) -> bool:
+        return self.recompute_logprobs or self.importance_cap is not None
 
 
 @dataclass
@@ -336,6 +356,36 @@ class CheckpointConfig:
 class EvaluationConfig:
     every: int = positive(10)
     """Iterations between evaluations on `data.eval_path`. The last iteration is always evaluated."""
+    at_start: bool = False
+    """Also evaluate before training, as iteration 0."""
+    temperature: float | None = not_negative(None)
+    """The sampling temperature; 0 is greedy decoding. By default, `generation.temperature`."""
+    responses: int | None = positive(None)
+    """Responses per held-out prompt. By default, as many as in training."""
+    pass_score: float = 1.0
+    """The least reward that counts as a pass in pass@k."""
+    samples: int = 256
+    """Responses per evaluation that are written to evaluation_samples.jsonl; -1 keeps all."""
+
+
+@dataclass
+class ExportConfig:
+    every: int = not_negative(0)
+    """Iterations between exports to exports/iteration-N, which are written while training goes on."""
+    keep_best: bool = False
+    """Keep the model with the best held-out reward, or else loss, in exports/best."""
+
+
+@dataclass
+class LoraConfig:
+    rank: int | None = positive(None)
+    """Freeze the trained models, and train adapters of this rank."""
+    alpha: float | None = positive(None)
+    """An adapter's output is scaled by this over `rank`; 16 by default."""
+    targets: Any = None
+    """The linear layers to adapt, under PEFT's names, as in `[q_proj,v_proj]`; `all-linear` by default."""
+    path: str | None = None
+    """A PEFT adapter to start from, as a folder or a Hub name. It gives the rank, alpha and targets."""
 
 
 @dataclass
@@ -402,3 +452,5 @@ class Config:
     lengths: LengthsConfig = field(default_factory=LengthsConfig)
     epochs: float | None = positive(None)
     """Passes over the data, in place of `iterations`; 1 by default."""
+    export: ExportConfig = field(default_factory=ExportConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)

@@ -12,11 +12,14 @@ from real_hpc.data.summary import Summary
 from real_hpc.estimate.profile import Profile
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.lengths import LOG_NORMAL, Lengths
+from real_hpc.models.adapters import AdapterSource, with_adapters
 from real_hpc.models.families import shape_from_config
+from real_hpc.plans.evaluation import Evaluation
 from real_hpc.plans.workload import Workload
 from real_hpc.run_folder import RunFolder
-from real_hpc.shapes import AnyModel, UnshardedModel
-from real_hpc.stored import from_json, key, to_json
+from real_hpc.shapes import AnyModel, ModelShape, UnshardedModel
+from real_hpc.staging import TrainingStage
+from real_hpc.stored import from_json, key, optional_key, to_json
 
 
 @dataclass
@@ -32,6 +35,10 @@ class ModelSource:
     """Identifies the weight files, so that `resume` can tell if they were replaced."""
     pad_token: int | None = key("pad_token", None)
     """For a reward model in training: the token that its export pads with, and so skips in scoring."""
+    adapter: AdapterSource | None = optional_key("adapter")
+
+    def shape(self, name: str) -> ModelShape:
+        return with_adapters(shape_from_config(self.config, HEADS[name], self.pad_token), self.adapter)
 
     @property
     def reads_actor_tokens(self) -> bool:
@@ -69,6 +76,9 @@ class Inputs:
     """The time limit that the execution job asks for."""
     code_digests: dict[str, str] = key("code_digests", dict)
     """Of the user's Python files, so that `resume` can tell if they have changed."""
+    planned_eval_rows: int = key("planned_eval_rows", 0)
+    stages: list[TrainingStage] = key("stages", list)
+    """One for each `resume` that changed what is trained."""
 
     @property
     def train_data(self) -> Summary | None:
@@ -103,15 +113,15 @@ class Experiment:
 
     @functools.cached_property
     def models(self) -> dict[str, AnyModel]:
-        return {
-            name: source.unsharded or shape_from_config(source.config, HEADS[name], source.pad_token)
-            for name, source in self.inputs.models.items()
-        }
+        return {name: source.unsharded or source.shape(name) for name, source in self.inputs.models.items()}
 
     @functools.cached_property
     def workload(self) -> Workload:
         config, cluster = self.config, self.config.cluster
-        rows = self.inputs.train_data
+        rows, settings = self.inputs.train_data, config.evaluation
+        held_out = (
+            self.inputs.data["eval"].rows if "eval" in self.inputs.data else self.inputs.planned_eval_rows
+        )
         dtype_bytes, seconds = 4 if config.dtype == "float32" else 2, config.plan.reward_seconds
         function_seconds = None if seconds is None else seconds / config.reward.workers
         return Workload(
@@ -126,6 +136,7 @@ class Experiment:
             self.inputs.node_memory_bytes or math.inf,
             self.inputs.measured_function_seconds or function_seconds,
             self.iterations if rows else config.iterations,
+            Evaluation(held_out, settings.every, settings.at_start, settings.responses) if held_out else None,
         )
 
     @functools.cached_property
@@ -168,7 +179,20 @@ class Experiment:
 
     @property
     def iterations(self) -> int:
-        return self.config.iterations or -(-self._rows_in_epochs // self.config.batch_size)
+        if self.config.iterations:
+            return self.config.iterations
+        rows_left = self._rows_in_epochs - self.stage.rows_taken
+        return self.stage.iteration + -(-rows_left // self.config.batch_size)
+
+    @property
+    def stage(self) -> TrainingStage:
+        return self.inputs.stages[-1] if self.inputs.stages else TrainingStage()
+
+    def updates_before(self, iteration: int, minibatches: int) -> int:
+        """A train call's updates in all earlier iterations. The learning rate's schedule counts these."""
+        stage = self.stage
+        in_other_stages = stage.updates - stage.iteration * self.config.algorithm.minibatches
+        return max(0, (iteration - 1) * minibatches + in_other_stages)
 
     @property
     def _rows_in_epochs(self) -> int:
@@ -178,10 +202,11 @@ class Experiment:
     def batch_positions(self, iteration: int) -> range:
         """A batch continues into the next epoch, except in the last one of a run that trains nothing."""
         size = self.config.batch_size
-        stop = iteration * size
+        start = max(0, self.stage.rows_taken + (iteration - 1 - self.stage.iteration) * size)
+        stop = start + size
         if self.config.iterations is None and not self.graph.trainers:
             stop = min(stop, self._rows_in_epochs)
-        return range((iteration - 1) * size, stop)
+        return range(start, stop)
 
     def batch_sizes(self) -> list[int]:
         """The sizes of this run's batches. The last of a single pass or of an evaluation may be short."""

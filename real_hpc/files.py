@@ -86,13 +86,13 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def last_lines(path: Path, size_bytes: int = 65536) -> list[str]:
-    """The whole lines within the last `size_bytes` of a file."""
+    """The whole lines within the last `size_bytes` of a file, or further back if none ends there."""
     if not path.exists():
         return []
     with path.open("rb") as file:
         start = file.seek(max(0, path.stat().st_size - size_bytes))
         lines = file.read().decode(errors="replace").split("\n")
-    return lines[1 if start else 0 : -1]
+    return (lines[1:-1] or last_lines(path, 2 * size_bytes)) if start else lines[:-1]
 
 
 def drop_lines_after(path: Path, iteration: int) -> int:

@@ -1,7 +1,7 @@
 """An algorithm as a dataflow graph of model function calls."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, Literal
 
@@ -40,9 +40,16 @@ class ModelFunctionCallDef:
 class DataflowGraph:
     """The calls of one iteration, with data edges inferred from their keys."""
 
-    def __init__(self, calls: Sequence[ModelFunctionCallDef]) -> None:
+    def __init__(self, calls: Sequence[ModelFunctionCallDef], *, reference_is_base: bool = False) -> None:
+        """With `reference_is_base`, the actor runs a frozen reference's calls with its adapters off."""
         if not calls:
             raise UserError("the algorithm has no calls")
+        for call in calls:
+            _check_call(call)
+        trained = {call.model for call in calls if call.kind == "train"}
+        shares = reference_is_base and "actor" in trained and "reference" not in trained
+        self.base_calls = {call.name for call in calls if shares and call.model == "reference"}
+        calls = [replace(call, model="actor") if call.name in self.base_calls else call for call in calls]
         self.calls: dict[str, ModelFunctionCallDef] = {}
         self.producers: dict[str, str] = {}
         self.trainers: dict[str, str] = {}
@@ -62,7 +69,6 @@ class DataflowGraph:
             raise UserError("an algorithm reads either `completion` or `pair` from the data, not both")
 
     def _add(self, call: ModelFunctionCallDef) -> None:
-        _check_call(call)
         if call.name in self.calls:
             raise UserError(f"two calls are named {call.name}; rename one")
         self.calls[call.name] = call
@@ -125,6 +131,12 @@ class DataflowGraph:
     @property
     def generates(self) -> bool:
         return any(call.kind == "generate" for call in self.calls.values())
+
+    @property
+    def sampling_call(self) -> str | None:
+        """The call that generates `response`."""
+        name = self.producers.get("response")
+        return name if name and self.calls[name].kind == "generate" else None
 
     @property
     def exported_model(self) -> str | None:

@@ -30,18 +30,28 @@ class Model(Protocol):
         """
 
     def train(
-        self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
+        self,
+        prompt: Tensor,
+        response: Tensor,
+        loss: Loss,
+        data: Batch,
+        count: Tensor,
+        *,
+        entropy: bool = False,
     ) -> dict[str, float]:
         """Update the model once per minibatch, and return the mean of each of the loss's sums.
 
         `count` [prompts] is the number of terms that each prompt adds to the sums. A minibatch's
-        sums are divided by its count over all replicas.
+        sums are divided by its count over all replicas. With `entropy`, the loss also gets each
+        token's entropy as `data["entropy"]`, and may differentiate it.
         """
 
 
 class Context(Protocol):
     config: Config
     iteration: int
+    minibatch: int
+    """While a loss is being computed, the number of its minibatch, from 0."""
     state: dict[str, Any]
     """JSON values that this call keeps between iterations. They are saved in checkpoints."""
 

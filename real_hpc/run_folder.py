@@ -28,10 +28,15 @@ class RunFolder:
         self.restarts = self.path / "restarts.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"
+        self.evaluations = self.path / "evaluations.jsonl"
+        self.evaluation_samples = self.path / "evaluation_samples.jsonl"
         self.timeline = self.path / "timeline.jsonl"
         self.report = self.path / "report.html"
         self.trace = self.path / "trace.json"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
+        self.exports = self.path / "exports"
+        self.best_export = self.exports / "best"
         self.earlier_models = self.path / "earlier_models"
         self.checkpoints = self.path / "checkpoints"
         self.logs = self.path / "logs"
@@ -87,7 +92,7 @@ class RunFolder:
         return sorted(self.checkpoints.glob("iteration-" + "[0-9]" * 8))
 
     def saved_iteration(self) -> int:
-        return max((int(path.name.split("-")[1]) for path in self.saved_checkpoints()), default=0)
+        return max(map(iteration_of, self.saved_checkpoints()), default=0)
 
     def remove_drafts(self) -> None:
         """Only while no job is writing."""
@@ -115,6 +120,10 @@ class RunFolder:
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         write_json(self.manifest, {**manifest, "format": FORMAT})
+
+
+def iteration_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.split("-")[1])
 
 
 def escape_interpolations(value: Any) -> Any:

@@ -25,6 +25,9 @@ class AnyModel(Protocol):
     @property
     def tied(self) -> bool: ...
 
+    @property
+    def lora(self) -> "Lora | None": ...
+
     def split_error(self, tp: int, pp: int) -> str | None:
         """Why the model cannot be split this way, or None if it can."""
 
@@ -35,6 +38,14 @@ class Rotary:
     kind: str = "default"
     settings: tuple[tuple[str, float], ...] = ()
     """The scaling method's parameters, under their Hugging Face names."""
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    scale: float
+    targets: tuple[tuple[str, ...], ...]
+    """The adapted projections of each layer. Those that Transformers stores as one share their A matrix."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +82,8 @@ class ModelShape:
     """Transformers reads a score at the last token that is not the pad token, and so do we."""
     padding_row: int | None = None
     """As in Transformers, this token's embedding gets no gradient from being an input."""
+    lora: Lora | None = None
+    """With adapters, only they and a score head are trained."""
 
     @property
     def parameters(self) -> int:
@@ -106,6 +119,7 @@ class UnshardedModel:
     sharded: ClassVar[bool] = False
     layers: ClassVar[int] = 1
     tied: ClassVar[bool] = False
+    lora: ClassVar[None] = None
 
     parameters: int = key("parameters", 0)
     """0 if the reward has only functions."""

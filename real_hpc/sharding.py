@@ -28,6 +28,10 @@ class Parameter:
         """The dimension along which spans are counted."""
         return self.split_dim or 0
 
+    @property
+    def is_adapter(self) -> bool:
+        return self.name.endswith((".lora_a", ".lora_b"))
+
     def span(self, tp_rank: int, tp: int) -> range:
         length = self.shape[self.dim]
         if self.split_dim is None:
@@ -78,7 +82,27 @@ def layer_parameters(shape: ModelShape, layer: int) -> list[Parameter]:
     parameters += _linear(f"{prefix}.out", hidden, queries, 1, shape.out_bias)
     for name in ("gate", "up") if shape.gated else ("up",):
         parameters += _linear(f"{prefix}.{name}", shape.ffn, hidden, 0, shape.mlp_bias)
-    return parameters + _linear(f"{prefix}.down", hidden, shape.ffn, 1, shape.mlp_bias)
+    parameters += _linear(f"{prefix}.down", hidden, shape.ffn, 1, shape.mlp_bias)
+    return parameters + _adapters(shape, prefix, {parameter.name: parameter for parameter in parameters})
+
+
+def _adapters(shape: ModelShape, prefix: str, base: dict[str, Parameter]) -> list[Parameter]:
+    """A weight's update is B @ A. The factor that has the weight's split dimension is split as it is."""
+    if shape.lora is None:
+        return []
+    parameters, rank = [], shape.lora.rank
+    for names in shape.lora.targets:
+        weights = [base[f"{prefix}.{name}.weight"] for name in names]
+        a_dim, b_dim = (1, None) if weights[0].split_dim else (None, 0)
+        parameters.append(Parameter(f"{prefix}.{names[0]}.lora_a", (rank, weights[0].shape[1]), a_dim))
+        for name, weight in zip(names, weights):
+            parameters.append(Parameter(f"{prefix}.{name}.lora_b", (weight.shape[0], rank), b_dim))
+    return parameters
+
+
+def is_trained(shape: ModelShape, parameter: Parameter) -> bool:
+    """Whether training the model changes the parameter."""
+    return shape.lora is None or parameter.is_adapter or parameter.name == "score"
 
 
 def end_parameters(shape: ModelShape, *, first: bool, last: bool) -> list[Parameter]:
@@ -129,11 +153,16 @@ def stage_parameters(shape: ModelShape, pp: int = 1, stage: int = 0) -> list[Par
 
 
 @functools.cache
-def stage_elements(shape: ModelShape, tp: int, pp: int) -> list[int]:
+def stage_elements(shape: ModelShape, tp: int, pp: int, only_trained: bool = False) -> list[int]:
     """How many elements a rank of each stage holds."""
-    layer = count_elements(layer_parameters(shape, 0), tp)
+
+    def count(parameters: list[Parameter]) -> int:
+        return count_elements(
+            [each for each in parameters if not only_trained or is_trained(shape, each)], tp
+        )
+
+    layer = count(layer_parameters(shape, 0))
     return [
-        len(layers) * layer
-        + count_elements(end_parameters(shape, first=stage == 0, last=stage == pp - 1), tp)
+        len(layers) * layer + count(end_parameters(shape, first=stage == 0, last=stage == pp - 1))
         for stage, layers in enumerate(stage_layers(shape, pp))
     ]

@@ -15,7 +15,7 @@ from real_hpc.files import read_json
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.models.families import FAMILIES, shape_from_config
 from real_hpc.models.weights import StoredWeights, head_outputs
-from real_hpc.shapes import UnshardedModel
+from real_hpc.shapes import ModelShape, UnshardedModel
 
 _HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _OTHER_FORMATS = ["*/*", "consolidated*"]
@@ -29,10 +29,10 @@ def _has_weights(fetch: Callable[..., str]) -> bool:
 
 
 def tokenizer_folder(name: str) -> Path:
-    return _local_folder("actor.path", name, [each for each in _HUB_FILES if each != "*.safetensors"])
+    return local_folder("actor.path", name, [each for each in _HUB_FILES if each != "*.safetensors"])
 
 
-def _local_folder(key: str, name: str, patterns: list[str]) -> Path:
+def local_folder(key: str, name: str, patterns: list[str]) -> Path:
     if Path(name).is_absolute():
         if not Path(name).is_dir():
             raise UserError(f"{key}: {name} is not a folder")
@@ -58,7 +58,7 @@ def _local_folder(key: str, name: str, patterns: list[str]) -> Path:
         ) from None
 
 
-def _named_model(
+def named_model(
     config: Config, graph: DataflowGraph, name: str, *, for_planning: bool
 ) -> tuple[str, ModelConfig] | None:
     """A model's config key and settings: its own, or else those of the model that it defaults to."""
@@ -76,22 +76,27 @@ def _named_model(
 
 
 def find_models(
-    config: Config, graph: DataflowGraph, *, for_planning: bool = False, weights: bool = True
+    config: Config,
+    graph: DataflowGraph,
+    *,
+    for_planning: bool = False,
+    weights: bool = True,
+    only: list[str] | None = None,
 ) -> dict[str, ModelSource]:
     sources = {}
-    for name in graph.models:
-        named = _named_model(config, graph, name, for_planning=for_planning)
+    for name in graph.models if only is None else only:
+        named = named_model(config, graph, name, for_planning=for_planning)
         if named is None:
             sources[name] = ModelSource(unsharded=UnshardedModel())
             continue
         key, settings = named
         source = ModelSource(config=settings.config or {})
         if settings.path and not (for_planning and settings.config):
-            folder = _local_folder(f"{key}.path", settings.path, _HUB_FILES if weights else ["config.json"])
+            folder = local_folder(f"{key}.path", settings.path, _HUB_FILES if weights else ["config.json"])
             if (folder / "adapter_config.json").exists():
                 raise UserError(
                     f"{key}.path: {folder} is a PEFT adapter (adapter_config.json); "
-                    "merge it into its model first"
+                    "only actor.path and lora.path take one, so merge it into its model first"
                 )
             source = ModelSource(str(folder), read_json(folder / "config.json"))
         try:
@@ -127,20 +132,23 @@ def _is_sharded_reward(source: ModelSource) -> bool:
     return not classifies or (head_outputs(Path(str(source.folder))) or labels) == 1
 
 
+def check_positions(shape: ModelShape, name: str, context_length: int) -> None:
+    if context_length <= shape.max_positions:
+        return
+    if shape.rotary is None:
+        raise UserError(f"the model has {shape.max_positions} positions; set context_length to at most that")
+    if shape.rotary.kind == "default":
+        warn(
+            f"context_length={context_length} exceeds the {shape.max_positions} positions that "
+            f"the {name} was made for"
+        )
+
+
 def _check_transformer(
     source: ModelSource, name: str, config: Config, *, needs_score: bool, weights: bool
 ) -> None:
     shape = shape_from_config(source.config, HEADS[name])
-    if config.context_length > shape.max_positions:
-        if shape.rotary is None:
-            raise UserError(
-                f"the model has {shape.max_positions} positions; set context_length to at most that"
-            )
-        if shape.rotary.kind == "default":
-            warn(
-                f"context_length={config.context_length} exceeds the {shape.max_positions} positions that "
-                f"the {name} was made for"
-            )
+    check_positions(shape, name, config.context_length)
     if not (weights and source.folder):
         return
     stored = StoredWeights(Path(source.folder), shape)

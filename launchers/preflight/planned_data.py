@@ -16,7 +16,8 @@ BYTES_PER_TOKEN = 4
 """Typical of English text. It stands in for a tokenizer that cannot be fetched."""
 
 
-def measure_data(config: Config, graph: DataflowGraph) -> Summary:
+def measure_data(config: Config, graph: DataflowGraph) -> tuple[Summary, int]:
+    """The training rows' summary, and the number of held-out rows."""
     model = config.actor if "actor" in graph.models or not config.reward.path else config.reward
     tokenizer, scale = byte_tokenizer(), 1
     if model.path:
@@ -47,4 +48,4 @@ def measure_data(config: Config, graph: DataflowGraph) -> Summary:
     train.max_response = min(max(each.max_response for each in (train, *held_out)), context - 1)
     train.prompt_tokens = min(math.ceil(train.prompt_tokens / scale), train.rows * train.max_prompt)
     train.response_tokens = min(train.response_tokens / scale, train.rows * train.max_response)
-    return train
+    return train, sum(each.rows for each in held_out)

@@ -17,6 +17,7 @@ from real_hpc.launchers.preflight.export_files import store_export_files
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.preflight.job_limits import ask_for_host_memory, check_time_limit
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
+from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.rows import file_digest, prepare_data
@@ -48,12 +49,14 @@ def prepare_run(
     resolve_defaults(config)
     if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("logging.wandb_project needs `pip install wandb`")
+    find_base_of_adapter(config)
     graph = build_graph(config)
     resolve_lengths(config, graph)
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
     response_shape = resolve_expected_lengths(config, graph, has_rows=not config.data.synthetic)
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
+    add_adapters(config, graph, inputs.models)
     fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
         source.fingerprint = source.folder and fingerprint(source.folder)
@@ -67,10 +70,25 @@ def prepare_run(
     store_export_files(experiment, tokenizer)
     try_reward_functions(experiment, tokenizer, known.reward_trials)
     _warn_of_slow_decoding(experiment)
+    check_evaluation_settings(experiment)
     if document := plan_before_queueing(experiment):
         document.write(folder.plan)
     experiment.save()
     return experiment
+
+
+def check_evaluation_settings(experiment: Experiment) -> None:
+    config, graph = experiment.config, experiment.graph
+    settings, has_rows = config.evaluation, "eval" in experiment.inputs.data
+    if config.export.keep_best and not has_rows:
+        raise UserError("export.keep_best needs held-out rows in data.eval_path")
+    if (config.export.every or config.export.keep_best) and not graph.trainers:
+        warn(f"export.* is not used, because algorithm={config.algorithm.name} trains nothing")
+    samples = settings.temperature is not None or settings.responses
+    if (samples or settings.at_start) and not has_rows:
+        warn("evaluation.* is not used, because there is no data.eval_path")
+    elif samples and not graph.sampling_call:
+        warn("evaluation.temperature and evaluation.responses are not used, because no response is sampled")
 
 
 def code_digests(config: Config) -> dict[str, str]:

@@ -36,6 +36,7 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     check_values(config)
     for model in (config.actor, config.reference, config.critic, config.reward):
         model.path = _absolute_if_local(model.path)
+    config.lora.path = _absolute_if_local(config.lora.path)
     data, cluster, reward = config.data, config.cluster, config.reward
     data.path, data.eval_path = _absolute_sources(data.path), _absolute_sources(data.eval_path)
     data.chat_template = _absolute(data.chat_template)
@@ -108,4 +109,9 @@ def resolve_lengths(config: Config, graph: DataflowGraph) -> None:
             f"a prompt of max_prompt_length={max(prompt, 1)} and a response of "
             f"generation.max_new_tokens={max(new, 1)} "
             f"do not fit in context_length={context}; raise the context, or lower one of them"
+        )
+    if graph.generates and config.algorithm.overlong_tokens > new:
+        raise UserError(
+            f"algorithm.overlong_tokens={config.algorithm.overlong_tokens} is more than "
+            f"generation.max_new_tokens={new}"
         )

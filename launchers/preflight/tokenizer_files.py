@@ -43,6 +43,18 @@ def store_tokenizers(
     if config.data.chat_template:
         tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
     tokenizer.save_pretrained(folder.tokenizer())
+    if of_reward := match_tokenizers(tokenizer, main, sources):
+        of_reward.save_pretrained(folder.tokenizer("reward"))
+    if "reward" in graph.trainers:  # as in TRL
+        sources["reward"].pad_token = (
+            tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id
+        )
+    return tokenizer, _stop_tokens(config, graph, main, tokenizer)
+
+
+def match_tokenizers(tokenizer: Any, main: ModelSource, sources: dict[str, ModelSource]) -> Any:
+    """Only a reward model may read other tokens than `main`. Returns its tokenizer, if it does."""
+    of_reward = None
     for name, source in sources.items():
         if source.folder in (None, main.folder) and (source.unsharded is None or source.folder is None):
             continue
@@ -56,8 +68,7 @@ def store_tokenizers(
         if name == "reward" and (
             source.unsharded or not same or other.chat_template not in (None, tokenizer.chat_template)
         ):
-            source.own_tokenizer = True
-            other.save_pretrained(folder.tokenizer(name))
+            source.own_tokenizer, of_reward = True, other
             if source.unsharded:
                 limit = min(source.unsharded.max_tokens, other.model_max_length)
                 source.unsharded = dataclasses.replace(source.unsharded, max_tokens=limit)
@@ -68,11 +79,7 @@ def store_tokenizers(
             raise UserError(
                 f"the {name} has {source.config['vocab_size']} tokens, and must read the actor's {needed}"
             )
-    if "reward" in graph.trainers:  # as in TRL
-        sources["reward"].pad_token = (
-            tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id
-        )
-    return tokenizer, _stop_tokens(config, graph, main, tokenizer)
+    return of_reward
 
 
 def _stop_tokens(config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any) -> list[int]:

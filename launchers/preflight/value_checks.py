@@ -17,6 +17,13 @@ def check_values(config: Config) -> None:
         raise UserError(
             f"epochs and iterations={config.iterations} both give the run's length; add iterations=null"
         )
+    if (cap := config.algorithm.dual_clip) is not None:
+        if cap <= 1:
+            raise UserError(f"algorithm.dual_clip must be more than 1, not {cap}")
+        if config.algorithm.clip_mode == "weight":
+            raise UserError(
+                "algorithm.dual_clip clips the objective, which algorithm.clip_mode=weight does not"
+            )
     for key, path in (("path", config.data.path), ("eval_path", config.data.eval_path)):
         if path == [] or any(
             isinstance(each, dict | list) for each in (path if isinstance(path, list) else [path])

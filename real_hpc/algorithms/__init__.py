@@ -5,14 +5,17 @@ from real_hpc.errors import UserError
 from real_hpc.graph import Algorithm, DataflowGraph
 from real_hpc.user_code import describe_exception, load_module, load_name, split_reference
 
-BUILT_IN = ("ppo", "grpo", "remax", "rloo", "dpo", "sft", "reward_model", "generate")
+BUILT_IN = ("ppo", "grpo", "remax", "rloo", "dpo", "sft", "reward_model", "generate", "distill")
+PRESETS = dict.fromkeys(("gspo", "cispo", "dr_grpo"), "grpo")
+"""Names whose YAML file only sets the switches of another algorithm."""
 
 
 def build_graph(config: Config) -> DataflowGraph:
     settings = config.algorithm
-    if settings.file is None and settings.name not in BUILT_IN:
+    module = PRESETS.get(settings.name, settings.name)
+    if settings.file is None and module not in BUILT_IN:
         raise UserError(f"algorithm={settings.name} needs algorithm.file=your_file.py")
-    source, name = split_reference(settings.file or f"{__name__}.{settings.name}")
+    source, name = split_reference(settings.file or f"{__name__}.{module}")
     candidates = [load_name(source, name)] if name else vars(load_module(source)).values()
     found = [value for value in candidates if isinstance(value, Algorithm)]
     if len(found) != 1:
@@ -25,4 +28,6 @@ def build_graph(config: Config) -> DataflowGraph:
         raise
     except Exception as error:
         raise UserError(f"the algorithm in {source} raised {describe_exception(error)}") from error
-    return DataflowGraph(calls)
+    reference, has_adapters = config.reference, bool(config.lora.rank or config.lora.path)
+    is_base = reference == config.actor or not (reference.path or reference.config)
+    return DataflowGraph(calls, reference_is_base=has_adapters and is_base)

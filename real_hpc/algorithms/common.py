@@ -32,10 +32,17 @@ def infer_call(name: str, model_name: str, reads: str, writes: str, responses: i
     return ModelFunctionCallDef(name, model_name, "infer", infer, ["prompt", reads], [writes], responses)
 
 
-def rollout_calls(responses: int, *, reference: bool) -> list[ModelFunctionCallDef]:
-    calls = [generate_call(responses), infer_call("reward_infer", "reward", "response", "reward", responses)]
+def rollout_calls(
+    config: Config, responses: int, *, reference: bool, reward: bool = True
+) -> list[ModelFunctionCallDef]:
+    calls = [generate_call(responses)]
+    if reward:
+        calls.append(infer_call("reward_infer", "reward", "response", "reward", responses))
     if reference:
         calls.append(infer_call("reference_infer", "reference", "response", "reference_logprobs", responses))
+    # The first minibatch's own forward pass gives its old log-probabilities.
+    if config.algorithm.recomputes and config.algorithm.minibatches > 1:
+        calls.append(infer_call("actor_infer", "actor", "response", "recomputed_logprobs", responses))
     return calls
 
 
@@ -103,37 +110,6 @@ def log_ratio_to_reference(batch: Batch, context: Context) -> Tensor:
     log_ratio = batch["old_logprobs"] - batch["reference_logprobs"]
     context.log(kl=context.mean(log_ratio.sum(2)))
     return log_ratio
-
-
-def train_policy(
-    model: Model, batch: Batch, context: Context, advantages: Tensor, kl_in_loss: float = 0.0
-) -> None:
-    """The clipped policy-gradient update. `advantages` are per token, or [prompts, responses, 1]."""
-    settings = context.config.algorithm
-    mask = batch["response"] >= 0
-    weights = mask.float()
-    if settings.loss_mean == "sequence":
-        weights = weights / weights.sum(2, keepdim=True)
-    low, high = 1 - settings.clip, 1 + (settings.clip if settings.clip_high is None else settings.clip_high)
-
-    def loss(logprobs: Tensor, data: Batch) -> Batch:
-        ratio = (logprobs - data["old_logprobs"]).exp()
-        plain, clipped = -data["advantages"] * ratio, -data["advantages"] * ratio.clamp(low, high)
-        terms = {
-            "loss": torch.where(clipped > plain, clipped, plain),
-            "ratio": ratio,
-            "clipped": clipped > plain,
-        }
-        if kl_in_loss:
-            gap = data["reference_logprobs"] - logprobs
-            terms["loss"] = terms["loss"] + kl_in_loss * (gap.exp() - gap - 1)
-        return {name: (term * data["weights"]).sum() for name, term in terms.items()}
-
-    count = (mask.any(2) if settings.loss_mean == "sequence" else mask.sum(2)).sum(1)
-    data = {"advantages": advantages, "weights": weights, "old_logprobs": batch["old_logprobs"]}
-    if kl_in_loss:
-        data["reference_logprobs"] = batch["reference_logprobs"]
-    context.log(**model.train(batch["prompt"], batch["response"], loss, data, count))
 
 
 def train_on_pairs(

@@ -9,5 +9,5 @@ from real_hpc.graph import ModelFunctionCallDef, auto
 def generate(config: Config) -> list[ModelFunctionCallDef]:
     responses, reward = config.algorithm.group_size, config.reward
     if reward.function or reward.path or reward.config:
-        return rollout_calls(responses, reference=False)
+        return rollout_calls(config, responses, reference=False)
     return [generate_call(responses)]

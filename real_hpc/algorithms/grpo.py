@@ -9,8 +9,8 @@ from real_hpc.algorithms.common import (
     rollout_calls,
     scored_peers,
     train_call,
-    train_policy,
 )
+from real_hpc.algorithms.policy import train_policy
 from real_hpc.config import Config
 from real_hpc.graph import ModelFunctionCallDef, auto
 from real_hpc.interface import Batch, Context, Model
@@ -30,5 +30,5 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 @auto
 def grpo(config: Config) -> list[ModelFunctionCallDef]:
     responses = group_size_of(config)
-    calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
+    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0)
     return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True)]

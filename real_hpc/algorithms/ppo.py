@@ -10,8 +10,8 @@ from real_hpc.algorithms.common import (
     log_ratio_to_reference,
     rollout_calls,
     train_call,
-    train_policy,
 )
+from real_hpc.algorithms.policy import train_policy
 from real_hpc.config import Config
 from real_hpc.graph import ModelFunctionCallDef, auto
 from real_hpc.interface import Batch, Context, Model
@@ -32,7 +32,7 @@ def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, gae_la
 def advantages_of(batch: Batch, context: Context) -> Tensor:
     """Both train calls compute these, each with its own copy of the KL controller, so neither waits."""
     settings = context.config.algorithm
-    kl_coef = context.state.get("kl_coef", settings.kl_coef)
+    kl_coef = context.state.get("kl_coef", settings.kl_coef) if settings.kl_target else settings.kl_coef
     log_ratio = log_ratio_to_reference(batch, context)
     last = (batch["response"] >= 0).sum(2, keepdim=True) - 1
     rewards = (-kl_coef * log_ratio).scatter_add(
@@ -84,7 +84,7 @@ def critic_train(model: Model, batch: Batch, context: Context) -> None:
 @auto
 def ppo(config: Config) -> list[ModelFunctionCallDef]:
     responses = config.algorithm.group_size
-    calls = rollout_calls(responses, reference=True)
+    calls = rollout_calls(config, responses, reference=True)
     calls.append(infer_call("critic_infer", "critic", "response", "values", responses))
     return [
         *calls,

@@ -7,8 +7,8 @@ from real_hpc.algorithms.common import (
     penalised_reward,
     rollout_calls,
     train_call,
-    train_policy,
 )
+from real_hpc.algorithms.policy import train_policy
 from real_hpc.config import Config
 from real_hpc.graph import ModelFunctionCallDef, auto
 from real_hpc.interface import Batch, Context, Model
@@ -29,7 +29,7 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 @auto
 def remax(config: Config) -> list[ModelFunctionCallDef]:
     responses = config.algorithm.group_size
-    calls = rollout_calls(responses, reference=config.algorithm.kl_coef > 0)
+    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0)
     return [
         *calls,
         ModelFunctionCallDef(

@@ -74,12 +74,13 @@ class _DataParallel(DistributedDataParallel):
 
 class ShardedAdam:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
-        """The stage's weights move to Megatron's buffer and lose their values; load them afterwards."""
+        """The trained weights move to Megatron's buffer and lose their values; load them afterwards."""
         self._stage, self._groups, self._settings = pipeline.stage, pipeline.groups, settings
         self.shape, self.steps = pipeline.stage.shape, 0
         self.skipped_steps = 0
         self.lock = threading.Lock()
         """Held while the state changes or moves, so that another thread can save it."""
+        self._trained = [parameter for parameter in self._stage.parameters() if parameter.requires_grad]
         self._mark_parameters()
         with megatron_scope(self._stage.device):
             self.module = self._wrap(pipeline)
@@ -96,7 +97,7 @@ class ShardedAdam:
 
     def _wrap(self, pipeline: Pipeline) -> Any:
         # Free our weight buffer first: holding it and Megatron's at once would be the run's memory peak.
-        for parameter in pipeline.parameters():
+        for parameter in self._trained:
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
         config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -116,7 +117,7 @@ class ShardedAdam:
 
     def _build_optimizer(self) -> None:
         # Built by hand: get_megatron_optimizer gathers over all ranks, and would hang on a sub-mesh.
-        settings, parameters = self._settings, list(self._stage.parameters())
+        settings, parameters = self._settings, self._trained
         self._adam = torch.optim.AdamW(
             [
                 {"params": [p for p in parameters if p.dim() > 1], "weight_decay": settings.weight_decay},

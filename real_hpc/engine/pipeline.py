@@ -17,8 +17,8 @@ from real_hpc.engine.rows import Rows, row_sizes
 from real_hpc.models.stage import Stage
 from real_hpc.plans.batching import Batching
 
-Finish = Callable[[Tensor, Tensor], Tensor | None]
-"""Called on the last stage with a micro-batch's output and its rows. Returns the loss, in training."""
+Finish = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+"""Called on the last stage with a micro-batch's rows, output and entropies. Returns the loss, in training."""
 
 
 class Pipeline(nn.Module):
@@ -31,7 +31,7 @@ class Pipeline(nn.Module):
         self.stage, self.groups, self.temperature = stage, groups, temperature
         self.config = stage.config
         self.pre_process, self.post_process = stage.first, stage.last
-        self.share_embeddings_and_output_weights = stage.shape.tied
+        self.share_embeddings_and_output_weights = stage.shape.tied and not stage.shape.lora
         self._received: Tensor | None = None
 
     def shared_embedding_or_output_weight(self) -> Tensor:
@@ -40,7 +40,7 @@ class Pipeline(nn.Module):
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self._received = received[0]
 
-    def forward(self, packed: Packed, recompute: bool) -> Tensor:
+    def forward(self, packed: Packed, recompute: bool, with_entropy: bool) -> Tensor | tuple[Tensor, Any]:
         stage, received, self._received = self.stage, self._received, None
         kernel = packed_attention(packed.segments, stage.shape.head_dim, stage.device, stage.dtype)
 
@@ -52,7 +52,8 @@ class Pipeline(nn.Module):
         x = stage(x, packed.positions, attend, recompute)
         if not stage.last:
             return x.unsqueeze(1)
-        return packed.unpack(stage.read_out(x, packed.reads, packed.targets, self.temperature))
+        output, entropy = stage.read_out(x, packed.reads, packed.targets, self.temperature, with_entropy)
+        return packed.unpack(output), None if entropy is None else packed.unpack(entropy)
 
     def run(
         self,
@@ -62,6 +63,7 @@ class Pipeline(nn.Module):
         *,
         with_gradients: nn.Module | None = None,
         recompute: bool = False,
+        with_entropy: bool = False,
     ) -> None:
         """To train, set `with_gradients` to this module's DDP wrapper."""
         stage, groups = self.stage, self.groups
@@ -78,7 +80,7 @@ class Pipeline(nn.Module):
             )
             device_rows = upload(own, stage.device)
             # Megatron would divide the loss by a token count. Ours is already divided.
-            return module(packed, recompute), lambda output: (finish(output, device_rows), 0, None)
+            return module(packed, recompute, with_entropy), lambda out: (finish(device_rows, *out), 0, None)
 
         pipelined = groups.layout.pp > 1
         schedule = (
@@ -104,7 +106,7 @@ class Pipeline(nn.Module):
         scored, response = self.stage.shape.head == "score", rows.response
         result = torch.zeros(response.shape[:2] if scored else response.shape, device=self.stage.device)
 
-        def keep(output: Tensor, indices: Tensor) -> None:
+        def keep(indices: Tensor, output: Tensor, entropy: Tensor | None) -> None:
             result.index_copy_(0, indices, output)
 
         if result.numel():

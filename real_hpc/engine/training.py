@@ -20,6 +20,8 @@ class Minibatch(NamedTuple):
     rows: Rows
     terms: Tensor
     """Summed over all replicas, this is the number of terms in the loss."""
+    with_entropy: bool = False
+    """Whether the loss reads the model's entropies as `data["entropy"]`."""
 
 
 def measure_loss(
@@ -42,18 +44,27 @@ def measure_loss(
     # Only the last stage calls the loss on real rows. An empty batch gives every rank the loss's keys.
     empty = batch.rows.select([])
     scored = pipeline.stage.shape.head == "score"
-    keys = list(loss(torch.zeros(empty.response.shape[: 2 if scored else 3], device=device), empty.data))
+    nothing = torch.zeros(empty.response.shape[: 2 if scored else 3], device=device)
+    keys = list(loss(nothing, empty.data | ({"entropy": nothing} if batch.with_entropy else {})))
     if "loss" not in keys:
         raise ValueError(f'a loss function must return a dict with the key "loss", not only {keys}')
     totals = torch.zeros(len(keys), dtype=torch.float64, device=device)
 
-    def finish(output: Tensor, rows: Tensor) -> Tensor:
-        sums = loss(output, {key: value[rows] for key, value in batch.rows.data.items()})
+    def finish(rows: Tensor, output: Tensor, entropy: Tensor | None) -> Tensor:
+        data = {key: value[rows] for key, value in batch.rows.data.items()}
+        sums = loss(output, data if entropy is None else data | {"entropy": entropy})
         totals.add_(torch.stack([sums[key].detach().sum(dtype=torch.float64) for key in keys]))
         return sums["loss"].sum() * scale.float()
 
     module = optimizer.module if optimizer else None
-    pipeline.run(batch.rows, batching, finish, with_gradients=module, recompute=recompute)
+    pipeline.run(
+        batch.rows,
+        batching,
+        finish,
+        with_gradients=module,
+        recompute=recompute,
+        with_entropy=batch.with_entropy,
+    )
     metrics = totals * scale / groups.layout.tp
     if optimizer:
         metrics = torch.cat([metrics, optimizer.squared_gradient_norm()[None]])

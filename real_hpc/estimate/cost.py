@@ -17,6 +17,8 @@ FUNCTION_SECONDS = 1e-4
 """Per response. A reward function's real time is unknown; this small cost just spreads it over idle ranks."""
 MOVED_SHARE, MOVED_TOKEN_BYTES, MOVED_TENSORS = 0.25, 24, 6
 """Balancing moves about this share of uneven responses, with their ids and the loss's data."""
+FROZEN_HEAD_SHARE = 2 / 3
+"""A frozen head's backward pass leaves out the weight's gradient, which is one of its three matmuls."""
 
 
 def unsharded_seconds(
@@ -94,18 +96,19 @@ class ModelCost:
         forward = self._layer("forward", prompts) + 2 * exchange
         # The backward pass gathers each input again, overlapped with a matmul if the device can.
         backward = self._layer("backward", prompts) + 2 * exchange + (0.0 if overlaps else 2 * gather)
+        embed_share, head_share = (0.0, FROZEN_HEAD_SHARE) if self.shape.lora else (1.0, 1.0)
         stages = self._stages(
             forward * (1 + recompute) + backward,
-            curves["embed_forward"](tokens) + curves["embed_backward"](tokens) + exchange,
-            curves["head_forward"](head_rows) + curves["head_backward"](head_rows) + exchange,
+            curves["embed_forward"](tokens) + embed_share * curves["embed_backward"](tokens) + exchange,
+            curves["head_forward"](head_rows) + head_share * curves["head_backward"](head_rows) + exchange,
         )
         passes = self.pipelined(stages + 2 * self._to_next_stage(tokens / tp), count)
 
-        elements = self._elements
+        elements = max(stage_elements(self.shape, tp, pp, True))
         reduce = self._over_dp("reduce_scatter", 4 * elements)
         if overlaps:
             reduce = np.maximum(reduce - backward * len(stage_layers(self.shape, pp)[0]), reduce / 10)
-        if self.shape.tied and pp > 1:
+        if self.shape.tied and pp > 1 and not self.shape.lora:
             reduce = reduce + 2 * self._send(4 * self.shape.vocab * self.shape.hidden / tp)
         step = self.device["zero"](4 * elements) + self.device["optimizer"](elements / dp)
         return passes + reduce + step + self._over_dp("all_gather", self.workload.dtype_bytes * elements)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from real_hpc.limits import SAMPLED_ROWS
 from real_hpc.shapes import ModelShape
+from real_hpc.sharding import layer_parameters
 
 NOISE_BYTES = 320 * 2**10
 """Memory traffic for hashing one row's sampling noise."""
@@ -22,6 +23,19 @@ def widths(shape: ModelShape, tp: int) -> tuple[float, float, float, float]:
     """One rank's values per token: queries, keys, the MLP's inner width, and logits."""
     vocab = shape.vocab / tp if shape.head == "lm" else 1
     return shape.heads * shape.head_dim / tp, shape.kv_heads * shape.head_dim / tp, shape.ffn / tp, vocab
+
+
+def adapter_work(shape: ModelShape, tp: int, size: int) -> Work:
+    """LoRA's thin matmuls are limited by memory: A reads a layer's input, and B adds to its output.
+
+    This is worked out from the code, and not counted.
+    """
+    kernels, values = 0, 0
+    for parameter in layer_parameters(shape, 0):
+        if parameter.is_adapter:
+            outputs, inputs = parameter.shape_of(parameter.span(0, tp))
+            kernels, values = kernels + 1, values + (inputs if parameter.name.endswith("a") else 2 * outputs)
+    return Work(kernels, values * size)
 
 
 class Kernels:
@@ -45,21 +59,27 @@ class Kernels:
         norms_and_residuals, rotary, values_copy = 10 * shape.hidden / tp, 2 * (queries + keys), 2 * keys
         extras = shape.qk_norm * 4 * (queries + keys) + shape.qkv_bias * 2 * (queries + 2 * keys)
         values = norms_and_residuals + rotary + values_copy + 3 * ffn + extras
-        return Work(13 + 5 * shape.qk_norm + shape.qkv_bias, values * size)
+        adapters = adapter_work(shape, tp, size)
+        return Work(
+            13 + 5 * shape.qk_norm + shape.qkv_bias + adapters.kernels, values * size + adapters.row_bytes
+        )
 
     def layer_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
         queries, keys, ffn, _ = widths(shape, tp)
         norms_and_residuals, rotary_and_joins = 12 * shape.hidden / tp, 6 * queries + 8 * keys
         extras = shape.qk_norm * 5 * (queries + keys) + shape.qkv_bias * (queries + 2 * keys)
         values = norms_and_residuals + rotary_and_joins + 5 * ffn + extras
-        return Work(25 + 9 * shape.qk_norm + shape.qkv_bias, values * size)
+        adapters = adapter_work(shape, tp, size)
+        kernels = 25 + 9 * shape.qk_norm + shape.qkv_bias + 2 * adapters.kernels
+        return Work(kernels, values * size + 2 * adapters.row_bytes)
 
     def layer_decode(self, shape: ModelShape, tp: int, size: int) -> Work:
         """Every tp rank holds all tokens here, so the norms and residuals do not shrink with tp."""
         queries, keys, ffn, _ = widths(shape, tp)
         rotary, cache_writes = 2 * (queries + keys), 4 * keys
         values = 10 * shape.hidden + rotary + cache_writes + 3 * ffn + shape.qk_norm * 4 * (queries + keys)
-        return Work(18 + 5 * shape.qk_norm, values * size)
+        adapters = adapter_work(shape, tp, size)
+        return Work(18 + 5 * shape.qk_norm + adapters.kernels, values * size + adapters.row_bytes)
 
     def head_forward(self, shape: ModelShape, tp: int, size: int) -> Work:
         """Logits are converted to float32, and then pass through a softmax."""

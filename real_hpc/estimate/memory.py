@@ -36,6 +36,7 @@ class CallMemory(NamedTuple):
     """`CallRow` has fields of the same names, and describes them."""
 
     weight_bytes: Numbers
+    moved_bytes: Numbers
     state_bytes: Numbers
     optimizer_bytes: Numbers
     active_bytes: Numbers
@@ -55,7 +56,7 @@ def unsharded_memory(model: UnshardedModel, workload: Workload, name: str, plan:
     tokens = min(max(CLASSIFIER_TOKENS, model.max_tokens), all_tokens)
     active = batch_bytes + tokens * CLASSIFIER_HIDDEN_COPIES * model.hidden * workload.dtype_bytes
     weights = model.parameters * workload.dtype_bytes
-    return CallMemory(weights, 0.0, 0.0, active, response_tokens * LISTED_TOKEN_BYTES + weights)
+    return CallMemory(weights, 0.0, 0.0, 0.0, active, response_tokens * LISTED_TOKEN_BYTES + weights)
 
 
 def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallPlan) -> CallMemory:
@@ -63,7 +64,7 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
     largest = largest_micro_batch(workload, name, plan)
     lengths = workload.lengths
     activations = Activations(shape, lengths, call.responses, tp, pp, size, workload.device)
-    # These three are bytes per parameter.
+    # These three are bytes per parameter. The first two count for trained parameters only.
     optimizer = gradient = packed_copy = 0.0
     if call.kind == "generate":
         stages = activations.generate(workload.replica_prompts(name, dp), plan.cache_tokens)
@@ -74,9 +75,16 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
         stages = activations.train(largest, plan.recompute)
         master_copy = 0 if size == FLOAT32 else FLOAT32
         optimizer, gradient = (ADAM_MOMENT_BYTES + master_copy) / dp, FLOAT32
-    elements, resident = stage_elements(shape, tp, pp), size + gradient + optimizer
+    elements, trained = stage_elements(shape, tp, pp), stage_elements(shape, tp, pp, True)
+    state = gradient + optimizer
     # The stage with the most weights need not be the one with the most activations.
-    fullest = np.max([held * (resident + packed_copy) + own for held, own in zip(elements, stages)], axis=0)
+    fullest = np.max(
+        [
+            held * (size + packed_copy) + some * state + own
+            for held, some, own in zip(elements, trained, stages)
+        ],
+        axis=0,
+    )
     response_tokens, batch_bytes = _batch(workload, name, dp)
     split_prompts = 0
     if plan.micro_batch_tokens is not None:
@@ -86,9 +94,12 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
         batch_bytes = batch_bytes + np.minimum(largest.padded_tokens, dealt) * LOSS_TOKEN_BYTES
         # Each split response has a copy of its prompt on the host, before and after balancing.
         split_prompts = (1 + 1 / DEALT_ROWS) * dealt / lengths.max_response * lengths.max_prompt * INT64
-    most = max(elements) * MARGIN
-    active = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN - most * resident
+    weights, most_trained = max(elements) * MARGIN * size, max(trained) * MARGIN
+    active = (
+        (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN - weights - most_trained * state
+    )
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
     matrix = FLOAT32 * shape.hidden * max(shape.ffn, shape.heads * shape.head_dim)
     host = response_tokens * HOST_TOKEN_BYTES + split_prompts + matrix + min(matrix, BUCKET_BYTES)
-    return CallMemory(most * size, most * (gradient + optimizer), most * optimizer, active, host)
+    moved = most_trained * size if workload.keeps_copies(call.model) else weights
+    return CallMemory(weights, moved, most_trained * state, most_trained * optimizer, active, host)

@@ -15,7 +15,7 @@ from real_hpc.estimate.kernels import OUR_KERNELS, Kernels, Work, widths
 from real_hpc.estimate.profile import Curve, Curves, Numbers
 from real_hpc.plans.workload import divisors
 from real_hpc.shapes import ModelShape, UnshardedModel
-from real_hpc.sharding import count_elements, layer_parameters
+from real_hpc.sharding import count_elements, is_trained, layer_parameters
 
 SIZES = 2.0 ** np.arange(41)
 
@@ -71,6 +71,7 @@ class Roofline:
         queries, keys, _, vocab = widths(shape, tp)
         weights = count_elements(layer_parameters(shape, 0), tp)
         layer = functools.partial(self.matmul, weights=weights)
+        trained = count_elements([each for each in layer_parameters(shape, 0) if is_trained(shape, each)], tp)
         head = functools.partial(self.matmul, weights=vocab * shape.hidden)
 
         def attention(length: Numbers) -> Numbers:
@@ -83,10 +84,10 @@ class Roofline:
 
         return {
             "layer_forward": self._eager(engine.layer_forward(shape, tp, size), layer),
-            # Two matmuls for each forward one, and a pass over the float32 gradient total.
+            # The inputs' gradients, the trained weights' gradients, and a pass over their float32 totals.
             "layer_backward": self._eager(
                 engine.layer_backward(shape, tp, size),
-                lambda rows: 2 * layer(rows) + self.stream(8 * weights),
+                lambda rows: layer(rows) + self.matmul(rows, trained) + self.stream(8 * trained),
             ),
             "attention_forward": _curve(attention, power=2),
             "attention_backward": _curve(lambda length: 2.5 * attention(length), power=2),

@@ -2,11 +2,13 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 
 from real_hpc.estimate.calls import priced_rows
 from real_hpc.estimate.profile import Profile
 from real_hpc.estimate.simulation import new_simulation, play
 from real_hpc.plans.document import AssumedLengths, CallEstimate, Estimate, RankMemory, plan_checksum
+from real_hpc.plans.evaluation import Evaluation, evaluated_calls
 from real_hpc.plans.plan import Plan, cache_tokens
 from real_hpc.plans.steps import Step
 from real_hpc.plans.tables import Table, join_tables
@@ -21,6 +23,20 @@ def plan_table(workload: Workload, profile: Profile | None, plan: Plan) -> Table
             call = dataclasses.replace(call, cache_tokens=cache_tokens(workload, name, call))
         rows.append(priced_rows(workload, profile, name, call))
     return join_tables(rows)
+
+
+def evaluation_seconds(workload: Workload, evaluation: Evaluation, profile: Profile, plan: Plan) -> float:
+    """A batch with fewer responses per prompt is priced as fewer whole groups, and a loss as an update."""
+    graph, seconds = workload.graph, 0.0
+    group = graph.calls[graph.sampling_call].responses if graph.sampling_call else 1
+    batches = evaluation.batches(graph, workload.batch_size)
+    sizes = Counter(-(-len(rows) * len(members or range(group)) // group) for rows, members in batches)
+    for prompts, count in sizes.items():
+        smaller = dataclasses.replace(workload, batch_size=prompts)
+        calls = plan_table(smaller, profile, plan)
+        calls.included = [name in evaluated_calls(graph) for name in graph.order]
+        seconds += count * float(play(new_simulation(smaller, profile, calls)).iteration_seconds)
+    return seconds
 
 
 def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimate:

@@ -1,5 +1,6 @@
 """Writes a model in the Hugging Face format, a bounded piece at a time."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from real_hpc.files import write_json
+from real_hpc.models.adapters import stacked_shape
 from real_hpc.models.description import write_config
 from real_hpc.models.stage import Reader
 from real_hpc.models.tensor_files import Streamed, write_tensors
@@ -24,7 +26,9 @@ def _transposed(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
 
 class Export:
     def __init__(self, shape: ModelShape, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
-        self._shape, self._dtype = shape, dtype
+        """Adapters are left out. A reader can merge them into the weights."""
+        self._shape = shape = dataclasses.replace(shape, lora=None)
+        self._dtype = dtype
         tensors: dict[str, list[Parameter]] = {}
         for parameter in stage_parameters(shape):
             tensors.setdefault(stored_as(shape, parameter).name, []).append(parameter)
@@ -42,7 +46,7 @@ class Export:
 
     def write_weights(self, folder: Path, file_name: str, read: Reader) -> None:
         def streamed(parts: list[Parameter]) -> Streamed:
-            shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+            shape = stacked_shape(parts)
             pieces = (read(part, span) for part in parts for span in part.pieces(part.span(0, 1)))
             if stored_as(self._shape, parts[0]).transposed:
                 return Streamed(shape[::-1], _transposed(pieces))

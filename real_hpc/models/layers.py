@@ -16,8 +16,9 @@ from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, TransformerConfig
 from real_hpc.backend.pointwise import rms_norm, rotate, swiglu
+from real_hpc.models.adapter_layers import Adapter
 from real_hpc.models.rotary import Angles
-from real_hpc.shapes import ModelShape
+from real_hpc.shapes import Lora, ModelShape
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Maps (layer number, q, k, v) to the attention's output; tensors are [tokens, heads, head_dim]."""
@@ -31,17 +32,30 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class ColumnLinear(ColumnParallelLinear):
+    adapter: Adapter | None = None
+
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x)[0] if torch.is_grad_enabled() else project(x, self.weight, self.bias)
+        if torch.is_grad_enabled():
+            output = super().forward(x)[0]
+            return self.adapter.added(self, x, output) if self.adapter else output
+        output = project(x, self.weight, self.bias)
+        if self.adapter:
+            self.adapter.add_in_place(self, x, output)
+        return output
 
 
 class RowLinear(RowParallelLinear):
+    adapter: Adapter | None = None
+
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_grad_enabled():
-            return super().forward(x)[0]
-        x = project(x, self.weight)
-        all_reduce(x, self.tp_group)
-        return x if self.bias is None else x.add_(self.bias)
+            output = super().forward(x)[0]
+            return self.adapter.added(self, x, output) if self.adapter else output
+        output = project(x, self.weight)
+        if self.adapter:
+            self.adapter.add_in_place(self, x, output)
+        all_reduce(output, self.tp_group)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 class Norm(nn.Module):
@@ -75,6 +89,20 @@ class Layer(nn.Module):
         self.mlp_norm = Norm(shape, shape.hidden)
         self.gate_up = column(shape.ffn * (2 if shape.gated else 1), bias=shape.mlp_bias)
         self.down = row(shape.ffn, bias=shape.mlp_bias)
+        if shape.lora:
+            self._add_adapters(shape.lora, shape.ffn // group.size())
+
+    def _add_adapters(self, lora: Lora, ffn: int) -> None:
+        shape, adapted = self.shape, {name for names in lora.targets for name in names}
+        queries, keys = self.heads * shape.head_dim, self.kv_heads * shape.head_dim
+        for linear, widths in (
+            (self.qkv, {"q": queries, "k": keys, "v": keys}),
+            (self.out, {"out": shape.hidden}),
+            (self.gate_up, {"gate": ffn, "up": ffn} if shape.gated else {"up": ffn}),
+            (self.down, {"down": shape.hidden}),
+        ):
+            if adapted & set(widths):
+                linear.adapter = Adapter(linear, lora, widths)
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         x = x + self.out(self._attention(self.attention_norm(x), angles, attend))

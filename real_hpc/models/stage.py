@@ -1,6 +1,7 @@
 """One rank's part of a transformer: a pipeline stage's layers, split for tensor parallelism."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +16,18 @@ from real_hpc.models.layers import Attend, Layer, Norm
 from real_hpc.models.rotary import RotaryTable
 from real_hpc.models.vocabulary import Embed, LogProbs
 from real_hpc.shapes import ModelShape
-from real_hpc.sharding import Parameter, end_parameters, stage_layers, stage_parameters
+from real_hpc.sharding import Parameter, end_parameters, is_trained, stage_layers, stage_parameters
 
 Reader = Callable[[Parameter, range], Tensor]
 """Returns a span of a parameter, from a checkpoint or from anywhere else."""
 
 _FUSED_INTO = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
+
+
+def _owner_name(parameter: Parameter) -> str:
+    """The name in a `Stage` of the tensor that stores a parameter."""
+    words = parameter.name.split(".")
+    return ".".join(_FUSED_INTO.get(word, word) for word in words) if words[1:] else f"tables.{words[0]}"
 
 
 class Slice(NamedTuple):
@@ -74,33 +81,49 @@ class Stage(nn.Module):
             )
             if self.last:
                 self.norm = Norm(shape, shape.hidden)
-        self._allocate()
+        trained = {
+            _owner_name(each) for each in stage_parameters(shape, pp, number) if is_trained(shape, each)
+        }
+        for trains in (True, False):
+            if names := [name for name, _ in self.named_parameters() if (name in trained) == trains]:
+                self._allocate(names, trains)
         self.slices = {part.parameter.name: part for part in self._find_slices(pp, number)}
 
-    def _allocate(self) -> None:
-        """Make every parameter a view of one buffer, which can be freed and restored as a whole."""
-        named = list(self.named_parameters())
+    def _allocate(self, names: list[str], requires_grad: bool) -> None:
+        """Make the parameters views of one buffer, which can be freed and restored as a whole."""
+        placeholders = [self.get_parameter(name) for name in names]
         # Matmul kernels need aligned operands.
-        sizes = [-(-placeholder.numel() // 64) * 64 for _, placeholder in named]
+        sizes = [-(-placeholder.numel() // 64) * 64 for placeholder in placeholders]
         buffer = torch.zeros(sum(sizes), device=self.device, dtype=self.dtype)
-        for (name, placeholder), part in zip(named, buffer.split(sizes)):
+        for name, placeholder, part in zip(names, placeholders, buffer.split(sizes)):
             module, _, attribute = name.rpartition(".")
-            parameter = nn.Parameter(part[: placeholder.numel()].view(placeholder.shape).data)
+            parameter = nn.Parameter(part[: placeholder.numel()].view(placeholder.shape).data, requires_grad)
             self.get_submodule(module).register_parameter(attribute, parameter)
 
     def _find_slices(self, pp: int, number: int) -> Iterator[Slice]:
         used: dict[str, int] = {}
         for parameter in stage_parameters(self.shape, pp, number):
-            name = ".".join(_FUSED_INTO.get(word, word) for word in parameter.name.split("."))
-            owner = self.tables[name] if name in self.tables else self.get_parameter(name)
+            name = _owner_name(parameter)
             span = parameter.span(self.group.rank(), self.group.size())
-            yield Slice(parameter, span, owner, used.get(name, 0))
+            yield Slice(parameter, span, self.get_parameter(name), used.get(name, 0))
             used[name] = used.get(name, 0) + parameter.elements(span)
 
     def load(self, read: Reader) -> None:
         for part in self.slices.values():
             for span, target in part.in_pieces():
                 target.copy_(read(part.parameter, span))
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        linears: list[Any] = [module for module in self.modules() if getattr(module, "adapter", None)]
+        adapters = {linear: linear.adapter for linear in linears}
+        for linear in linears:
+            linear.adapter = None
+        try:
+            yield
+        finally:
+            for linear, adapter in adapters.items():
+                linear.adapter = adapter
 
     @property
     def _tokens_are_split(self) -> bool:
@@ -133,22 +156,33 @@ class Stage(nn.Module):
 
     def matrices(self) -> list[Tensor]:
         """The weights that a decode step multiplies by."""
-        in_layers: list[Tensor] = [weight for weight in self.layers.parameters() if weight.dim() == 2]
+        named = self.layers.named_parameters()
+        in_layers: list[Tensor] = [
+            each for name, each in named if each.dim() == 2 and name.endswith("weight")
+        ]
         return [*in_layers, self._lm_head] if self.last and self.shape.head == "lm" else in_layers
 
-    def read_out(self, x: Tensor, rows: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """The head's float32 output at some rows: the targets' log-probabilities, or values."""
+    def read_out(
+        self, x: Tensor, rows: Tensor, targets: Tensor, temperature: float, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The targets' log-probabilities or the values at some rows, in float32, and entropies if asked."""
         gather = mappings.gather_from_sequence_parallel_region
         x = self.norm(x)
         if self.shape.head != "lm":
             values = x.float() @ self.tables["score"].float().T
             if self._tokens_are_split:
                 values = gather(values, tensor_parallel_output_grad=False, group=self.group)
-            return values[:, 0].index_select(0, rows)
+            return values[:, 0].index_select(0, rows), None
         if self._tokens_are_split:
             x = gather(x, tensor_parallel_output_grad=True, group=self.group)
         return LogProbs.apply(
-            x.index_select(0, rows), self._lm_head, targets, self.vocab_span, temperature, self.group
+            x.index_select(0, rows),
+            self._lm_head,
+            targets,
+            self.vocab_span,
+            temperature,
+            self.group,
+            with_entropy,
         )
 
     def logits(self, x: Tensor) -> Tensor:

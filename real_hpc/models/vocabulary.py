@@ -38,53 +38,78 @@ class Embed(torch.autograd.Function):
 
 
 class LogProbs(torch.autograd.Function):
-    """Log-probabilities of target tokens, from a bounded number of logit rows at a time.
+    """Log-probabilities of target tokens, and entropies if asked, from a bounded number of logits at a time.
 
     With one chunk of rows, the logits are kept for the backward pass. With several, they are recomputed.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, span: range, temperature: float, group: Any
-    ) -> Tensor:
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        span: range,
+        temperature: float,
+        group: Any,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor | None]:
         columns, own = _own_ids(targets, span)
         # Both are taken at the target, or at a placeholder column if another rank holds the target.
         logit, logprob = hidden.new_empty(2, len(hidden), 1, dtype=torch.float32)
+        entropy = torch.zeros_like(logit[:, 0])
         chunks, logits = _chunks(hidden, weight), None
         for chunk in chunks:
             del logits
             logits, indices = hidden[chunk] @ weight[: len(span)].T, columns[chunk, None]
             logit[chunk] = _scaled_float32(logits.gather(1, indices), temperature)
             for block in _blocks(logits):
-                floats = _scaled_float32(logits[block], temperature)
-                torch.gather(floats.log_softmax(1), 1, indices[block], out=logprob[chunk][block])
-        result, own_share = logprob[:, 0].clone(), torch.ones_like(logit[:, 0])
+                logprobs = _scaled_float32(logits[block], temperature).log_softmax(1)
+                torch.gather(logprobs, 1, indices[block], out=logprob[chunk][block])
+                if with_entropy:
+                    entropy[chunk][block] = -logprobs.exp().mul_(logprobs).sum(1)
+                del logprobs  # before the next block's are allocated
+        result, log_share = logprob[:, 0].clone(), torch.zeros_like(entropy)
         if group.size() > 1 and len(hidden):
-            own_total, parts = (logit - logprob)[:, 0], logit.new_empty(group.size() * 2, len(hidden))
-            all_gather(parts, torch.stack([own_total, logit[:, 0] * own]), group)
-            log_total = parts[0::2].logsumexp(0)
-            result, own_share = parts[1::2].sum(0) - log_total, (own_total - log_total).exp()
+            own_total, parts = (logit - logprob)[:, 0], logit.new_empty(group.size() * 3, len(hidden))
+            all_gather(parts, torch.stack([own_total, logit[:, 0] * own, entropy]), group)
+            log_total = parts[0::3].logsumexp(0)
+            result, log_shares = parts[1::3].sum(0) - log_total, parts[0::3] - log_total
+            # The entropy of choosing a rank's part of the vocabulary, plus that of choosing within it.
+            entropy, log_share = (log_shares.exp() * (parts[2::3] - log_shares)).sum(0), own_total - log_total
         ctx.weight, ctx.span, ctx.temperature = weight, span, temperature
-        ctx.save_for_backward(hidden, columns, own, own_share, logits if len(chunks) == 1 else None)
-        return result
+        ctx.save_for_backward(hidden, columns, own, log_share, entropy, logits if len(chunks) == 1 else None)
+        ctx.set_materialize_grads(False)  # an entropy that is only logged costs the backward pass nothing
+        return result, entropy if with_entropy else None
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, columns, own, own_share, kept = ctx.saved_tensors
-        weight, total = ctx.weight[: len(ctx.span)], ctx.weight.main_grad[: len(ctx.span)]
+    def backward(ctx: Any, gradient: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, columns, own, log_share, entropy, kept = ctx.saved_tensors
+        gradient = torch.zeros_like(entropy) if gradient is None else gradient
+        weight, own_share = ctx.weight[: len(ctx.span)], log_share.exp()
         on_softmax, on_target = ((gradient * part / ctx.temperature)[:, None] for part in (-own_share, own))
+        if of_entropy is not None:
+            # The entropy's slope at a logit is -p * (log p + entropy).
+            on_log_softmax = (-of_entropy * own_share / ctx.temperature)[:, None]
+            on_softmax = on_softmax + on_log_softmax * (log_share + entropy)[:, None]
         hidden_gradient = torch.empty_like(hidden)
         for chunk in _chunks(hidden, ctx.weight):
             # To save memory, `logits` is overwritten with its own gradient, a block at a time.
             logits = hidden[chunk] @ weight.T if kept is None else kept
             for block in _blocks(logits):
                 part = _scaled_float32(logits[block], ctx.temperature).softmax(1)
-                part.mul_(on_softmax[chunk][block])
+                if of_entropy is None:
+                    part.mul_(on_softmax[chunk][block])
+                else:
+                    from_logs = torch.xlogy(part, part).mul_(on_log_softmax[chunk][block])
+                    part.mul_(on_softmax[chunk][block]).add_(from_logs)
+                    del from_logs
                 logits[block] = part.scatter_add_(1, columns[chunk, None][block], on_target[chunk][block])
             torch.mm(logits, weight, out=hidden_gradient[chunk])
-            accumulate_weight_gradient(hidden[chunk], logits, total)
+            if ctx.weight.requires_grad:
+                accumulate_weight_gradient(hidden[chunk], logits, ctx.weight.main_grad[: len(ctx.span)])
             del logits, part  # before the next chunk's are allocated
-        return hidden_gradient, None, None, None, None, None
+        return hidden_gradient, None, None, None, None, None, None
 
 
 def _slices(length: int, step: int) -> list[slice]:

@@ -36,6 +36,7 @@ _GPT2_NAMES = {
     "down": "mlp.c_proj",
     **dict.fromkeys(("q", "k", "v"), "attn.c_attn"),
 }
+_PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 # Buffers that old checkpoints carry, and the heads of other tasks.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(lm_head|score)\.weight$")
 
@@ -54,11 +55,21 @@ def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
     if words[0] != "layers":
         return StoredAs(f"{names.get(words[0], words[0])}.{words[1] if words[1:] else 'weight'}")
     _, layer, module, kind = words
-    name = f"{'transformer.h' if gpt2 else 'model.layers'}.{layer}.{names[module]}.{kind}"
-    transposed = gpt2 and len(parameter.shape) == 2
-    if gpt2 and module in ("q", "k", "v"):
+    name = (
+        f"{'transformer.h' if gpt2 else 'model.layers'}.{layer}.{names[module]}.{_PEFT_NAMES.get(kind, kind)}"
+    )
+    transposed = gpt2 and len(parameter.shape) == 2 and not parameter.is_adapter
+    if gpt2 and module in ("q", "k", "v") and kind != "lora_a":
         return StoredAs(name, transposed, "qkv".index(module), 3)
     return StoredAs(name, transposed)
+
+
+def linear_modules(shape: ModelShape) -> dict[str, tuple[str, ...]]:
+    """A layer's linear modules under Transformers' names, and our projections in each."""
+    names, modules = _GPT2_NAMES if shape.family == "gpt2" else _LLAMA_NAMES, dict[str, tuple[str, ...]]()
+    for part in ("q", "k", "v", "out", *(["gate"] if shape.gated else []), "up", "down"):
+        modules[names[part]] = (*modules.get(names[part], ()), part)
+    return modules
 
 
 def _bare(name: str) -> str:

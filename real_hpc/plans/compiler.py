@@ -23,7 +23,7 @@ class Kind(IntEnum):
     DATA = 1
     """Sends a call's outputs to the ranks of a call that reads them."""
     REALLOCATE = 2
-    """Copies a model's weights from its home to another layout."""
+    """Copies a model's weights, or only its adapters, from its home to another layout."""
     RELEASE = 3
     """Frees that copy."""
     LOAD = 4
@@ -76,7 +76,8 @@ def add_loading(schedule: Schedule) -> None:
     calls = schedule.calls
     for call, row in enumerate(calls):
         at_home = call == row.home
-        if row.included and (at_home or not (row.sharded or _shares_weights(calls, call, range(call)))):
+        own_copy = row.keeps_copies and layout_of(row) != layout_of(calls[row.home])
+        if row.included and (at_home or (own_copy and not _shares_weights(calls, call, range(call)))):
             offloads = at_home and _offloads(calls, call)
             host_bytes = _host_copy_bytes(row) if offloads else 0.0
             _add(schedule, Kind.LOAD, call, call, kept=row.weight_bytes + row.state_bytes, host=host_bytes)
@@ -122,10 +123,10 @@ def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> 
         weights_on_host = not row.trained and _offloads(calls, row.home)
         if weights_on_host:
             _add_onload(schedule, row.home)
-        size = row.weight_bytes
+        size, kept = row.moved_bytes, 0.0 if row.keeps_copies else row.weight_bytes
         seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
         staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
-        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=size, temporary=staged)
+        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=kept, temporary=staged)
         if weights_on_host:
             _add_offload(schedule, row.home)
     for producer in range(call):
@@ -145,7 +146,8 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     _add(schedule, Kind.CALL, call, call, row.seconds, temporary=row.active_bytes)
     if onloads:
         _add_offload(schedule, row.home)
-    if _needs_reallocation(calls, call) and not _shares_weights(calls, call, later_in_level):
+    is_borrowed = _needs_reallocation(calls, call) and not row.keeps_copies
+    if is_borrowed and not _shares_weights(calls, call, later_in_level):
         _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 

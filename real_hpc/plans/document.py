@@ -58,6 +58,13 @@ class Estimate:
     lower_bound_seconds: float | None = optional_key("lower_bound_seconds")
     lengths: AssumedLengths | None = optional_key("lengths")
     iterations: int | None = optional_key("iterations")
+    evaluation_seconds: float | None = optional_key("evaluation_seconds")
+    evaluations: int | None = optional_key("evaluations")
+    """How many there are in the whole run."""
+
+    @property
+    def all_evaluation_seconds(self) -> float:
+        return (self.evaluations or 0) * (self.evaluation_seconds or 0.0)
 
     @property
     def static_share(self) -> float | None:

@@ -37,11 +37,15 @@ class CallRow:
     trained: bool
     """Whether any call trains the model."""
     sharded: bool
+    keeps_copies: bool
+    """Whether each of the model's layouts loads the weights at the start, and never frees them."""
     tied: bool
 
     # The estimate fills these in. Bytes are those of the call's fullest rank.
     seconds: float
     weight_bytes: float
+    moved_bytes: float
+    """The part of the weights that a reallocation fills."""
     state_bytes: float
     """Gradients and optimizer state."""
     optimizer_bytes: float
@@ -82,6 +86,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.included, rows.level = True, [name in level for level in graph.levels].index(True)
     rows.home, rows.trained = graph.order.index(graph.homes[role]), role in graph.trainers
     rows.sharded, rows.tied = model.sharded, model.tied
+    rows.keeps_copies = workload.keeps_copies(role) or not model.sharded
     return rows
 
 

@@ -10,6 +10,7 @@ from real_hpc.backend.traits import CUDA, DeviceTraits
 from real_hpc.graph import DataflowGraph
 from real_hpc.lengths import Lengths
 from real_hpc.paging import Paging
+from real_hpc.plans.evaluation import Evaluation
 from real_hpc.shapes import AnyModel, ModelShape
 from real_hpc.sharding import stage_layers
 
@@ -29,6 +30,7 @@ class Workload:
     function_seconds: float | None = None
     """The time that reward functions add per response on a replica, if the user gave it."""
     iterations: int | None = None
+    evaluation: Evaluation | None = None
 
     @property
     def world_size(self) -> int:
@@ -57,6 +59,10 @@ class Workload:
         shape = self.shape_of(call)
         layers = max(map(len, stage_layers(shape, pp)))
         return layers * 2 * shape.kv_heads // tp * shape.head_dim * self.dtype_bytes
+
+    def keeps_copies(self, model: str) -> bool:
+        """With trained adapters, each layout keeps the frozen base, and only the adapters move."""
+        return bool(self.models[model].lora) and model in self.graph.trainers
 
     def model_of(self, call: str) -> AnyModel:
         return self.models[self.graph.calls[call].model]

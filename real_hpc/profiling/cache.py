@@ -45,12 +45,13 @@ class _Measured:
 
 def _transformer_units(shape: ModelShape, tp: int, folder: str | None) -> list[Unit]:
     share = dataclasses.asdict(shape) | _UNTIMED | {"rotary": shape.rotary is not None, "max_positions": 0}
-    del share["padding_row"]  # released keys do not have it
+    del share["padding_row"], share["lora"]  # released keys do not have them
+    adapters = {"lora": {"rank": shape.lora.rank, "targets": shape.lora.targets}} if shape.lora else {}
     share |= {name: -(-getattr(shape, name) // tp) for name in ("heads", "kv_heads", "ffn", "vocab")}
     layer = share | {"vocab": 1, "head": "value"}
     ends = share | {"ffn": 1, "heads": 1, "kv_heads": 1, "head": "lm" if shape.head == "lm" else "value"}
     return [
-        {"kind": "layers", "shape": layer},
+        {"kind": "layers", "shape": layer | adapters},
         {"kind": "attention", "shape": layer},
         {"kind": "ends", "shape": ends},
     ]

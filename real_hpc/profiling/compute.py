@@ -28,7 +28,7 @@ from real_hpc.profiling.cache import Unit
 from real_hpc.profiling.points import difference
 from real_hpc.profiling.timing import Operation, Timer
 from real_hpc.rewards.classifier import Classifier
-from real_hpc.shapes import ModelShape, Rotary
+from real_hpc.shapes import Lora, ModelShape, Rotary
 from real_hpc.sharding import count_elements, layer_parameters
 
 MOST_TOKENS, MOST_ROWS = 2**13, 2**9
@@ -49,6 +49,8 @@ class ComputeProfiler:
         if unit["kind"] == "classifier":
             return self._classifier(unit)
         settings = unit["shape"] | {"windows": (), "max_positions": MOST_TOKENS}
+        if lora := settings.get("lora"):
+            settings["lora"] = Lora(lora["rank"], 1.0, tuple(map(tuple, lora["targets"])))
         shape = ModelShape(**settings | {"rotary": Rotary(1e4) if settings["rotary"] else None})
         with megatron_scope(self._device):
             return {"layers": self._layers, "attention": self._attention, "ends": self._ends}[unit["kind"]](
@@ -60,7 +62,8 @@ class ComputeProfiler:
         parameter: Any
         for parameter in stage.parameters():
             parameter.data.normal_(std=0.02)
-            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+            if parameter.requires_grad:
+                parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
         return stage
 
     def _random(self, *size: int) -> Tensor:
@@ -164,7 +167,8 @@ class ComputeProfiler:
 
         def head(rows: int) -> Callable[[], Tensor]:
             x, targets = self._random(rows, shape.hidden), self._ids(rows, shape.vocab)
-            return functools.partial(stage.read_out, x, self._ids(rows, rows), targets, 1.0)
+            reads = self._ids(rows, rows)
+            return lambda: stage.read_out(x, reads, targets, 1.0)[0]
 
         def decode(rows: int) -> Operation:
             """Run a whole burst of steps, so that the time includes the scheduling between bursts."""

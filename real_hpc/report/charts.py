@@ -16,7 +16,6 @@ from real_hpc.plans.document import GraphOutline, RankMemory
 from real_hpc.report.timeline import Bar
 
 WIDTH_INCHES = 10
-MAX_POINTS = 400
 _CALL_COLOURS = ("#8ecae6", "#ffd166", "#95d5b2", "#f4a6c0", "#f9a875", "#c3b1e1", "#d9ed92", "#bcb8b1")
 _OFFLOAD = "offload and other"
 _OTHER_COLOURS = {"reallocation": "#c1121f", "data transfer": "#264653", _OFFLOAD: "#6a4c93"}
@@ -142,35 +141,6 @@ def memory_chart(parts: list[RankMemory], limit_bytes: int | None, measured_byte
     axes.set(xlabel="rank", ylabel="GiB", xlim=edges[[0, -1]])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.legend(loc="outside right upper", frameon=False)
-    return as_svg(figure)
-
-
-def _downsampled(points: list[tuple[float, float]]) -> np.ndarray:
-    """Averages neighbouring points, so that a long run's chart stays small."""
-    return np.array(
-        [part.mean(0) for part in np.array_split(np.array(points), min(len(points), MAX_POINTS))]
-    ).T
-
-
-def curves_chart(metrics: list[dict[str, Any]]) -> str:
-    wanted = ("reward", "kl", "loss", "accuracy", "critic_loss", "response_length", "seconds")
-    names = [name for name in wanted if any(line.get(name) is not None for line in metrics)]
-    rows = -(-len(names) // 3)
-    figure = new_figure(2.2 * rows)
-    for number, name in enumerate(names, 1):
-        axes = figure.add_subplot(rows, 3, number, xlabel="iteration")
-        axes.set_title(name, loc="left")
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        for key, colour in ((name, _INK), (f"eval_{name}", "#e76f51")):
-            if points := [(line["iteration"], line[key]) for line in metrics if line.get(key) is not None]:
-                axes.plot(
-                    *_downsampled(points),
-                    color=colour,
-                    marker="." if len(points) < 30 else None,
-                    label="held out" if key != name else "training",
-                )
-                if key != name:
-                    axes.legend(frameon=False)
     return as_svg(figure)
 
 

@@ -13,11 +13,13 @@ from real_hpc.files import read_json, read_lines, write_atomically
 from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.report import charts
+from real_hpc.report.curves import History, history_of, run_chart, sweep_curves_chart
 from real_hpc.report.progress import sweep_rows, warnings_of
 from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table
 from real_hpc.report.terminal import print_sweep, sweep_notes
 from real_hpc.report.timeline import TRACED_ITERATIONS, bars_of, measured_iterations, trace_events
 from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+from real_hpc.staging import read_stages
 from real_hpc.supervision.restarts import read_restarts
 
 SHOWN_SAMPLES, SHOWN_CHARACTERS = 8, 2000
@@ -78,9 +80,13 @@ def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]
     return sections
 
 
+def _history(folder: RunFolder) -> History:
+    return history_of(list(read_lines(folder.metrics)), list(read_lines(folder.evaluations)))
+
+
 def _write_run_report(folder: RunFolder) -> Path:
     config, metrics = folder.read_config(), list(read_lines(folder.metrics))
-    cluster, total = config.cluster, folder.read_manifest()["iterations"]
+    cluster, total, stages = config.cluster, folder.read_manifest()["iterations"], read_stages(folder)
     facts = [
         config.algorithm.name,
         config.actor.path,
@@ -97,7 +103,8 @@ def _write_run_report(folder: RunFolder) -> Path:
         title=folder.path.name,
         facts=[fact for fact in facts if fact],
         failure=read_json(folder.failure)["cause"] if folder.failure.exists() else None,
-        curves=charts.curves_chart(metrics) if metrics else None,
+        curves=run_chart(_history(folder), [stage.iteration for stage in stages]) if metrics else None,
+        stages=stages,
         plan_changes=read_changes(folder.plan_changes),
         restarts=read_restarts(folder),
         warnings=warnings_of(folder),
@@ -118,6 +125,7 @@ def _write_sweep_report(root: Path) -> Path:
         "summary": sweep_notes(root, rows),
         "sweep": sweep_table(rows),
         "throughput": charts.sweep_chart(rows),
+        "curves": sweep_curves_chart({label: _history(run) for label, run in runs_in(root).items()}),
     }
     return _render(
         RunFolder(root).report,

@@ -77,7 +77,7 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
             "device_hours": row["devices"] * row["seconds"] / 3600,
         }
     if "seconds" in row and (iterations := folder.read_manifest()["iterations"] or estimate.iterations):
-        row["hours"] = iterations * row["seconds"] / 3600
+        row["hours"] = (iterations * row["seconds"] + estimate.all_evaluation_seconds) / 3600
     if estimate.static_share is not None:
         row["static_memory"] = estimate.static_share
     if folder.cancelled.exists() and not folder.finished.exists():

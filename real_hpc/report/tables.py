@@ -62,7 +62,10 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         bound = f" No plan can beat {_number(low)} s." if (low := estimate.lower_bound_seconds) else ""
         sentences.append(f"Simulated: {_number(seconds)} s per iteration{rate}.{bound}")
         device = "GPU" if estimate.connection_bytes else "device"  # only a GPU has a context and NCCL
-        hours = (estimate.iterations or SHOWN_ITERATIONS) * seconds / 3600
+        hours = ((estimate.iterations or SHOWN_ITERATIONS) * seconds + estimate.all_evaluation_seconds) / 3600
+        if estimate.evaluation_seconds:
+            sentences.append(f"An evaluation adds {_number(estimate.evaluation_seconds)} s.")
+        evaluations = f"with {estimate.evaluations:,} evaluations and " if estimate.evaluations else ""
         span = (
             f"The whole run of {estimate.iterations:,}"
             if estimate.iterations
@@ -70,7 +73,7 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         )
         sentences.append(
             f"{span} iterations: {_number(hours)} hours and {_number(hours * estimate.devices)} "
-            f"{device}-hours, without start-up, saves and evaluation."
+            f"{device}-hours, {evaluations}without start-up and saves."
         )
         if max((step.end for step in estimate.timeline or []), default=0) > 1.02 * seconds:
             sentences.append("The timeline is longer, because an iteration starts before the last has ended.")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError, warn
 from real_hpc.retries import LASTING_ERRORS, growing_pauses
-from real_hpc.rewards.signatures import Group
+from real_hpc.rewards.signatures import Group, function_names
 from real_hpc.user_processes.pool import Outcome, ProcessPool
 
 # The clients of httpx, aiohttp and the model providers have exceptions of their own.
@@ -57,6 +57,8 @@ class Scores:
     failed_calls: int = 0
     metrics: dict[str, list[float]] = field(default_factory=dict)
     """The values that functions gave to `log_metric`."""
+    parts: dict[str, list[float]] = field(default_factory=dict)
+    """Each function's unweighted scores under NAME, and its dicts' other values under NAME/KEY."""
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     """What they gave to `log_extra`, by row and response."""
 
@@ -65,6 +67,7 @@ class FunctionPool:
     def __init__(self, settings: RewardConfig) -> None:
         self._settings, self._has_unscored = settings, False
         self._weights = settings.weights or [1.0] * len(settings.function)
+        self._names = function_names(settings.function)
         self._pool = ProcessPool(
             "real_hpc.rewards.signatures:load_functions",
             [settings.function, settings.reward_kwargs],
@@ -127,9 +130,15 @@ class FunctionPool:
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
         for call in sorted(results, key=lambda call: (call.function, call.row, call.members.start)):
             # The order is fixed, so that timing cannot change the rounding.
+            own_name = self._names[call.function]
             for member, value in zip(call.members, results[call]["scores"]):
                 value = self._settings.error_score if isinstance(value, str) else value
                 terms[call.row, member] += [] if value is None else [self._weights[call.function] * value]
+                if value is not None:
+                    scores.parts.setdefault(own_name, []).append(value)
+            for name, value in results[call].get("details", []):
+                if math.isfinite(value):
+                    scores.parts.setdefault(f"{own_name}/{name}", []).append(value)
             for name, value in results[call].get("metrics", []):
                 if not math.isnan(value):
                     scores.metrics.setdefault(name, []).append(value)

@@ -33,6 +33,8 @@ class Scored(TypedDict):
     """Per response: a number, None if the function does not apply, or why its value is invalid."""
     metrics: list[tuple[str, float]]
     extras: dict[str, list[Any]]
+    details: list[tuple[str, float]]
+    """The other numbers in the dicts that it returned."""
 
 
 def _constants(function: Callable[..., Any]) -> tuple[Any, ...]:
@@ -119,7 +121,7 @@ class RewardFunction:
 
     def __call__(self, request: Any) -> Scored | Awaitable[Scored]:
         group, state = request
-        scored = Scored(scores=[], metrics=[], extras={})
+        scored = Scored(scores=[], metrics=[], extras={}, details=[])
         offered = self._arguments(group, state, scored) | self._reward_kwargs
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in offered:
@@ -151,7 +153,24 @@ class RewardFunction:
                 f"it returned {result!r:.80} for {count} completions, and must return a number for each"
             )
         scored["scores"] = [_score(value) for value in result]
+        scored["details"] = [
+            (str(name), float(number))
+            for value in result
+            if isinstance(value, dict)
+            for name, number in value.items()
+            if name != "score" and hasattr(number, "__float__") and getattr(number, "ndim", 0) == 0
+            if not isinstance(number, str)  # NumPy's strings have __float__ too
+        ]
         return scored
+
+
+def function_names(references: list[str]) -> list[str]:
+    """Their names in the metrics. Where two have the same, the later ones are numbered."""
+    names = [
+        reference if reference in BUILT_IN else split_reference(reference)[1] or "compute_score"
+        for reference in references
+    ]
+    return [name if name not in names[:at] else f"{name}_{at + 1}" for at, name in enumerate(names)]
 
 
 def load_functions(settings: Any) -> list[RewardFunction]:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -23,7 +24,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.generation.interface import generate_groups
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
-from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.graph import HEADS, ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss
 from real_hpc.plans.batching import Batching, Budget, batching_of
 from real_hpc.plans.plan import CallPlan, cache_tokens
@@ -40,6 +41,7 @@ class CallContext:
     iteration: int
     state: dict[str, Any]
     groups: Groups
+    minibatch: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     """How many values each logged `Mean` covers, so that an evaluation can combine its rounds."""
@@ -83,7 +85,11 @@ class RunningCall:
 
     def run(self, batch: Batch) -> Batch:
         call = self._call
-        outputs = call.interface(self, batch, self.context) or {}
+        is_base = call.name in self._experiment.graph.base_calls
+        with (
+            self._sharded.pipelines[self._plan.layout].stage.without_adapters() if is_base else nullcontext()
+        ):
+            outputs = call.interface(self, batch, self.context) or {}
         if not isinstance(outputs, dict) or set(outputs) != set(call.outputs):
             found = list(outputs) if isinstance(outputs, dict) else type(outputs).__name__
             raise UserError(f"{call.name} must return a dict with the keys {list(call.outputs)}, not {found}")
@@ -107,20 +113,25 @@ class RunningCall:
     def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
         self._require("generate", prompt)
         experiment, settings, current = self._experiment, self._experiment.config.generation, self._round
+        temperature = None if current.split == "train" else experiment.config.evaluation.temperature
+        temperature = settings.temperature if temperature is None else temperature
         sampling = Sampling(
             experiment.new_tokens,
-            sampling_temperature(experiment),
+            temperature or sampling_temperature(experiment),
             settings.top_k,
             settings.top_p,
-            greedy or settings.temperature == 0,
+            greedy or temperature == 0,
             () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
         )
         seed, name = experiment.config.seed, self._call.name
-        purpose = f"{seed}/{current.iteration}/{current.split}/{name}/{self._generations}"
+        # Every evaluation gets the same noise, so that two of them differ only by the weights.
+        iteration = current.iteration if current.split == "train" else 0
+        purpose = f"{seed}/{iteration}/{current.split}/{name}/{self._generations}"
         self._generations += 1
-        keys = sequence_keys(
-            purpose, current.positions[self._own_rows.start : self._own_rows.stop], self._call.responses
-        )
+        members = current.members if name == experiment.graph.sampling_call else None
+        members = members or range(self._call.responses)
+        rows = current.positions[self._own_rows.start : self._own_rows.stop]
+        keys = sequence_keys(purpose, rows, members.stop)[:, members.start :]
         stage = self._sharded.pipelines[self._plan.layout].stage
         generator = PagedGenerator(
             stage, self._groups, cache_tokens(experiment.workload, self._call.name, self._plan)
@@ -142,6 +153,9 @@ class RunningCall:
         scores, metrics, self.context.sample_extras = self._scorer.score(
             self._plan.layout, self._round, self._rows, responses
         )
+        if self._experiment.config.algorithm.overlong_tokens and self._round.split == "train":
+            penalty = self._overlong_penalty(response)
+            scores, metrics = scores - penalty, metrics | {"overlong_penalty": self.context.mean(penalty)}
         # ReMax also scores its baseline, and that must not replace what was logged for the responses.
         if self._experiment.graph.producers.get("reward", self._call.name) != self._call.name:
             metrics = {name: value for name, value in metrics.items() if name in SUMMED}
@@ -149,6 +163,12 @@ class RunningCall:
         if mark_unscored:
             return scores
         return scores.where(~scores.isnan(), scores.nanmean(1, keepdim=True).nan_to_num())
+
+    def _overlong_penalty(self, response: Tensor) -> Tensor:
+        """DAPO's soft overlong punishment (Yu et al., 2025)."""
+        settings = self._experiment.config.algorithm
+        excess = (response >= 0).sum(2) - (self._experiment.new_tokens - settings.overlong_tokens)
+        return settings.overlong_penalty * excess.clamp(min=0) / settings.overlong_tokens
 
     def _infer_tokens(self, prompt: Tensor, response: Tensor) -> Tensor:
         pipeline, batching = self._sharded.pipelines[self._plan.layout], self._batching
@@ -180,9 +200,18 @@ class RunningCall:
         return Minibatch(self._balancer(rows, rows_per_prompt, self._call.minibatches).dealt_rows(), count)
 
     def train(
-        self, prompt: Tensor, response: Tensor, loss: Loss, data: Batch, count: Tensor
+        self,
+        prompt: Tensor,
+        response: Tensor,
+        loss: Loss,
+        data: Batch,
+        count: Tensor,
+        *,
+        entropy: bool = False,
     ) -> dict[str, float]:
         self._require("train", prompt)
+        if entropy and (HEADS[self._call.model] != "lm" or "entropy" in data):
+            raise UserError(f"{self._call.name}: entropy=True needs a language model, and no data['entropy']")
         plan, optimizer, batching = self._plan, self._sharded.optimizer, self._batching
         pipeline, minibatches = self._sharded.pipelines[plan.layout], self._call.minibatches
         rows = Rows.of_groups(prompt, response, data, self._own_rows.start)
@@ -190,27 +219,19 @@ class RunningCall:
             rows = rows.split_groups() if batching.budget and self._call.splits_groups else rows
             batching = batching._replace(micro_batches=plan.micro_batches * minibatches)
             terms = self.context.mean(count) * len(self._round.positions)
-            means = measure_loss(pipeline, Minibatch(rows, count), loss, batching)
+            means = measure_loss(pipeline, Minibatch(rows, count, entropy), loss, batching)
             return {name: Mean(value, terms) for name, value in means.items()}
         assert optimizer is not None
         settings = self._experiment.config.optimizer
         own_lr = settings.critic_lr if self._call.model == "critic" else None
         peak = settings.lr if own_lr is None else own_lr
-        results = []
+        done = self._experiment.updates_before(self._round.iteration, minibatches)
+        total, results = self._experiment.updates_before(self._experiment.iterations + 1, minibatches), []
         for number in range(minibatches):
-            done = (self._round.iteration - 1) * minibatches + number
-            lr = peak * lr_ratio(settings, done, self._experiment.iterations * minibatches)
-            results.append(
-                update(
-                    pipeline,
-                    optimizer,
-                    self._minibatch(rows, count, number),
-                    loss,
-                    lr,
-                    batching,
-                    plan.recompute,
-                )
-            )
+            self.context.minibatch = number
+            lr = peak * lr_ratio(settings, done + number, total)
+            minibatch = self._minibatch(rows, count, number)._replace(with_entropy=entropy)
+            results.append(update(pipeline, optimizer, minibatch, loss, lr, batching, plan.recompute))
         optimizer.gather_weights()
         applied = [result for result in results if math.isfinite(result["grad_norm"])] or results
         means = {name: sum(result[name] for result in applied) / len(applied) for name in results[0]}

@@ -94,7 +94,7 @@ class Checkpoint:
         return read
 
 
-def _find_damage(path: Path, rank: int, world_size: int) -> str | None:
+def find_damage(path: Path, rank: int, world_size: int) -> str | None:
     """Check this rank's share of a checkpoint's files. A file that cannot be read just now is no damage."""
     try:
         manifest = read_json(path / MANIFEST)
@@ -126,7 +126,7 @@ def newest_sound_checkpoint(folder: RunFolder, device: torch.device) -> Checkpoi
     paths, damaged, found = folder.saved_checkpoints(), [], None
     while paths and found is None:
         path = paths.pop()
-        problem = retried(functools.partial(_find_damage, path, rank, world_size))
+        problem = retried(functools.partial(find_damage, path, rank, world_size))
         if problem:
             warn(f"checkpoint {path.name} is damaged: {problem}")
         verdict = torch.tensor(int(problem is not None), device=device)

@@ -36,8 +36,11 @@ class Committer:
         plan: Plan,
         supervision: SaveSupervision,
         flush_logs: Callable[[], None],
+        keep_and_export: Callable[[], set[Path]],
         on_error: Callable[[BaseException], Any],
     ) -> None:
+        """`keep_and_export` starts the exports that are due, and returns the checkpoints that they need."""
+        self._keep_and_export = keep_and_export
         self._experiment, self._supervision = experiment, supervision
         self._flush_logs, self._on_error = flush_logs, on_error
         self._layouts = {model: plan[call].layout for model, call in experiment.graph.trainers.items()}
@@ -81,9 +84,14 @@ class Committer:
             retried(draft.publish)
             flush_to_disk(folder.checkpoints)
             self._supervision.record_save(time.time() - began)
-            # While updates are being skipped, only the older checkpoints may be of any use.
-            if not any(progress["skipped_iterations"].values()):
-                for old in folder.saved_checkpoints()[: -self._experiment.config.checkpoint.keep]:
+            self.remove_old(progress)
+
+    def remove_old(self, progress: Progress) -> None:
+        needed, saved = self._keep_and_export(), self._experiment.folder.saved_checkpoints()
+        # While updates are being skipped, only the older checkpoints may be of any use.
+        if not any(progress["skipped_iterations"].values()):
+            for old in saved[: -self._experiment.config.checkpoint.keep]:
+                if old not in needed:
                     _remove(old)
 
     def _wait_for_parts(self, draft: Draft) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,13 +14,13 @@ from real_hpc.engine.optimizer import STATE_KINDS, ShardedAdam
 from real_hpc.engine.pipeline import Pipeline
 from real_hpc.engine.rows import Rows
 from real_hpc.experiment import Experiment
-from real_hpc.models.stage import Reader, Stage
-from real_hpc.models.weights import RandomWeights, StoredWeights
+from real_hpc.models.stage import Stage
 from real_hpc.plans.batching import Batching
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import Plan
 from real_hpc.rewards.classifier import Classifier
 from real_hpc.runtime.checkpoints import Checkpoint
+from real_hpc.runtime.model_readers import model_reader
 from real_hpc.transfer.offload import Offloadable, Releasable
 from real_hpc.transfer.parameters import Reallocation, parameter_routes
 from real_hpc.transfer.routing import Routes
@@ -130,13 +129,10 @@ class ShardedModel(HostedModel):
 
     def load(self, layout: Layout, checkpoint: Checkpoint | None) -> None:
         config, trained = self._experiment.config, self.name in self._experiment.graph.trainers
-        read: Reader
-        if trained and checkpoint:
-            read = checkpoint.reader(self.name)
-        elif self._source.folder:
-            read = StoredWeights(Path(self._source.folder), self._shape)
-        else:
-            read = RandomWeights(config.seed)
+        read = model_reader(self._experiment, self.name, checkpoint)
+        if layout != self.home:  # the frozen base of a model whose adapters alone are reallocated
+            self._build(layout).load(read)
+            return
         stage = self._build(layout)
         optimizer = self.optimizer = (
             ShardedAdam(self.pipelines[layout], config.optimizer) if trained else None
@@ -204,13 +200,16 @@ class ShardedModel(HostedModel):
         }
 
     def parameter_routes(self, target: Layout) -> Routes:
-        return parameter_routes(self._shape, self.home, target, self._experiment.workload.node_size)
+        workload = self._experiment.workload
+        return parameter_routes(
+            self._shape, self.home, target, workload.node_size, workload.keeps_copies(self.name)
+        )
 
     def reallocate(self, target: Layout) -> None:
         """Fill the copy on `target` from the home layout. The home copy stays where it is."""
         if target in self._copies:
             self._copies[target].restore()
-        elif target in self.groups:
+        elif target in self.groups and target not in self.pipelines:
             self._copies[target] = Releasable(self._build(target).parameters())
         if target not in self._reallocations:
             source, copy = (

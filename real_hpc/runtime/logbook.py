@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -9,7 +10,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from real_hpc.experiment import Experiment
-from real_hpc.files import append_lines, drop_lines_after, flush_to_disk
+from real_hpc.files import append_lines, drop_lines_after, flush_to_disk, read_lines
 from real_hpc.plans.steps import TimedStep
 from real_hpc.stored import to_json
 
@@ -19,8 +20,14 @@ class Logbook:
         """Lines past iteration `done` are dropped: their work is in no checkpoint, and is done again."""
         self._folder, self._total = experiment.folder, experiment.iterations
         settings = experiment.config.logging
-        self._logs = (self._folder.metrics, self._folder.samples, self._folder.timeline)
+        folder = self._folder
+        self._logs = [folder.metrics, folder.samples, folder.timeline]
         self.last_iteration, *_ = (drop_lines_after(path, done) for path in self._logs)
+        # An evaluation counts once its iteration has a line. One that was cut short is done again.
+        drop_lines_after(folder.evaluations, self.last_iteration)
+        self.last_evaluation = max((line["iteration"] for line in read_lines(folder.evaluations)), default=-1)
+        drop_lines_after(folder.evaluation_samples, self.last_evaluation)
+        self._logs += [folder.evaluations, folder.evaluation_samples]
         self._events = (
             EventFileWriter(str(self._folder.path / "tensorboard"), flush_secs=10)
             if settings.tensorboard
@@ -50,19 +57,29 @@ class Logbook:
         append_lines(self._folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
 
     def write(self, metrics: dict[str, Any], wall_time: float) -> None:
-        iteration = metrics["iteration"]
+        numbers = self._append(self._folder.metrics, metrics, "iteration")
+        self._send_to_dashboards(metrics["iteration"], numbers, wall_time)
+
+    def write_evaluation(self, metrics: dict[str, Any], wall_time: float) -> None:
+        numbers = self._append(self._folder.evaluations, metrics, "evaluation after iteration")
+        if metrics["iteration"] == 0:  # later ones come with their iteration's line
+            self._send_to_dashboards(0, {f"eval_{name}": value for name, value in numbers.items()}, wall_time)
+
+    def _append(self, path: Path, metrics: dict[str, Any], title: str) -> dict[str, float]:
+        """Returns the finite values. The others are written as null, because JSON has no NaN."""
         numbers = {
             name: value for name, value in metrics.items() if value is not None and math.isfinite(value)
         }
-        # JSON has no NaN.
-        append_lines(self._folder.metrics, [dict.fromkeys(metrics) | numbers])
-        del numbers["iteration"]
+        append_lines(path, [dict.fromkeys(metrics) | numbers])
         shown = [
             f"{name} {numbers[name]:.4g}"
             for name in ("seconds", "loss", "reward", "kl", "accuracy")
             if name in numbers
         ]
-        print(f"iteration {iteration}/{self._total}: {', '.join(shown)}", flush=True)
+        print(f"{title} {numbers.pop('iteration')}/{self._total}: {', '.join(shown)}", flush=True)
+        return numbers
+
+    def _send_to_dashboards(self, iteration: int, numbers: dict[str, float], wall_time: float) -> None:
         if self._events:
             values = [Summary.Value(tag=name, simple_value=value) for name, value in numbers.items()]
             self._events.add_event(Event(step=iteration, wall_time=wall_time, summary=Summary(value=values)))

@@ -12,16 +12,20 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from real_hpc.errors import Stalled
+from real_hpc.estimate.drift import StepClock
 from real_hpc.experiment import Experiment
 from real_hpc.plans.document import PlanDocument
+from real_hpc.plans.evaluation import evaluated_calls
 from real_hpc.plans.steps import Step, TimedStep, iteration_steps, saving_steps
 from real_hpc.runtime.channel import Channel
 from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.runtime.commits import Committer, Progress, SaveSupervision
 from real_hpc.runtime.drafts import Draft
+from real_hpc.runtime.evaluation import evaluation_metrics
+from real_hpc.runtime.exporter import Exporter
 from real_hpc.runtime.logbook import Logbook
-from real_hpc.runtime.metrics import FinishedStep, total_metrics
-from real_hpc.runtime.rounds import Round, evaluated_calls, evaluation_rounds
+from real_hpc.runtime.metrics import FinishedStep, peak_memory, speed_metrics, total_metrics
+from real_hpc.runtime.rounds import Round, evaluation_rounds
 from real_hpc.runtime.skipped_updates import count_skipped_iterations
 
 ITERATIONS_IN_FLIGHT = 2
@@ -99,7 +103,12 @@ class Master:
         self._logbook = Logbook(experiment, self._sent)
         self._last_end = self._last_save = time.time()
         self._evaluation_is_due = self._logbook.last_iteration < self._sent and self.progress["unevaluated"]
-        self.committer = Committer(experiment, plan, supervision, self._logbook.flush, on_save_error)
+        if self._sent == 0 and self._logbook.last_evaluation < 0:
+            self._evaluation_is_due = bool(evaluation_rounds(experiment, 0))
+        self._clock, self._exporter = StepClock(workload.world_size), Exporter(experiment, attempt_name)
+        self.committer = Committer(
+            experiment, plan, supervision, self._logbook.flush, self._exporter.keep_and_export, on_save_error
+        )
         self.is_running = True
 
     def run(self) -> None:
@@ -113,6 +122,7 @@ class Master:
         return any(order.work == _Work.SAVE for order in list(self._orders)[:1])
 
     def _run(self) -> None:
+        self._exporter.keep_and_export()  # an earlier job may have ended before its exports did
         self._send_ahead()
         while self._orders:
             if len(self._orders[0].reports) == len(self._orders[0].steps):
@@ -124,6 +134,9 @@ class Master:
         self._supervision.watch("the closing of the logs")
         self._logbook.close()
         finished = self._sent >= self._experiment.iterations and not self._evaluation_is_due
+        if finished:
+            self._exporter.finish(self._supervision.watch)
+            self.committer.remove_old(self.progress)
         last_order = {"finished": finished, "checkpoint": f"iteration-{self._saved:08}", "next": 0}
         if self._adviser and self._adviser.wants_restart and not finished:
             last_order["next"] = self._adviser.prepare_restart(self._sent)
@@ -157,7 +170,7 @@ class Master:
         return bool(has_room and under_way and is_timed and self._supervision.may_send_ahead())
 
     def _send_iteration(self) -> None:
-        experiment, every = self._experiment, self._experiment.config.checkpoint.every
+        experiment, config = self._experiment, self._experiment.config
         self._sent += 1
         self._send(
             _Work.TRAIN, [Round(self._sent, "train", experiment.batch_positions(self._sent))], self._steps
@@ -165,7 +178,9 @@ class Master:
         self._evaluation_is_due = bool(evaluation_rounds(experiment, self._sent))
         # Nothing says how long the first evaluation will take.
         before_unknown = self._evaluation_is_due and self._supervision.evaluation_seconds is None
-        if before_unknown or self._sent == experiment.iterations or (every and self._sent % every == 0):
+        may_be_best = self._evaluation_is_due and config.export.keep_best
+        is_regular = any(n and self._sent % n == 0 for n in (config.checkpoint.every, config.export.every))
+        if before_unknown or may_be_best or is_regular or self._sent == experiment.iterations:
             self._send_save()
 
     def _send_save(self) -> None:
@@ -184,10 +199,9 @@ class Master:
             self._next_number += len(steps)
             order.steps |= {number: (step, current) for number, step in numbered.items()}
             listed = [[number, step.kind, step.call, step.source] for number, step in numbered.items()]
-            positions = [current.positions.start, current.positions.stop]
-            entries.append({"split": current.split, "positions": positions, "steps": listed})
+            entries.append({"round": current.as_message(), "steps": listed})
         self._orders.append(order)
-        self._channel.publish({"iteration": order.iteration, "rounds": entries})
+        self._channel.publish({"rounds": entries})
 
     def _collect_report(self) -> None:
         began, patience = time.monotonic(), self._supervision.patience_seconds()
@@ -213,7 +227,7 @@ class Master:
         if order.work == _Work.TRAIN:
             self._finish_training(order.iteration, finished)
         elif order.work == _Work.EVALUATE:
-            self._finish_evaluation(finished)
+            self._finish_evaluation(order.iteration, finished)
         else:
             self._wait_for_commit()
             began = min((each.report["start"] for each in finished), default=time.time())
@@ -225,6 +239,7 @@ class Master:
         timeline = [step.timed(self._plan, report["start"], report["end"]) for step, _, report in finished]
         times = {"seconds": now - self._last_end, "estimated_seconds": self._estimate.iteration_seconds}
         metrics = {"iteration": iteration} | times | total_metrics(finished)
+        metrics |= speed_metrics(now - self._last_end, metrics.get("tokens"), self._clock.read(timeline))
         self._logbook.write_timeline(iteration, timeline)
         evaluates = bool(evaluation_rounds(experiment, iteration))
         if not evaluates:
@@ -245,10 +260,20 @@ class Master:
         if self._adviser:
             self._adviser.observe(metrics, timeline)
 
-    def _finish_evaluation(self, finished: list[FinishedStep]) -> None:
-        now = time.time()
-        self._logbook.write(self.progress["unevaluated"] | (total_metrics(finished) if finished else {}), now)
+    def _finish_evaluation(self, iteration: int, finished: list[FinishedStep]) -> None:
+        results, now = (
+            evaluation_metrics(finished, self._experiment.config.evaluation.pass_score),
+            time.time(),
+        )
+        if finished:
+            self._logbook.write_evaluation(
+                {"iteration": iteration, "seconds": now - self._last_end} | results, now
+            )
+        if line := self.progress["unevaluated"]:
+            peak = {"peak_memory_bytes": max(line.get("peak_memory_bytes", 0), peak_memory(finished))}
+            self._logbook.write(line | peak | {f"eval_{name}": value for name, value in results.items()}, now)
         self.progress = self.progress | {"unevaluated": None}
+        self._exporter.keep_and_export()
         self._supervision.record_evaluation(now - self._last_end)
         self._last_end = now
 

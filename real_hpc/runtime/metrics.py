@@ -1,9 +1,8 @@
 """Combines the workers' reports for an iteration into its line of metrics.jsonl."""
 
-import math
-from collections import defaultdict
 from typing import Any, NamedTuple
 
+from real_hpc.estimate.drift import TRANSFERS, StepSeconds
 from real_hpc.plans.steps import Step
 from real_hpc.runtime.rounds import Round
 
@@ -32,22 +31,19 @@ class FinishedStep(NamedTuple):
 
 def total_metrics(finished: list[FinishedStep]) -> dict[str, Any]:
     metrics: dict[str, Any] = {}
-    evaluated: dict[tuple[str, str], list[Mean]] = defaultdict(list)
-    for step, current, report in finished:
+    for _, _, report in finished:
         for name, value in report.get("metrics", {}).items():
-            if current.split != "train":
-                evaluated[step.call, name].append(
-                    Mean(value, report["weights"].get(name, len(current.positions)))
-                )
-            else:
-                metrics[name] = value + (metrics.get(name, 0) if name in _COUNTS else 0)
-    for (_, name), means in evaluated.items():
-        total, count = (
-            sum(mean * mean.count for mean in means if mean.count),
-            sum(mean.count for mean in means),
-        )
-        metrics[f"eval_{name}"] = sum(means) if name in SUMMED else total / count if count else math.nan
+            metrics[name] = value + (metrics.get(name, 0) if name in _COUNTS else 0)
     skipped = sum(each.report.get("skipped", 0) for each in finished)
     if skipped and not any(name.endswith("skipped_updates") for name in metrics):
         metrics["skipped_updates"] = skipped  # a custom call need not log them
-    return metrics | {"peak_memory_bytes": max(each.report.get("peak_memory_bytes", 0) for each in finished)}
+    return metrics | {"peak_memory_bytes": peak_memory(finished)}
+
+
+def peak_memory(finished: list[FinishedStep]) -> int:
+    return max((each.report.get("peak_memory_bytes", 0) for each in finished), default=0)
+
+
+def speed_metrics(seconds: float, tokens: float | None, steps: StepSeconds) -> dict[str, float]:
+    metrics = {f"seconds/{'transfers' if name == TRANSFERS else name}": own for name, own in steps.items()}
+    return metrics | ({"tokens_per_second": tokens / seconds} if tokens and seconds > 0 else {})

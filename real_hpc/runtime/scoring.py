@@ -1,7 +1,7 @@
 """The reward as algorithms see it: the weighted sum of a model's score and of Python functions."""
 
 import functools
-import statistics
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,12 +20,15 @@ from real_hpc.rewards.functions import FunctionPool, Scores, trainer_state
 from real_hpc.rewards.retokenize import retokenize
 from real_hpc.rewards.signatures import Group
 from real_hpc.runtime.hosted import HostedModel, Responses
-from real_hpc.runtime.rounds import Round
+from real_hpc.runtime.metrics import Mean
+from real_hpc.runtime.rounds import Round, sample_limit
 from real_hpc.transfer.json_values import gather_json
 
 _OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes", "tokens", "response_length"}
 _OUR_METRICS |= {"longest_response", "reward", "reward_errors", "reward_unscored", "loss", "kl", "kl_coef"}
 _OUR_METRICS |= {"ratio", "clipped", "grad_norm", "lr", "skipped_updates", "greedy_reward"}
+_OUR_METRICS |= {"entropy", "truncated", "equal_rewards", "logprob_gap", "importance_weight"}
+_OUR_METRICS |= {"tokens_per_second", "overlong_penalty"}
 
 
 class Rewards(NamedTuple):
@@ -103,28 +106,32 @@ class Scorer:
 
     def _trainer_state(self, current: Round) -> dict[str, Any]:
         experiment, done = self._experiment, current.iteration - (current.split == "train")
-        updates = experiment.config.algorithm.minibatches
-        epochs = experiment.config.batch_size / experiment.inputs.data["train"].rows
-        total = experiment.iterations
-        return trainer_state(done * updates, total * updates, done * epochs, total * epochs)
+        minibatches, rows = experiment.config.algorithm.minibatches, experiment.inputs.data["train"].rows
+        following = done + 1, experiment.iterations + 1
+        updates, all_updates = (experiment.updates_before(each, minibatches) for each in following)
+        epoch, epochs = (experiment.batch_positions(each).start / rows for each in following)
+        return trainer_state(updates, all_updates, epoch, epochs)
 
     def _logged(
         self, groups: Groups, current: Round, own: Scores, unscored: int, responses: int
     ) -> tuple[dict[str, float], dict[int, dict[str, Any]]]:
         """The metrics and the samples' extra values, from all replicas."""
         first = groups.layout.rows(groups.place.dp, len(current.positions)).start
-        limit = self._experiment.config.logging.samples
+        limit = sample_limit(self._experiment.config, current, responses)
         numbered = (((first + row) * responses + member, each) for (row, member), each in own.extras.items())
-        extras = [(number, values) for number, values in numbered if limit < 0 or number < limit]
-        failed, missing, logged, kept = zip(
-            *gather_json([own.failed_calls, unscored, own.metrics, extras], groups, self._device)
-        )
-        metrics = {
-            f"reward/{name}" if name in _OUR_METRICS else name: statistics.fmean(
-                value for each in logged for value in each.get(name, [])
-            )
-            for name in sorted(set().union(*logged))
+        extras = [(number, values) for number, values in numbered if number < limit]
+        values = {f"reward/{name}": each for name, each in own.parts.items()}
+        values |= {
+            f"reward/{name}" if name in _OUR_METRICS else name: each for name, each in own.metrics.items()
         }
+        sums = {name: (math.fsum(each), len(each)) for name, each in values.items()}
+        failed, missing, logged, kept = zip(
+            *gather_json([own.failed_calls, unscored, sums, extras], groups, self._device)
+        )
+        metrics: dict[str, float] = {}
+        for name in sorted(set().union(*logged)):
+            total, count = map(math.fsum, zip(*(each[name] for each in logged if name in each)))
+            metrics[name] = Mean(total / count, count)
         if self._settings.error_score is not None:
             metrics["reward_errors"] = sum(failed)
         if sum(missing):

@@ -60,9 +60,10 @@ class Worker:
         self._stores = {
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
         }
-        saved_states = checkpoint.manifest["states"] if checkpoint else {}
+        saved: dict[str, Any] = checkpoint.manifest if checkpoint else {"states": {}, "iteration": 0}
         self._states: dict[str, dict[str, Any]] = {
-            name: dict(saved_states.get(name, {})) for name in graph.calls
+            name: experiment.stage.kept_state(saved["states"].get(name, {}), saved["iteration"])
+            for name in graph.calls
         }
         self._recording_call = recording_call(graph)
         # This round's tensors, keyed by the call that produced them and by the call that they were sent to.
@@ -77,7 +78,7 @@ class Worker:
         rank = self._identity.rank
         while "rounds" in (order := channel.next_order()):
             for entry in order["rounds"]:
-                current = Round(order["iteration"], entry["split"], range(*entry["positions"]))
+                current = Round.from_message(entry["round"])
                 for number, *fields in entry["steps"]:
                     if (step := Step(*fields)).involves(rank, self._plan):
                         trains = current.split == "train" and step.kind != "save"
@@ -191,7 +192,7 @@ class Worker:
                 "skipped": model.adam.skipped_steps - before[1],
             }
         if name == self._recording_call:
-            record(experiment, store, current, batch | self._outputs[name], call.context)
+            report |= record(experiment, store, current, batch | self._outputs[name], call.context)
         # The reduction also waits for all ranks, so one rank's report holds for the whole mesh.
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
         groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)

@@ -5,7 +5,7 @@ from pathlib import Path
 from real_hpc.config import PlanConfig
 from real_hpc.errors import UserError
 from real_hpc.estimate.profile import Profile
-from real_hpc.estimate.simulator import simulate
+from real_hpc.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.plans.document import Baseline, GraphOutline, PlanDocument
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, Plan, check_plan, read_plan
@@ -73,6 +73,10 @@ def describe_plan(
 ) -> PlanDocument:
     graph, estimate = workload.graph, simulate(workload, profile, plan)
     estimate.memory_limit_bytes = None if limit_bytes is None else int(limit_bytes)
+    if profile and estimate.iteration_seconds and (evaluation := workload.evaluation):
+        estimate.evaluation_seconds = evaluation_seconds(workload, evaluation, profile, plan)
+        if last := workload.iterations:
+            estimate.evaluations = evaluation.at_start + -(-last // evaluation.every)
     return PlanDocument(
         plan, estimate, graph=GraphOutline(graph.levels, graph.parents, graph.version_edges())
     )

@@ -16,7 +16,7 @@ from real_hpc.files import refresh_listing
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.plan import read_plan
 from real_hpc.runtime.channel import Channel
-from real_hpc.runtime.checkpoints import Checkpoint, newest_sound_checkpoint
+from real_hpc.runtime.checkpoints import newest_sound_checkpoint
 from real_hpc.runtime.control import barrier, connect, join_ranks
 from real_hpc.runtime.export import export_model
 from real_hpc.runtime.master import Master
@@ -82,8 +82,7 @@ def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
     state.shared.can_rescue = False
     if outcome["finished"] and experiment.graph.exported_model:
         state.set_step("the export")
-        checkpoint = Checkpoint(folder.checkpoints / outcome["checkpoint"])
-        export_model(experiment, checkpoint, attempt, device, deadline.watch)
+        export_model(experiment, folder.checkpoints / outcome["checkpoint"], attempt, device, deadline.watch)
     barrier(device)  # rank 0 serves the store until all have read the last order
     deadline.watch("the report")
     return outcome["finished"], Phase(outcome["next"])

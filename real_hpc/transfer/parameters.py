@@ -14,12 +14,14 @@ from real_hpc.limits import BUCKET_BYTES
 from real_hpc.models.stage import Stage
 from real_hpc.plans.layout import Layout
 from real_hpc.shapes import ModelShape
-from real_hpc.sharding import Parameter, overlap, stage_parameters
+from real_hpc.sharding import Parameter, is_trained, overlap, stage_parameters
 from real_hpc.transfer.routing import Need, Piece, Routes, route
 
 
 @functools.lru_cache(maxsize=16)
-def parameter_routes(shape: ModelShape, source: Layout, target: Layout, node_size: int) -> Routes:
+def parameter_routes(
+    shape: ModelShape, source: Layout, target: Layout, node_size: int, only_trained: bool = False
+) -> Routes:
     holding_stages: dict[Parameter, tuple[int, ...]] = {}
     for stage in range(source.pp):
         for parameter in stage_parameters(shape, source.pp, stage):
@@ -31,6 +33,8 @@ def parameter_routes(shape: ModelShape, source: Layout, target: Layout, node_siz
         pieces: dict[tuple[tuple[int, ...], range], list[Piece]] = {}
         sizes: Counter[tuple[tuple[int, ...], range]] = Counter()
         for parameter in stage_parameters(shape, target.pp, stage):
+            if only_trained and not is_trained(shape, parameter):
+                continue
             wanted = parameter.span(tp_rank, target.tp)
             split = parameter.split_dim is not None
             for tp_ranks in [range(t, t + 1) for t in range(source.tp)] if split else [range(source.tp)]:

@@ -1,4 +1,4 @@
-"""Log-probabilities from a bounded number of logits."""
+"""Log-probabilities and entropy from a bounded number of logits."""
 
 import dataclasses
 from unittest.mock import patch
@@ -16,16 +16,17 @@ from tests.support.ranks import on_ranks
 def _logprob_gradients(device, chunk_rows):
     group = GroupFactory(device).groups(Layout(0, 1, 1, 1)).tp
     hidden, weight = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (10, 21))
-    targets, scale = torch.arange(10, device=device) * 2, torch.randn(10, device=device)
+    targets, scale = torch.arange(10, device=device) * 2, torch.randn(20, device=device)
     weight.main_grad = torch.zeros_like(weight)
     small = dataclasses.replace(TRAITS[device.type], logit_elements=21 * chunk_rows, widened_elements=21 * 2)
     with (
         patch.dict(TRAITS, {device.type: small}),
         patch.object(vocabulary, "_blocks", side_effect=vocabulary._blocks) as spy,
     ):
-        ours = vocabulary.LogProbs.apply(hidden, weight, targets, range(21), 0.7, group)
+        ours = torch.cat(vocabulary.LogProbs.apply(hidden, weight, targets, range(21), 0.7, group, True))
         [hidden_gradient] = torch.autograd.grad(ours @ scale, hidden)
-    plain = (hidden @ weight.T / 0.7).log_softmax(1)[range(10), targets]
+    distribution = torch.distributions.Categorical(logits=hidden @ weight.T / 0.7)
+    plain = torch.cat([distribution.log_prob(targets), distribution.entropy()])
     torch.testing.assert_close(
         (ours, hidden_gradient, weight.main_grad),
         (plain, *torch.autograd.grad(plain @ scale, (hidden, weight))),

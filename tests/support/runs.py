@@ -142,7 +142,7 @@ def metrics_of(folder, name):
 
 def results_of(folder, ignored=()):
     """All metrics but those of speed and memory, and those whose names start with one of `ignored`."""
-    ignored += ("seconds", "estimated_seconds", "peak_memory_bytes")
+    ignored += ("seconds", "estimated_seconds", "peak_memory_bytes", "tokens_per_second")
     results = [
         {
             name: math.inf if value is None else value

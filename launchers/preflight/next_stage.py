@@ -1,0 +1,132 @@
+"""Staged training: a `resume` that changes the lengths, the batch, the reward or the loss."""
+
+import shutil
+from typing import Any
+
+from real_hpc.algorithms import build_graph
+from real_hpc.bounds import settings_of
+from real_hpc.config import Config
+from real_hpc.data.tokenizer_loading import load_tokenizer
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment, Inputs
+from real_hpc.graph import DataflowGraph
+from real_hpc.launchers.preflight.fetch import check_positions, find_models, weights_fingerprint
+from real_hpc.launchers.preflight.settings import resolve_lengths
+from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
+from real_hpc.staging import TrainingStage
+
+STAGE_KEYS = (
+    "context_length",
+    "max_prompt_length",
+    "batch_size",
+    "tokens_per_iteration",
+    "generation.",
+    "algorithm.",
+    "reward.path",
+    "reward.config",
+    "reward.label",
+    "reward.function",
+    "reward.weights",
+    "reward.model_weight",
+    "reward.reward_kwargs",
+    "evaluation.temperature",
+)
+_REWARD_MODEL_KEYS = {"reward.path", "reward.config", "reward.label"}
+
+
+def changed_settings(old: Config, new: Config) -> dict[str, list[Any]]:
+    before = {key: value for key, value, _ in settings_of(old)}
+    return {key: [before.get(key), value] for key, value, _ in settings_of(new) if value != before.get(key)}
+
+
+def begin_stage(stored: Experiment, config: Config, inputs: Inputs, given_keys: set[str]) -> bool:
+    """Completes `config`, and records the stage in `inputs`. Returns whether the work needs a new plan."""
+    graph = build_graph(config)
+    if graph.trainers != stored.graph.trainers or graph.row_kind != stored.graph.row_kind:
+        raise UserError("these settings change which models are trained, or on what; start a new run")
+    _resolve_new_lengths(stored, config, graph, given_keys)
+    changes = {
+        key: values
+        for key, values in changed_settings(stored.config, config).items()
+        if key.startswith(STAGE_KEYS)
+    }
+    _update_models(stored, config, graph, inputs, set(changes))
+    if "reward.function" in changes:
+        inputs.measured_function_seconds = None
+    _record(stored, inputs, changes)
+    return _work_of(Experiment(stored.folder, config, inputs)) != _work_of(stored)
+
+
+def _resolve_new_lengths(
+    stored: Experiment, config: Config, graph: DataflowGraph, given_keys: set[str]
+) -> None:
+    old, summaries = stored.config, stored.inputs.data.values()
+    if graph.generates and "generation.max_new_tokens" not in given_keys and "context_length" in given_keys:
+        # The rows stay as they are, so only the responses can use a longer context.
+        rooms = [each.context_length - (each.max_prompt_length or 0) for each in (old, config)]
+        config.generation.max_new_tokens = max(1, stored.new_tokens + rooms[1] - rooms[0])
+    resolve_lengths(config, graph)
+    limits = [each.max_prompt_length or each.context_length for each in (old, config)]
+    longest = max(summary.max_prompt for summary in summaries)
+    if limits[1] < min(longest, limits[0]):
+        raise UserError(f"the run has prompts of {longest} tokens, over the new limit of {limits[1]}")
+    if graph.row_kind != "prompt" and config.context_length < old.context_length:
+        raise UserError("the rows were checked against the earlier context_length, so it cannot shrink")
+    has_grown = limits[1] > limits[0] or (
+        graph.row_kind != "prompt" and config.context_length > old.context_length
+    )
+    if has_grown and (dropped := sum(summary.dropped for summary in summaries)):
+        warn(f"{dropped} rows that were dropped as too long stay out: a run keeps the rows it began with")
+
+
+def _update_models(
+    stored: Experiment, config: Config, graph: DataflowGraph, inputs: Inputs, changed: set[str]
+) -> None:
+    """A KL penalty brings in the reference, and a reward model may be replaced."""
+    replaced = {"reward"} if changed & _REWARD_MODEL_KEYS else set()
+    if replaced & set(graph.trainers):
+        raise UserError("the reward model is being trained, so it cannot be replaced; start a new run")
+    kept = {name: source for name, source in inputs.models.items() if name not in replaced}
+    added = find_models(config, graph, only=[name for name in graph.models if name not in kept])
+    inputs.models = {name: (kept | added)[name] for name in graph.models}
+    if "reward" in graph.models and not config.reward.function and not inputs.models["reward"].config:
+        raise UserError("name a reward: reward.path=NAME_OR_FOLDER, or reward.function=file.py:name")
+    if changed & {"reward.function"} and ("reward" not in graph.models or "reward" in graph.trainers):
+        warn(f"algorithm={config.algorithm.name} does not use reward.function")
+    for name, source in kept.items():
+        if "context_length" in changed and name in graph.models and source.unsharded is None:
+            check_positions(source.shape(name), name, config.context_length)
+    for source in added.values():
+        source.fingerprint = source.folder and weights_fingerprint(source.folder)
+    if added:
+        tokenizer = load_tokenizer(str(stored.folder.tokenizer()))
+        match_tokenizers(tokenizer, tokenizer_source(graph, inputs.models), added)
+
+
+def _record(stored: Experiment, inputs: Inputs, changes: dict[str, list[Any]]) -> None:
+    saved, minibatches = stored.folder.saved_iteration(), stored.config.algorithm.minibatches
+    while inputs.stages and inputs.stages[-1].iteration >= saved:  # nothing of its work was saved
+        for key, (old, new) in inputs.stages.pop().changes.items():
+            changes[key] = [old, changes.get(key, [old, new])[1]]
+    rows_taken = stored.batch_positions(saved + 1).start
+    changes = {key: values for key, values in changes.items() if values[0] != values[1]}
+    if changes:
+        inputs.stages.append(
+            TrainingStage(saved, rows_taken, stored.updates_before(saved + 1, minibatches), changes)
+        )
+
+
+def _work_of(experiment: Experiment) -> tuple[Any, ...]:
+    calls = [
+        (name, call.model, call.kind, call.responses, call.minibatches, call.splits_groups)
+        for name, call in experiment.graph.calls.items()
+    ]
+    workload = experiment.workload
+    return calls, workload.models, experiment.config.batch_size, workload.lengths
+
+
+def store_new_reward_tokenizer(experiment: Experiment) -> None:
+    source, target = experiment.inputs.models.get("reward"), experiment.folder.tokenizer("reward")
+    if source and source.own_tokenizer and _REWARD_MODEL_KEYS & set(experiment.stage.changes):
+        shutil.rmtree(target, ignore_errors=True)
+        load_tokenizer(str(source.folder)).save_pretrained(target)

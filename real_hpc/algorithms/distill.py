@@ -1,0 +1,23 @@
+"""On-policy distillation: the actor samples, and lowers its reverse KL to the reference, its teacher."""
+
+from real_hpc.algorithms.common import keys_of, log_ratio_to_reference, rollout_calls, train_call
+from real_hpc.algorithms.policy import train_policy
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+from real_hpc.graph import ModelFunctionCallDef, auto
+from real_hpc.interface import Batch, Context, Model
+
+
+def actor_train(model: Model, batch: Batch, context: Context) -> None:
+    train_policy(model, batch, context, -log_ratio_to_reference(batch, context))
+
+
+@auto
+def distill(config: Config) -> list[ModelFunctionCallDef]:
+    """A reward is optional. It is logged and evaluated, and not trained on."""
+    if not (config.reference.path or config.reference.config):
+        raise UserError("algorithm=distill needs a teacher: reference.path=NAME_OR_FOLDER")
+    responses, reward = config.algorithm.group_size, config.reward
+    scores = bool(reward.path or reward.config or reward.function)
+    calls = rollout_calls(config, responses, reference=True, reward=scores)
+    return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True)]

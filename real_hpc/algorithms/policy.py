@@ -1,0 +1,81 @@
+"""The one policy-gradient loss, with its switches. docs/algorithms.md gives the formulas."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from real_hpc.config import AlgorithmConfig
+from real_hpc.interface import Batch, Context, Model
+
+
+def train_policy(
+    model: Model, batch: Batch, context: Context, advantages: Tensor, kl_in_loss: float = 0.0
+) -> None:
+    """`advantages` are per token, or [prompts, responses, 1]."""
+    settings = context.config.algorithm
+    mask = batch["response"] >= 0
+    weights, count = _token_weights(mask, settings.loss_mean)
+    # The entropy bonus is a mean over tokens, whatever the rest of the loss is a mean over.
+    by_response = settings.entropy_coef and settings.loss_mean != "token"
+    entropy_coef = settings.entropy_coef / (context.mean(mask.sum(2)) if by_response else 1)
+
+    def loss(logprobs: Tensor, data: Batch) -> Batch:
+        is_first, tokens = context.minibatch == 0, data["weights"] > 0
+        old = sampled = data["old_logprobs"]
+        if settings.recomputes:
+            old = logprobs.detach() if is_first else data["recomputed_logprobs"]
+        log_ratio = logprobs - old
+        if settings.ratio == "sequence":
+            log_ratio = log_ratio.sum(2, keepdim=True) / tokens.sum(2, keepdim=True).clamp(min=1)
+        ratio = log_ratio.exp()
+        losses, clipped = _surrogate(settings, ratio, logprobs, data["advantages"])
+        terms = {"ratio": ratio, "clipped": clipped}
+        if settings.importance_cap:
+            terms["importance_weight"] = (old - sampled).exp().clamp(max=settings.importance_cap)
+            losses = losses * terms["importance_weight"]
+        if kl_in_loss:
+            gap = data["reference_logprobs"] - logprobs
+            losses = losses + kl_in_loss * (gap.exp() - gap - 1)
+        sums = {name: (term * data["weights"]).sum() for name, term in ({"loss": losses} | terms).items()}
+        sums |= {"weights": data["weights"].sum(), "entropy": data["entropy"].sum(), "tokens": tokens.sum()}
+        if entropy_coef:
+            sums["loss"] = sums["loss"] - entropy_coef * sums["entropy"]
+        # Later minibatches no longer have the sampler's weights.
+        gap_sum = (logprobs.detach() - sampled).abs().sum()
+        return sums | {"logprob_gap": gap_sum * is_first, "first_tokens": sums["tokens"] * is_first}
+
+    read = ["old_logprobs", "recomputed_logprobs", *(["reference_logprobs"] if kl_in_loss else [])]
+    data = {"advantages": advantages, "weights": weights} | {key: batch[key] for key in read if key in batch}
+    metrics = model.train(batch["prompt"], batch["response"], loss, data, count, entropy=True)
+    divisors = {"entropy": metrics.pop("tokens"), "logprob_gap": metrics.pop("first_tokens")}
+    weight_sum = metrics.pop("weights")
+    if settings.loss_mean == "constant":  # in the other cases it is 1
+        divisors |= {
+            name: weight_sum for name in ("ratio", "clipped", "importance_weight") if name in metrics
+        }
+    context.log(**metrics | {name: metrics[name] / (by or math.nan) for name, by in divisors.items()})
+
+
+def _token_weights(mask: Tensor, loss_mean: str) -> tuple[Tensor, Tensor]:
+    """Each token's weight in the loss's sum, and how many terms each prompt adds to it."""
+    weights = mask.float()
+    if loss_mean == "token":
+        return weights, mask.sum((1, 2))
+    divisor = weights.sum(2, keepdim=True) if loss_mean == "sequence" else mask.shape[2]
+    return weights / divisor, mask.any(2).sum(1)
+
+
+def _surrogate(
+    settings: AlgorithmConfig, ratio: Tensor, logprobs: Tensor, advantages: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether it was clipped."""
+    low, high = 1 - settings.clip, 1 + (settings.clip if settings.clip_high is None else settings.clip_high)
+    if settings.clip_mode == "weight":
+        return -ratio.detach().clamp(max=high) * advantages * logprobs, ratio > high
+    plain, bounded = -advantages * ratio, -advantages * ratio.clamp(low, high)
+    losses, clipped = torch.where(bounded > plain, bounded, plain), bounded > plain
+    if settings.dual_clip is None:
+        return losses, clipped
+    capped = (advantages < 0) & (ratio > settings.dual_clip)
+    return torch.where(capped, -advantages * settings.dual_clip, losses), clipped | capped

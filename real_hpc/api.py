@@ -1,0 +1,118 @@
+"""`real_hpc.run` and `real_hpc.plan`.
+
+The command runs in a process of its own, so that a notebook keeps its signal handlers and its Hydra state.
+"""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError
+from real_hpc.files import read_json, read_lines
+from real_hpc.launchers.status import ACTIVE, run_status
+from real_hpc.retries import growing_pauses
+from real_hpc.run_folder import RunFolder, runs_in, sweep_file
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run's folder. Each property reads it anew."""
+
+    path: Path
+    label: str = ""
+    """In a sweep, the overrides that set this point apart."""
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return list(read_lines(RunFolder(self.path).metrics))
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return list(read_lines(RunFolder(self.path).evaluations))
+
+    @property
+    def plan(self) -> dict[str, Any] | None:
+        path = RunFolder(self.path).plan
+        return read_json(path) if path.exists() else None
+
+    @property
+    def model(self) -> Path | None:
+        path = RunFolder(self.path).model
+        return path if path.exists() else None
+
+    @property
+    def status(self) -> dict[str, Any]:
+        """What `real-hpc status --json` prints."""
+        return run_status(RunFolder(self.path))
+
+
+def run(overrides: str | Sequence[str] = (), *, wait: bool = True) -> Result | list[Result]:
+    """`real-hpc run`. A sweep gives a list. With `wait=False`, it returns once Slurm has the jobs."""
+    root = _command("run", overrides)
+    results = _results_in(root)
+    pauses = growing_pauses(2, 30)
+    for result in results if wait else []:
+        while result.status["state"] in ACTIVE:
+            time.sleep(next(pauses))
+    for result in results:
+        if (status := result.status)["state"] not in (*ACTIVE, "done"):
+            failure = status["failure"] or {}
+            cause = f"{failure['cause']} (log: {failure['log']})" if failure else f"it is {status['state']}"
+            kind = UserError if failure.get("users_mistake") else RuntimeError
+            raise kind(f"{result.path} did not finish: {cause}")
+    return results if sweep_file(root).exists() else results[0]
+
+
+def plan(overrides: str | Sequence[str] = ()) -> Result | list[Result]:
+    """`real-hpc plan`. A sweep gives a list, in which a point that does not fit has no `plan`."""
+    root = _command("plan", overrides)
+    return _results_in(root) if sweep_file(root).exists() else Result(root)
+
+
+def _results_in(root: Path) -> list[Result]:
+    return [Result(folder.path, label) for label, folder in runs_in(root).items()]
+
+
+def _command(name: str, overrides: str | Sequence[str]) -> Path:
+    """Returns the folder of the run or the sweep."""
+    arguments = shlex.split(overrides) if isinstance(overrides, str) else overrides
+    if not isinstance(arguments, Sequence) or not all(isinstance(each, str) for each in arguments):
+        raise UserError('give the overrides as on the command line, as in ["algorithm=grpo", "batch_size=8"]')
+    with tempfile.NamedTemporaryFile() as outcome_file:
+        module = [sys.executable, "-u", "-m", "real_hpc.launchers.for_api"]
+        code = _echo_until_it_ends([*module, outcome_file.name, name, *arguments])
+        outcome = json.loads(outcome_file.read() or "{}")
+    if "error" in outcome:
+        raise UserError(outcome["error"])
+    if "path" not in outcome:
+        raise RuntimeError(f"real-hpc {name} ended with status {code} and no folder; see its output")
+    return Path(outcome["path"])
+
+
+def _echo_until_it_ends(command: list[str]) -> int:
+    """A notebook shows only what goes through `sys.stdout`."""
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+        process_group=0,  # so that it gets one interrupt, from here
+    ) as process:
+        assert process.stdout is not None
+        try:
+            for line in process.stdout:
+                print(line, end="", flush=True)
+        except BaseException:
+            process.send_signal(signal.SIGINT)
+            print(process.communicate()[0], end="")
+            raise
+    return process.returncode

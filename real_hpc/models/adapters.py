@@ -1,0 +1,134 @@
+"""LoRA's weights: which modules get them, their first values, PEFT's files, and the merged model."""
+
+import dataclasses
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from real_hpc.errors import UserError, suggestion
+from real_hpc.files import write_json
+from real_hpc.models.stage import Reader
+from real_hpc.models.tensor_files import Streamed, open_tensors, write_tensors
+from real_hpc.models.weights import linear_modules, stored_as
+from real_hpc.shapes import Lora, ModelShape
+from real_hpc.sharding import Parameter, is_trained, stage_parameters
+from real_hpc.stored import key
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ALL_LINEAR = "all-linear"
+_PREFIX = "base_model.model."
+
+
+@dataclass
+class AdapterSource:
+    rank: int = key("rank")
+    alpha: float = key("alpha")
+    targets: list[str] = key("targets")
+    """Modules of a layer, under Transformers' names."""
+    base: str | None = key("base", None)
+    """The base model, as the user named it."""
+    folder: str | None = key("folder", None)
+    """The PEFT adapter to start from."""
+
+
+def targeted_modules(shape: ModelShape, targets: list[str]) -> list[str]:
+    """As in PEFT, a target matches the modules whose names end with it."""
+    matches: dict[str, list[str]] = {ALL_LINEAR: list(linear_modules(shape))}
+    for module in matches[ALL_LINEAR]:
+        for name in (module, module.rpartition(".")[2]):
+            matches.setdefault(name, []).append(module)
+    for target in targets:
+        if target not in matches:
+            choices = [name for name in matches if "." not in name]
+            raise UserError(
+                f"lora.targets: {target} is not one of {', '.join(choices)}.{suggestion(target, choices)}"
+            )
+    return [module for module in matches[ALL_LINEAR] if any(module in matches[name] for name in targets)]
+
+
+def with_adapters(shape: ModelShape, source: AdapterSource | None) -> ModelShape:
+    if source is None:
+        return shape
+    targets = tuple(parts for module, parts in linear_modules(shape).items() if module in source.targets)
+    return dataclasses.replace(shape, lora=Lora(source.rank, source.alpha / source.rank, targets))
+
+
+def peft_tensors(shape: ModelShape) -> dict[str, list[Parameter]]:
+    """The tensors of PEFT's file, and our parameters that each stacks."""
+    tensors: dict[str, list[Parameter]] = {}
+    for parameter in stage_parameters(shape):
+        if is_trained(shape, parameter):
+            tensors.setdefault(_PREFIX + stored_as(shape, parameter).name, []).append(parameter)
+    return tensors
+
+
+def stacked_shape(parts: list[Parameter]) -> tuple[int, ...]:
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
+def starting_reader(shape: ModelShape, source: AdapterSource, base: Reader, seed: int) -> Reader:
+    """New adapters start as PEFT's do, with A uniform and B zero. The values do not depend on the layout."""
+    file = open_tensors(Path(source.folder, WEIGHTS)) if source.folder else None
+    stored_names = set(file.keys()) if file else set()
+
+    def read(parameter: Parameter, span: range) -> Tensor:
+        stored = stored_as(shape, parameter)
+        if file and _PREFIX + stored.name in stored_names:
+            whole = file.get_tensor(_PREFIX + stored.name).chunk(stored.parts)[stored.part]
+        elif not parameter.is_adapter:
+            return base(parameter, span)
+        elif parameter.name.endswith("lora_b"):
+            whole = torch.zeros(parameter.shape)
+        else:
+            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{parameter.name}".encode()))
+            whole = (2 * torch.rand(parameter.shape, generator=generator) - 1) / parameter.shape[1] ** 0.5
+        return whole.narrow(parameter.dim, span.start, len(span))
+
+    return read
+
+
+def merged_reader(shape: ModelShape, read: Reader) -> Reader:
+    """Reads the base's parameters with the adapters' updates added."""
+    if (lora := shape.lora) is None:
+        return read
+    parameters = {parameter.name: parameter for parameter in stage_parameters(shape)}
+    first_of = {name: names[0] for names in lora.targets for name in names}
+
+    def read_merged(parameter: Parameter, span: range) -> Tensor:
+        *layer, module, kind = ["", *parameter.name.split(".")]
+        if kind != "weight" or module not in first_of:
+            return read(parameter, span)
+        prefix = ".".join(layer[1:])
+        a, b = (parameters[f"{prefix}.{name}"] for name in (f"{first_of[module]}.lora_a", f"{module}.lora_b"))
+        # The factor that is split has the weight's span.
+        a_values, b_values = (
+            read(each, each.span(0, 1) if each.split_dim is None else span) for each in (a, b)
+        )
+        return torch.addmm(read(parameter, span).float(), b_values, a_values, alpha=lora.scale)
+
+    return read_merged
+
+
+def write_adapter(folder: Path, shape: ModelShape, source: AdapterSource, read: Reader) -> None:
+    folder.mkdir(exist_ok=True)
+    tensors = {
+        name: Streamed(stacked_shape(parts), (read(part, part.span(0, 1)) for part in parts))
+        for name, parts in peft_tensors(shape).items()
+    }
+    write_tensors(folder / WEIGHTS, tensors, torch.float32)
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM" if shape.head == "lm" else "SEQ_CLS",
+        "base_model_name_or_path": source.base,
+        "r": source.rank,
+        "lora_alpha": int(source.alpha) if source.alpha % 1 == 0 else source.alpha,
+        "lora_dropout": 0.0,
+        "target_modules": source.targets,
+        "modules_to_save": None if shape.head == "lm" else ["score"],
+        "fan_in_fan_out": shape.family == "gpt2",
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG, settings)

@@ -1,0 +1,38 @@
+"""The record of a `resume` that changed what is trained."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from real_hpc.run_folder import RunFolder
+from real_hpc.stored import from_json, key
+
+
+@dataclass
+class TrainingStage:
+    """The counts are those of all earlier stages together."""
+
+    iteration: int = key("iteration", 0)
+    rows_taken: int = key("rows_taken", 0)
+    updates: int = key("updates", 0)
+    changes: dict[str, list[Any]] = key("changes", dict)
+    """The old and the new value of each key."""
+
+    def __str__(self) -> str:
+        changes = ", ".join(f"{name} from {old} to {new}" for name, (old, new) in self.changes.items())
+        return f"after iteration {self.iteration}: {changes}"
+
+    def kept_state(self, state: dict[str, Any], iteration: int) -> dict[str, Any]:
+        """A new setting replaces the value that a call has adapted under its name, as PPO's `kl_coef`."""
+        replaced = self.changes if iteration == self.iteration else {}
+        return {name: value for name, value in state.items() if f"algorithm.{name}" not in replaced}
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether evaluations before it cannot be compared with later ones."""
+        return any(name.startswith(("reward.", "generation.", "evaluation.")) for name in self.changes)
+
+
+def read_stages(folder: RunFolder) -> list[TrainingStage]:
+    return [
+        from_json(TrainingStage, stage, folder.manifest) for stage in folder.read_manifest().get("stages", [])
+    ]

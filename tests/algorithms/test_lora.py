@@ -1,0 +1,187 @@
+"""LoRA trains as PEFT does, and its files are PEFT's."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.plans.layout import Layout
+from real_hpc.sharding import count_elements, stage_parameters
+from real_hpc.transfer.parameters import parameter_routes
+from tests.support.models import load_reference, save_model
+from tests.support.plain import Plain
+from tests.support.planning import experiment_of
+from tests.support.runs import (
+    assert_same_run,
+    call,
+    finish,
+    in_process,
+    metrics_of,
+    prepare,
+    run,
+    tiny,
+    tokens_of,
+    write_plan,
+)
+
+IDS = torch.tensor([[5, 9, 33, 60, 4, 17]])
+GRPO = ["algorithm.group_size=3", "algorithm.kl_coef=0.1"]
+LAYOUTS = {
+    "dp and tp": {
+        "actor_generate": call(pp=2),
+        "reference_infer": call(tp=4),
+        "actor_train": call(dp=2, tp=2),
+    },
+    "tp and pp": {
+        "actor_generate": call(2, tp=2),
+        "reference_infer": call(dp=3, offload=True),
+        "actor_train": call(tp=2, pp=2, micro_batches=2, recompute=True, offload=True),
+    },
+}
+
+
+def save_adapter(folder, base, targets="all-linear", *, score=False, **settings):
+    """B is not zero, so that A has a gradient from the start."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS" if score else "CAUSAL_LM",
+        r=4,
+        lora_alpha=6,
+        target_modules=targets,
+        init_lora_weights=False,
+        **settings,
+    )
+    peft.get_peft_model(load_reference(base, score=score), config).save_pretrained(folder)
+    return folder
+
+
+def plain_with_peft(assets, folder, adapter):
+    plain = Plain(assets, folder.read_config())
+    plain.actor = plain.trained = peft.PeftModel.from_pretrained(plain.actor, adapter, is_trainable=True)
+    return plain.run()
+
+
+def assert_matches_peft(folder, plain):
+    assert tokens_of(folder) == plain.tokens
+    torch.testing.assert_close(metrics_of(folder, "loss"), plain.losses, atol=2e-5, rtol=1e-4)
+    ours = load_file(folder.adapter / "adapter_model.safetensors")
+    torch.testing.assert_close(ours, peft.get_peft_model_state_dict(plain.actor), atol=2e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def assert_adapter_gives_the_merged_logits(base, adapter, merged, score=False):
+    start = load_reference(base, score=score)(IDS).logits
+    adapted = peft.PeftModel.from_pretrained(load_reference(base, score=score), adapter)(IDS).logits
+    torch.testing.assert_close(load_reference(merged, score=score)(IDS).logits, adapted, atol=2e-5, rtol=1e-4)
+    assert (adapted - start).abs().max() > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layouts", LAYOUTS)
+def test_grpo_matches_peft(layouts, assets, tmp_path, device):
+    adapter = save_adapter(tmp_path / "start", assets / "actor")
+    overrides = [*tiny(assets, "grpo"), *GRPO, f"lora.path={adapter}", "iterations=2"]
+    calls = LAYOUTS[layouts] | {"reward_infer": call(1)}
+    folder = run(tmp_path / "run", overrides, calls=calls, ranks=4, device=device)
+    assert_matches_peft(folder, plain_with_peft(assets, folder, adapter))
+    assert_adapter_gives_the_merged_logits(assets / "actor", folder.adapter, folder.model)
+    assert set(Experiment.load(folder).models) == {"actor", "reward"}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("algorithm", "family", "targets"),
+    [("dpo", "llama2", ["q_proj", "v_proj", "up_proj"]), ("sft", "gpt2", "all-linear")],
+)
+def test_other_algorithms_families_and_targets_match_peft(algorithm, family, targets, assets, tmp_path):
+    base = save_model(tmp_path / "base", family)
+    adapter = save_adapter(tmp_path / "start", base, targets, use_rslora=True)
+    folder = run(tmp_path / "run", [*tiny(assets, algorithm), f"actor.path={adapter}", "plan.tp=2"], ranks=2)
+    assert_matches_peft(folder, plain_with_peft(assets, folder, adapter))
+    assert_adapter_gives_the_merged_logits(base, folder.adapter, folder.model)
+
+
+@pytest.mark.slow
+def test_ppo_resumes_on_another_layout_from_checkpoints_of_adapters_alone(assets, tmp_path):
+    overrides = [*tiny(assets), "lora.rank=2", "optimizer.lr=0.01"]
+    unbroken = run(tmp_path / "unbroken", overrides)
+    folder = run(tmp_path / "run", [*overrides, "iterations=1", "plan.tp=2", "plan.pp=2"], ranks=4)
+    calls = dict.fromkeys(read_json(folder.plan)["calls"], call(dp=2)) | {"actor_train": call(dp=4)}
+    prepare_resume([folder], ["iterations=3", f"plan.file={write_plan(tmp_path / 'plan.json', calls)}"])
+    assert_same_run(finish(folder), unbroken)
+    assert metrics_of(folder, "kl")[0] == pytest.approx(0, abs=1e-4) and metrics_of(folder, "kl")[2] != 0
+    names = [
+        name for path in folder.saved_checkpoints()[-1].glob("*.safetensors") for name in load_file(path)
+    ]
+    assert names and all("lora_" in name or "score" in name for name in names)
+
+    in_process("export", folder.path, "--model", "critic", "--to", tmp_path / "critic")
+    assert_adapter_gives_the_merged_logits(
+        assets / "critic", tmp_path / "critic/adapter", tmp_path / "critic", score=True
+    )
+
+
+@pytest.mark.slow
+def test_a_reward_model_trains_its_head_too(assets, tmp_path):
+    folder = run(tmp_path / "run", [*tiny(assets, "reward_model"), "lora.rank=2"], ranks=2)
+    assert_adapter_gives_the_merged_logits(assets / "critic", folder.adapter, folder.model, score=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        "model@actor=qwen2_5_7b cluster=dgx_a100 cluster.devices_per_node=1 cluster.device_memory_gb=40",
+        "model@actor=llama3_70b cluster=dgx_h100",
+    ],
+)
+def test_large_models_fit_with_lora_only(job, tmp_path):
+    shared = "algorithm=grpo algorithm.kl_coef=0.01 reward.function=gsm8k context_length=8192 cluster.nodes=1"
+    arguments = [
+        "plan",
+        *job.split(),
+        *shared.split(),
+        "plan.seconds=2",
+        f"profile.cache_dir={tmp_path}/cache",
+    ]
+    with pytest.raises(UserError, match="fit"):
+        in_process(*arguments)
+    in_process(*arguments, "lora.rank=32", "run_dir=plan")
+    estimate = read_json(tmp_path / "plan/plan.json")["estimate"]
+    assert estimate["peak_memory_bytes"] <= estimate["memory_limit_bytes"]
+
+
+@pytest.mark.parametrize(("model", "tp"), [("qwen2_5_7b", 1), ("qwen2_5_7b", 4), ("llama3_70b", 4)])
+def test_a_replica_gets_under_2_percent_of_the_model_after_an_update(model, tp):
+    job = f"algorithm=grpo model@actor={model} reward.function=gsm8k lora.rank=32 cluster=dgx_h100"
+    workload = experiment_of(*job.split()).workload
+    shape = workload.models["actor"]
+    routes = parameter_routes(
+        shape, Layout(0, 2, 2, 2), Layout(8, 1, tp, 1), 8, workload.keeps_copies("actor")
+    )
+    parameters = {parameter.name: parameter for parameter in stage_parameters(shape)}
+    moved = sum(parameters[name].elements(span) for pieces in routes.values() for name, span in pieces)
+    assert 0 < moved < 0.02 * count_elements(parameters.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("lora.alpha=8", "need lora.rank"),
+        ("lora.rank=2 lora.targets=[qproj]", "Did you mean q_proj"),
+        ("lora.path=start lora.rank=8", "differs from the adapter's 4"),
+        ("lora.path=dora", "use_dora=True is not supported"),
+        ("lora.path=other", "not a plain LoRA of every layer of this model"),
+    ],
+)
+def test_a_mistake_is_refused(settings, message, assets, tmp_path):
+    save_adapter(tmp_path / "start", assets / "actor")
+    save_adapter(tmp_path / "dora", assets / "actor", use_dora=True)
+    save_adapter(tmp_path / "other", save_model(tmp_path / "base", "qwen3"))
+    with pytest.raises(UserError, match=message):
+        prepare(tmp_path / "run", [*tiny(assets, "sft"), *settings.split()])

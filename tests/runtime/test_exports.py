@@ -1,0 +1,60 @@
+"""`real-hpc export`, periodic exports and the best model."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from real_hpc.errors import UserError
+from real_hpc.files import read_json, read_lines
+from tests.support.models import load_reference
+from tests.support.plain import Plain
+from tests.support.runs import in_process, run, tiny, weights_of
+
+
+def assert_holds(folder, model):
+    expected = {name: value.data for name, value in model.named_parameters()}
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_any_checkpoint_of_the_actor_or_the_critic_is_exported(assets, tmp_path):
+    settings = ["checkpoint.every=1", "export.every=1", "plan.tp=2", "plan.pp=2"]
+    folder = run(tmp_path / "run", [*tiny(assets), *settings], ranks=4)
+    config = folder.read_config()
+    config.iterations = 2
+    plain = Plain(assets, config).run()
+    in_process("export", folder.path, "--iteration", 2, "--to", "actor")
+    in_process("export", folder.path, "--iteration", 2, "--model", "critic", "--to", "critic")
+    assert_holds(tmp_path / "actor", plain.actor)
+    assert_holds(folder.exports / "iteration-00000002", plain.actor)
+    assert_holds(tmp_path / "critic", plain.critic)
+    assert load_reference(tmp_path / "critic", score=True).config.num_labels == 1
+    assert {path.name for path in (tmp_path / "actor").iterdir()} == {
+        each.name for each in folder.model.iterdir()
+    }
+    assert sorted(path.name[-1] for path in folder.exports.iterdir()) == ["1", "2", "3"]
+
+    for arguments, message in (
+        ("--to actor", "is not empty"),
+        ("--to new --iteration 1", "these have one: 2, 3"),
+        ("--to new --model reward", "it trains actor, critic"),
+    ):
+        with pytest.raises(UserError, match=message):
+            in_process("export", folder.path, *arguments.split())
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.slow
+def test_the_best_model_outlives_its_checkpoint(assets, tmp_path):
+    (tmp_path / "peak.py").write_text(
+        "def f(completion_ids, trainer_state):\n"
+        "    return [ids[0] / 100 - abs(trainer_state.global_step - 4) for ids in completion_ids]"
+    )
+    settings = f"""reward.path=null reward.function=peak.py:f data.eval_path={assets}/prompts.jsonl
+        evaluation.every=1 export.keep_best=true checkpoint.keep=1 algorithm.group_size=2"""
+    overrides = [*tiny(assets, "grpo"), *settings.split()]
+    folder = run(tmp_path / "run", [*overrides, "iterations=5"])
+    assert read_json(folder.best_export / "evaluation.json") == list(read_lines(folder.evaluations))[1]
+    expected = weights_of(run(tmp_path / "short", [*overrides, "iterations=2"]))
+    torch.testing.assert_close(load_file(folder.best_export / "model.safetensors"), expected, atol=0, rtol=0)
+    assert [path.name for path in folder.saved_checkpoints()] == ["iteration-00000005"]

@@ -1,0 +1,72 @@
+"""A `resume` with new settings goes on as plain torch would, from the same optimizer state and row."""
+
+import pytest
+
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.files import read_json, read_lines
+from real_hpc.launchers.resume import prepare_resume
+from real_hpc.report.html import write_reports
+from tests.support.models import load_reference, save_model
+from tests.support.plain import Plain, assert_matches_plain
+from tests.support.runs import finish, in_process, metrics_of, prepare, run, tiny
+
+
+@pytest.mark.slow
+def test_a_stage_with_new_lengths_batch_reward_and_coefficients(assets, tmp_path, capsys):
+    first = ["iterations=2", "algorithm.group_size=2", "algorithm.kl_coef=0", "generation.max_new_tokens=4"]
+    folder = run(tmp_path / "run", [*tiny(assets, "grpo"), *first])
+    plain = Plain(assets, folder.read_config()).run()
+
+    reward = save_model(tmp_path / "reward", "llama2", score=True, seed=7)
+    changes = f"""iterations=4 context_length=38 batch_size=3 reward.path={reward} algorithm.kl_coef=0.2
+        algorithm.group_size=3 algorithm.minibatches=1 algorithm.clip=0.1"""
+    prepare_resume([folder], [*changes.split(), "batch_size=7"])
+    prepare_resume([folder], ["batch_size=3"])  # a correction, before any work
+    finish(folder)
+    plain.config = config = folder.read_config()
+    plain.settings, plain.kl_coef, plain.reward = config.algorithm, 0.2, load_reference(reward, score=True)
+    for plain.iteration, plain.positions in ((3, range(10, 13)), (4, range(13, 16))):
+        plain.grpo([plain.rows[position % 8] for position in plain.positions])
+    assert_matches_plain(folder, plain)
+    assert config.generation.max_new_tokens == 10 and "reference_infer" in read_json(folder.plan)["calls"]
+
+    [stage] = Experiment.load(folder).inputs.stages
+    assert stage.changes["batch_size"] == [5, 3] and stage.updates == 4
+    capsys.readouterr()
+    in_process("status", folder.path)
+    for text in (capsys.readouterr().out, write_reports(folder.path).read_text()):
+        assert "after iteration 2: " in text and "generation.max_new_tokens from 4 to 10" in text
+
+
+@pytest.mark.slow
+def test_a_new_coefficient_replaces_the_adapted_one_and_keeps_the_plan(assets, tmp_path):
+    folder = run(
+        tmp_path / "run", [*tiny(assets), "iterations=1", "algorithm.kl_target=1", "algorithm.kl_horizon=5"]
+    )
+    (tmp_path / "one.py").write_text("def one(completions): return [1] * len(completions)")
+    prepare_resume([folder], ["iterations=3", "algorithm.kl_coef=0.5", "reward.function=one.py:one"])
+    assert not list(folder.inputs.glob("earlier-plan-*"))
+    assert metrics_of(finish(folder), "kl_coef")[1:] == pytest.approx([0.5, 0.4])
+    assert [line.get("reward/one") for line in read_lines(folder.metrics)] == [None, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "change", "message"),
+    [
+        ("ppo", "max_prompt_length=3", "prompts of 7 tokens"),
+        ("ppo", "generation.max_new_tokens=40", "do not fit in context_length=32"),
+        ("ppo", "context_length=400", "has 128 positions"),
+        ("ppo", "reward.path=null", "name a reward"),
+        ("ppo", "algorithm.name=grpo", "cannot change"),
+        ("ppo", "lora.rank=2", "cannot change"),
+        ("sft", "context_length=20", "cannot shrink"),
+        ("reward_model", "reward.path=.", "cannot be replaced"),
+    ],
+)
+def test_a_refused_stage_changes_nothing(algorithm, change, message, assets, tmp_path):
+    folder = prepare(tmp_path / "run", tiny(assets, algorithm))
+    before = folder.config.read_text(), folder.manifest.read_text()
+    with pytest.raises(UserError, match=message):
+        prepare_resume([folder], [change])
+    assert (folder.config.read_text(), folder.manifest.read_text()) == before
