@@ -35,11 +35,8 @@ _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 def find_base_of_adapter(config: Config) -> None:
     """An adapter in `actor.path` moves to `lora.path`. An adapter names its base, unless the user does."""
     actor, lora = config.actor, config.lora
-    if (
-        actor.path
-        and not actor.config
-        and (local_folder("actor.path", actor.path, [CONFIG]) / CONFIG).exists()
-    ):
+    either = [CONFIG, "config.json"]  # the hub's client warns if no file matches
+    if actor.path and not actor.config and (local_folder("actor.path", actor.path, either) / CONFIG).exists():
         if lora.path:
             raise UserError("actor.path and lora.path are both adapters; give the base model in actor.path")
         lora.path, actor.path = actor.path, None
