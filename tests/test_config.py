@@ -52,6 +52,7 @@ def test_only_the_listed_numbers_have_no_bound():
         "model_weight",
         "error_score",
         "samples",
+        "pass_score",
         "memory_gb",
         "cpus_per_task",
     }

@@ -114,7 +114,7 @@ def test_the_demo_applies_only_when_nothing_is_named():
         ("batchsize=4", "no key batchsize. Did you mean batch_size"),
         ("lr=1", "Did you mean optimizer.lr"),
         ("+optimizer.rate=1", "no key optimizer.rate"),
-        ("algorithm=gpro", "no algorithm=gpro. Did you mean grpo"),
+        ("algorithm=grop", "no algorithm=grop. Did you mean grpo"),
         ("batch_size=many", "batch_size: Value 'many'"),
         ("batch_size=0", "batch_size must be more than 0"),
         ("dtype=bf16", "dtype=bf16 is not one of"),
