@@ -14,7 +14,7 @@ def _work(attempt: Attempt, phase: Phase, state: WorkerState) -> Phase:
     from real_hpc.report.terminal import print_plan
     from real_hpc.search.planner import make_plan
     from real_hpc.search.remedies import with_remedies
-    from real_hpc.search.time_limit import check_iteration_fits_job
+    from real_hpc.search.time_limit import check_work_fits_job
     from real_hpc.supervision.deadline import task_seconds
     from real_hpc.supervision.replanning import SETUP_SECONDS
 
@@ -30,9 +30,7 @@ def _work(attempt: Attempt, phase: Phase, state: WorkerState) -> Phase:
         document = make_plan(config.plan, workload, profile, limit_bytes)
     document.write(attempt.folder.plan)
     print_plan(document)
-    check_iteration_fits_job(
-        document.estimate.iteration_seconds, experiment.inputs.job_minutes, experiment.knows_lengths
-    )
+    check_work_fits_job(document.estimate, experiment.inputs.job_minutes, experiment.knows_lengths)
     return Phase.DONE
 
 

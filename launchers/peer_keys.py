@@ -13,7 +13,8 @@ _OURS = {
     "data.overlong": "filter_overlong_prompts truncation",
     "data.template_arguments": "chat_template_kwargs apply_chat_template_kwargs",
     "data.train_on": "assistant_only_loss",
-    "batch_size": "train_batch_size per_device_train_batch_size generation_batch_size",
+    "batch_size": "train_batch_size per_device_train_batch_size "
+    "generation_batch_size gradient_accumulation_steps",
     "context_length": "max_length max_seq_length max_model_len",
     "max_prompt_length": "data.max_prompt_length",
     "iterations": "max_steps total_training_steps",
@@ -22,7 +23,8 @@ _OURS = {
     "dtype": "bf16 torch_dtype",
     "algorithm=": "adv_estimator",
     "algorithm.group_size": "num_generations rollout.n",
-    "algorithm.minibatches": "steps_per_generation ppo_mini_batch_size num_mini_batches",
+    "algorithm.minibatches": "steps_per_generation num_iterations ppo_epochs "
+    "ppo_mini_batch_size num_mini_batches",
     "algorithm.kl_coef": "kl_loss_coef use_kl_loss kl_ctrl.kl_coef",
     "algorithm.kl_coef (or algorithm.beta, for DPO)": "beta",
     "algorithm.kl_target": "target_kl",
@@ -46,7 +48,7 @@ _OURS = {
     "optimizer.beta2": "adam_beta2",
     "optimizer.eps": "adam_epsilon",
     "optimizer.max_grad_norm": "grad_clip",
-    "optimizer.warmup_updates": "warmup_steps lr_warmup_steps",
+    "optimizer.warmup_updates": "warmup_steps warmup_ratio lr_warmup_steps lr_warmup_steps_ratio",
     "optimizer.decay": "lr_scheduler_type warmup_style",
     "checkpoint.every": "save_steps save_freq",
     "checkpoint.keep": "save_total_limit max_actor_ckpt_to_keep",
@@ -65,12 +67,12 @@ _OURS = {
     "plan.tp": "tensor_model_parallel_size",
     "plan.recompute": "gradient_checkpointing enable_gradient_checkpointing",
     "plan.micro_batch_tokens": "ppo_max_token_len_per_gpu",
-    "plan.micro_batches": "gradient_accumulation_steps ppo_micro_batch_size_per_gpu",
+    "plan.micro_batches": "ppo_micro_batch_size_per_gpu",
 }
 _BY_THEIRS = {theirs: ours for ours, names in _OURS.items() for theirs in names.split()}
 _OTHER_MEANINGS = {
     "batch_size": ", which counts the prompts of a whole iteration",
-    "algorithm.minibatches": ", which counts the updates per iteration",
+    "algorithm.minibatches": ", which counts the updates per iteration, in one pass over the batch",
 }
 
 

@@ -23,22 +23,24 @@ from real_hpc.launchers.preflight.next_stage import (
     STAGE_KEYS,
     begin_stage,
     changed_settings,
-    store_new_reward_tokenizer,
+    mean_response_so_far,
+    update_stored_inputs,
 )
-from real_hpc.launchers.preflight.prepare import check_evaluation_settings, code_digests, plan_before_queueing
+from real_hpc.launchers.preflight.prepare import code_digests, plan_before_queueing
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
+from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
-from real_hpc.plans.document import PlanDocument, plan_checksum
+from real_hpc.plans.document import Estimate, PlanDocument, plan_checksum
 from real_hpc.plans.plan import read_plan
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.report.progress import iterations_done, read_estimate
 from real_hpc.run_folder import RunFolder, runs_in
 from real_hpc.runtime.checkpoints import lost_checkpoints_message
 from real_hpc.search.planner import describe_plan
-from real_hpc.search.time_limit import check_iteration_fits_job
+from real_hpc.search.time_limit import check_work_fits_job
 from real_hpc.supervision.restarts import log_resume
 
 # Settings that leave the stored data, the models and the saved state valid.
@@ -57,7 +59,6 @@ _MAY_CHANGE = (
     "reward.timeout_seconds",
     "reward.workers",
     "reward.concurrency",
-    "reward.error_score",
     "reward.retries",
     "reward.trial",
 )
@@ -104,18 +105,16 @@ def _changed_experiment(
         inputs.memory_cap_bytes = None
     if "plan.reward_seconds" in plan_keys or {"reward.workers", "reward.concurrency"} & set(changed):
         inputs.measured_function_seconds = None
-    if (
-        replan
-        and not config.data.synthetic
-        and (
-            lengths := [json.loads(line).get("response_length") for line in last_lines(folder.metrics)[-10:]]
-        )
-    ):
-        inputs.measured_response = sum(lengths) / len(lengths) if all(lengths) else None
+    if any(key.startswith("lengths.") for key in keys):
+        inputs.measured_response = inputs.measured_shape = None
+    elif replan and not config.data.synthetic and last_lines(folder.metrics):
+        inputs.measured_response = mean_response_so_far(folder, config)
     experiment = Experiment(folder, config, inputs)
     if experiment.iterations < (saved := folder.saved_iteration()):
         raise UserError(f"iterations={experiment.iterations} is fewer than the {saved} that are done")
-    check_evaluation_settings(experiment)
+    check_settings_are_used(experiment)
+    if saved and "evaluation.at_start" in changed and config.evaluation.at_start:
+        warn("evaluation.at_start is not used, because training has begun")
     return experiment, replan
 
 
@@ -133,10 +132,9 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
     inputs.code_digests = digests
     if not replan and (recent := last_lines(folder.metrics)[-10:]):
         fastest = min(json.loads(line)["seconds"] for line in recent)
-        check_iteration_fits_job(fastest, inputs.job_minutes, knows_lengths=True)
+        check_work_fits_job(Estimate(fastest), inputs.job_minutes, knows_lengths=True)
     elif not replan:
-        seconds = read_estimate(folder).iteration_seconds
-        check_iteration_fits_job(seconds, inputs.job_minutes, experiment.knows_lengths)
+        check_work_fits_job(read_estimate(folder), inputs.job_minutes, experiment.knows_lengths)
 
 
 def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument | None]:
@@ -157,7 +155,7 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
         folder.plan.rename(folder.earlier_plan())
     if document is not None:
         document.write(folder.plan)
-    store_new_reward_tokenizer(experiment)
+    update_stored_inputs(experiment)
     experiment.save()
     if experiment.stage.changes and experiment.stage.iteration == folder.saved_iteration():
         print(f"A new stage begins {experiment.stage}")

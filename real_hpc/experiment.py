@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from real_hpc.algorithms import build_graph
@@ -39,6 +40,11 @@ class ModelSource:
 
     def shape(self, name: str) -> ModelShape:
         return with_adapters(shape_from_config(self.config, HEADS[name], self.pad_token), self.adapter)
+
+    def folder_with(self, file_name: str) -> str | None:
+        """A starting adapter's tokenizer and generation settings replace those of its base."""
+        own = self.adapter.folder if self.adapter else None
+        return own if own and Path(own, file_name).exists() else self.folder
 
     @property
     def reads_actor_tokens(self) -> bool:

@@ -52,6 +52,8 @@ class Context(Protocol):
     iteration: int
     minibatch: int
     """While a loss is being computed, the number of its minibatch, from 0."""
+    first_row: int
+    """Where this replica's share starts in the batch. Row i is in minibatch i % minibatches."""
     state: dict[str, Any]
     """JSON values that this call keeps between iterations. They are saved in checkpoints."""
 

@@ -26,10 +26,10 @@ class TrainingStage:
         replaced = self.changes if iteration == self.iteration else {}
         return {name: value for name, value in state.items() if f"algorithm.{name}" not in replaced}
 
-    @property
-    def changes_scores(self) -> bool:
-        """Whether evaluations before it cannot be compared with later ones."""
-        return any(name.startswith(("reward.", "generation.", "evaluation.")) for name in self.changes)
+    def changes_scores(self, has_reward: bool) -> bool:
+        """Whether evaluations before and after it differ in kind. Without a reward, they give the loss."""
+        sections = ("reward.", "generation.", "evaluation.", *(() if has_reward else ("algorithm.",)))
+        return any(name.startswith(sections) for name in self.changes)
 
 
 def read_stages(folder: RunFolder) -> list[TrainingStage]:

@@ -15,9 +15,12 @@ def store_export_files(experiment: Experiment, tokenizer: Any) -> None:
         tokenizer_source(experiment.graph, experiment.inputs.models),
         experiment.folder.export_files,
     )
-    copy_tokenizer_files(Path(source.folder) if source.folder else experiment.folder.tokenizer(), target)
-    if not source.folder:
+    folder = source.folder_with("tokenizer_config.json")
+    copy_tokenizer_files(Path(folder) if folder else experiment.folder.tokenizer(), target)
+    if not folder:
         suit_transformers_4(target)
+    if (other := source.folder_with(name := "generation_config.json")) and Path(other, name).exists():
+        shutil.copyfile(Path(other, name), target / name)
     settings = target / "tokenizer_config.json"
     if experiment.config.data.chat_template:
         shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)

@@ -6,16 +6,17 @@ import math
 from real_hpc.errors import warn
 from real_hpc.estimate.calls import analytic_profile
 from real_hpc.estimate.profile import Profile
-from real_hpc.estimate.simulator import simulate
+from real_hpc.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.slurm.directives import memory_is_chosen
 from real_hpc.plans.document import Estimate
 from real_hpc.plans.plan import Plan
+from real_hpc.plans.workload import Workload
 from real_hpc.search.baselines import best_baseline
 from real_hpc.search.feasibility import GIB, NoFit
 from real_hpc.search.planner import make_plan
 from real_hpc.search.space import build_space
-from real_hpc.search.time_limit import check_iteration_fits_job
+from real_hpc.search.time_limit import check_work_fits_job
 
 HOST_MEMORY_MARGIN = 1.1
 QUICK_SEARCH_SECONDS = 3.0
@@ -42,15 +43,19 @@ def check_time_limit(experiment: Experiment, plan: Plan | None, profile: Profile
         profile = analytic_profile(workload, cluster.hardware, int(cluster.device_memory_gb * GIB))
     if not minutes or profile is None:
         return
-    seconds = (
-        simulate(workload, profile, plan).iteration_seconds
-        if plan
-        else _searched_seconds(experiment, profile, 60 * minutes)
-    )
-    check_iteration_fits_job(seconds, minutes, experiment.knows_lengths)
+    plan = plan or _likely_plan(experiment, profile, 60 * minutes)
+    if plan:
+        check_work_fits_job(_times_of(plan, workload, profile), minutes, experiment.knows_lengths)
 
 
-def _searched_seconds(experiment: Experiment, profile: Profile, enough_seconds: float) -> float | None:
+def _times_of(plan: Plan, workload: Workload, profile: Profile) -> Estimate:
+    estimate = simulate(workload, profile, plan)
+    if workload.evaluation:
+        estimate.evaluation_seconds = evaluation_seconds(workload, workload.evaluation, profile, plan)
+    return estimate
+
+
+def _likely_plan(experiment: Experiment, profile: Profile, enough_seconds: float) -> Plan | None:
     """Searches only if the heuristic plan is too slow."""
     workload, limit_bytes = experiment.workload, experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None
@@ -58,9 +63,9 @@ def _searched_seconds(experiment: Experiment, profile: Profile, enough_seconds: 
     try:
         space = build_space(workload, profile, limit_bytes)
         if (calls := best_baseline("heuristic", space)) is not None and settings.name == "search":
-            seconds = simulate(workload, profile, space.to_plan(calls)).iteration_seconds
-            if seconds and seconds <= enough_seconds:
-                return seconds
-        return make_plan(settings, workload, profile, limit_bytes).estimate.iteration_seconds
+            times = _times_of(plan := space.to_plan(calls), workload, profile)
+            if max(times.iteration_seconds or math.inf, times.evaluation_seconds or 0) <= enough_seconds:
+                return plan
+        return make_plan(settings, workload, profile, limit_bytes).plan
     except NoFit:  # the full search may find one
         return None

@@ -36,13 +36,14 @@ def find_base_of_adapter(config: Config) -> None:
     """An adapter in `actor.path` moves to `lora.path`. An adapter names its base, unless the user does."""
     actor, lora = config.actor, config.lora
     either = [CONFIG, "config.json"]  # the hub's client warns if no file matches
-    if actor.path and not actor.config and (local_folder("actor.path", actor.path, either) / CONFIG).exists():
+    # A preset is planned without a download.
+    can_look = actor.path and (not actor.config or Path(actor.path).is_absolute())
+    if can_look and (local_folder("actor.path", str(actor.path), either) / CONFIG).exists():
         if lora.path:
             raise UserError("actor.path and lora.path are both adapters; give the base model in actor.path")
-        lora.path, actor.path = actor.path, None
-    if lora.path and not (
-        actor.path or actor.config or config.reward.path and config.algorithm.name == "reward_model"
-    ):
+        lora.path, actor.path, actor.config = actor.path, None, None
+    trains_given_reward = config.reward.path and config.algorithm.name == "reward_model"
+    if lora.path and not (actor.path or actor.config or trains_given_reward):
         folder = local_folder("lora.path", lora.path, [CONFIG])
         if not (base := read_json(folder / CONFIG).get("base_model_name_or_path")):
             raise UserError(
@@ -83,7 +84,7 @@ def _modules(settings: LoraConfig, shape: ModelShape) -> list[str]:
 
 
 def _stored_adapter(settings: LoraConfig, shape: ModelShape) -> AdapterSource:
-    folder = local_folder("lora.path", str(settings.path), [CONFIG, WEIGHTS])
+    folder = local_folder("lora.path", str(settings.path), [WEIGHTS, "*.json", "*.jinja", "*.txt", "*.model"])
     stored = read_json(folder / CONFIG)
     _check_settings(folder, stored)
     try:

@@ -1,6 +1,8 @@
 """Staged training: a `resume` that changes the lengths, the batch, the reward or the loss."""
 
+import json
 import shutil
+import statistics
 from typing import Any
 
 from real_hpc.algorithms import build_graph
@@ -9,10 +11,13 @@ from real_hpc.config import Config
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment, Inputs
+from real_hpc.files import last_lines, read_json, write_json
 from real_hpc.graph import DataflowGraph
 from real_hpc.launchers.preflight.fetch import check_positions, find_models, weights_fingerprint
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
 from real_hpc.launchers.preflight.settings import resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
+from real_hpc.run_folder import RunFolder
 from real_hpc.staging import TrainingStage
 
 STAGE_KEYS = (
@@ -29,7 +34,10 @@ STAGE_KEYS = (
     "reward.weights",
     "reward.model_weight",
     "reward.reward_kwargs",
+    "reward.error_score",
+    "lengths.",
     "evaluation.temperature",
+    "evaluation.responses",
 )
 _REWARD_MODEL_KEYS = {"reward.path", "reward.config", "reward.label"}
 
@@ -45,6 +53,9 @@ def begin_stage(stored: Experiment, config: Config, inputs: Inputs, given_keys: 
     if graph.trainers != stored.graph.trainers or graph.row_kind != stored.graph.row_kind:
         raise UserError("these settings change which models are trained, or on what; start a new run")
     _resolve_new_lengths(stored, config, graph, given_keys)
+    if config.lengths != stored.config.lengths:
+        shape = resolve_expected_lengths(config, graph, has_rows=False)
+        inputs.response_shape, inputs.measured_response, inputs.measured_shape = shape, None, None
     changes = {
         key: values
         for key, values in changed_settings(stored.config, config).items()
@@ -64,7 +75,10 @@ def _resolve_new_lengths(
     if graph.generates and "generation.max_new_tokens" not in given_keys and "context_length" in given_keys:
         # The rows stay as they are, so only the responses can use a longer context.
         rooms = [each.context_length - (each.max_prompt_length or 0) for each in (old, config)]
-        config.generation.max_new_tokens = max(1, stored.new_tokens + rooms[1] - rooms[0])
+        if rooms[1] > rooms[0]:
+            config.generation.max_new_tokens = stored.new_tokens + rooms[1] - rooms[0]
+        elif rooms[1] > 0:
+            config.generation.max_new_tokens = min(stored.new_tokens, rooms[1])
     resolve_lengths(config, graph)
     limits = [each.max_prompt_length or each.context_length for each in (old, config)]
     longest = max(summary.max_prompt for summary in summaries)
@@ -122,11 +136,40 @@ def _work_of(experiment: Experiment) -> tuple[Any, ...]:
         for name, call in experiment.graph.calls.items()
     ]
     workload = experiment.workload
-    return calls, workload.models, experiment.config.batch_size, workload.lengths
+    return (
+        calls,
+        workload.models,
+        workload.evaluation and workload.evaluation.responses,
+        experiment.config.batch_size,
+        workload.lengths,
+    )
 
 
-def store_new_reward_tokenizer(experiment: Experiment) -> None:
-    source, target = experiment.inputs.models.get("reward"), experiment.folder.tokenizer("reward")
-    if source and source.own_tokenizer and _REWARD_MODEL_KEYS & set(experiment.stage.changes):
-        shutil.rmtree(target, ignore_errors=True)
-        load_tokenizer(str(source.folder)).save_pretrained(target)
+def mean_response_so_far(folder: RunFolder, config: Config) -> float | None:
+    """Under a higher limit, the responses that were cut short are taken to reach that one too."""
+    lines = [json.loads(line) for line in last_lines(folder.metrics)[-10:]]
+    if not all(line.get("response_length") for line in lines):
+        return None
+    limit, means = config.generation.max_new_tokens or 0, []
+    for line in lines:
+        added = max(0, limit - line.get("longest_response", limit))  # if any was cut, that was the limit
+        means.append(line["response_length"] + line.get("truncated", 0) * added)
+    return limit if limit and config.generation.ignore_eos else statistics.fmean(means)
+
+
+def update_stored_inputs(experiment: Experiment) -> None:
+    """Replaces what the new settings outdate. It comes before they are stored."""
+    folder, reward = experiment.folder, experiment.inputs.models.get("reward")
+    changed = {
+        key for key in changed_settings(folder.read_config(), experiment.config) if key.startswith(STAGE_KEYS)
+    }
+    if reward and reward.own_tokenizer and changed & _REWARD_MODEL_KEYS:
+        shutil.rmtree(folder.tokenizer("reward"), ignore_errors=True)
+        load_tokenizer(str(reward.folder)).save_pretrained(folder.tokenizer("reward"))
+    if changed and folder.timings.exists():
+        write_json(
+            folder.timings,
+            {key: value for key, value in read_json(folder.timings).items() if key != "evaluation_seconds"},
+        )
+    if changed and not folder.saved_iteration():  # the run starts over, with another baseline
+        folder.evaluations.unlink(missing_ok=True)

@@ -24,6 +24,7 @@ from real_hpc.launchers.preflight.rows import file_digest, prepare_data
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
+from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.run_folder import RunFolder
@@ -70,25 +71,11 @@ def prepare_run(
     store_export_files(experiment, tokenizer)
     try_reward_functions(experiment, tokenizer, known.reward_trials)
     _warn_of_slow_decoding(experiment)
-    check_evaluation_settings(experiment)
+    check_settings_are_used(experiment)
     if document := plan_before_queueing(experiment):
         document.write(folder.plan)
     experiment.save()
     return experiment
-
-
-def check_evaluation_settings(experiment: Experiment) -> None:
-    config, graph = experiment.config, experiment.graph
-    settings, has_rows = config.evaluation, "eval" in experiment.inputs.data
-    if config.export.keep_best and not has_rows:
-        raise UserError("export.keep_best needs held-out rows in data.eval_path")
-    if (config.export.every or config.export.keep_best) and not graph.trainers:
-        warn(f"export.* is not used, because algorithm={config.algorithm.name} trains nothing")
-    samples = settings.temperature is not None or settings.responses
-    if (samples or settings.at_start) and not has_rows:
-        warn("evaluation.* is not used, because there is no data.eval_path")
-    elif samples and not graph.sampling_call:
-        warn("evaluation.temperature and evaluation.responses are not used, because no response is sampled")
 
 
 def code_digests(config: Config) -> dict[str, str]:

@@ -39,7 +39,8 @@ def store_tokenizers(
 ) -> tuple[Any, list[int]]:
     """Save the tokenizers in the run folder. Returns the one that tokenizes the data, and the stop tokens."""
     main = tokenizer_source(graph, sources)
-    tokenizer = load_tokenizer(main.folder) if main.folder else byte_tokenizer()
+    own_folder = main.folder_with("tokenizer_config.json")
+    tokenizer = load_tokenizer(own_folder) if own_folder else byte_tokenizer()
     if config.data.chat_template:
         tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
     tokenizer.save_pretrained(folder.tokenizer())
@@ -84,7 +85,8 @@ def match_tokenizers(tokenizer: Any, main: ModelSource, sources: dict[str, Model
 
 def _stop_tokens(config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any) -> list[int]:
     settings = main.config
-    if main.folder and (path := Path(main.folder) / "generation_config.json").exists():
+    folder = main.folder_with("generation_config.json")
+    if folder and (path := Path(folder) / "generation_config.json").exists():
         settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
     if graph.generates:
         unsupported = [

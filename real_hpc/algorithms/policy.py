@@ -16,9 +16,7 @@ def train_policy(
     settings = context.config.algorithm
     mask = batch["response"] >= 0
     weights, count = _token_weights(mask, settings.loss_mean)
-    # The entropy bonus is a mean over tokens, whatever the rest of the loss is a mean over.
-    by_response = settings.entropy_coef and settings.loss_mean != "token"
-    entropy_coef = settings.entropy_coef / (context.mean(mask.sum(2)) if by_response else 1)
+    entropy_coefs = _entropy_coefs(mask, context)
 
     def loss(logprobs: Tensor, data: Batch) -> Batch:
         is_first, tokens = context.minibatch == 0, data["weights"] > 0
@@ -39,8 +37,8 @@ def train_policy(
             losses = losses + kl_in_loss * (gap.exp() - gap - 1)
         sums = {name: (term * data["weights"]).sum() for name, term in ({"loss": losses} | terms).items()}
         sums |= {"weights": data["weights"].sum(), "entropy": data["entropy"].sum(), "tokens": tokens.sum()}
-        if entropy_coef:
-            sums["loss"] = sums["loss"] - entropy_coef * sums["entropy"]
+        if settings.entropy_coef:
+            sums["loss"] = sums["loss"] - entropy_coefs[context.minibatch] * sums["entropy"]
         # Later minibatches no longer have the sampler's weights.
         gap_sum = (logprobs.detach() - sampled).abs().sum()
         return sums | {"logprob_gap": gap_sum * is_first, "first_tokens": sums["tokens"] * is_first}
@@ -55,6 +53,15 @@ def train_policy(
             name: weight_sum for name in ("ratio", "clipped", "importance_weight") if name in metrics
         }
     context.log(**metrics | {name: metrics[name] / (by or math.nan) for name, by in divisors.items()})
+
+
+def _entropy_coefs(mask: Tensor, context: Context) -> list[float]:
+    """Per minibatch. The bonus is a mean over its tokens, even where the loss is divided by its responses."""
+    settings, lengths = context.config.algorithm, mask.sum(2)
+    count, coef = settings.minibatches, settings.entropy_coef
+    if not coef or settings.loss_mean == "token":
+        return [coef] * count
+    return [coef / context.mean(lengths[(at - context.first_row) % count :: count]) for at in range(count)]
 
 
 def _token_weights(mask: Tensor, loss_mean: str) -> tuple[Tensor, Tensor]:

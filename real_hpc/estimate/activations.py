@@ -153,8 +153,18 @@ class Activations:
             attention = tokens * copies * self._queries + keys * self._attended
         before_qk_norm = self._queries + KEY_AND_VALUE * self._keys if shape.qk_norm else 0
         values = attention + tokens * (SAVED_HIDDEN * shape.hidden / self.tp + before_qk_norm + self._mlp)
+        values = values + self._saved_by_adapters(tokens)
         norm_scales, softmax_sums = 2, shape.heads / self.tp
         return values * self.size + tokens * (norm_scales + softmax_sums) * FLOAT32
+
+    def _saved_by_adapters(self, tokens: Numbers) -> Numbers:
+        """Each A's output, and for a fused layer its B matrices as one block matrix."""
+        if (lora := self.shape.lora) is None:
+            return 0
+        in_qkv = sum(names[0] in ("q", "k", "v") for names in lora.targets)
+        in_gate_up = sum(names[0] in ("gate", "up") for names in lora.targets)
+        blocks = in_qkv * (self._queries + KEY_AND_VALUE * self._keys) + in_gate_up * self._gate_up
+        return lora.rank * (tokens * len(lora.targets) + blocks)
 
     def _backward_temporary(self, tokens: Numbers, keys: Numbers) -> Numbers:
         """The largest of the MLP's gradient, flash's buffers and Megatron's placeholder weight gradient."""

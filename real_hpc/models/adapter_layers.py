@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.megatron import mappings
 from real_hpc.shapes import Lora
 
@@ -39,10 +40,20 @@ class Adapter:
         linear.lora_b = nn.Parameter(torch.empty(b_rows, lora.rank))
 
     def add_in_place(self, linear: Any, x: Tensor, output: Tensor) -> None:
-        """Without gradients. A row-parallel layer's term is partial, and is summed along with its output."""
+        """For a column-parallel layer, without gradients."""
         low = F.linear(x, linear.lora_a)
         for outputs, b_rows, a_rows in self._blocks:
             output[:, outputs].addmm_(low[:, a_rows], linear.lora_b[b_rows].T, alpha=self._scale)
+
+    def reduced_and_added(self, linear: Any, x: Tensor, output: Tensor) -> Tensor:
+        """For a row-parallel layer, without gradients. It sums in training's order, and so rounds alike."""
+        low = F.linear(x, linear.lora_a)
+        if linear.tp_group.size() > 1:
+            all_reduce(both := torch.cat([output, low], 1), linear.tp_group)
+            output, low = output.copy_(both[:, : output.shape[1]]), both[:, output.shape[1] :]
+        if linear.bias is not None:
+            output += linear.bias
+        return output.addmm_(low, linear.lora_b.T, alpha=self._scale)
 
     def added(self, linear: Any, x: Tensor, output: Tensor) -> Tensor:
         """With gradients. Tokens are then split over the ranks before or after the layer."""

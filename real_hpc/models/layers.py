@@ -53,7 +53,7 @@ class RowLinear(RowParallelLinear):
             return self.adapter.added(self, x, output) if self.adapter else output
         output = project(x, self.weight)
         if self.adapter:
-            self.adapter.add_in_place(self, x, output)
+            return self.adapter.reduced_and_added(self, x, output)
         all_reduce(output, self.tp_group)
         return output if self.bias is None else output.add_(self.bias)
 

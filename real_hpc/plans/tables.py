@@ -40,6 +40,7 @@ class CallRow:
     keeps_copies: bool
     """Whether each of the model's layouts loads the weights at the start, and never frees them."""
     tied: bool
+    needs_home_tp: bool
 
     # The estimate fills these in. Bytes are those of the call's fullest rank.
     seconds: float
@@ -87,6 +88,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.home, rows.trained = graph.order.index(graph.homes[role]), role in graph.trainers
     rows.sharded, rows.tied = model.sharded, model.tied
     rows.keeps_copies = workload.keeps_copies(role) or not model.sharded
+    rows.needs_home_tp = workload.needs_home_tp(name)
     return rows
 
 

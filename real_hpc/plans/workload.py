@@ -64,6 +64,10 @@ class Workload:
         """With trained adapters, each layout keeps the frozen base, and only the adapters move."""
         return bool(self.models[model].lora) and model in self.graph.trainers
 
+    def needs_home_tp(self, call: str) -> bool:
+        """In 16 bits, recomputed log-probabilities round as the trainer's only with the trainer's tp."""
+        return self.dtype_bytes == 2 and "recomputed_logprobs" in self.graph.calls[call].outputs
+
     def model_of(self, call: str) -> AnyModel:
         return self.models[self.graph.calls[call].model]
 

@@ -170,7 +170,10 @@ def function_names(references: list[str]) -> list[str]:
         reference if reference in BUILT_IN else split_reference(reference)[1] or "compute_score"
         for reference in references
     ]
-    return [name if name not in names[:at] else f"{name}_{at + 1}" for at, name in enumerate(names)]
+    return [
+        name if name not in names[:at] else f"{name}_{names[:at].count(name) + 1}"
+        for at, name in enumerate(names)
+    ]
 
 
 def load_functions(settings: Any) -> list[RewardFunction]:

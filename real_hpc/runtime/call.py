@@ -41,6 +41,7 @@ class CallContext:
     iteration: int
     state: dict[str, Any]
     groups: Groups
+    first_row: int = 0
     minibatch: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
@@ -81,7 +82,9 @@ class RunningCall:
         self._generations, self._batching = 0, batching_of(experiment.workload, call.name, plan)
         # An evaluation must not change the state that training keeps between iterations.
         state = state if current.split == "train" else copy.deepcopy(state)
-        self.context = CallContext(experiment.config, current.iteration, state, self._groups)
+        self.context = CallContext(
+            experiment.config, current.iteration, state, self._groups, self._own_rows.start
+        )
 
     def run(self, batch: Batch) -> Batch:
         call = self._call

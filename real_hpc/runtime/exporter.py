@@ -3,6 +3,7 @@
 What is due follows from the run folder alone, so the next job takes over whatever this one leaves.
 """
 
+import bisect
 import shutil
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ from real_hpc.errors import warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json, read_lines, write_json
 from real_hpc.run_folder import iteration_of
+from real_hpc.runtime.checkpoints import find_damage
 from real_hpc.runtime.export import Watch, write_model
 
 EVALUATION = "evaluation.json"
@@ -38,9 +40,10 @@ class Exporter:
         self._thread: threading.Thread | None = None
         self._reading: set[Path] = set()
         self._watch: Watch = lambda task: None
-        self._comparable_after = max(
-            (stage.iteration for stage in experiment.inputs.stages if stage.changes_scores), default=0
-        )
+        has_reward, stages = "reward" in experiment.graph.producers, experiment.inputs.stages
+        self._measure_changes = [stage.iteration for stage in stages if stage.changes_scores(has_reward)]
+        # Checkpoints from earlier jobs may have been damaged since.
+        self._unchecked, self._damaged = set(self._folder.saved_checkpoints()), set[Path]()
         for left in self._folder.exports.glob(".draft-*"):
             shutil.rmtree(left, ignore_errors=True)
 
@@ -53,12 +56,16 @@ class Exporter:
             return {each.checkpoint for each in due} | self._reading
 
     def finish(self, watch: Watch) -> None:
-        """At the run's end. Unlike in the background, an error is raised."""
+        """At the run's end. An error must not keep the run from writing its last model."""
         self._watch = watch
         watch("the exports")
         if thread := self._thread:
             thread.join()
-        self._work()
+        try:
+            self._work()
+        except Exception as error:
+            warn(f"an export failed: {error}. Its checkpoint is kept for `real-hpc export`")
+            shutil.rmtree(self._draft, ignore_errors=True)
 
     def _work_behind(self) -> None:
         try:
@@ -82,7 +89,7 @@ class Exporter:
         settings, folder = self._experiment.config.export, self._folder
         if not (settings.every or settings.keep_best):
             return []
-        saved = {iteration_of(path): path for path in folder.saved_checkpoints()}
+        saved = {iteration_of(path): path for path in folder.saved_checkpoints() if path not in self._damaged}
         due = [
             _Due(path, folder.exports / path.name)
             for iteration, path in saved.items()
@@ -90,34 +97,53 @@ class Exporter:
             and iteration % settings.every == 0
             and not (folder.exports / path.name).exists()
         ]
-        if settings.keep_best:
-            kept = self._kept_best()
-            lines = [line for line in read_lines(folder.evaluations) if line["iteration"] in saved]
-            rivals = [
-                line
-                for line in ([kept] if kept else []) + lines
-                if line["iteration"] > self._comparable_after and _score(line) is not None
-            ]
-            if rivals and (best := max(rivals, key=lambda line: _score(line) or 0.0)) is not kept:
-                due.append(_Due(saved[best["iteration"]], folder.best_export, best))
+        due += self._new_bests(saved) if settings.keep_best else []
         return due if self._experiment.graph.trainers else []
 
-    def _kept_best(self) -> dict[str, Any] | None:
-        path = self._folder.best_export / EVALUATION
-        return read_json(path) if path.exists() else None
+    def _measure_of(self, evaluation: dict[str, Any]) -> int:
+        """Scores with the same number can be compared."""
+        return bisect.bisect_left(self._measure_changes, evaluation["iteration"])
+
+    def _new_bests(self, saved: dict[int, Path]) -> list[_Due]:
+        folder, due = self._folder, []
+        kept = [read_json(path) for path in folder.exports.glob(f"best*/{EVALUATION}")]
+        lines = [line for line in read_lines(folder.evaluations) if line["iteration"] in saved]
+        for measure in range(len(self._measure_changes) + 1):
+            rivals = [
+                each
+                for each in kept + lines
+                if self._measure_of(each) == measure and _score(each) is not None
+            ]
+            best = max(rivals, key=lambda each: _score(each) or 0.0, default=None)
+            if best and best not in kept:
+                is_current = measure == len(self._measure_changes)
+                due.append(
+                    _Due(
+                        saved[best["iteration"]],
+                        folder.best_export if is_current else self._earlier_best(best),
+                        best,
+                    )
+                )
+        return due
+
+    def _earlier_best(self, evaluation: dict[str, Any]) -> Path:
+        return self._folder.exports / f"best-{evaluation['iteration']:08}"
 
     def _export(self, due: _Due) -> None:
+        if due.checkpoint in self._unchecked and (damage := find_damage(due.checkpoint, 0, 1)):
+            warn(f"{due.checkpoint.name} is not exported, because {damage}")
+            self._damaged.add(due.checkpoint)
+            return
         name = str(self._experiment.graph.exported_model)
         write_model(self._experiment, name, due.checkpoint, self._draft, lambda task: self._watch(task))
         replaced = self._draft.with_name(f"{self._draft.name}-replaced")
         if due.evaluation:
             write_json(self._draft / EVALUATION, due.evaluation)
         with self._lock:
-            if due.target.exists():
-                # The best of an earlier stage was chosen by another measure, so it is not beaten.
-                iteration = (self._kept_best() or {}).get("iteration", 0)
-                is_beaten = iteration > self._comparable_after
-                due.target.rename(replaced if is_beaten else due.target.with_name(f"best-{iteration:08}"))
+            if due.evaluation and due.target.exists():
+                earlier = read_json(due.target / EVALUATION)
+                is_beaten = self._measure_of(earlier) == self._measure_of(due.evaluation)
+                due.target.rename(replaced if is_beaten else self._earlier_best(earlier))
             self._draft.rename(due.target)
         shutil.rmtree(replaced, ignore_errors=True)
         print(f"exported {due.checkpoint.name} to {due.target}", flush=True)

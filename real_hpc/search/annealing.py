@@ -16,6 +16,7 @@ from real_hpc.search.space import Space
 FINAL_TEMPERATURE = 2e-4
 OVERFLOW_STEP, OVERFLOW_SLOPE = 0.01, 4.0
 """The penalty for a plan that overflows: a fixed part, and a part per device's worth of excess memory."""
+WRONG_TP_STEP = 0.1
 DOES_NOT_FIT = 1000.0
 """Ranks a plan behind every plan that fits."""
 COMPLICATION_SHARE = 0.01
@@ -76,9 +77,13 @@ def _costs(evaluator: Evaluator) -> tuple[float, float]:
     seconds, overflow = evaluate(evaluator)
     if overflow > 0:
         return np.log(seconds) + OVERFLOW_STEP + OVERFLOW_SLOPE * overflow, DOES_NOT_FIT + overflow
+    calls = evaluator.simulation.schedule.calls
+    for call in calls:
+        if call.needs_home_tp and call.tp != calls[call.home].tp:
+            return np.log(seconds) + WRONG_TP_STEP, DOES_NOT_FIT
     if not evaluator.simplify_below_seconds:
         return np.log(seconds), np.log(seconds)
-    cost = np.log(seconds) + COMPLICATION_SHARE * complications(evaluator.simulation.schedule.calls)
+    cost = np.log(seconds) + COMPLICATION_SHARE * complications(calls)
     return cost, cost if seconds <= evaluator.simplify_below_seconds else DOES_NOT_FIT
 
 

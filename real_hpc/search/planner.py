@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from real_hpc.config import PlanConfig
-from real_hpc.errors import UserError
+from real_hpc.errors import UserError, warn
 from real_hpc.estimate.profile import Profile
 from real_hpc.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.plans.document import Baseline, GraphOutline, PlanDocument
@@ -72,6 +72,9 @@ def describe_plan(
     plan: Plan, workload: Workload, profile: Profile | None, limit_bytes: float | None
 ) -> PlanDocument:
     graph, estimate = workload.graph, simulate(workload, profile, plan)
+    for name in filter(workload.needs_home_tp, plan):
+        if plan[name].layout.tp != plan[home := graph.homes[graph.calls[name].model]].layout.tp:
+            warn(f"{name} has another tp than {home}, so rounding alone will move the policy ratios")
     estimate.memory_limit_bytes = None if limit_bytes is None else int(limit_bytes)
     if profile and estimate.iteration_seconds and (evaluation := workload.evaluation):
         estimate.evaluation_seconds = evaluation_seconds(workload, evaluation, profile, plan)

@@ -12,7 +12,7 @@ from real_hpc.launchers.resume import prepare_resume
 from real_hpc.plans.layout import Layout
 from real_hpc.sharding import count_elements, stage_parameters
 from real_hpc.transfer.parameters import parameter_routes
-from tests.support.models import load_reference, save_model
+from tests.support.models import load_reference, save_adapter, save_model, word_tokenizer
 from tests.support.plain import Plain
 from tests.support.planning import experiment_of
 from tests.support.runs import (
@@ -42,21 +42,6 @@ LAYOUTS = {
         "actor_train": call(tp=2, pp=2, micro_batches=2, recompute=True, offload=True),
     },
 }
-
-
-def save_adapter(folder, base, targets="all-linear", *, score=False, **settings):
-    """B is not zero, so that A has a gradient from the start."""
-    torch.manual_seed(0)
-    config = peft.LoraConfig(
-        task_type="SEQ_CLS" if score else "CAUSAL_LM",
-        r=4,
-        lora_alpha=6,
-        target_modules=targets,
-        init_lora_weights=False,
-        **settings,
-    )
-    peft.get_peft_model(load_reference(base, score=score), config).save_pretrained(folder)
-    return folder
 
 
 def plain_with_peft(assets, folder, adapter):
@@ -167,6 +152,18 @@ def test_a_replica_gets_under_2_percent_of_the_model_after_an_update(model, tp):
     parameters = {parameter.name: parameter for parameter in stage_parameters(shape)}
     moved = sum(parameters[name].elements(span) for pieces in routes.values() for name, span in pieces)
     assert 0 < moved < 0.02 * count_elements(parameters.values())
+
+
+def test_an_adapter_brings_its_own_template_and_stop_tokens(assets, tmp_path):
+    adapter, tokenizer = save_adapter(tmp_path / "start", assets / "actor"), word_tokenizer()
+    tokenizer.chat_template = "w9 {{ messages[0].content }}"
+    tokenizer.save_pretrained(adapter)
+    (adapter / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    folder = prepare(
+        tmp_path / "run", [*tiny(assets), "model@actor=tiny", f"actor.path={adapter}", "data.chat=true"]
+    )
+    assert Experiment.load(folder).inputs.stop_tokens == [2, 7] and "w9 " in folder.data_preview.read_text()
+    assert (folder.export_files / "chat_template.jinja").read_text() == tokenizer.chat_template
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ from trl.rewards import get_soft_overlong_punishment
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json, read_lines
-from tests.support.models import load_reference, save_model, word_tokenizer
+from tests.support.models import load_reference, save_adapter, save_model, word_tokenizer
+from tests.support.planning import H100, planned
 from tests.support.runs import EPS, LR, call, metrics_of, prepare, run, tiny, tokens_of, weights_of
 
 GROUP, UPDATES, NEW_TOKENS = 4, 3, 10
@@ -53,6 +54,11 @@ IN_TRL = {
     "cispo algorithm.clip_high=0.1": {"loss_type": "cispo", "epsilon_high": 1.1},
     "dr_grpo": {"loss_type": "dr_grpo", "scale_rewards": "none"},
     "grpo algorithm.entropy_coef=0.5 algorithm.overlong_tokens=6": {"loss_type": "dapo", "entropy_coef": 0.5},
+    "dr_grpo algorithm.entropy_coef=0.5": {
+        "loss_type": "dr_grpo",
+        "scale_rewards": "none",
+        "entropy_coef": 0.5,
+    },
     "grpo algorithm.importance_cap=2 algorithm.file=inexact.py": {"loss_type": "dapo", **CAPPED},
 }
 
@@ -210,6 +216,30 @@ def test_in_bfloat16_gspo_clips_nothing_in_its_first_minibatch(assets, tmp_path,
     calls = {"actor_generate": call(dp=2), "reward_infer": call(), "actor_train": call(tp=2)}
     folder = run(tmp_path / "run", overrides, calls=calls, ranks=2, device=device)
     assert metrics_of(folder, "clipped") == [0, 0] and min(metrics_of(folder, "logprob_gap")) > 4e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["", "lora.path=start"])
+def test_in_bfloat16_recomputation_rounds_as_the_trainer_does(settings, assets, tmp_path):
+    save_adapter(tmp_path / "start", assets / "actor")
+    overrides = [*three_updates(assets, f"gspo {settings}"), "dtype=bfloat16", "optimizer.lr=0", "plan.tp=2"]
+    assert metrics_of(run(tmp_path / "run", overrides, ranks=2), "clipped") == [0]
+
+
+@pytest.mark.slow
+def test_in_bfloat16_the_search_recomputes_with_the_tp_of_the_trainer(assets, tmp_path, capsys):
+    plan = planned(
+        *H100, "algorithm=gspo", "reward.function=gsm8k", "context_length=16384", "plan.seconds=2"
+    ).plan
+    assert plan["actor_infer"].layout.tp == plan["actor_train"].layout.tp
+    calls = {name: call() for name in plan} | {"actor_train": call(tp=2)}
+    prepare(tmp_path / "run", [*three_updates(assets, "gspo"), "dtype=bfloat16"], calls=calls, ranks=2)
+    assert "actor_infer has another tp than actor_train" in capsys.readouterr().err
+
+
+def test_a_switch_that_does_nothing_is_named(assets, tmp_path, capsys):
+    prepare(tmp_path / "run", [*tiny(assets, "sft"), "algorithm.entropy_coef=0.1"])
+    assert "algorithm=sft does not train with algorithm.entropy_coef" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("minibatches", "recomputes"), [(1, False), (2, True)])

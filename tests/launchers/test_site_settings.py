@@ -155,6 +155,22 @@ def test_an_iteration_that_is_longer_than_the_job_is_refused(plan):
         plan_before_queueing(experiment_of(*settings, "cluster.time_minutes=30"))
 
 
+def test_an_evaluation_that_is_longer_than_the_job_is_refused(assets):
+    rows = [f"data.{key}={assets}/prompts.jsonl" for key in ("path", "eval_path")]
+    settings = [
+        *EIGHT_B,
+        *rows,
+        "actor.path=null",
+        "plan=symmetric",
+        "plan.tp=8",
+        "batch_size=8",
+        "cluster.time_minutes=30",
+    ]
+    plan_before_queueing(experiment_of(*settings))
+    with pytest.raises(UserError, match=r"one evaluation takes about \d+ minutes"):
+        plan_before_queueing(experiment_of(*settings, "evaluation.responses=2000"))
+
+
 def test_a_job_asks_for_the_host_memory_that_its_plan_needs():
     calls = {name: {"tp": 8, "micro_batches": 16, "offload": True} for name in PPO_CALLS}
     write_json(Path("plan.json"), {"format": 1, "calls": calls})

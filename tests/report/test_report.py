@@ -5,10 +5,12 @@ import json
 import os
 import shutil
 import subprocess
+from unittest.mock import patch
 
 import pytest
 
 from real_hpc.files import append_lines, read_json
+from real_hpc.report import curves
 from real_hpc.run_folder import RunFolder
 from tests.support.runs import in_process, run, tiny
 
@@ -78,3 +80,19 @@ def test_a_report_stays_small_at_1024_devices_and_10000_iterations():
         words in page
         for words in ("Estimated (simulated)", "Measured, iteration 10000", "heuristic", "usable limit")
     )
+
+
+def test_no_legend_covers_a_curve_and_a_sweep_overlays_its_points():
+    names = ["reward", "reward/format", "entropy", "seconds", *(f"seconds/call_{at}" for at in range(7))]
+    lines = [dict.fromkeys(names, at % 3) | {"iteration": at} for at in range(1, 9)]
+    history = curves.history_of(lines, [{"iteration": 0, "reward": 1, "pass@1": 0.5, "pass@2": 0.7}])
+    with patch.object(curves, "as_svg", lambda figure: figure):
+        single = curves.run_chart(history, [4])
+        sweep = curves.sweep_curves_chart({f"seed={at}": history for at in range(12)})
+    for figure in (single, sweep):
+        figure.draw_without_rendering()
+        legends = [*figure.legends, *filter(None, (axes.get_legend() for axes in figure.axes))]
+        boxes = [legend.get_window_extent() for legend in legends]
+        assert boxes and not any(box.overlaps(axes.bbox) for box in boxes for axes in figure.axes)
+    drawn = {axes.get_title("left"): len(axes.lines) for axes in sweep.axes}
+    assert drawn == {"reward": 12, "held-out reward": 12, "entropy": 12}

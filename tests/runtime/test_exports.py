@@ -6,9 +6,10 @@ from safetensors.torch import load_file
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json, read_lines
+from real_hpc.launchers.resume import prepare_resume
 from tests.support.models import load_reference
 from tests.support.plain import Plain
-from tests.support.runs import in_process, run, tiny, weights_of
+from tests.support.runs import finish, in_process, logs_of, run, tiny, weights_of
 
 
 def assert_holds(folder, model):
@@ -58,3 +59,22 @@ def test_the_best_model_outlives_its_checkpoint(assets, tmp_path):
     expected = weights_of(run(tmp_path / "short", [*overrides, "iterations=2"]))
     torch.testing.assert_close(load_file(folder.best_export / "model.safetensors"), expected, atol=0, rtol=0)
     assert [path.name for path in folder.saved_checkpoints()] == ["iteration-00000005"]
+
+
+@pytest.mark.slow
+def test_a_later_job_exports_what_is_due_and_skips_a_damaged_checkpoint(assets, tmp_path):
+    held_out = [f"data.eval_path={assets}/pairs.jsonl", "evaluation.every=1"]
+    folder = run(
+        tmp_path / "run", [*tiny(assets, "dpo"), *held_out, "checkpoint.every=1", "checkpoint.keep=9"]
+    )
+    next(folder.saved_checkpoints()[0].glob("*.safetensors")).write_bytes(b"cut")
+    prepare_resume(
+        [folder], ["iterations=4", "export.every=1", "export.keep_best=true", "algorithm.beta=0.001"]
+    )
+    finish(folder)
+    losses = [line["loss"] for line in read_lines(folder.evaluations)]
+    assert losses[2] < losses[1] and losses[2] < losses[3]  # the last is on another scale
+    expected = ["best", "best-00000003", *(f"iteration-0000000{number}" for number in (2, 3, 4))]
+    assert sorted(path.name for path in folder.exports.iterdir()) == expected
+    assert read_json(folder.best_export / "evaluation.json")["iteration"] == 4
+    assert "iteration-00000001 is not exported" in logs_of(folder)

@@ -2,12 +2,13 @@
 
 import pytest
 
+from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.files import read_json, read_lines
+from real_hpc.files import append_lines, read_json, read_lines
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.report.html import write_reports
-from tests.support.models import load_reference, save_model
+from tests.support.models import load_reference, save_model, word_tokenizer
 from tests.support.plain import Plain, assert_matches_plain
 from tests.support.runs import finish, in_process, metrics_of, prepare, run, tiny
 
@@ -70,3 +71,28 @@ def test_a_refused_stage_changes_nothing(algorithm, change, message, assets, tmp
     with pytest.raises(UserError, match=message):
         prepare_resume([folder], [change])
     assert (folder.config.read_text(), folder.manifest.read_text()) == before
+
+
+def test_lengths_follow_the_new_context(assets, tmp_path):
+    folder = prepare(tmp_path / "run", tiny(assets))
+    line = {"iteration": 1, "seconds": 1, "response_length": 8, "longest_response": 10, "truncated": 0.5}
+    append_lines(folder.metrics, [line])
+    for change, limit, mean in (
+        ("context_length=26", 10, 10),  # it still fits, and nothing is planned again
+        ("context_length=46", 30, 18),
+        ("lengths.mean_response=12", 30, 12),
+        ("context_length=21", 5, 5),
+    ):
+        [experiment] = prepare_resume([folder], [change])
+        lengths = experiment.workload.lengths
+        assert (lengths.max_response, lengths.mean_response) == (limit, mean)
+
+
+def test_undoing_a_change_of_reward_model_restores_its_tokenizer(assets, tmp_path):
+    for name, order in (("first", [*range(66, -1, -1)]), ("second", [*range(1, 67), 0])):
+        word_tokenizer(order).save_pretrained(save_model(tmp_path / name, score=True))
+    folder = prepare(tmp_path / "run", [*tiny(assets), "reward.path=first"])
+    for name, token in (("second", 5), ("first", 62)):
+        prepare_resume([folder], [f"reward.path={name}"])
+        assert load_tokenizer(str(folder.tokenizer("reward"))).encode("w4") == [token]
+    assert not Experiment.load(folder).inputs.stages

@@ -117,6 +117,23 @@ def load_reference(folder, *, score=False, **changes):
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **changes).eval()
 
 
+def save_adapter(folder, base, targets="all-linear", *, score=False, **settings):
+    """B is not zero, so that A has a gradient from the start."""
+    import peft  # ranks import this file, and need no PEFT
+
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        task_type="SEQ_CLS" if score else "CAUSAL_LM",
+        r=4,
+        lora_alpha=6,
+        target_modules=targets,
+        init_lora_weights=False,
+        **settings,
+    )
+    peft.get_peft_model(load_reference(base, score=score), config).save_pretrained(folder)
+    return folder
+
+
 def load_shard(folder, layout, device, *, head="lm", dtype=torch.float32, temperature=1.0, factory=None):
     """This rank's pipeline, or None outside the layout."""
     groups = (factory or GroupFactory(device)).groups(layout)
