@@ -21,7 +21,9 @@ def verl_row(question: str, answer: str) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    rows = [verl_row(**json.loads(line)) for line in Path(sys.argv[1]).read_bytes().splitlines()]
+    rows = [
+        verl_row(**json.loads(line)) for line in Path(sys.argv[1]).read_bytes().splitlines() if line.strip()
+    ]
     first_held_out = len(rows) - int(sys.argv[2])
     pq.write_table(pa.Table.from_pylist(rows[:first_held_out]), "train.parquet")
     pq.write_table(pa.Table.from_pylist(rows[first_held_out:]), "test.parquet")

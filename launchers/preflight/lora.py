@@ -95,7 +95,7 @@ def _stored_adapter(settings: LoraConfig, shape: ModelShape) -> AdapterSource:
     modules = [
         module for module in linear_modules(shape) if any(f".{module}.lora_A" in name for name in found)
     ]
-    rank, alpha = stored.get("r", 8), stored.get("lora_alpha", 8)  # PEFT's defaults
+    rank, alpha = int(stored.get("r", 8)), stored.get("lora_alpha", 8)  # PEFT's defaults
     adapter = AdapterSource(
         rank, alpha * rank**0.5 if stored.get("use_rslora") else alpha, modules, None, str(folder)
     )
