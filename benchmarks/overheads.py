@@ -99,10 +99,9 @@ class _SimulatedWorkers(Channel):
         began = time.thread_time()
         for reader in self.readers:
             reader.next_order()
-        for entry in order.get("rounds", []):
-            for number, *_ in entry["steps"]:
-                self.report({"step": number, "start": 0.0, "end": 0.0})
-                self.steps += 1
+        for number, *_ in order.get("steps", []):
+            self.report({"step": number, "start": 0.0, "end": 0.0})
+            self.steps += 1
         self.own_seconds += time.thread_time() - began
 
 

@@ -16,7 +16,7 @@ from real_hpc.search.search import search
 from real_hpc.search.space import build_space
 
 # GPUs: the actor, the batch and the search's budget in seconds.
-CASES = {8: ("8b", 512, 4.3), 128: ("70b", 4096, 8.0), 1024: ("70b", 32768, 24.0)}
+CASES = {8: ("8b", 512, 4.3), 128: ("70b", 4096, 8.0), 1024: ("70b", 32768, 28.0)}
 SEEDS = {8: 10, 128: 5, 1024: 3}
 
 

@@ -22,12 +22,13 @@ from real_hpc.launchers.preflight.machines import describe_machines, node_memory
 from real_hpc.launchers.preflight.planned_data import measure_data
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
+from real_hpc.launchers.rollout_gains import rollout_gains
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.workload import Workload
 from real_hpc.profiling.cache import cached_profile, load_profile
 from real_hpc.report.html import write_reports
-from real_hpc.report.terminal import print_plan, print_sweep
+from real_hpc.report.terminal import print_plan, print_rollout_gains, print_sweep
 from real_hpc.run_folder import RunFolder
 from real_hpc.search.feasibility import NoFit, check_anything_fits
 from real_hpc.search.planner import describe_plan, fixed_plan, make_plan
@@ -82,7 +83,7 @@ def profile_to_plan_with(experiment: Experiment) -> Profile:
     return load_profile(experiment)
 
 
-def _plan(experiment: Experiment, label: str) -> None:
+def _plan(experiment: Experiment, label: str) -> Profile:
     settings, workload = experiment.config.plan, experiment.workload
     profile = profile_to_plan_with(experiment)
     limit_bytes = experiment.memory_limit_bytes(profile)
@@ -96,6 +97,7 @@ def _plan(experiment: Experiment, label: str) -> None:
     else:
         document = describe_plan(fixed_plan(settings, workload), workload, profile, limit_bytes)
     document.write(experiment.folder.plan)
+    return profile
 
 
 def _what_was_planned(workload: Workload, config: Config) -> str:
@@ -119,7 +121,7 @@ def plan_points(points: list[Point]) -> int:
         for point, experiment in zip(points, experiments):
             with errors_naming_point(point):
                 try:
-                    _plan(experiment, point.label)
+                    profile = _plan(experiment, point.label)
                 except NoFit as error:
                     if len(points) == 1:
                         raise
@@ -136,6 +138,10 @@ def plan_points(points: list[Point]) -> int:
         print_sweep(root)
     else:
         print(_what_was_planned(experiments[0].workload, points[0].config))
-        print_plan(PlanDocument.read(folders[0].plan))
+        print_plan(document := PlanDocument.read(folders[0].plan))
+        if document.search and (
+            gains := rollout_gains(experiments[0], profile, document.estimate.iteration_seconds)
+        ):
+            print_rollout_gains(gains, points[0].config.plan.dropped_share)
     print(f"Written: {write_reports(root)}" + (f" and {folders[0].plan}" if len(points) == 1 else ""))
     return 0

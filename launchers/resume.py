@@ -61,6 +61,7 @@ _MAY_CHANGE = (
     "reward.concurrency",
     "reward.retries",
     "reward.trial",
+    "rollout.max_rounds",
 )
 _FIXED = ("algorithm.name", "algorithm.file")
 
@@ -103,6 +104,8 @@ def _changed_experiment(
     describe_machines(config, inputs, contact_slurm=True)
     if _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster):
         inputs.memory_cap_bytes = None
+    if "plan.dropped_share" in plan_keys:
+        inputs.measured_dropped_share = None
     if "plan.reward_seconds" in plan_keys or {"reward.workers", "reward.concurrency"} & set(changed):
         inputs.measured_function_seconds = None
     if any(key.startswith("lengths.") for key in keys):

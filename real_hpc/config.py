@@ -6,7 +6,18 @@ from typing import Any
 from real_hpc.bounds import not_negative, one_of, positive
 
 GPU_REQUESTS = ("gres", "gpus-per-node", "gpus", "none")
-PLANS = ("search", "heuristic", "symmetric", "deepspeed_chat", "openrlhf", "nemo_aligner", "verl")
+PLANS = (
+    "search",
+    "heuristic",
+    "symmetric",
+    "deepspeed_chat",
+    "openrlhf",
+    "nemo_aligner",
+    "verl",
+    "even_split",
+)
+STALE_IMPORTANCE_CAP = 2.0
+MOST_DROPPED_SHARE = 0.95
 LARGEST_SEED = 2**31 - 1
 
 
@@ -90,18 +101,14 @@ class AlgorithmConfig:
     """Cap the ratio at this where the advantage is negative. verl uses 3."""
     entropy_coef: float = not_negative(0.0)
     """The weight of a bonus for the mean entropy per token."""
-    overlong_tokens: int = not_negative(0)
-    """A response loses reward, linearly, over this many last tokens before `generation.max_new_tokens`."""
+    overlong_tokens: int | None = not_negative(0)
+    """A response loses reward, linearly, over this many last tokens of its limit; `null` means a fifth."""
     overlong_penalty: float = not_negative(1.0)
     """What a response at the limit loses with `overlong_tokens`."""
     recompute_logprobs: bool = False
     """Take the ratio against the trainer's own log-probabilities before the update, not the sampler's."""
     importance_cap: float | None = positive(None)
     """Recompute, and weight each token by its recomputed over its sampled probability, up to this."""
-
-    @property
-    def recomputes(self) -> bool:
-        return self.recompute_logprobs or self.importance_cap is not None
 
 
 @dataclass
@@ -172,6 +179,24 @@ class GenerationConfig:
     """Always generate `max_new_tokens`."""
     plain_sampling: bool = False
     """Do not warn that the penalties and token bans in a checkpoint's generation_config.json are not used."""
+
+
+@dataclass
+class RolloutConfig:
+    staleness: int = not_negative(0)
+    """Generate with the weights of this many iterations earlier, so that generation can overlap training."""
+    round_tokens: int | None = positive(None)
+    """The most tokens that a response gains per round. An unfinished one goes on in the next round."""
+    drop_equal_rewards: bool = False
+    """Drop each group whose rewards are all equal, and sample more prompts (DAPO's dynamic sampling)."""
+    max_rounds: int = positive(10)
+    """With `drop_equal_rewards`, end the run if this many rounds of scoring do not fill a batch."""
+    correct_stale_tokens: bool = True
+    """With any of the three settings above, `algorithm.importance_cap` is 2 unless it is set."""
+
+    @property
+    def uses_queue(self) -> bool:
+        return bool(self.staleness or self.round_tokens or self.drop_equal_rewards)
 
 
 @dataclass
@@ -311,7 +336,7 @@ class PlanConfig:
     adapt: bool | None = None
     """Search again in mid-run when lengths or times leave the estimate. On by default for `plan=search`."""
     seconds: float = positive(30.0)
-    """The search's time budget."""
+    """The search's time budget. Pricing the options and the baselines takes up to half of it."""
     early_stop: bool = True
     """Stop once the search has stopped improving."""
     seed: int = not_negative(0, at_most=LARGEST_SEED)
@@ -330,6 +355,8 @@ class PlanConfig:
     """`symmetric`: the most tokens per micro-batch. With it, groups are split and replicas are balanced."""
     reward_seconds: float | None = not_negative(None)
     """The time that the reward functions take per response, in one process."""
+    dropped_share: float = not_negative(0.3, at_most=MOST_DROPPED_SHARE)
+    """The share of groups that `rollout.drop_equal_rewards` is expected to drop."""
 
     @property
     def needs_profile(self) -> bool:
@@ -454,3 +481,13 @@ class Config:
     """Passes over the data, in place of `iterations`; 1 by default."""
     export: ExportConfig = field(default_factory=ExportConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+
+    @property
+    def importance_cap(self) -> float | None:
+        corrects = self.rollout.uses_queue and self.rollout.correct_stale_tokens
+        return self.algorithm.importance_cap or (STALE_IMPORTANCE_CAP if corrects else None)
+
+    @property
+    def recomputes_logprobs(self) -> bool:
+        return self.algorithm.recompute_logprobs or self.importance_cap is not None

@@ -10,12 +10,14 @@ from real_hpc.algorithms import build_graph
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
 from real_hpc.data.summary import Summary
+from real_hpc.errors import UserError
 from real_hpc.estimate.profile import Profile
 from real_hpc.graph import HEADS, DataflowGraph
 from real_hpc.lengths import LOG_NORMAL, Lengths
 from real_hpc.models.adapters import AdapterSource, with_adapters
 from real_hpc.models.families import shape_from_config
 from real_hpc.plans.evaluation import Evaluation
+from real_hpc.plans.rollout import Rollout
 from real_hpc.plans.workload import Workload
 from real_hpc.run_folder import RunFolder
 from real_hpc.shapes import AnyModel, ModelShape, UnshardedModel
@@ -85,6 +87,7 @@ class Inputs:
     planned_eval_rows: int = key("planned_eval_rows", 0)
     stages: list[TrainingStage] = key("stages", list)
     """One for each `resume` that changed what is trained."""
+    measured_dropped_share: float | None = optional_key("measured_dropped_share")
 
     @property
     def train_data(self) -> Summary | None:
@@ -143,7 +146,21 @@ class Experiment:
             self.inputs.measured_function_seconds or function_seconds,
             self.iterations if rows else config.iterations,
             Evaluation(held_out, settings.every, settings.at_start, settings.responses) if held_out else None,
+            self._rollout(),
         )
+
+    def _rollout(self) -> Rollout | None:
+        settings, dropped = self.config.rollout, self.inputs.measured_dropped_share
+        if not settings.uses_queue:
+            return None
+        dropped = self.config.plan.dropped_share if dropped is None else dropped
+        drops = settings.drop_equal_rewards
+        rollout = Rollout(settings.staleness, settings.round_tokens, drops, dropped if drops else 0.0)
+        if reason := rollout.refusal(self.graph):
+            raise UserError(
+                f"algorithm={self.config.algorithm.name} cannot use these rollout.* settings: {reason}"
+            )
+        return rollout
 
     @functools.cached_property
     def expected_lengths(self) -> Lengths:
@@ -182,6 +199,11 @@ class Experiment:
     @property
     def new_tokens(self) -> int:
         return self.config.generation.max_new_tokens or 0
+
+    @property
+    def overlong_tokens(self) -> int:
+        tokens = self.config.algorithm.overlong_tokens
+        return self.new_tokens // 5 if tokens is None else tokens
 
     @property
     def iterations(self) -> int:

@@ -73,9 +73,22 @@ class Distribution:
             low, high = (middle, high) if too_short else (low, middle)
         return list(with_sigma(high).shape)
 
-    def imbalance(self, prompts: Any, responses: int, replicas: Any) -> Any:
+    def resumed_tokens(self, round_tokens: int) -> tuple[float, float]:
+        """Per response: how often it goes on in a later round, and the tokens that it then has in all."""
+        times = np.ceil(self._values / round_tokens) - 1
+        return float(times @ _WEIGHTS), float(round_tokens * times * (times + 1) / 2 @ _WEIGHTS)
+
+    def _variance_in_rounds(self, round_tokens: int) -> float:
+        """A round samples a first part of some responses, and a second or later part of others."""
+        starts = np.arange(0, self.limit, round_tokens)[:, None]
+        parts = np.clip(self._values - starts, 0, round_tokens)
+        return float(((parts - (parts @ _WEIGHTS)[:, None]) ** 2 @ _WEIGHTS).sum())
+
+    def imbalance(self, prompts: Any, responses: int, replicas: Any, round_tokens: int | None = None) -> Any:
         """The busiest replica's tokens over the mean, if each takes `prompts` groups as they come."""
-        variance = self.variance * (GROUP_SHARE + (1 - GROUP_SHARE) / responses) / prompts
+        in_rounds = round_tokens is not None and round_tokens < self.limit
+        variance = self._variance_in_rounds(round_tokens or 1) if in_rounds else self.variance
+        variance = variance * (GROUP_SHARE + (1 - GROUP_SHARE) / responses) / prompts
         return np.minimum(
             1 + expected_top_score(replicas) * variance**0.5 / self.mean, self.limit / self.mean
         )

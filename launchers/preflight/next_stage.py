@@ -3,6 +3,7 @@
 import json
 import shutil
 import statistics
+from contextlib import suppress
 from typing import Any
 
 from real_hpc.algorithms import build_graph
@@ -18,6 +19,7 @@ from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
 from real_hpc.launchers.preflight.settings import resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
 from real_hpc.run_folder import RunFolder
+from real_hpc.runtime.checkpoints import MANIFEST
 from real_hpc.staging import TrainingStage
 
 STAGE_KEYS = (
@@ -36,6 +38,10 @@ STAGE_KEYS = (
     "reward.reward_kwargs",
     "reward.error_score",
     "lengths.",
+    "rollout.staleness",
+    "rollout.round_tokens",
+    "rollout.drop_equal_rewards",
+    "rollout.correct_stale_tokens",
     "evaluation.temperature",
     "evaluation.responses",
 )
@@ -124,10 +130,21 @@ def _record(stored: Experiment, inputs: Inputs, changes: dict[str, list[Any]]) -
             changes[key] = [old, changes.get(key, [old, new])[1]]
     rows_taken = stored.batch_positions(saved + 1).start
     changes = {key: values for key, values in changes.items() if values[0] != values[1]}
+    if changes and (manifest := _newest_manifest(stored.folder)).get("queue"):
+        rows_taken = manifest["rows_taken"]
+        if queued := sum(len(manifest["queue"][name]) for name in ("unfinished", "unscored", "ready")):
+            warn(f"the {queued} groups in the rollout queue are sampled again, under the new settings")
     if changes:
         inputs.stages.append(
             TrainingStage(saved, rows_taken, stored.updates_before(saved + 1, minibatches), changes)
         )
+
+
+def _newest_manifest(folder: RunFolder) -> dict[str, Any]:
+    for checkpoint in reversed(folder.saved_checkpoints()):
+        with suppress(UserError):  # the job will set a damaged checkpoint aside
+            return read_json(checkpoint / MANIFEST)
+    return {}
 
 
 def _work_of(experiment: Experiment) -> tuple[Any, ...]:
@@ -142,6 +159,7 @@ def _work_of(experiment: Experiment) -> tuple[Any, ...]:
         workload.evaluation and workload.evaluation.responses,
         experiment.config.batch_size,
         workload.lengths,
+        workload.rollout,
     )
 
 

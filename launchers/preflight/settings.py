@@ -110,7 +110,7 @@ def resolve_lengths(config: Config, graph: DataflowGraph) -> None:
             f"generation.max_new_tokens={max(new, 1)} "
             f"do not fit in context_length={context}; raise the context, or lower one of them"
         )
-    if graph.generates and config.algorithm.overlong_tokens > new:
+    if graph.generates and (config.algorithm.overlong_tokens or 0) > new:
         raise UserError(
             f"algorithm.overlong_tokens={config.algorithm.overlong_tokens} is more than "
             f"generation.max_new_tokens={new}"

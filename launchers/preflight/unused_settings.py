@@ -3,6 +3,7 @@
 from real_hpc.config import AlgorithmConfig, Config
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
+from real_hpc.launchers.preflight.rollout import check_rollout
 
 _POLICY_SWITCHES = ("ratio", "clip_mode", "dual_clip", "entropy_coef", "recompute_logprobs", "importance_cap")
 _UNUSED_SWITCHES = {
@@ -14,6 +15,7 @@ _UNUSED_SWITCHES = {
 
 def check_settings_are_used(experiment: Experiment) -> None:
     _check_evaluation(experiment)
+    check_rollout(experiment)
     _warn_of_unused_switches(experiment.config)
 
 

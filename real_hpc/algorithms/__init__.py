@@ -6,7 +6,7 @@ from real_hpc.graph import Algorithm, DataflowGraph
 from real_hpc.user_code import describe_exception, load_module, load_name, split_reference
 
 BUILT_IN = ("ppo", "grpo", "remax", "rloo", "dpo", "sft", "reward_model", "generate", "distill")
-PRESETS = dict.fromkeys(("gspo", "cispo", "dr_grpo"), "grpo")
+PRESETS = dict.fromkeys(("gspo", "cispo", "dr_grpo", "dapo"), "grpo")
 """Names whose YAML file only sets the switches of another algorithm."""
 
 

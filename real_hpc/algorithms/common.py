@@ -41,7 +41,7 @@ def rollout_calls(
     if reference:
         calls.append(infer_call("reference_infer", "reference", "response", "reference_logprobs", responses))
     # The first minibatch's own forward pass gives its old log-probabilities.
-    if config.algorithm.recomputes and config.algorithm.minibatches > 1:
+    if config.recomputes_logprobs and config.algorithm.minibatches > 1:
         calls.append(infer_call("actor_infer", "actor", "response", "recomputed_logprobs", responses))
     return calls
 

@@ -21,7 +21,7 @@ def train_policy(
     def loss(logprobs: Tensor, data: Batch) -> Batch:
         is_first, tokens = context.minibatch == 0, data["weights"] > 0
         old = sampled = data["old_logprobs"]
-        if settings.recomputes:
+        if context.config.recomputes_logprobs:
             old = logprobs.detach() if is_first else data["recomputed_logprobs"]
         log_ratio = logprobs - old
         if settings.ratio == "sequence":
@@ -29,8 +29,8 @@ def train_policy(
         ratio = log_ratio.exp()
         losses, clipped = _surrogate(settings, ratio, logprobs, data["advantages"])
         terms = {"ratio": ratio, "clipped": clipped}
-        if settings.importance_cap:
-            terms["importance_weight"] = (old - sampled).exp().clamp(max=settings.importance_cap)
+        if cap := context.config.importance_cap:
+            terms["importance_weight"] = (old - sampled).exp().clamp(max=cap)
             losses = losses * terms["importance_weight"]
         if kl_in_loss:
             gap = data["reference_logprobs"] - logprobs

@@ -56,7 +56,7 @@ class RowStore:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def take(self, positions: range) -> list[Row]:
+    def take(self, positions: Sequence[int]) -> list[Row]:
         """The rows at some positions of the endless stream of epochs."""
         rows = []
         for position in positions:

@@ -35,6 +35,7 @@ def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: Ca
         rows[field] = values
     if profile:
         rows.seconds = estimator.seconds(model, workload, profile, name, plan)
+        rows.seconds *= workload.batches_per_iteration(name)
     return rows
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from real_hpc.estimate.decoding import decode_load
+from real_hpc.estimate.memory import QUEUED_TOKEN_BYTES
 from real_hpc.estimate.profile import Curves, Numbers, Profile
 from real_hpc.estimate.shares import expected_share
 from real_hpc.plans.layout import Layout
@@ -39,7 +40,8 @@ def sharded_seconds(
     curves = profile.models[call.model, plan.layout.tp]
     if call.kind == "generate":
         cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
-        return cost.generate(prompts, plan.cache_tokens)
+        seconds = cost.generate(prompts, plan.cache_tokens, workload.round_tokens(name))
+        return seconds + cost.share_round() if name in workload.queued_calls else seconds
     share = expected_share(workload, name, plan)
     cost = ModelCost(shape, curves, profile.device, workload, share.responses, plan.layout, share.largest)
     balancing = (
@@ -113,11 +115,18 @@ class ModelCost:
         step = self.device["zero"](4 * elements) + self.device["optimizer"](elements / dp)
         return passes + reduce + step + self._over_dp("all_gather", self.workload.dtype_bytes * elements)
 
-    def generate(self, prompts: Numbers, cache_tokens: Numbers) -> Numbers:
+    def share_round(self) -> Numbers:
+        """Giving every replica the tokens that a round has added to the rollout queue."""
+        tokens = self.workload.batch_size * self.responses * self.workload.lengths.mean_response
+        return self._over_dp("all_reduce", tokens * QUEUED_TOKEN_BYTES)
+
+    def generate(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> Numbers:
         """The seconds for all of a replica's prompts. One batch (a lane) per stage is in flight."""
         curves, lengths, paging = self.curves, self.workload.lengths, self.workload.paging
         lanes = np.minimum(self.layout.pp, prompts * self.responses)
-        load = decode_load(lengths, prompts, self.responses, lanes, paging, cache_tokens, self.layout.dp)
+        load = decode_load(
+            lengths, prompts, self.responses, lanes, paging, cache_tokens, self.layout.dp, round_tokens
+        )
 
         tokens = prompts * lengths.mean_prompt + load.prefilled_again
         chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))

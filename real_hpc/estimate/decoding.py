@@ -34,19 +34,24 @@ def decode_load(
     paging: Paging,
     cache_tokens: Numbers,
     replicas: Numbers = 1,
+    round_tokens: int | None = None,
 ) -> DecodeLoad:
-    """The load of the slowest of some replicas, which each have `prompts` prompts."""
+    """The load of the slowest of some replicas, which each start `prompts` prompts per round."""
     mean, limit, page = lengths.mean_response, lengths.max_response, paging.page_tokens
-    sampled = prompts * responses * mean * lengths.responses.imbalance(prompts, responses, replicas)
-    longest = lengths.responses.longest(prompts * replicas, responses)
+    distribution, round_tokens = lengths.responses, round_tokens or limit
+    sampled = prompts * responses * mean * distribution.imbalance(prompts, responses, replicas, round_tokens)
+    longest = np.minimum(distribution.longest(prompts * replicas, responses), round_tokens)
+    resumptions, resumed_tokens = distribution.resumed_tokens(round_tokens)
     # Long responses count in more steps.
     mean_generated = (mean + lengths.responses.variance / mean) / 2
     shared = lengths.mean_prompt // page * page
     held = lengths.mean_prompt - shared + shared / responses + mean_generated + page / 2
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
-    missing = np.maximum(0.0, 1 - cache_tokens / full_length)
+    missing = np.maximum(0.0, 1 - cache_tokens / (full_length * (1 + resumptions)))
     tight = np.maximum(longest, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * longest))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
     prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
+    # A new round has new weights, so it prefills what the unfinished responses have.
+    prefilled_again += prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)
     return DecodeLoad(steps, sampled / lanes / steps, lengths.mean_prompt + mean_generated, prefilled_again)

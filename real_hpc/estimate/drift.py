@@ -46,7 +46,8 @@ def find_mismatch(measured: Sequence[StepSeconds], estimated: Sequence[StepSecon
     unexplained: StepSeconds = {}
     for name in set.intersection(*map(set, estimated)):
         ratios = [
-            max(real[name], 1e-9) / max(expected[name], 1e-9) for real, expected in zip(measured, estimated)
+            max(real.get(name, 0.0), 1e-9) / max(expected[name], 1e-9)
+            for real, expected in zip(measured, estimated)
         ]
         if (factor := max(min(ratios), 1 / max(ratios))) > MISMATCH:
             unexplained[name] = _mean(measured, name) * (1 - 1 / factor)
@@ -60,4 +61,4 @@ def find_mismatch(measured: Sequence[StepSeconds], estimated: Sequence[StepSecon
 
 
 def _mean(iterations: Sequence[StepSeconds], name: str) -> float:
-    return statistics.mean(seconds[name] for seconds in iterations)
+    return statistics.mean(seconds.get(name, 0.0) for seconds in iterations)

@@ -32,7 +32,7 @@ def evaluation_seconds(workload: Workload, evaluation: Evaluation, profile: Prof
     batches = evaluation.batches(graph, workload.batch_size)
     sizes = Counter(-(-len(rows) * len(members or range(group)) // group) for rows, members in batches)
     for prompts, count in sizes.items():
-        smaller = dataclasses.replace(workload, batch_size=prompts)
+        smaller = dataclasses.replace(workload, batch_size=prompts, rollout=None)
         calls = plan_table(smaller, profile, plan)
         calls.included = [name in evaluated_calls(graph) for name in graph.order]
         seconds += count * float(play(new_simulation(smaller, profile, calls)).iteration_seconds)
@@ -41,7 +41,7 @@ def evaluation_seconds(workload: Workload, evaluation: Evaluation, profile: Prof
 
 def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimate:
     """Without a profile, or with a tp that the profile lacks, only memory is estimated."""
-    graph, lengths = workload.graph, workload.lengths
+    graph, lengths, rollout = workload.graph, workload.lengths, workload.rollout
     if profile and any(
         (graph.calls[name].model, plan[name].layout.tp) not in profile.models for name in plan
     ):
@@ -62,6 +62,7 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
             lengths.mean_prompt, lengths.mean_response, lengths.max_prompt, lengths.max_response
         ),
         iterations=workload.iterations,
+        dropped_share=rollout.dropped_share if rollout and rollout.drops_groups else None,
         calls={
             name: CallEstimate(float(rows[name].seconds) if profile else None, int(rows[name].peak_bytes))
             for name in plan

@@ -6,6 +6,7 @@ so a token needs about a thousand random numbers and not one for each entry of t
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +26,7 @@ class Sampling:
     stop_tokens: tuple[int, ...] = ()
 
 
-def sequence_keys(purpose: str, rows: range, responses: int) -> Tensor:
+def sequence_keys(purpose: str, rows: Sequence[int], responses: int) -> Tensor:
     """A 64-bit key [rows, responses] for each sequence. `purpose` holds seed, iteration and call."""
     digests = (
         hashlib.blake2b(f"{purpose}/{row}/{member}".encode(), digest_size=8).digest()

@@ -15,7 +15,7 @@ from torch import Tensor
 from real_hpc.limits import BUCKET_BYTES
 from real_hpc.retries import retried
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int32: "I32"}
 
 
 class Streamed(NamedTuple):

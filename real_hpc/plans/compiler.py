@@ -15,6 +15,8 @@ from real_hpc.plans.tables import CallRow, Table, layout_of, new_table
 from real_hpc.plans.transfers import Links, data_seconds, reallocation_seconds
 from real_hpc.plans.workload import Workload
 
+NO_CALL = -1
+
 
 class Kind(IntEnum):
     """Timelines store these names in lower case."""
@@ -30,6 +32,18 @@ class Kind(IntEnum):
     ONLOAD = 5
     OFFLOAD = 6
     SAVE = 7
+    TAKE = 8
+    """Gives a call's outputs from what the rollout queue holds, without running its model."""
+
+
+class Part(IntEnum):
+    """Where a step belongs in an iteration with a rollout queue. The master repeats two of the parts."""
+
+    TRAINING = 0
+    OPENING = 1
+    SAMPLING = 2
+    SCORING = 3
+    CLOSING = 4
 
 
 class StepRow:
@@ -38,6 +52,9 @@ class StepRow:
     """The call that the step runs or serves. For a step on a model's home copy, it is the home call."""
     source: int
     """The call whose ranks send something. If nothing is sent, this equals `call`."""
+    part: int
+    offset: int
+    """How many iterations later its results are trained on."""
     seconds: float
     kept_bytes: float
     """The lasting change in device memory on each of the call's ranks."""
@@ -56,6 +73,10 @@ class Schedule(NamedTuple):
     input_bytes: np.ndarray
     """[call, producer]: the size of the producer's outputs that the call reads."""
     links: Links
+    sampler: int
+    scorer: int
+    """The calls that run ahead for the rollout queue. Each may be NO_CALL."""
+    staleness: int
     order: np.ndarray
     """Scratch space."""
     steps: Table
@@ -68,7 +89,11 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
     sizes = [[len(parents[a].get(b, ())) * workload.key_bytes(b) for b in names] for a in names]
     # Compiled code checks no bounds, so there is ample room.
     steps = new_table(StepRow, len(names) * (len(names) + 4 * len(Kind)))
-    return Schedule(calls, np.array(sizes, float), links, np.zeros(len(names), int), steps, np.zeros(1, int))
+    sampler, scorer, *_ = *map(names.index, workload.queued_calls), NO_CALL, NO_CALL
+    staleness, order = workload.rollout.staleness if workload.rollout else 0, np.zeros(len(names), int)
+    return Schedule(
+        calls, np.array(sizes, float), links, sampler, scorer, staleness, order, steps, np.zeros(1, int)
+    )
 
 
 def add_loading(schedule: Schedule) -> None:
@@ -77,7 +102,7 @@ def add_loading(schedule: Schedule) -> None:
     for call, row in enumerate(calls):
         at_home = call == row.home
         own_copy = row.keeps_copies and layout_of(row) != layout_of(calls[row.home])
-        if row.included and (at_home or (own_copy and not _shares_weights(calls, call, range(call)))):
+        if row.included and (at_home or (own_copy and not _is_loaded_earlier(calls, call))):
             offloads = at_home and _offloads(calls, call)
             host_bytes = _host_copy_bytes(row) if offloads else 0.0
             _add(schedule, Kind.LOAD, call, call, kept=row.weight_bytes + row.state_bytes, host=host_bytes)
@@ -86,7 +111,65 @@ def add_loading(schedule: Schedule) -> None:
 
 
 def add_iteration(schedule: Schedule) -> None:
-    """Append one iteration's steps, level by level of the graph.
+    """Append one iteration's steps.
+
+    With a rollout queue, the sampler always gets the newest weights first. If it samples for a later
+    iteration on ranks of its own, it comes last in the order, so that no training step waits for it.
+    """
+    if schedule.sampler == NO_CALL:
+        _add_levels(schedule)
+        return
+    sampler, first = schedule.sampler, schedule.length[0]
+    if _needs_reallocation(schedule.calls, sampler):
+        _add_reallocation(schedule, sampler)
+    _mark(schedule, first, Part.OPENING)
+    if not _samples_beside_training(schedule):
+        _add_rollout(schedule)
+    # The queued results go out at once, which frees their ranks for the next round.
+    for call in (sampler, schedule.scorer):
+        if call != NO_CALL:
+            _add(schedule, Kind.TAKE, call, call)
+            for reader in range(call + 1, len(schedule.calls)):
+                _add_data(schedule, reader, call)
+    _add_levels(schedule)
+    if _samples_beside_training(schedule):
+        _add_rollout(schedule)
+
+
+def _samples_beside_training(schedule: Schedule) -> bool:
+    if not schedule.staleness:
+        return False
+    row = schedule.calls[schedule.sampler]
+    own, home = layout_of(row), layout_of(schedule.calls[row.home])
+    return own.stop_rank <= home.first_rank or home.stop_rank <= own.first_rank
+
+
+def _add_rollout(schedule: Schedule) -> None:
+    """A call's seconds are those of all the rounds that an iteration is expected to take."""
+    sampler, scorer, no_calls = schedule.sampler, schedule.scorer, schedule.order[:0]
+    row, first = schedule.calls[sampler], schedule.length[0]
+    _add(schedule, Kind.CALL, sampler, sampler, row.seconds, temporary=row.active_bytes)
+    first = _mark(schedule, first, Part.SAMPLING)
+    if scorer != NO_CALL:
+        _add(schedule, Kind.TAKE, sampler, sampler)
+        _add_data(schedule, scorer, sampler)
+        _add_inputs(schedule, scorer, no_calls)
+        _add_call(schedule, scorer, no_calls)
+    first = _mark(schedule, first, Part.SCORING)
+    if _needs_reallocation(schedule.calls, sampler) and not row.keeps_copies:
+        _add(schedule, Kind.RELEASE, sampler, sampler, kept=-row.weight_bytes)
+    _mark(schedule, first, Part.CLOSING)
+
+
+def _mark(schedule: Schedule, first: int, part: Part) -> int:
+    """Put the steps from `first` on in a part that runs ahead. Returns where the next part starts."""
+    for step in schedule.steps[first : schedule.length[0]]:
+        step.part, step.offset = part, schedule.staleness
+    return schedule.length[0]
+
+
+def _add_levels(schedule: Schedule) -> None:
+    """Append the calls that do not run ahead, level by level of the graph.
 
     A level's transfers come before its calls, because a transfer needs both meshes and would otherwise
     make one call wait for another. Larger meshes go first, so that smaller ones then run side by side.
@@ -102,10 +185,10 @@ def add_iteration(schedule: Schedule) -> None:
     for stop in range(1, len(order) + 1):
         if stop == len(order) or calls[order[stop]].level != calls[order[start]].level:
             for position in range(start, stop):
-                if calls[order[position]].included:
+                if _runs_in_level(schedule, order[position]):
                     _add_inputs(schedule, order[position], order[start:position])
             for position in range(start, stop):
-                if calls[order[position]].included:
+                if _runs_in_level(schedule, order[position]):
                     _add_call(schedule, order[position], order[position + 1 : stop])
             start = stop
 
@@ -115,25 +198,40 @@ def add_saving(schedule: Schedule) -> None:
     for call, row in enumerate(schedule.calls):
         if row.trained and call == row.home:
             _add(schedule, Kind.SAVE, call, call)
+    if schedule.sampler != NO_CALL:
+        _add(schedule, Kind.SAVE, schedule.sampler, schedule.sampler)
+
+
+def _runs_in_level(schedule: Schedule, call: int) -> bool:
+    return schedule.calls[call].included and call != schedule.sampler and call != schedule.scorer
 
 
 def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> None:
-    calls, row = schedule.calls, schedule.calls[call]
-    if _needs_reallocation(calls, call) and not _shares_weights(calls, call, earlier_in_level):
-        weights_on_host = not row.trained and _offloads(calls, row.home)
-        if weights_on_host:
-            _add_onload(schedule, row.home)
-        size, kept = row.moved_bytes, 0.0 if row.keeps_copies else row.weight_bytes
-        seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
-        staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
-        _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=kept, temporary=staged)
-        if weights_on_host:
-            _add_offload(schedule, row.home)
+    if _needs_reallocation(schedule.calls, call) and not _has_copy_through(schedule, call, earlier_in_level):
+        _add_reallocation(schedule, call)
     for producer in range(call):
-        size = schedule.input_bytes[call, producer]
-        if size and calls[producer].included and layout_of(calls[producer]) != layout_of(row):
-            seconds = data_seconds(schedule.links, layout_of(calls[producer]), layout_of(row), size)
-            _add(schedule, Kind.DATA, call, producer, seconds)
+        if _runs_in_level(schedule, producer):
+            _add_data(schedule, call, producer)
+
+
+def _add_reallocation(schedule: Schedule, call: int) -> None:
+    calls, row = schedule.calls, schedule.calls[call]
+    weights_on_host = not row.trained and _offloads(calls, row.home)
+    if weights_on_host:
+        _add_onload(schedule, row.home)
+    size, kept = row.moved_bytes, 0.0 if row.keeps_copies else row.weight_bytes
+    seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
+    staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
+    _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=kept, temporary=staged)
+    if weights_on_host:
+        _add_offload(schedule, row.home)
+
+
+def _add_data(schedule: Schedule, call: int, producer: int) -> None:
+    source, target = layout_of(schedule.calls[producer]), layout_of(schedule.calls[call])
+    size = schedule.input_bytes[call, producer]
+    if size and source != target:
+        _add(schedule, Kind.DATA, call, producer, data_seconds(schedule.links, source, target, size))
 
 
 def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None:
@@ -147,7 +245,7 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     if onloads:
         _add_offload(schedule, row.home)
     is_borrowed = _needs_reallocation(calls, call) and not row.keeps_copies
-    if is_borrowed and not _shares_weights(calls, call, later_in_level):
+    if is_borrowed and not _has_copy_through(schedule, call, later_in_level):
         _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 
@@ -177,6 +275,7 @@ def _add(
     step = schedule.steps[schedule.length[0]]
     step.kind, step.call, step.source, step.seconds = kind, call, source, seconds
     step.kept_bytes, step.temporary_bytes, step.host_bytes = kept, temporary, host
+    step.part, step.offset = Part.TRAINING, 0
     schedule.length[0] += 1
 
 
@@ -201,10 +300,21 @@ def _offloads(calls: Table, home: int) -> bool:
     return False
 
 
-def _shares_weights(calls: Table, call: int, others: np.ndarray | range) -> bool:
-    """Whether one of the other calls runs the same model on the same layout."""
-    for other in others:
-        row = calls[other]
-        if row.included and row.home == calls[call].home and layout_of(row) == layout_of(calls[call]):
+def _has_copy_through(schedule: Schedule, call: int, in_level: np.ndarray) -> bool:
+    """Whether another call's copy of the weights serves this call too."""
+    for other in in_level:
+        if _runs_in_level(schedule, other) and _shares_weights(schedule.calls, call, other):
+            return True
+    return _samples_beside_training(schedule) and _shares_weights(schedule.calls, call, schedule.sampler)
+
+
+def _is_loaded_earlier(calls: Table, call: int) -> bool:
+    for other in range(call):  # noqa: SIM110
+        if calls[other].included and _shares_weights(calls, call, other):
             return True
     return False
+
+
+def _shares_weights(calls: Table, call: int, other: int) -> bool:
+    """Whether two calls run the same model on the same layout."""
+    return calls[other].home == calls[call].home and layout_of(calls[other]) == layout_of(calls[call])

@@ -61,6 +61,7 @@ class Estimate:
     evaluation_seconds: float | None = optional_key("evaluation_seconds")
     evaluations: int | None = optional_key("evaluations")
     """How many there are in the whole run."""
+    dropped_share: float | None = optional_key("dropped_share")
 
     @property
     def all_evaluation_seconds(self) -> float:

@@ -136,7 +136,7 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
     responses, lengths, paging = workload.graph.calls[name].responses, workload.lengths, workload.paging
     _, dp, tp, pp = plan.layout
     prompts = -(-workload.batch_size // dp)
-    most = workload.useful_pages(name, prompts, pp) * paging.page_tokens
+    most = workload.useful_pages(name, workload.decoding_prompts(name, dp), pp) * paging.page_tokens
     if plan.cache_tokens is not None:
         return min(most, paging.pages_for(plan.cache_tokens) * paging.page_tokens)
     in_flight = min(pp, plan.micro_batches) * -(-prompts // plan.micro_batches) * responses

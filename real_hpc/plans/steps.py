@@ -1,10 +1,11 @@
 """The compiler's steps under their calls' names, as the master sends them and timelines store them."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from real_hpc.plans.compiler import (
     Kind,
+    Part,
     Schedule,
     StepRow,
     add_iteration,
@@ -14,10 +15,10 @@ from real_hpc.plans.compiler import (
 )
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import Plan
-from real_hpc.plans.tables import call_rows, join_tables
+from real_hpc.plans.tables import Table, call_rows, join_tables
 from real_hpc.plans.transfers import Links
 from real_hpc.plans.workload import Workload
-from real_hpc.stored import key
+from real_hpc.stored import key, optional_key
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class Step:
     kind: str = key("kind")
     call: str = key("call")
     source: str | None = key("source", None)
+    offset: int | None = optional_key("offset")
 
     @staticmethod
     def from_row(row: StepRow, names: list[str]) -> "Step":
         source = None if row.source == row.call else names[row.source]
-        return Step(Kind(row.kind).name.lower(), names[row.call], source)
+        return Step(Kind(row.kind).name.lower(), names[row.call], source, offset=int(row.offset) or None)
 
     def layouts(self, plan: Plan) -> list[Layout]:
         """The call's layout, and then the source's if there is one."""
@@ -42,7 +44,7 @@ class Step:
 
     def timed(self, plan: Plan, start: float, end: float) -> "TimedStep":
         meshes = [[layout.first_rank, layout.size] for layout in self.layouts(plan)]
-        return TimedStep(self.kind, self.call, self.source, meshes, start, end)
+        return TimedStep(self.kind, self.call, self.source, self.offset, meshes, start, end)
 
     @property
     def label(self) -> str:
@@ -60,24 +62,35 @@ class TimedStep(Step):
 
 
 def loading_steps(workload: Workload, plan: Plan) -> list[Step]:
-    return _compile(add_loading, workload, plan)
+    return _named(_compile(add_loading, workload, plan), workload)
 
 
 def iteration_steps(workload: Workload, plan: Plan, only: Collection[str] | None = None) -> list[Step]:
-    """The steps of all calls, or of `only` some."""
-    return _compile(add_iteration, workload, plan, only)
+    """The steps of all calls, or of `only` some, which then bypass the rollout queue."""
+    workload = workload if only is None else replace(workload, rollout=None)
+    return _named(_compile(add_iteration, workload, plan, only), workload)
+
+
+def iteration_parts(workload: Workload, plan: Plan) -> dict[Part, list[Step]]:
+    """An iteration's steps by part, in order. A part with no steps is left out."""
+    rows = _compile(add_iteration, workload, plan)
+    return {Part(part): _named(rows[rows.part == part], workload) for part in dict.fromkeys(rows.part)}
 
 
 def saving_steps(workload: Workload, plan: Plan) -> list[Step]:
-    return _compile(add_saving, workload, plan)
+    return _named(_compile(add_saving, workload, plan), workload)
+
+
+def _named(rows: Table, workload: Workload) -> list[Step]:
+    return [Step.from_row(row, workload.graph.order) for row in rows]
 
 
 def _compile(
     add_steps: Callable[[Schedule], None], workload: Workload, plan: Plan, only: Collection[str] | None = None
-) -> list[Step]:
+) -> Table:
     """Times and sizes never decide which steps there are, so they stay 0 here."""
     names = workload.graph.order
     calls = join_tables([call_rows(workload, name, plan[name]) for name in names])
     calls.included = [only is None or name in only for name in names]
     add_steps(schedule := new_schedule(workload, calls, Links(workload.node_size)))
-    return [Step.from_row(row, names) for row in schedule.steps[: schedule.length[0]]]
+    return schedule.steps[: schedule.length[0]]

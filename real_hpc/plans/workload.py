@@ -11,6 +11,7 @@ from real_hpc.graph import DataflowGraph
 from real_hpc.lengths import Lengths
 from real_hpc.paging import Paging
 from real_hpc.plans.evaluation import Evaluation
+from real_hpc.plans.rollout import Rollout
 from real_hpc.shapes import AnyModel, ModelShape
 from real_hpc.sharding import stage_layers
 
@@ -31,6 +32,8 @@ class Workload:
     """The time that reward functions add per response on a replica, if the user gave it."""
     iterations: int | None = None
     evaluation: Evaluation | None = None
+    rollout: Rollout | None = None
+    """Set if the run has a rollout queue."""
 
     @property
     def world_size(self) -> int:
@@ -79,6 +82,23 @@ class Workload:
         """The busiest replica's prompts in a call, or in one minibatch of a train call."""
         definition = self.graph.calls[call]
         return -(-self.batch_size // (dp * (definition.minibatches if definition.kind == "train" else 1)))
+
+    @property
+    def queued_calls(self) -> list[str]:
+        return self.rollout.queued_calls(self.graph) if self.rollout else []
+
+    def round_tokens(self, call: str) -> int:
+        """The most tokens that a generate call adds to a response at once."""
+        limit, rollout = self.lengths.max_response, self.rollout
+        return min(limit, rollout.round_tokens or limit) if rollout and call in self.queued_calls else limit
+
+    def decoding_prompts(self, call: str, dp: Any) -> Any:
+        """The most prompts that a generation replica works on at once, with those of earlier rounds."""
+        return self.replica_prompts(call, dp) * -(-self.lengths.max_response // self.round_tokens(call))
+
+    def batches_per_iteration(self, call: str) -> float:
+        """Dropped groups are generated and scored too."""
+        return 1 / (1 - self.rollout.dropped_share) if self.rollout and call in self.queued_calls else 1.0
 
     def takes_budget(self, call: str) -> bool:
         """Whether the call's plan may have `micro_batch_tokens`."""

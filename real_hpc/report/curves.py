@@ -18,6 +18,7 @@ _LEGEND_LINE_INCHES, _LABEL_CHARACTERS = 0.17, 40
 _PLOTTED = (
     *("kl", "loss", "accuracy", "critic_loss", "entropy", "response_length", "longest_response"),
     *("truncated", "equal_rewards", "clipped", "logprob_gap", "importance_weight", "tokens_per_second"),
+    *("token_age", "rounds", "dropped_groups", "reward_before_dropping"),
 )
 _COMPARED = ("reward", "loss", "accuracy", "entropy", "response_length")
 

@@ -48,6 +48,14 @@ def baseline_table(document: PlanDocument) -> Table:
     return Table(["baseline placement", "seconds", "of this plan's time", "GiB"], rows)
 
 
+def rollout_table(seconds: dict[str, float | None], own_seconds: float) -> Table:
+    rows = [
+        [settings, *([_number(each), f"{own_seconds / each:.2f}x"] if each else ["does not fit", "-"])]
+        for settings, each in seconds.items()
+    ]
+    return Table(["rollout.* settings", "seconds", "of this plan's speed"], rows)
+
+
 def estimate_summary(estimate: Estimate) -> list[str]:
     sentences = []
     if lengths := estimate.lengths:
@@ -56,6 +64,10 @@ def estimate_summary(estimate: Estimate) -> list[str]:
             f"({lengths.max_prompt:,} at most), responses of {lengths.mean_response:,.0f} "
             f"({lengths.max_response:,} at most), "
             f"and {estimate.tokens_per_iteration:,.0f} tokens per iteration."
+        )
+    if estimate.dropped_share is not None:
+        sentences.append(
+            f"Assumed: {estimate.dropped_share:.0%} of the groups are dropped (plan.dropped_share)."
         )
     if seconds := estimate.iteration_seconds:
         rate = f", {tokens / seconds:,.0f} tokens/s" if (tokens := estimate.tokens_per_iteration) else ""

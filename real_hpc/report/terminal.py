@@ -71,6 +71,14 @@ def print_plan(document: PlanDocument) -> None:
     console.print(*estimate_summary(document.estimate), sep="\n")
 
 
+def print_rollout_gains(table: Table, dropped_share: float) -> None:
+    console = _console()
+    _print_table(console, table)
+    note = "These settings change results, so the search never sets them; see docs/rollouts.md."
+    drops = any("drop" in row[0] for row in table.rows)
+    console.print(note + f" Dropping is priced at {dropped_share:.0%} of the groups." * drops)
+
+
 def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
     estimates = [
         read_estimate(folder)

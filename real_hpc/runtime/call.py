@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,15 +21,14 @@ from real_hpc.engine.training import Minibatch, measure_loss, update
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.generation.interface import generate_groups
-from real_hpc.generation.paged import PagedGenerator
-from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.graph import HEADS, ModelFunctionCallDef
-from real_hpc.interface import Batch, Loss
+from real_hpc.interface import Batch, Loss, Model
 from real_hpc.plans.batching import Batching, Budget, batching_of
-from real_hpc.plans.plan import CallPlan, cache_tokens
-from real_hpc.runtime.hosted import HostedModel, Responses, ShardedModel, sampling_temperature
+from real_hpc.plans.plan import CallPlan
+from real_hpc.runtime.hosted import HostedModel, Responses, ShardedModel
 from real_hpc.runtime.metrics import SUMMED, Mean
 from real_hpc.runtime.rounds import Round
+from real_hpc.runtime.sampler import Sampler
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
 
@@ -86,13 +84,14 @@ class RunningCall:
             experiment.config, current.iteration, state, self._groups, self._own_rows.start
         )
 
-    def run(self, batch: Batch) -> Batch:
+    def run(self, batch: Batch, model: Model | None = None) -> Batch:
+        """`model` replaces the call's own, to give it results from the rollout queue."""
         call = self._call
         is_base = call.name in self._experiment.graph.base_calls
         with (
             self._sharded.pipelines[self._plan.layout].stage.without_adapters() if is_base else nullcontext()
         ):
-            outputs = call.interface(self, batch, self.context) or {}
+            outputs = call.interface(model or self, batch, self.context) or {}
         if not isinstance(outputs, dict) or set(outputs) != set(call.outputs):
             found = list(outputs) if isinstance(outputs, dict) else type(outputs).__name__
             raise UserError(f"{call.name} must return a dict with the keys {list(call.outputs)}, not {found}")
@@ -115,38 +114,15 @@ class RunningCall:
 
     def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
         self._require("generate", prompt)
-        experiment, settings, current = self._experiment, self._experiment.config.generation, self._round
-        temperature = None if current.split == "train" else experiment.config.evaluation.temperature
-        temperature = settings.temperature if temperature is None else temperature
-        sampling = Sampling(
-            experiment.new_tokens,
-            temperature or sampling_temperature(experiment),
-            settings.top_k,
-            settings.top_p,
-            greedy or temperature == 0,
-            () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
-        )
-        seed, name = experiment.config.seed, self._call.name
-        # Every evaluation gets the same noise, so that two of them differ only by the weights.
-        iteration = current.iteration if current.split == "train" else 0
-        purpose = f"{seed}/{iteration}/{current.split}/{name}/{self._generations}"
-        self._generations += 1
-        members = current.members if name == experiment.graph.sampling_call else None
+        name, current = self._call.name, self._round
+        sampler = Sampler(self._experiment, name, current.split)
+        members = current.members if name == self._experiment.graph.sampling_call else None
         members = members or range(self._call.responses)
         rows = current.positions[self._own_rows.start : self._own_rows.stop]
-        keys = sequence_keys(purpose, rows, members.stop)[:, members.start :]
-        stage = self._sharded.pipelines[self._plan.layout].stage
-        generator = PagedGenerator(
-            stage, self._groups, cache_tokens(experiment.workload, self._call.name, self._plan)
-        )
-        return generate_groups(generator, prompt, keys, sampling, self._synthetic_lengths(keys))
-
-    def _synthetic_lengths(self, keys: Tensor) -> list[int] | None:
-        """They follow from the sampling keys, and so are the same under any plan."""
-        if not self._experiment.config.data.synthetic:
-            return None
-        draw, seeds = self._experiment.expected_lengths.responses.draw, (keys[:, 0] % 2**32).tolist()
-        return [length for seed in seeds for length in draw(np.random.RandomState(seed), keys.shape[1])]
+        keys = sampler.keys(current.iteration, self._generations, rows, members.stop)[:, members.start :]
+        self._generations += 1
+        generator, settings = sampler.generator(self._sharded, self._plan), sampler.settings(greedy=greedy)
+        return generate_groups(generator, prompt, keys, settings, sampler.synthetic_lengths(keys))
 
     def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
         self._require("infer", prompt)
@@ -156,7 +132,7 @@ class RunningCall:
         scores, metrics, self.context.sample_extras = self._scorer.score(
             self._plan.layout, self._round, self._rows, responses
         )
-        if self._experiment.config.algorithm.overlong_tokens and self._round.split == "train":
+        if self._experiment.overlong_tokens and self._round.split == "train":
             penalty = self._overlong_penalty(response)
             scores, metrics = scores - penalty, metrics | {"overlong_penalty": self.context.mean(penalty)}
         # ReMax also scores its baseline, and that must not replace what was logged for the responses.
@@ -169,9 +145,9 @@ class RunningCall:
 
     def _overlong_penalty(self, response: Tensor) -> Tensor:
         """DAPO's soft overlong punishment (Yu et al., 2025)."""
-        settings = self._experiment.config.algorithm
-        excess = (response >= 0).sum(2) - (self._experiment.new_tokens - settings.overlong_tokens)
-        return settings.overlong_penalty * excess.clamp(min=0) / settings.overlong_tokens
+        experiment, tokens = self._experiment, self._experiment.overlong_tokens
+        excess = (response >= 0).sum(2) - (experiment.new_tokens - tokens)
+        return experiment.config.algorithm.overlong_penalty * excess.clamp(min=0) / tokens
 
     def _infer_tokens(self, prompt: Tensor, response: Tensor) -> Tensor:
         pipeline, batching = self._sharded.pipelines[self._plan.layout], self._batching

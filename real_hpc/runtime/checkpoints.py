@@ -26,6 +26,7 @@ from real_hpc.sharding import Parameter, overlap
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+QUEUE_FILE = "queue.safetensors"
 
 
 def part_name(model: str, index: int) -> str:
@@ -105,7 +106,8 @@ def find_damage(path: Path, rank: int, world_size: int) -> str | None:
     if manifest.get("crc32") != manifest_checksum(manifest):
         return f"{path / MANIFEST} does not match its checksum"
     check_format(path / MANIFEST, manifest.get("format"), FORMAT)
-    files = [item for model in manifest["models"].values() for item in model["files"].items()]
+    owners = [*manifest["models"].values(), manifest.get("queue", {"files": {}})]
+    files = [item for owner in owners for item in owner["files"].items()]
     for name, facts in files[rank::world_size]:
         part = path / name
         if not part.is_file() or part.stat().st_size != facts["bytes"] or _checksum(part) != facts["crc32"]:

@@ -12,7 +12,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.files import flush_to_disk
 from real_hpc.plans.plan import Plan
 from real_hpc.retries import growing_pauses, retried
-from real_hpc.runtime.checkpoints import part_name
+from real_hpc.runtime.checkpoints import QUEUE_FILE, part_name
 from real_hpc.runtime.drafts import Draft, Refused
 from real_hpc.sharding import stage_layers
 
@@ -44,6 +44,8 @@ class Committer:
         self._experiment, self._supervision = experiment, supervision
         self._flush_logs, self._on_error = flush_logs, on_error
         self._layouts = {model: plan[call].layout for model, call in experiment.graph.trainers.items()}
+        queued = experiment.workload.queued_calls
+        self._queue_parts = {QUEUE_FILE: plan[queued[0]].layout.first_rank} if queued else {}
         self._lock, self._idle = threading.Lock(), threading.Event()
         self._idle.set()
         self._has_failed = False
@@ -74,6 +76,8 @@ class Committer:
         retried(draft.create)
         self._wait_for_parts(draft)
         models = retried(lambda: {model: self._entry(draft, model) for model in self._layouts})
+        if files := retried(lambda: {name: draft.receipt(name) for name in self._queue_parts}):
+            progress = progress | {"queue": progress["queue"] | {"files": files}}
         with self._lock:  # a rescue may race with an ordinary save
             if draft.iteration <= folder.saved_iteration():
                 shutil.rmtree(draft.path, ignore_errors=True)
@@ -95,7 +99,7 @@ class Committer:
                     _remove(old)
 
     def _wait_for_parts(self, draft: Draft) -> None:
-        missing = {
+        missing = self._queue_parts | {
             part_name(model, index): rank
             for model, layout in self._layouts.items()
             for index, rank in enumerate(layout.ranks)

@@ -4,25 +4,20 @@ import math
 import statistics
 from collections import defaultdict
 
-from real_hpc.runtime.metrics import SUMMED, FinishedStep, Mean
+from real_hpc.runtime.metrics import FinishedStep, combined_metrics
 
 
 def evaluation_metrics(finished: list[FinishedStep], pass_score: float) -> dict[str, float]:
-    logged: dict[tuple[str, str], list[Mean]] = defaultdict(list)
     rewards: dict[int, list[float]] = defaultdict(list)
     sources: dict[int, str] = {}
-    for step, current, report in finished:
-        for name, value in report.get("metrics", {}).items():
-            logged[step.call, name].append(Mean(value, report["weights"].get(name, len(current.positions))))
+    for _, current, report in finished:
         for row, scores, source in zip(
             current.positions, report.get("rewards", []), report.get("sources", [])
         ):
             rewards[row] += scores
             if source is not None:
                 sources[row] = str(source)
-    metrics = {
-        name: sum(means) if name in SUMMED else _combined(means) for (_, name), means in logged.items()
-    }
+    metrics = combined_metrics(finished)
     metrics.pop("equal_rewards", None)  # a round may hold only part of a group
     metrics |= _pass_rates(list(rewards.values()), pass_score)
     for source in sorted(set(sources.values())):
@@ -31,11 +26,6 @@ def evaluation_metrics(finished: list[FinishedStep], pass_score: float) -> dict[
         own = {"reward": statistics.fmean(scored or [math.nan])} | _pass_rates(groups, pass_score)
         metrics |= {f"data_source/{source}/{name}": value for name, value in own.items()}
     return metrics
-
-
-def _combined(means: list[Mean]) -> float:
-    count = sum(mean.count for mean in means)
-    return sum(mean * mean.count for mean in means if mean.count) / count if count else math.nan
 
 
 def _pass_rates(groups: list[list[float]], pass_score: float) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The master, a thread on rank 0. It numbers the steps, sends them to the workers, and logs their reports.
 
-It holds metadata only. Per iteration it sends one order and gets one report per step, at any cluster size.
+It holds metadata only. Per round it sends one message and gets one report per step, at any cluster size.
 """
 
 import enum
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from real_hpc.errors import Stalled
+from real_hpc.errors import Stalled, UserError
 from real_hpc.estimate.drift import StepClock
 from real_hpc.experiment import Experiment
 from real_hpc.plans.document import PlanDocument
@@ -25,6 +25,7 @@ from real_hpc.runtime.evaluation import evaluation_metrics
 from real_hpc.runtime.exporter import Exporter
 from real_hpc.runtime.logbook import Logbook
 from real_hpc.runtime.metrics import FinishedStep, peak_memory, speed_metrics, total_metrics
+from real_hpc.runtime.rollout_queue import QueueResult, RolloutQueue
 from real_hpc.runtime.rounds import Round, evaluation_rounds
 from real_hpc.runtime.skipped_updates import count_skipped_iterations
 
@@ -73,6 +74,11 @@ class _Order:
     work: _Work
     steps: dict[int, tuple[Step, Round]] = field(default_factory=dict)
     reports: dict[int, dict[str, Any]] = field(default_factory=dict)
+    queue: QueueResult = QueueResult({}, {})
+
+    @property
+    def is_reported(self) -> bool:
+        return len(self.reports) == len(self.steps)
 
 
 class Master:
@@ -93,6 +99,9 @@ class Master:
         workload, plan = experiment.workload, document.plan
         self._steps, self._save_steps = iteration_steps(workload, plan), saving_steps(workload, plan)
         self._evaluation_steps = iteration_steps(workload, plan, evaluated_calls(experiment.graph))
+        self._queue = workload.rollout and RolloutQueue(
+            experiment, plan, checkpoint, self._add_round, self._wait_for
+        )
         start: Progress = {"iteration": 0, "states": {}, "skipped_iterations": {}, "unevaluated": None}
         saved = checkpoint.manifest if checkpoint else {}
         self.progress: Progress = {key: saved.get(key, value) for key, value in start.items()}
@@ -125,7 +134,7 @@ class Master:
         self._exporter.keep_and_export()  # an earlier job may have ended before its exports did
         self._send_ahead()
         while self._orders:
-            if len(self._orders[0].reports) == len(self._orders[0].steps):
+            if self._orders[0].is_reported:
                 self._finish(self._orders.popleft())
             else:
                 self._collect_report()
@@ -172,9 +181,12 @@ class Master:
     def _send_iteration(self) -> None:
         experiment, config = self._experiment, self._experiment.config
         self._sent += 1
-        self._send(
-            _Work.TRAIN, [Round(self._sent, "train", experiment.batch_positions(self._sent))], self._steps
-        )
+        if self._queue:
+            self._send_through_queue(self._queue)
+        else:
+            self._send(
+                _Work.TRAIN, [Round(self._sent, "train", experiment.batch_positions(self._sent))], self._steps
+            )
         self._evaluation_is_due = bool(evaluation_rounds(experiment, self._sent))
         # Nothing says how long the first evaluation will take.
         before_unknown = self._evaluation_is_due and self._supervision.evaluation_seconds is None
@@ -182,6 +194,27 @@ class Master:
         is_regular = any(n and self._sent % n == 0 for n in (config.checkpoint.every, config.export.every))
         if before_unknown or may_be_best or is_regular or self._sent == experiment.iterations:
             self._send_save()
+
+    def _send_through_queue(self, queue: RolloutQueue) -> None:
+        self._orders.append(order := _Order(self._sent, _Work.TRAIN))
+        try:
+            order.queue = queue.send_iteration(self._sent)
+        except UserError:
+            while len(self._orders) > 1:  # so that the earlier iterations can be saved
+                self._advance_earlier_orders()
+            raise
+
+    def _wait_for(self, step_number: int) -> dict[str, Any]:
+        while step_number not in self._orders[-1].reports:
+            self._advance_earlier_orders()
+        return self._orders[-1].reports[step_number]
+
+    def _advance_earlier_orders(self) -> None:
+        """While the last order is still getting steps."""
+        if len(self._orders) > 1 and self._orders[0].is_reported:
+            self._finish(self._orders.popleft())
+        else:
+            self._collect_report()
 
     def _send_save(self) -> None:
         if self._saved < self._sent:
@@ -193,15 +226,18 @@ class Master:
         self._send(_Work.EVALUATE, evaluation_rounds(self._experiment, self._sent), self._evaluation_steps)
 
     def _send(self, work: _Work, rounds: list[Round], steps: list[Step]) -> None:
-        order, entries = _Order(self._sent, work), []
+        self._orders.append(_Order(self._sent, work))
         for current in rounds:
-            numbered = dict(enumerate(steps, self._next_number))
-            self._next_number += len(steps)
-            order.steps |= {number: (step, current) for number, step in numbered.items()}
-            listed = [[number, step.kind, step.call, step.source] for number, step in numbered.items()]
-            entries.append({"round": current.as_message(), "steps": listed})
-        self._orders.append(order)
-        self._channel.publish({"rounds": entries})
+            self._add_round(current, steps)
+
+    def _add_round(self, current: Round, steps: list[Step]) -> list[int]:
+        """Send more steps of the last order, and return their numbers."""
+        numbered = dict(enumerate(steps, self._next_number))
+        self._next_number += len(steps)
+        self._orders[-1].steps |= {number: (step, current) for number, step in numbered.items()}
+        listed = [[number, step.kind, step.call, step.source] for number, step in numbered.items()]
+        self._channel.publish({"round": current.as_message(), "steps": listed})
+        return list(numbered)
 
     def _collect_report(self) -> None:
         began, patience = time.monotonic(), self._supervision.patience_seconds()
@@ -225,7 +261,7 @@ class Master:
         self._supervision.check_ownership()
         finished = [FinishedStep(*entry, order.reports[number]) for number, entry in order.steps.items()]
         if order.work == _Work.TRAIN:
-            self._finish_training(order.iteration, finished)
+            self._finish_training(order.iteration, finished, order.queue)
         elif order.work == _Work.EVALUATE:
             self._finish_evaluation(order.iteration, finished)
         else:
@@ -234,11 +270,11 @@ class Master:
             draft = Draft(self._experiment.folder, order.iteration, self._attempt_name)
             self.committer.commit_behind(draft, self.progress, began)
 
-    def _finish_training(self, iteration: int, finished: list[FinishedStep]) -> None:
+    def _finish_training(self, iteration: int, finished: list[FinishedStep], queue: QueueResult) -> None:
         experiment, now = self._experiment, time.time()
         timeline = [step.timed(self._plan, report["start"], report["end"]) for step, _, report in finished]
         times = {"seconds": now - self._last_end, "estimated_seconds": self._estimate.iteration_seconds}
-        metrics = {"iteration": iteration} | times | total_metrics(finished)
+        metrics = {"iteration": iteration} | times | total_metrics(finished) | queue.metrics
         metrics |= speed_metrics(now - self._last_end, metrics.get("tokens"), self._clock.read(timeline))
         self._logbook.write_timeline(iteration, timeline)
         evaluates = bool(evaluation_rounds(experiment, iteration))
@@ -254,7 +290,7 @@ class Master:
             ),
             # The line waits for its evaluation, which may fall to the next job.
             "unevaluated": metrics if evaluates else None,
-        }
+        } | queue.progress
         self._supervision.record_iteration(now - self._last_end)
         self._last_end = now
         if self._adviser:

@@ -1,5 +1,7 @@
 """Combines the workers' reports for an iteration into its line of metrics.jsonl."""
 
+import math
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from real_hpc.estimate.drift import TRANSFERS, StepSeconds
@@ -9,7 +11,7 @@ from real_hpc.runtime.rounds import Round
 _COUNTS = ("reward_errors", "reward_unscored")
 """Summed over the calls that score."""
 SUMMED = ("tokens", *_COUNTS)
-"""Summed over an evaluation's rounds. The other metrics are averaged."""
+"""Summed over rounds. The other metrics are averaged."""
 
 
 class Mean(float):
@@ -38,6 +40,20 @@ def total_metrics(finished: list[FinishedStep]) -> dict[str, Any]:
     if skipped and not any(name.endswith("skipped_updates") for name in metrics):
         metrics["skipped_updates"] = skipped  # a custom call need not log them
     return metrics | {"peak_memory_bytes": peak_memory(finished)}
+
+
+def combined_metrics(finished: list[FinishedStep]) -> dict[str, float]:
+    """The metrics of several rounds of the same calls, as if they were one."""
+    logged: dict[tuple[str, str], list[Mean]] = defaultdict(list)
+    for step, current, report in finished:
+        for name, value in report.get("metrics", {}).items():
+            logged[step.call, name].append(Mean(value, report["weights"].get(name, len(current.positions))))
+    return {name: sum(means) if name in SUMMED else _combined(means) for (_, name), means in logged.items()}
+
+
+def _combined(means: list[Mean]) -> float:
+    count = sum(mean.count for mean in means)
+    return sum(mean * mean.count for mean in means if mean.count) / count if count else math.nan
 
 
 def peak_memory(finished: list[FinishedStep]) -> int:

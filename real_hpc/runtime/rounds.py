@@ -1,30 +1,40 @@
-"""The rounds of an iteration: one for training, and one per batch of held-out rows when it evaluates."""
+"""The rounds of an iteration: one for training, and more for the rollout queue and for an evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from real_hpc.config import Config
 from real_hpc.experiment import Experiment
+from real_hpc.plans.compiler import Part
 
 
 @dataclass(frozen=True)
 class Round:
-    """One batch's pass through the graph."""
+    """One batch's pass through the graph, or through a part of it."""
 
     iteration: int
     split: str = "train"
-    positions: range = range(0)
+    positions: Sequence[int] = ()
     members: range | None = None
     """Which of each prompt's responses it samples, if `evaluation.responses` decides that."""
+    part: int = Part.TRAINING
+    queued: Sequence[int] = ()
+    """The positions of all groups that the rollout queue still needs."""
+    number: int = 0
+    """Counts the rounds that sample for the queue. It seeds the noise of the groups that it starts."""
+    scores: list[list[float | None]] | None = None
+    """The batch's rewards, if it was scored ahead. None marks an unscored response."""
 
     def as_message(self) -> list[Any]:
-        spans = (None if span is None else [span.start, span.stop] for span in (self.positions, self.members))
-        return [self.iteration, self.split, *spans]
+        members = self.members and [self.members.start, self.members.stop]
+        for_queue = int(self.part), list(self.queued), self.number, self.scores
+        return [self.iteration, self.split, list(self.positions), members, *for_queue]
 
     @staticmethod
     def from_message(message: list[Any]) -> "Round":
-        iteration, split, positions, members = message
-        return Round(iteration, split, range(*positions), members and range(*members))
+        iteration, split, positions, members, *for_queue = message
+        return Round(iteration, split, positions, members and range(*members), *for_queue)
 
 
 def evaluation_rounds(experiment: Experiment, iteration: int) -> list[Round]:
@@ -43,4 +53,4 @@ def sample_limit(config: Config, current: Round, responses: int) -> int:
     if current.split == "train":
         return limit
     prompts = -(-limit // (config.evaluation.responses or responses))
-    return max(0, prompts - current.positions.start) * responses
+    return max(0, prompts - current.positions[0]) * responses

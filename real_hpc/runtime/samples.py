@@ -54,9 +54,13 @@ def record(
         _write_samples(experiment, store, current, batch, context, limit)
     if current.split == "train" or "reward" not in batch:
         return {}
-    rewards = _first_rows(batch["reward"].float(), len(current.positions), current, context.groups)
     sources = [row.cells.get("data_source") for row in store.take(current.positions)]
-    return {"rewards": rewards.view(len(sources), -1).tolist(), "sources": sources}
+    return {"rewards": all_rewards(batch["reward"], current, context.groups), "sources": sources}
+
+
+def all_rewards(reward: Tensor, current: Round, groups: Groups) -> list[list[float]]:
+    count = len(current.positions)
+    return _first_rows(reward.float(), count, current, groups).view(count, -1).tolist()
 
 
 def _log_rewards(reward: Tensor, context: CallContext) -> None:

@@ -1,5 +1,6 @@
 """Writes this rank's parts of a checkpoint: at once, in the background, or beside a step that is stuck."""
 
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -14,10 +15,12 @@ from real_hpc.experiment import Experiment
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.plans.document import Estimate
 from real_hpc.retries import retried
-from real_hpc.runtime.checkpoints import part_name
+from real_hpc.runtime.checkpoints import QUEUE_FILE, part_name
 from real_hpc.runtime.drafts import Draft, Refused
 from real_hpc.runtime.hosted import ShardedModel
 from real_hpc.runtime.identity import RankIdentity
+from real_hpc.runtime.queued_groups import QueuedGroups, tensors_to_save
+from real_hpc.runtime.rollout_store import RolloutStore
 
 LOCK_SECONDS = 15
 
@@ -50,8 +53,10 @@ class Saver:
         device: torch.device,
         spare_bytes: float,
         on_error: Callable[[BaseException], Any],
+        queue: RolloutStore | None = None,
     ) -> None:
-        """`models` are the trained models of which this rank holds a shard."""
+        """`models` are the trained models of which this rank holds a shard. One rank saves the `queue`."""
+        self._queue = queue
         self._identity, self._models, self._device, self._on_error = identity, models, device, on_error
         self._writers: dict[str, threading.Thread] = {}
         self._in_background = sum(model.saved_bytes for model in models) <= spare_bytes
@@ -67,14 +72,22 @@ class Saver:
             key: [piece.to("cpu", copy=True) for piece in pieces]
             for key, pieces in model.state_to_save().items()
         }
-        arguments = draft, model, copy, model.adam.steps
-        self._writers[model.name] = threading.Thread(target=self._write_behind, args=arguments, daemon=True)
-        self._writers[model.name].start()
+        self._write_behind(model.name, functools.partial(self._write, draft, model, copy, model.adam.steps))
+
+    def save_queue(self, iteration: int) -> None:
+        """Queued groups never change, so they need no copy."""
+        if self._queue and (groups := self._queue.groups_after(iteration)) is not None:
+            draft = Draft(self._identity.folder, iteration, self._identity.name)
+            self._write_behind(QUEUE_FILE, functools.partial(_write_queue, draft, groups))
 
     def rescue(self, iteration: int) -> None:
         """Runs in a thread of its own. Refuses if this rank has begun to update the iteration's weights."""
         draft = Draft(self._identity.folder, iteration, self._identity.name, is_rescue=True)
         try:
+            if self._queue:
+                if (groups := self._queue.groups_after(iteration)) is None:
+                    raise Refused
+                _write_queue(draft, groups)
             for model in self._models:
                 if not model.adam.lock.acquire(timeout=LOCK_SECONDS):  # the worker is stuck in an update
                     raise Refused
@@ -88,24 +101,36 @@ class Saver:
         except (Refused, OSError, RuntimeError):  # the disk or the device may be what failed
             draft.refuse()
 
-    def _write_behind(self, draft: Draft, model: ShardedModel, state: State, adam_steps: int) -> None:
-        try:
-            self._write(draft, model, state, adam_steps)
-        except Exception as error:
-            self._on_error(error)
+    def _write_behind(self, name: str, write: Callable[[], None]) -> None:
+        def work() -> None:
+            try:
+                write()
+            except Exception as error:
+                self._on_error(error)
+
+        self._writers[name] = threading.Thread(target=work, daemon=True)
+        self._writers[name].start()
 
     def _write(self, draft: Draft, model: ShardedModel, state: State, adam_steps: int) -> None:
         name = part_name(model.name, self._identity.rank - model.home.first_rank)
         tensors = {key: Streamed((sum(map(len, pieces)),), pieces) for key, pieces in state.items()}
+        _write_part(draft, name, tensors, torch.float32, {"adam_steps": adam_steps})
 
-        def write() -> None:
-            draft.create()
-            checksum = write_tensors(draft.path / name, tensors, torch.float32)
-            size = (draft.path / name).stat().st_size
-            draft.add_receipt(name, {"bytes": size, "crc32": checksum, "adam_steps": adam_steps})
 
-        try:
-            retried(write)
-        except Exception:
-            draft.refuse()
-            raise
+def _write_queue(draft: Draft, groups: QueuedGroups) -> None:
+    _write_part(draft, QUEUE_FILE, tensors_to_save(groups), torch.int32, {})
+
+
+def _write_part(
+    draft: Draft, name: str, tensors: dict[str, Streamed], dtype: torch.dtype, facts: dict[str, int]
+) -> None:
+    def write() -> None:
+        draft.create()
+        checksum = write_tensors(draft.path / name, tensors, dtype)
+        draft.add_receipt(name, {"bytes": (draft.path / name).stat().st_size, "crc32": checksum} | facts)
+
+    try:
+        retried(write)
+    except Exception:
+        draft.refuse()
+        raise

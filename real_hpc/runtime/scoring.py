@@ -28,7 +28,8 @@ _OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes"
 _OUR_METRICS |= {"longest_response", "reward", "reward_errors", "reward_unscored", "loss", "kl", "kl_coef"}
 _OUR_METRICS |= {"ratio", "clipped", "grad_norm", "lr", "skipped_updates", "greedy_reward"}
 _OUR_METRICS |= {"entropy", "truncated", "equal_rewards", "logprob_gap", "importance_weight"}
-_OUR_METRICS |= {"tokens_per_second", "overlong_penalty"}
+_OUR_METRICS |= {"tokens_per_second", "overlong_penalty", "rounds", "token_age", "oldest_token_age"}
+_OUR_METRICS |= {"queued_groups", "scored_groups", "dropped_groups", "reward_before_dropping"}
 
 
 class Rewards(NamedTuple):

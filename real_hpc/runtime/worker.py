@@ -1,5 +1,7 @@
 """A rank's model worker. It runs its own steps of the master's orders, one at a time and in order."""
 
+import copy
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +13,12 @@ from real_hpc.backend.collectives import open_links
 from real_hpc.backend.device import peak_memory_bytes, release_cached_memory, synchronize
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.engine.groups import GroupFactory
+from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.graph import MASK_KEY
 from real_hpc.interface import Batch
+from real_hpc.plans.compiler import Part
+from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import Plan
 from real_hpc.plans.steps import Step, iteration_steps, loading_steps
 from real_hpc.runtime.call import RunningCall
@@ -22,8 +27,10 @@ from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.runtime.control import NO_TIMEOUT
 from real_hpc.runtime.hosted import ShardedModel, host_model
 from real_hpc.runtime.identity import RankIdentity
+from real_hpc.runtime.replay import Replay
+from real_hpc.runtime.rollout_store import RolloutStore
 from real_hpc.runtime.rounds import Round
-from real_hpc.runtime.samples import record, recording_call
+from real_hpc.runtime.samples import all_rewards, record, recording_call
 from real_hpc.runtime.saving import Saver
 from real_hpc.runtime.scoring import Scorer
 from real_hpc.transfer.data import move_rows, row_routes
@@ -53,13 +60,20 @@ class Worker:
         for step in loading_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
                 self.take(step, Round(0), checkpoint)
-        sharded = (model for model in self._models.values() if isinstance(model, ShardedModel))
-        trained = [model for model in sharded if model.optimizer]
-        self.saver = Saver(identity, trained, device, spare_host_bytes, on_save_error)
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
         self._stores = {
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
         }
+        sharded = {name: model for name, model in self._models.items() if isinstance(model, ShardedModel)}
+        queue_to_save = None
+        for name in experiment.workload.queued_calls[:1]:
+            if identity.rank in plan[name].layout.ranks:
+                self._queue = RolloutStore(
+                    experiment, plan, sharded["actor"], self._stores["train"], checkpoint, device
+                )
+                queue_to_save = self._queue if identity.rank == plan[name].layout.first_rank else None
+        trained = [model for model in sharded.values() if model.optimizer]
+        self.saver = Saver(identity, trained, device, spare_host_bytes, on_save_error, queue_to_save)
         saved: dict[str, Any] = checkpoint.manifest if checkpoint else {"states": {}, "iteration": 0}
         self._states: dict[str, dict[str, Any]] = {
             name: experiment.stage.kept_state(saved["states"].get(name, {}), saved["iteration"])
@@ -76,19 +90,18 @@ class Worker:
         `announce` is told what the rank is doing, and the last iteration that comes wholly before it.
         """
         rank = self._identity.rank
-        while "rounds" in (order := channel.next_order()):
-            for entry in order["rounds"]:
-                current = Round.from_message(entry["round"])
-                for number, *fields in entry["steps"]:
-                    if (step := Step(*fields)).involves(rank, self._plan):
-                        trains = current.split == "train" and step.kind != "save"
-                        announce(f"{step.label}, iteration {current.iteration}", current.iteration - trains)
-                        start = time.time()
-                        result = self.take(step, current)
-                        if rank == self._plan[step.call].layout.first_rank:
-                            synchronize(self._device)
-                            channel.report({"step": number, "start": start, "end": time.time(), **result})
-                self.forget_round()
+        while "round" in (order := channel.next_order()):
+            current = Round.from_message(order["round"])
+            for number, *fields in order["steps"]:
+                if (step := Step(*fields)).involves(rank, self._plan):
+                    trains = current.split == "train" and step.kind != "save"
+                    announce(f"{step.label}, iteration {current.iteration}", current.iteration - trains)
+                    start = time.time()
+                    result = self.take(step, current)
+                    if rank == self._plan[step.call].layout.first_rank:
+                        synchronize(self._device)
+                        channel.report({"step": number, "start": start, "end": time.time(), **result})
+            self.forget_round()
             announce("the wait for orders", 0)
         if self._scorer:
             self._scorer.close()
@@ -124,8 +137,10 @@ class Worker:
         if step.kind not in ("data", "release", "offload", "save"):  # these allocate little
             release_cached_memory(self._device)
         match step.kind:
-            case "call":
-                return self._run_call(step.call, model, current)
+            case "call" if current.part == Part.SAMPLING:
+                return {"finished": self._queue.sample_round(current)} | self._peak_memory(model, layout)
+            case "call" | "take":
+                return self._run_call(step, model, current)
             case "data":
                 self._move_data(step.call, str(step.source), len(current.positions))
             case "reallocate":
@@ -138,6 +153,8 @@ class Worker:
                 model.onload()
             case "offload":
                 model.offload()
+            case "save" if step.call == self._experiment.graph.sampling_call:
+                self.saver.save_queue(current.iteration)
             case "save":
                 self.saver.save(model, current.iteration)
             case _:
@@ -172,29 +189,58 @@ class Worker:
                 batch[key] = self._outputs[graph.producers[key]][key].clone()
         return {key: value.to(self._device) for key, value in batch.items()}
 
-    def _run_call(self, name: str, model: Any, current: Round) -> dict[str, Any]:
+    def _run_call(self, step: Step, model: Any, current: Round) -> dict[str, Any]:
+        name = step.call
         experiment, plan, store = self._experiment, self._plan[name], self._stores[current.split]
         groups = model.groups[plan.layout]
         own = plan.layout.rows(groups.place.dp, len(current.positions))
         rows = store.take(current.positions[own.start : own.stop])
         scorer = self._scorer if model.name == "reward" else None
+        # The sampling call sees a group again when it is trained on, and only that time counts.
+        is_preview = step.kind == "take" and current.part == Part.SCORING
+        state = copy.deepcopy(self._states[name]) if is_preview else self._states[name]
         call = RunningCall(
-            experiment, experiment.graph.calls[name], plan, model, scorer, current, rows, self._states[name]
+            experiment, experiment.graph.calls[name], plan, model, scorer, current, rows, state
         )
         batch, report = self._inputs(name, rows), {}
         trains = experiment.graph.calls[name].kind == "train" and current.split == "train"
         before = (model.adam.steps, model.adam.skipped_steps) if trains else (0, 0)
-        self._outputs[name] = {key: value.to(self._device) for key, value in call.run(batch).items()}
+        outputs = (
+            call.run(batch) if step.kind == "call" else self._from_queue(name, call, batch, current, own)
+        )
+        self._outputs[name] = {key: value.to(self._device) for key, value in outputs.items()}
+        if is_preview:
+            return {}
         if trains:
             model.mark_trained(current.iteration)
             report = {
                 "applied": model.adam.steps - before[0],
                 "skipped": model.adam.skipped_steps - before[1],
             }
-        if name == self._recording_call:
+        if current.part == Part.SCORING:
+            if (reward := self._outputs[name]["reward"]).shape[1:] != (
+                experiment.graph.calls[name].responses,
+            ):
+                raise UserError(f"to drop groups, {name}'s `reward` must have one value per response")
+            report = {"rewards": all_rewards(reward, current, groups)}
+        elif name == self._recording_call:
             report |= record(experiment, store, current, batch | self._outputs[name], call.context)
-        # The reduction also waits for all ranks, so one rank's report holds for the whole mesh.
-        peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
-        groups.reduce_over_mesh(peak, dist.ReduceOp.MAX)
         logged = {"metrics": call.context.metrics, "weights": call.context.weights}
-        return report | logged | {"state": self._states[name], "peak_memory_bytes": int(peak)}
+        return report | logged | {"state": state} | self._peak_memory(model, plan.layout)
+
+    def _from_queue(self, name: str, call: RunningCall, batch: Batch, current: Round, own: range) -> Batch:
+        if name != self._experiment.graph.sampling_call:
+            assert current.scores is not None
+            scores = [[math.nan if score is None else score for score in group] for group in current.scores]
+            return {"reward": torch.tensor(scores)[own.start : own.stop]}
+        result, metrics = self._queue.take(current)
+        call.context.log(**metrics)
+        outputs = call.run(batch, replay := Replay(name, batch["prompt"], result))
+        replay.check_was_used()
+        return outputs
+
+    def _peak_memory(self, model: Any, layout: Layout) -> dict[str, int]:
+        """The reduction also waits for all ranks, so one rank's report holds for the whole mesh."""
+        peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
+        model.groups[layout].reduce_over_mesh(peak, dist.ReduceOp.MAX)
+        return {"peak_memory_bytes": int(peak)}

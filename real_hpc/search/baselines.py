@@ -25,6 +25,7 @@ class Rules:
     group: Callable[[ModelFunctionCallDef], int]
     """Calls with the same number share a mesh, and the meshes split the cluster."""
     pipelines: Callable[[ModelFunctionCallDef], bool]
+    splits_evenly: bool = False
 
 
 def _scores(call: ModelFunctionCallDef) -> bool:
@@ -41,18 +42,32 @@ RULES = {
     "verl": Rules(lambda call: 0, lambda call: True),
 }
 BASELINES = ("heuristic", *RULES)
+EVEN_SPLIT = "even_split"
+"""Half of the cluster generates, and half does the rest. It is a baseline for runs with staleness."""
 
 
 def best_baseline(name: str, space: Space) -> Table | None:
     """The baseline's best plan, which may overflow; None if the cluster has no place for it."""
+    if name == EVEN_SPLIT:
+        return best_split(space, evenly=True)
     return _heuristic(space) if name == "heuristic" else _best_under(RULES[name], space)
 
 
-def _splits(workload: Workload, parts: int) -> Iterator[list[int]]:
+def best_split(space: Space, *, evenly: bool = False) -> Table | None:
+    """The best plan that gives generation, and any scoring that runs ahead with it, ranks of its own."""
+    ahead = space.workload.queued_calls
+    rules = Rules(
+        lambda call: int(call.kind != "generate" and call.name not in ahead), lambda _: True, evenly
+    )
+    return _best_under(rules, space)
+
+
+def _splits(workload: Workload, parts: int, evenly: bool) -> Iterator[list[int]]:
     """Edges that cut the cluster into meshes. Large clusters are cut on a coarser grid."""
     node, world = workload.node_size, workload.world_size
     unit = node * -(-workload.nodes // MOST_CUTS) if workload.nodes > 2 else 1
-    for cuts in itertools.combinations(range(unit, world, unit), parts - 1):
+    half = workload.nodes // 2 * node or node // 2
+    for cuts in itertools.combinations([half] if evenly else range(unit, world, unit), parts - 1):
         edges = [0, *cuts, world]
         if all(workload.is_mesh(start, stop - start) for start, stop in itertools.pairwise(edges)):
             yield edges
@@ -82,10 +97,10 @@ def _best_under(rules: Rules, space: Space) -> Table | None:
     workload = space.workload
     calls = [workload.graph.calls[name] for name in workload.graph.order]
     groups = _numbered([rules.group(call) for call in calls])
-    ties = _numbered([(call.model, call.kind == "generate") for call in calls])
+    ties = _numbered([(call.model, call.kind == "generate", rules.group(call)) for call in calls])
     max_pp = np.array([workload.world_size if rules.pipelines(call) else 1 for call in calls])
     chains = []
-    for edges in _splits(workload, groups.max() + 1):
+    for edges in _splits(workload, groups.max() + 1, rules.splits_evenly):
         start = new_table(CallRow, len(calls))
         for tie in range(ties.max() + 1):
             members = np.flatnonzero(ties == tie).tolist()

@@ -17,9 +17,11 @@ def find_cycles(workload: Workload) -> np.ndarray:
     share the devices in any way.
     """
     graph = workload.graph
+    ahead = workload.queued_calls if workload.rollout and workload.rollout.staleness else []
 
     def paths_to(name: str) -> list[list[str]]:
-        return [[name]] + [[*path, name] for parent in graph.parents[name] for path in paths_to(parent)]
+        parents = [parent for parent in graph.parents[name] if parent not in ahead]
+        return [[name]] + [[*path, name] for parent in parents for path in paths_to(parent)]
 
     cycles = [{name: IN_TURN} for name in graph.order]
     for model, trainer in graph.trainers.items():

@@ -1,5 +1,6 @@
 """From a workload, a profile and `plan=` to the contents of plan.json."""
 
+import time
 from pathlib import Path
 
 from real_hpc.config import PlanConfig
@@ -10,10 +11,10 @@ from real_hpc.plans.document import Baseline, GraphOutline, PlanDocument
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan, Plan, check_plan, read_plan
 from real_hpc.plans.workload import Workload
-from real_hpc.search.baselines import BASELINES, best_baseline
+from real_hpc.search.baselines import BASELINES, EVEN_SPLIT, best_baseline, best_split
 from real_hpc.search.bounds import lower_bound
 from real_hpc.search.feasibility import NoFit, check_plan_fits
-from real_hpc.search.search import search, simplify
+from real_hpc.search.search import compile_search, search, simplify
 from real_hpc.search.space import build_space
 
 MEASURED_NOISE = 0.03
@@ -42,12 +43,20 @@ def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
 
 def make_plan(settings: PlanConfig, workload: Workload, profile: Profile, limit_bytes: float) -> PlanDocument:
     """Search, or take the baseline that `plan=` names, and describe that plan beside all baselines."""
+    began = time.monotonic()
     space, effort = build_space(workload, profile, limit_bytes), None
-    baselines = {name: calls for name in BASELINES if (calls := best_baseline(name, space)) is not None}
+    pricing_seconds = time.monotonic() - began
+    compile_search(space)
+    began = time.monotonic() - pricing_seconds
+    may_overlap = bool(workload.rollout and workload.rollout.staleness)
+    names = [*BASELINES, EVEN_SPLIT] if may_overlap or settings.name == EVEN_SPLIT else BASELINES
+    baselines = {name: calls for name in names if (calls := best_baseline(name, space)) is not None}
     if settings.name == "search":
-        chosen, effort = search(
-            space, [*baselines.values()], settings.seconds, settings.seed, settings.early_stop
-        )
+        # Single moves rarely lead from a colocated plan to a split one, so the search starts from both.
+        split = best_split(space) if may_overlap else None
+        starts = [*baselines.values()] if split is None else [split, *baselines.values()]
+        seconds_left = max(settings.seconds - (time.monotonic() - began), settings.seconds / 2)
+        chosen, effort = search(space, starts, seconds_left, settings.seed, settings.early_stop)
         if profile.basis == "measured":
             chosen = simplify(space, chosen, [*baselines.values()], MEASURED_NOISE, settings.seed)
     elif settings.name in baselines:

@@ -28,6 +28,18 @@ def _moves_per_chain(space: Space) -> int:
     return int(np.clip(66 * len(space.starts) * np.log2(2 * space.workload.world_size) ** 3, 10_000, 200_000))
 
 
+def compile_search(space: Space) -> None:
+    """Numba takes seconds to do this once per installation, which no budget should pay for."""
+    evaluate(Evaluator.of(space, anneal(space, _smallest_plan(space), 1, 0.1, 0).best))
+
+
+def short_search(space: Space, starts: list[Table]) -> float | None:
+    """The best seconds per iteration that one chain from each start finds, if any plan fits."""
+    chains = [anneal(space, start, _moves_per_chain(space) // 2, TEMPERATURES[0], 0) for start in starts]
+    outcomes = [evaluate(Evaluator.of(space, chain.best)) for chain in chains]
+    return min((seconds for seconds, overflow in outcomes if not overflow), default=None)
+
+
 def simplify(space: Space, best: Table, baselines: list[Table], noise: float, seed: int) -> Table:
     """The simplest plan that is within `noise` of the best, and no slower than any baseline that fits."""
     (seconds, overflow), *others = (evaluate(Evaluator.of(space, plan.copy())) for plan in (best, *baselines))

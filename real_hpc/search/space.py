@@ -69,8 +69,8 @@ def _price_split(
     kind = workload.graph.calls[name].kind
     grid: list[tuple[int, ...]] = []
     for replicas in workload.replica_counts(tp, pp):
-        prompts = workload.replica_prompts(name, replicas)
         if kind == "generate":
+            prompts = workload.decoding_prompts(name, replicas)
             caches = _cache_sizes(workload, name, prompts, tp, pp, limit_bytes)
             grid += itertools.product([replicas], [1], [0], caches)
         else:
@@ -102,8 +102,15 @@ def _price_call(workload: Workload, profile: Profile, name: str, limit_bytes: fl
     return options[np.lexsort((options.offload, options.seconds, layout_of(options).size))]
 
 
-def build_space(workload: Workload, profile: Profile, limit_bytes: float) -> Space:
-    tables = [_price_call(workload, profile, name, limit_bytes) for name in workload.graph.order]
+def build_space(workload: Workload, profile: Profile, limit_bytes: float, like: Space | None = None) -> Space:
+    """`like` differs only in its rollout settings, and so has the other calls priced already."""
+    names, known = workload.graph.order, {}
+    if like and like.workload.graph.levels == workload.graph.levels:
+        changed = {*like.workload.queued_calls, *workload.queued_calls}
+        known = {name: like.options_of(call) for call, name in enumerate(names) if name not in changed}
+    tables = [
+        known[name] if name in known else _price_call(workload, profile, name, limit_bytes) for name in names
+    ]
     offsets, sizes = np.cumsum([0, *map(len, tables)]), np.arange(workload.world_size + 2)
     starts = [
         offset + np.searchsorted(layout_of(table).size, sizes) for offset, table in zip(offsets, tables)

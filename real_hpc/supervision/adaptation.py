@@ -125,9 +125,12 @@ class Adaptation:
         if workload.graph.generates:
             findings.mean_response = metrics.get("response_length")
             findings.longest_response = metrics.get("longest_response")
+        if scored := metrics.get("scored_groups"):
+            findings.dropped_share = metrics["dropped_groups"] / scored
         for name in self._function_calls:
-            if not workload.model_of(name).parameters:
+            if name in steps and not workload.model_of(name).parameters:
                 prompts = workload.replica_prompts(name, self._document.plan[name].layout.dp)
+                prompts *= scored / workload.batch_size if scored and name in workload.queued_calls else 1
                 findings.function_seconds = steps[name] / (prompts * workload.graph.calls[name].responses)
         self._recent.append(Observation(metrics["seconds"], steps, findings))
 
@@ -177,7 +180,7 @@ class Adaptation:
 
     def _mean_findings(self) -> Findings:
         def mean(values: list[float | None]) -> float | None:
-            known = [value for value in values if value]
+            known = [value for value in values if value is not None]
             return statistics.mean(known) if known else None
 
         found = [each.findings for each in self._recent]
@@ -185,6 +188,7 @@ class Adaptation:
             mean_response=mean([each.mean_response for each in found]),
             longest_response=mean([each.longest_response for each in found]),
             function_seconds=mean([each.function_seconds for each in found]),
+            dropped_share=mean([each.dropped_share for each in found]),
         )
 
     def _describe_drift(self, findings: Findings) -> str:
@@ -197,7 +201,9 @@ class Adaptation:
             )
         if findings.longest_response:
             facts.append(f"the longest has {findings.longest_response:,.0f}")
-        in_functions = sum(self._recent[-1].steps[name] for name in self._function_calls)
+        if findings.dropped_share is not None:
+            facts.append(f"{findings.dropped_share:.0%} of the groups are dropped")
+        in_functions = sum(self._recent[-1].steps.get(name, 0.0) for name in self._function_calls)
         if findings.function_seconds and in_functions > LEAST_GAIN * self._recent[-1].seconds:
             facts.append(f"the reward functions take {findings.function_seconds:.2g} s per response")
         return ", and ".join(facts) or "the cached profile has changed"

@@ -8,6 +8,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from real_hpc.config import MOST_DROPPED_SHARE
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines, read_json, write_json
@@ -33,11 +34,14 @@ class Findings:
     longest_response: float | None = key("longest_response", None)
     function_seconds: float | None = key("function_seconds", None)
     out_of_memory: bool = key("out_of_memory", False)
+    dropped_share: float | None = key("dropped_share", None)
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
         inputs.measured_response = self.mean_response or inputs.measured_response
         inputs.measured_function_seconds = self.function_seconds or inputs.measured_function_seconds
+        if self.dropped_share is not None:
+            inputs.measured_dropped_share = min(self.dropped_share, MOST_DROPPED_SHARE)
         if self.longest_response:
             workload = experiment.with_inputs(inputs).workload
             group = max(call.responses for call in workload.graph.calls.values() if call.kind == "generate")

@@ -22,6 +22,7 @@ from tests.support.runs import (
     metrics_of,
     prepare,
     run,
+    stopped_copy,
     tiny,
     write_plan,
 )
@@ -50,15 +51,6 @@ def unbroken(assets, tmp_path_factory):
     return run(
         tmp_path_factory.mktemp("unbroken") / "run", tiny(assets) + SETTINGS, calls=FOUR_RANKS, ranks=4
     )
-
-
-def stopped_copy(unbroken, path, iteration):
-    """The folder as a crash leaves it: later lines are written, and later checkpoints are not."""
-    folder = type(unbroken)(shutil.copytree(unbroken.path, path))
-    for later in [*folder.saved_checkpoints()[iteration:], folder.model]:
-        shutil.rmtree(later)
-    folder.finished.unlink()
-    return folder
 
 
 def resumed(folder, *overrides):

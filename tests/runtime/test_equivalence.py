@@ -6,7 +6,16 @@ import pytest
 
 from real_hpc.files import read_json, read_lines
 from tests.support.plain import Plain, assert_matches_plain
-from tests.support.runs import PPO_CALLS, assert_same_run, call, metrics_of, run, tiny, tokens_of
+from tests.support.runs import (
+    PPO_CALLS,
+    assert_same_run,
+    call,
+    metrics_of,
+    random_calls,
+    run,
+    tiny,
+    tokens_of,
+)
 
 # Every switch is on, and set so that it acts.
 PPO_SETTINGS = [
@@ -26,18 +35,6 @@ PPO_SETTINGS = [
 ]
 
 
-def random_plan(seed, ranks):
-    chance, calls = random.Random(seed), []
-    while len(calls) < len(PPO_CALLS):
-        dp, tp, pp = chance.randint(1, 4), chance.choice([1, 2, 4]), chance.randint(1, 4)
-        if dp * tp * pp <= ranks:
-            flags = {flag: chance.random() < 0.4 for flag in ("recompute", "offload")}
-            calls.append(
-                call(chance.randint(0, ranks - dp * tp * pp), dp, tp, pp, chance.randint(1, 4), **flags)
-            )
-    return calls
-
-
 PPO_PLANS = {
     "data parallel with empty ranks": (6, [call(dp=6, micro_batches=2)] * 6),
     "tensor parallel": (2, [call(tp=2)] * 6),
@@ -55,7 +52,7 @@ PPO_PLANS = {
         2,
         [call(pp=2, micro_batches=3), *[call(dp=2, offload=True)] * 4, call(tp=2, offload=True)],
     ),
-    **{f"random {seed}": (8, random_plan(seed, 8)) for seed in range(3)},
+    **{f"random {seed}": (8, random_calls(6, 8, random.Random(seed))) for seed in range(3)},
 }
 
 

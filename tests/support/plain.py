@@ -67,14 +67,17 @@ class Plain:
         limit = self.settings.reward_clip or math.inf
         return min(max(score, -limit), limit)
 
-    def generate(self, prompt, name=None):
-        """Greedy without a name. The vocabulary is one block, so only the second level's noise matters."""
-        key, response = (
-            int.from_bytes(hashlib.blake2b(str(name).encode(), digest_size=8).digest(), "little"),
-            [],
+    def has_ended(self, response):
+        return len(response) == self.config.generation.max_new_tokens or bool(
+            set(response) & set(STOP_TOKENS)
         )
-        while len(response) < self.config.generation.max_new_tokens and not set(response) & set(STOP_TOKENS):
-            logits = self.actor(torch.tensor([prompt + response])).logits[0, -1].double() / self.temperature
+
+    def generate(self, prompt, name=None, model=None, start=(), most=math.inf):
+        """Greedy without a name. The vocabulary is one block, so only the second level's noise matters."""
+        key = int.from_bytes(hashlib.blake2b(str(name).encode(), digest_size=8).digest(), "little")
+        model, response = model or self.actor, list(start)
+        while len(response) < len(start) + most and not self.has_ended(response):
+            logits = model(torch.tensor([prompt + response])).logits[0, -1].double() / self.temperature
             if top_k := self.config.generation.top_k:
                 logits[logits < logits.topk(top_k).values[-1]] = -math.inf
             if name:
@@ -139,11 +142,12 @@ class Plain:
 
     def train_policy(self, groups, kl_coef=0.0):
         def terms(item):
-            new = self.logprobs(self.actor, *item["ids"])
-            ratio, high = (new - item["old"]).exp(), self.settings.clip_high or self.settings.clip
+            new, before = self.logprobs(self.actor, *item["ids"]), item.get("recomputed", item["old"])
+            ratio, high = (new - before).exp(), self.settings.clip_high or self.settings.clip
             objective = torch.minimum(
                 ratio * item["advantage"], ratio.clamp(1 - self.settings.clip, 1 + high) * item["advantage"]
             )
+            objective = objective * (before - item["old"]).exp().clamp(max=2)
             loss = kl_coef * ((item["reference"] - new).exp() - (item["reference"] - new) - 1) - objective
             return loss.mean() if self.settings.loss_mean == "sequence" else loss
 

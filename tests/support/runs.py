@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +63,18 @@ def call(first_rank=0, dp=1, tp=1, pp=1, micro_batches=1, **flags):
     return {"first_rank": first_rank, "dp": dp, "tp": tp, "pp": pp, "micro_batches": micro_batches, **flags}
 
 
+def random_calls(count, ranks, chance):
+    calls = []
+    while len(calls) < count:
+        dp, tp, pp = chance.randint(1, 4), chance.choice([1, 2, 4]), chance.randint(1, 4)
+        if dp * tp * pp <= ranks:
+            flags = {flag: chance.random() < 0.4 for flag in ("recompute", "offload")}
+            calls.append(
+                call(chance.randint(0, ranks - dp * tp * pp), dp, tp, pp, chance.randint(1, 4), **flags)
+            )
+    return calls
+
+
 def write_plan(path, calls):
     path.write_text(json.dumps({"format": 1, "calls": calls}))
     return path
@@ -100,6 +113,15 @@ def logs_of(folder):
 def finish(folder):
     assert not any(Execution(folder).wait()), logs_of(folder)
     assert folder.finished.exists()
+    return folder
+
+
+def stopped_copy(unbroken, path, iteration):
+    """The folder as a crash leaves it: later lines are written, and later checkpoints are not."""
+    folder = type(unbroken)(shutil.copytree(unbroken.path, path))
+    for later in [*folder.saved_checkpoints()[iteration:], folder.model]:
+        shutil.rmtree(later)
+    folder.finished.unlink()
     return folder
 
 
