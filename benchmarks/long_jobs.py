@@ -6,8 +6,11 @@ The roofline assumes paged generation, training at 42% of peak and perfect balan
 measured (NVIDIA-NeMo/RL at 9dbd9adc9, docs/about/performance-summary.md). Nothing is tuned toward either.
 """
 
+from typing import Any
+
 from benchmarks.common import planned_experiment, print_table
 from real_hpc.launchers.plan_only import profile_to_plan_with
+from real_hpc.plans.document import PlanDocument
 from real_hpc.search.planner import make_plan
 
 # Model, GPUs, prompts, responses, mean prompt, mean response, response limit, the source and its seconds.
@@ -21,19 +24,25 @@ JOBS = [
 ]
 
 
+def planned_job(job: tuple[Any, ...], *more: str) -> PlanDocument:
+    model, gpus, prompts, responses, prompt, mean, limit, source, _ = job
+    # The roofline has no reference model. NeMo-RL has one, and four minibatches.
+    recipe = "algorithm.kl_coef=0" if source == "roofline" else "algorithm.minibatches=4"
+    overrides = f"""
+        algorithm=grpo {recipe} model@actor={model} reward.function=gsm8k cluster=dgx_h100 plan.seconds=5
+        cluster.nodes={gpus // 8} batch_size={prompts} algorithm.group_size={responses}
+        context_length={prompt + limit} max_prompt_length={prompt} generation.max_new_tokens={limit}
+        lengths.mean_response={mean}"""
+    experiment = planned_experiment(*overrides.split(), *more)
+    profile, limit_bytes = profile_to_plan_with(experiment), experiment.memory_limit_bytes()
+    return make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
+
+
 def main() -> None:
     rows = []
-    for model, gpus, prompts, responses, prompt, mean, limit, source, seconds in JOBS:
-        # The roofline has no reference model. NeMo-RL has one, and four minibatches.
-        recipe = "algorithm.kl_coef=0" if source == "roofline" else "algorithm.minibatches=4"
-        overrides = f"""
-            algorithm=grpo {recipe} model@actor={model} reward.function=gsm8k cluster=dgx_h100 plan.seconds=5
-            cluster.nodes={gpus // 8} batch_size={prompts} algorithm.group_size={responses}
-            context_length={prompt + limit} max_prompt_length={prompt} generation.max_new_tokens={limit}
-            lengths.mean_response={mean}"""
-        experiment = planned_experiment(*overrides.split())
-        profile, limit_bytes = profile_to_plan_with(experiment), experiment.memory_limit_bytes()
-        estimate = make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes).estimate
+    for entry in JOBS:
+        model, gpus, prompts, responses, _, mean, limit, source, seconds = entry
+        estimate = planned_job(entry).estimate
         calls = [estimate.calls[name].seconds for name in ("actor_generate", "actor_train")]
         job, ours = f"{model}, {gpus} GPUs, {prompts} x {responses}", estimate.iteration_seconds
         rows.append(

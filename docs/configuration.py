@@ -33,7 +33,9 @@ SECTIONS = {
     "data": config.DataConfig,
     "lengths": config.LengthsConfig,
     "generation": config.GenerationConfig,
+    "rollout": config.RolloutConfig,
     "optimizer": config.OptimizerConfig,
+    "lora": config.LoraConfig,
     "cluster": config.ClusterConfig,
     "cluster.profile, cluster.search and cluster.execute": config.StageConfig,
     "cluster.hardware": config.HardwareConfig,
@@ -41,6 +43,7 @@ SECTIONS = {
     "profile": config.ProfileConfig,
     "checkpoint": config.CheckpointConfig,
     "evaluation": config.EvaluationConfig,
+    "export": config.ExportConfig,
     "logging": config.LoggingConfig,
     "runtime": config.RuntimeConfig,
 }

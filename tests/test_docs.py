@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from real_hpc.bounds import settings_of
+from real_hpc.config import Config
 from tests.support.runs import REAL_HPC, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,6 +44,11 @@ def test_the_configuration_page_is_up_to_date():
     assert (ROOT / "docs/configuration.md").read_text() == runpy.run_path(
         str(ROOT / "docs/configuration.py")
     )["page"]()
+
+
+def test_the_configuration_page_has_every_setting():
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key, _, field in settings_of(Config()) if f"| `{field.name}` |" not in page] == []
 
 
 def test_the_source_files_that_the_docs_name_exist():

@@ -71,7 +71,9 @@ def test_every_step_finds_what_it_needs_and_an_iteration_leaves_nothing_behind(o
                     assert (step.source, plan[step.source].layout) in outputs
                     outputs.add((step.source, layout))
                 elif step.kind == "save":  # offloaded state is saved from the host
-                    assert weights in present
+                    assert weights in present or step.call == graph.sampling_call
+                elif step.kind == "take":
+                    outputs.add((step.call, layout))
                 else:
                     assert weights in present and (graph.calls[step.call].kind != "train" or state in present)
                     assert all((parent, layout) in outputs for parent in graph.parents[step.call])

@@ -97,9 +97,9 @@ class PlayedRun:
 
 def test_a_wait_for_a_busy_rank_is_not_part_of_a_step():
     steps = [
-        TimedStep("call", "slow", None, [[1, 1]], 0, 5),
-        TimedStep("data", "both", "slow", [[0, 2], [1, 1]], 0, 6),
-        TimedStep("call", "both", None, [[0, 2]], 6, 8),
+        TimedStep("call", "slow", None, None, [[1, 1]], 0, 5),
+        TimedStep("data", "both", "slow", None, [[0, 2], [1, 1]], 0, 6),
+        TimedStep("call", "both", None, None, [[0, 2]], 6, 8),
     ]
     assert StepClock(2).read(steps) == {"slow": 5, TRANSFERS: 1, "both": 2}
 

@@ -16,6 +16,7 @@ GRAPHS = [
     ("algorithm=remax", "cluster.nodes=2"),
     ("algorithm=remax", "reward.function=gsm8k"),
     ("algorithm=dpo",),
+    ("algorithm=dapo", "algorithm.kl_coef=0.1", "rollout.staleness=1", "rollout.round_tokens=100"),
 ]
 
 
