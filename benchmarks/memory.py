@@ -131,9 +131,10 @@ def _run_call(workload: Any, name: str, plan: CallPlan, device: torch.device, dt
         optimizer = ShardedAdam(pipeline, OptimizerConfig())
         release_cached_memory(device)
         options = {"with_gradients": optimizer.module, "recompute": plan.recompute}
-        pipeline.run(rows, batching, lambda output, _: output.sum(), **options)
+        options["with_entropy"] = stage.shape.head == "lm"  # as the policy loss asks
+        pipeline.run(rows, batching, lambda _, output, entropy: output.sum(), **options)
     elif call.kind == "infer":
-        pipeline.run(rows, batching, lambda output, _: None)
+        pipeline.run(rows, batching, lambda *_: None)
     else:
         generator = PagedGenerator(stage, groups, plan.cache_tokens)
         keys = sequence_keys("", range(prompts), call.responses)

@@ -122,8 +122,8 @@ def test_a_finished_run_trains_further_on_its_own_copy_of_the_data(assets, tmp_p
         "iteration-00000004",
         "iteration-00000005",
     ]
-    with pytest.raises(UserError, match="batch_size cannot change"):
-        prepare_resume([folder], ["batch_size=2"])
+    with pytest.raises(UserError, match="seed cannot change"):
+        prepare_resume([folder], ["seed=2"])
 
 
 @pytest.mark.slow
