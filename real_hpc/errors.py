@@ -18,6 +18,10 @@ class Diverged(UserError):
     """Updates are being skipped, and the weights are not worth saving."""
 
 
+class NoBatch(UserError):
+    """So many groups were dropped that a batch cannot be filled."""
+
+
 class Stalled(UserError):
     """A wait ran out. The run may go on after a restart."""
 

@@ -209,7 +209,7 @@ class Experiment:
     def iterations(self) -> int:
         if self.config.iterations:
             return self.config.iterations
-        rows_left = self._rows_in_epochs - self.stage.rows_taken
+        rows_left = self._rows_in_epochs - self.stage.trained_rows
         return self.stage.iteration + -(-rows_left // self.config.batch_size)
 
     @property

@@ -4,7 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from real_hpc.run_folder import RunFolder
-from real_hpc.stored import from_json, key
+from real_hpc.stored import from_json, key, optional_key
+
+_QUEUE_KEYS = (
+    *(
+        "batch_size",
+        "generation.",
+        "reward.",
+        "algorithm.group_size",
+        "algorithm.options",
+        "algorithm.overlong_",
+    ),
+    *("rollout.staleness", "rollout.round_tokens", "rollout.drop_equal_rewards"),
+)
 
 
 @dataclass
@@ -16,6 +28,17 @@ class TrainingStage:
     updates: int = key("updates", 0)
     changes: dict[str, list[Any]] = key("changes", dict)
     """The old and the new value of each key."""
+    rows_trained: int | None = optional_key("rows_trained")
+    """If it is not `rows_taken`, because of the rollout queue."""
+
+    @property
+    def trained_rows(self) -> int:
+        return self.rows_taken if self.rows_trained is None else self.rows_trained
+
+    @property
+    def empties_queue(self) -> bool:
+        """Whether queued groups no longer fit the settings."""
+        return any(name.startswith(_QUEUE_KEYS) for name in self.changes)
 
     def __str__(self) -> str:
         changes = ", ".join(f"{name} from {old} to {new}" for name, (old, new) in self.changes.items())

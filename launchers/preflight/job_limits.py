@@ -64,7 +64,8 @@ def _likely_plan(experiment: Experiment, profile: Profile, enough_seconds: float
         space = build_space(workload, profile, limit_bytes)
         if (calls := best_baseline("heuristic", space)) is not None and settings.name == "search":
             times = _times_of(plan := space.to_plan(calls), workload, profile)
-            if max(times.iteration_seconds or math.inf, times.evaluation_seconds or 0) <= enough_seconds:
+            longest = times.first_iteration_seconds or times.iteration_seconds or math.inf
+            if max(longest, times.evaluation_seconds or 0) <= enough_seconds:
                 return plan
         return make_plan(settings, workload, profile, limit_bytes).plan
     except NoFit:  # the full search may find one

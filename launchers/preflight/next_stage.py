@@ -128,16 +128,28 @@ def _record(stored: Experiment, inputs: Inputs, changes: dict[str, list[Any]]) -
     while inputs.stages and inputs.stages[-1].iteration >= saved:  # nothing of its work was saved
         for key, (old, new) in inputs.stages.pop().changes.items():
             changes[key] = [old, changes.get(key, [old, new])[1]]
-    rows_taken = stored.batch_positions(saved + 1).start
     changes = {key: values for key, values in changes.items() if values[0] != values[1]}
-    if changes and (manifest := _newest_manifest(stored.folder)).get("queue"):
-        rows_taken = manifest["rows_taken"]
+    if not changes:
+        return
+    rows_taken, updates = _next_row(stored, inputs, changes), stored.updates_before(saved + 1, minibatches)
+    stage = TrainingStage(saved, rows_taken, updates, changes)
+    if stage.empties_queue and "queue" in (manifest := _newest_manifest(stored.folder)):
+        stage.rows_taken = manifest["rows_taken"]
         if queued := sum(len(manifest["queue"][name]) for name in ("unfinished", "unscored", "ready")):
-            warn(f"the {queued} groups in the rollout queue are sampled again, under the new settings")
-    if changes:
-        inputs.stages.append(
-            TrainingStage(saved, rows_taken, stored.updates_before(saved + 1, minibatches), changes)
-        )
+            warn(
+                f"the {queued} groups in the rollout queue do not fit the new settings. The run goes back to "
+                "the oldest of their prompts, so it may train on some later prompts twice"
+            )
+    trained = stored.stage.trained_rows + (saved - stored.stage.iteration) * stored.config.batch_size
+    stage.rows_trained = None if trained == stage.rows_taken else trained
+    inputs.stages.append(stage)
+
+
+def _next_row(stored: Experiment, inputs: Inputs, changes: dict[str, list[Any]]) -> int:
+    """By the stages that stay, because one that was replaced may have moved the place in the data."""
+    stage = inputs.stages[-1] if inputs.stages else TrainingStage()
+    batch_size = changes.get("batch_size", [stored.config.batch_size])[0]
+    return stage.rows_taken + (stored.folder.saved_iteration() - stage.iteration) * batch_size
 
 
 def _newest_manifest(folder: RunFolder) -> dict[str, Any]:

@@ -14,7 +14,7 @@ def check_rollout(experiment: Experiment) -> None:
         return
     config, settings = experiment.config, experiment.config.rollout
     if settings.round_tokens and settings.round_tokens >= experiment.new_tokens:
-        warn(f"rollout.round_tokens is not used, because responses end at {experiment.new_tokens} tokens")
+        warn(f"rollout.round_tokens interrupts nothing: responses end at {experiment.new_tokens} tokens")
     if settings.drop_equal_rewards and not config.iterations:
         warn(
             "epochs counts the groups that are trained on, so dropping groups takes more passes over the data"

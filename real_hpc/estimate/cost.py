@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from real_hpc.estimate.decoding import decode_load
-from real_hpc.estimate.memory import QUEUED_TOKEN_BYTES
 from real_hpc.estimate.profile import Curves, Numbers, Profile
 from real_hpc.estimate.shares import expected_share
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
+from real_hpc.plans.rollout import QUEUED_TOKEN_BYTES
 from real_hpc.plans.workload import Workload, divisors
 from real_hpc.shapes import ModelShape, UnshardedModel
 from real_hpc.sharding import stage_elements, stage_layers

@@ -26,8 +26,6 @@ LOSS_TOKEN_BYTES = 48
 """A micro-batch's copy of those, the model's output and the loss's temporaries."""
 HOST_TOKEN_BYTES = 24
 """An int64 id and its log-probability, and the same again while they are padded."""
-QUEUED_TOKEN_BYTES = 8
-"""An int32 id and its log-probability."""
 LISTED_TOKEN_BYTES = 64
 """A reward that reads text gets the ids as Python lists."""
 CLASSIFIER_HIDDEN_COPIES = 24
@@ -43,16 +41,6 @@ class CallMemory(NamedTuple):
     optimizer_bytes: Numbers
     active_bytes: Numbers
     host_bytes: Numbers
-
-
-def queue_bytes(workload: Workload) -> float:
-    """What the rollout queue keeps in a rank's host memory."""
-    if (rollout := workload.rollout) is None:
-        return 0.0
-    limit, responses = workload.lengths.max_response, workload.graph.calls[workload.queued_calls[0]].responses
-    # Finished and unfinished batches, one that waits for its scores, and two that a rescue may need.
-    batches = rollout.staleness + 1 + rollout.rounds_per_response(limit) + rollout.drops_groups + 2
-    return batches * workload.batch_size * responses * limit * QUEUED_TOKEN_BYTES
 
 
 def _batch(workload: Workload, name: str, dp: Numbers) -> tuple[Numbers, Numbers]:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from real_hpc.estimate.connections import connection_bytes
-from real_hpc.estimate.memory import queue_bytes
 from real_hpc.estimate.profile import Profile
 from real_hpc.plans.compiler import Schedule, StepRow, add_iteration, add_loading, new_schedule
 from real_hpc.plans.ledger import SegmentRow, find_segments, fullest_node_bytes, play_memory
@@ -36,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def process_bytes(workload: Workload) -> float:
-    return PYTHON_BYTES + workload.device.driver_bytes + queue_bytes(workload)
+    return PYTHON_BYTES + workload.device.driver_bytes
 
 
 def new_simulation(workload: Workload, profile: Profile | None, calls: Table) -> Simulation:

@@ -74,6 +74,10 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
     )
     if profile:
         estimate.iteration_seconds, estimate.profile_basis = float(outcome.iteration_seconds), profile.basis
+        if rollout:
+            batches = rollout.staleness + (rollout.rounds_per_response(lengths.max_response) > 1)
+            filling = batches * sum(float(rows[name].seconds) for name in workload.queued_calls)
+            estimate.first_iteration_seconds = estimate.iteration_seconds + filling
         estimate.device_name, estimate.device_memory_bytes = profile.device_name, profile.device_memory_bytes
         steps = simulation.schedule.steps[outcome.loading_steps : simulation.schedule.length[0]]
         estimate.timeline = [

@@ -77,6 +77,7 @@ class Schedule(NamedTuple):
     scorer: int
     """The calls that run ahead for the rollout queue. Each may be NO_CALL."""
     staleness: int
+    queue_bytes: float
     order: np.ndarray
     """Scratch space."""
     steps: Table
@@ -92,7 +93,16 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
     sampler, scorer, *_ = *map(names.index, workload.queued_calls), NO_CALL, NO_CALL
     staleness, order = workload.rollout.staleness if workload.rollout else 0, np.zeros(len(names), int)
     return Schedule(
-        calls, np.array(sizes, float), links, sampler, scorer, staleness, order, steps, np.zeros(1, int)
+        calls,
+        np.array(sizes, float),
+        links,
+        sampler,
+        scorer,
+        staleness,
+        float(workload.queue_bytes),
+        order,
+        steps,
+        np.zeros(1, int),
     )
 
 
@@ -148,7 +158,15 @@ def _add_rollout(schedule: Schedule) -> None:
     """A call's seconds are those of all the rounds that an iteration is expected to take."""
     sampler, scorer, no_calls = schedule.sampler, schedule.scorer, schedule.order[:0]
     row, first = schedule.calls[sampler], schedule.length[0]
-    _add(schedule, Kind.CALL, sampler, sampler, row.seconds, temporary=row.active_bytes)
+    _add(
+        schedule,
+        Kind.CALL,
+        sampler,
+        sampler,
+        row.seconds,
+        temporary=row.active_bytes,
+        host=schedule.queue_bytes,
+    )
     first = _mark(schedule, first, Part.SAMPLING)
     if scorer != NO_CALL:
         _add(schedule, Kind.TAKE, sampler, sampler)

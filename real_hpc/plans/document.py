@@ -62,6 +62,8 @@ class Estimate:
     evaluations: int | None = optional_key("evaluations")
     """How many there are in the whole run."""
     dropped_share: float | None = optional_key("dropped_share")
+    first_iteration_seconds: float | None = optional_key("first_iteration_seconds")
+    """It is longer if it also fills the rollout queue."""
 
     @property
     def all_evaluation_seconds(self) -> float:

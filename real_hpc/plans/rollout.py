@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from real_hpc.graph import DataflowGraph
 
+QUEUED_TOKEN_BYTES = 8
+"""An int32 id and its log-probability."""
+
 
 class Rollout(NamedTuple):
     staleness: int = 0
@@ -15,6 +18,12 @@ class Rollout(NamedTuple):
     def rounds_per_response(self, limit: int) -> int:
         """The most rounds that a response of `limit` tokens takes."""
         return -(-limit // (self.round_tokens or limit))
+
+    def most_bytes(self, responses_per_batch: int, limit: int) -> int:
+        """What the queue keeps in a generating rank's host memory."""
+        # Finished and unfinished batches, one that waits for its scores, and two that a rescue may need.
+        batches = self.staleness + 1 + self.rounds_per_response(limit) + self.drops_groups + 2
+        return batches * responses_per_batch * limit * QUEUED_TOKEN_BYTES
 
     def queued_calls(self, graph: DataflowGraph) -> list[str]:
         """The calls that run ahead, and whose results an iteration takes from the queue."""

@@ -87,6 +87,13 @@ class Workload:
     def queued_calls(self) -> list[str]:
         return self.rollout.queued_calls(self.graph) if self.rollout else []
 
+    @property
+    def queue_bytes(self) -> int:
+        if self.rollout is None:
+            return 0
+        responses = self.batch_size * self.graph.calls[self.queued_calls[0]].responses
+        return self.rollout.most_bytes(responses, self.lengths.max_response)
+
     def round_tokens(self, call: str) -> int:
         """The most tokens that a generate call adds to a response at once."""
         limit, rollout = self.lengths.max_response, self.rollout

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from real_hpc.errors import Stalled, UserError
+from real_hpc.errors import NoBatch, Stalled
 from real_hpc.estimate.drift import StepClock
 from real_hpc.experiment import Experiment
 from real_hpc.plans.document import PlanDocument
@@ -199,7 +199,7 @@ class Master:
         self._orders.append(order := _Order(self._sent, _Work.TRAIN))
         try:
             order.queue = queue.send_iteration(self._sent)
-        except UserError:
+        except NoBatch:
             while len(self._orders) > 1:  # so that the earlier iterations can be saved
                 self._advance_earlier_orders()
             raise

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from real_hpc.errors import UserError
+from real_hpc.errors import NoBatch
 from real_hpc.experiment import Experiment
 from real_hpc.plans.compiler import Part
 from real_hpc.plans.plan import Plan
@@ -21,6 +21,9 @@ from real_hpc.runtime.checkpoints import MANIFEST, Checkpoint
 from real_hpc.runtime.metrics import FinishedStep, combined_metrics
 from real_hpc.runtime.rounds import Round
 from real_hpc.stored import from_json, key, to_json
+
+MODEL_SCORE_TOLERANCE = 1e-4
+"""A model's scores of equal responses differ by rounding, and that depends on the plan."""
 
 
 @dataclass
@@ -41,9 +44,12 @@ class QueueState:
 
 
 def saved_queue(experiment: Experiment, checkpoint: Checkpoint | None) -> QueueState | None:
-    """A new stage starts with an empty queue, because its lengths, groups or rewards may differ."""
     manifest = checkpoint.manifest if checkpoint else {}
-    if "queue" not in manifest or manifest["iteration"] <= experiment.stage.iteration:
+    if "queue" not in manifest:
+        return None
+    if any(
+        stage.empties_queue and stage.iteration >= manifest["iteration"] for stage in experiment.inputs.stages
+    ):
         return None
     return from_json(QueueState, manifest["queue"], Path(MANIFEST))
 
@@ -71,11 +77,13 @@ class RolloutQueue:
         self._state = saved_queue(experiment, checkpoint) or QueueState(done + 1)
         self._iteration, self._failure = done, ""
         self._scorings: list[FinishedStep] = []
+        has_model = experiment.workload.model_of(experiment.workload.queued_calls[-1]).parameters
+        self._tolerance = MODEL_SCORE_TOLERANCE if has_model else 0.0
 
     def send_iteration(self, iteration: int) -> QueueResult:
         """Returns once all its steps are sent, which needs the results of its rounds."""
         if self._failure:
-            raise UserError(self._failure)
+            raise NoBatch(self._failure)
         self._iteration, self._scorings, first_round = iteration, [], self._state.next_round
         ahead, order = self._parts[Part.SAMPLING][0].offset or 0, list(self._parts)
         self._send_part(Part.OPENING)
@@ -90,7 +98,7 @@ class RolloutQueue:
             self._train()
         state = self._state
         metrics = {"rounds": state.next_round - first_round, "queued_groups": len(state.positions)}
-        # A later stage goes on from here, so that it skips no prompt.
+        # A stage that empties the queue goes on from here, so that it skips no prompt.
         rows_taken = min(state.positions, default=self._experiment.batch_positions(state.next_round).start)
         return QueueResult(
             self._scoring_metrics() | metrics, {"queue": to_json(state), "rows_taken": rows_taken}
@@ -110,7 +118,7 @@ class RolloutQueue:
     def _train(self) -> None:
         state, size = self._state, self._size
         if len(state.ready) < size:
-            raise UserError(self._failure)
+            raise NoBatch(self._failure)
         self._send_part(Part.TRAINING, state.ready[:size], scores=state.scores[:size] or None)
         del state.ready[:size], state.scores[:size]
 
@@ -146,7 +154,7 @@ class RolloutQueue:
         self._scorings.append(scoring := self._run_part(Part.SCORING, positions))
         del state.unscored[: self._size]
         for position, scores in zip(positions, scoring.report["rewards"], strict=True):
-            if _differ(scores):
+            if self._differ(scores):
                 state.ready.append(position)
                 state.scores.append([None if math.isnan(score) else score for score in scores])
 
@@ -156,7 +164,7 @@ class RolloutQueue:
         scored = [score for scores in groups for score in scores if not math.isnan(score)]
         return combined_metrics(self._scorings) | {
             "scored_groups": len(groups),
-            "dropped_groups": sum(not _differ(scores) for scores in groups),
+            "dropped_groups": sum(not self._differ(scores) for scores in groups),
             "reward_before_dropping": statistics.fmean(scored or [math.nan]),
         }
 
@@ -168,6 +176,6 @@ class RolloutQueue:
             "Resume with another reward, a higher rollout.max_rounds, or rollout.drop_equal_rewards=false"
         )
 
-
-def _differ(scores: list[float]) -> bool:
-    return len({score for score in scores if not math.isnan(score)}) > 1
+    def _differ(self, scores: list[float]) -> bool:
+        known = [score for score in scores if not math.isnan(score)] or [0.0]
+        return not math.isclose(min(known), max(known), rel_tol=self._tolerance, abs_tol=self._tolerance)

@@ -9,7 +9,7 @@ USUAL_RESPONSE_SHARE = 0.2
 
 def check_work_fits_job(estimate: Estimate, job_minutes: float | None, knows_lengths: bool) -> None:
     for work, seconds, smaller in (
-        ("iteration", estimate.iteration_seconds, "lower batch_size"),
+        ("iteration", estimate.first_iteration_seconds or estimate.iteration_seconds, "lower batch_size"),
         ("evaluation", estimate.evaluation_seconds, "evaluate fewer rows or evaluation.responses"),
     ):
         if not seconds or not job_minutes or seconds <= 60 * job_minutes:

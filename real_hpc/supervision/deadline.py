@@ -22,6 +22,7 @@ SLOW_DISK_BYTES_PER_SECOND = 1e8
 LARGEST_GUESSED_SHARE = 0.05
 """Of the job's time. A guess that is too long would waste every job, so it is capped."""
 SAVE_MINUTES = 15.0
+QUEUED_ITERATIONS = 3
 LEAST_PATIENCE_SECONDS, LEAST_TASK_SECONDS = 600.0, 20.0
 
 
@@ -56,7 +57,11 @@ class Deadline:
 
     @property
     def _longest_iteration(self) -> float:
-        return max(self._iteration_seconds, default=self._estimated or 0.0)
+        # With a rollout queue, an iteration may have run no round, and the next may run several.
+        is_known = len(self._iteration_seconds) >= (
+            QUEUED_ITERATIONS if self._config.rollout.uses_queue else 1
+        )
+        return max([*self._iteration_seconds, 0.0 if is_known else self._estimated or 0.0])
 
     def may_send_ahead(self) -> bool:
         """Under a time limit, no second iteration starts until the first has shown how long one takes."""

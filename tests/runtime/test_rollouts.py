@@ -1,5 +1,6 @@
 """The rollout queue gives what a plain loop over its rules gives, under any plan and across any stop."""
 
+import math
 import random
 import shutil
 import statistics
@@ -134,7 +135,7 @@ def test_a_resume_with_work_in_the_queue_gives_the_same_bits_and_takes_a_new_pla
     assert "queue.safetensors is missing, truncated or changed" in logs_of(other)
 
 
-# It runs on rank 0, and kills that rank or fails once, when iteration 3 scores.
+# It kills its rank or fails once, when iteration 3 scores.
 FAILING = """
 import os, pathlib, signal, psutil
 def f(completion_ids, trainer_state):
@@ -142,7 +143,7 @@ def f(completion_ids, trainer_state):
         os.remove("armed")
         if "{fault}" == "kill":
             next(p for p in psutil.Process().parents() if "user_processes" not in str(p.cmdline())).kill()
-        raise ConnectionError("the judge is away")
+        raise ValueError("a mistake")
     return [float(sum(ids) % 3 == 0) for ids in completion_ids]
 """
 
@@ -155,10 +156,13 @@ def test_a_failed_run_heals_with_its_queue(fault, every, assets, tmp_path):
     unbroken, broken = (prepare(tmp_path / name, overrides, ranks=2) for name in ("unbroken", "broken"))
     finish(unbroken)
     (tmp_path / "armed").touch()
-    assert heal(broken), logs_of(broken)
+    assert heal(broken) == (fault == "kill"), logs_of(broken)
+    if fault == "error":
+        assert broken.saved_iteration() == 2
+        prepare_resume([broken], [])
+        finish(broken)
     assert_same_run(broken, unbroken, exactly=True)
-    [restart] = read_lines(broken.restarts)
-    assert restart["iteration"] in ((1, 2) if fault == "kill" else (2,))
+    assert not (tmp_path / "armed").exists()
 
 
 @pytest.mark.slow
@@ -166,15 +170,34 @@ def test_a_longer_run_goes_on_as_an_unbroken_one_and_a_new_stage_skips_no_prompt
     overrides = settings(assets, tmp_path, STALE, ROUNDS)
     folder = run(tmp_path / "run", [*overrides, "iterations=2"])
     staged = type(folder)(shutil.copytree(folder.path, tmp_path / "staged"))
-    prepare_resume([folder], ["iterations=4"])
+    prepare_resume([folder], ["iterations=4", "lengths.mean_response=3"])  # a hint for the planner
     assert_follows_the_rules(assets, finish(folder))
 
     queue = read_json(staged.saved_checkpoints()[-1] / "manifest.json")["queue"]
     prepare_resume([staged], ["iterations=3", "rollout.staleness=0", "rollout.round_tokens=null"])
-    assert "groups in the rollout queue are sampled again" in capsys.readouterr().err
+    assert "groups in the rollout queue do not fit" in capsys.readouterr().err
     oldest, rows = min(queue["unfinished"] + queue["ready"]), PlainQueue(assets, staged.read_config()).rows
     prompts = [prompt for iteration, prompt, _ in tokens_of(finish(staged)) if iteration == 3]
     assert prompts[::3] == [rows[position % 8]["prompt"] for position in range(oldest, oldest + 3)]
+
+
+@pytest.mark.slow
+def test_a_new_stage_counts_epochs_in_trained_groups(together, tmp_path):
+    folder = stopped_copy(together, tmp_path / "run", 3)
+    [experiment] = prepare_resume([folder], ["epochs=2", "generation.temperature=0.5"])
+    assert experiment.stage.rows_taken > 9 and experiment.iterations == 3 + math.ceil((16 - 9) / 3)
+
+
+@pytest.mark.slow
+def test_equal_responses_are_dropped_however_a_reward_model_rounds(assets, tmp_path):
+    sizes = [
+        "algorithm.group_size=5",
+        "generation.temperature=0",
+        "rollout.max_rounds=2",
+        "plan.micro_batch_tokens=32",
+    ]
+    folder = prepare(tmp_path / "run", [*tiny(assets, "grpo"), DROP, *sizes], ranks=2)
+    assert Execution(folder).wait_as_srun() and "iteration 1's batch has only 0" in logs_of(folder)
 
 
 @pytest.mark.slow
@@ -184,7 +207,7 @@ def test_evaluation_uses_the_newest_weights_and_adapters_alone_may_move(assets, 
         f"data.eval_path={assets}/prompts.jsonl",
         "evaluation.every=1",
         "lora.rank=2",
-        "optimizer.lr=0.05",
+        "optimizer.lr=0.01",
     ]
     overrides = settings(assets, tmp_path, *evaluated, "algorithm.importance_cap=2", "iterations=2")
     synchronous = run(tmp_path / "synchronous", overrides)
@@ -243,7 +266,7 @@ def test_dropping_gives_up_with_a_clear_message_and_keeps_the_work(switches, sav
     assert Execution(folder).wait_as_srun()
     assert f"after 2 rounds of 3 scored groups, iteration {saved + 1}'s batch has only 0" in logs_of(folder)
     assert folder.saved_iteration() == saved
-    prepare_resume([folder], ["rollout.drop_equal_rewards=false"])
+    prepare_resume([folder], ["rollout.drop_equal_rewards=false", "algorithm.importance_cap=2"])
     finish(folder)
 
 

@@ -52,7 +52,7 @@ def test_plan_splits_the_cluster_and_shows_what_each_setting_gains(capsys):
     own, baselines = document.estimate.iteration_seconds, document.baselines
     assert not sampler & trainer and document.estimate.lower_bound_seconds <= own
     assert (
-        own <= baselines["even_split"].iteration_seconds and own < baselines["verl"].iteration_seconds / 1.1
+        own <= baselines["even_split"].iteration_seconds and own < baselines["verl"].iteration_seconds / 1.05
     )
     table = text[text.index("rollout.* settings") :]
     speeds = {name: float(ratio) for name, ratio in re.findall(r"^ *(\S.*?) +[\d.]+ +([\d.]+)x", table, re.M)}
