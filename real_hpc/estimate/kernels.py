@@ -87,7 +87,7 @@ class Kernels:
 
     def head_backward(self, shape: ModelShape, tp: int, size: int) -> Work:
         """Repeats the forward pass, then scales the result and converts it back to the model's dtype."""
-        return Work(17, widths(shape, tp)[3] * (2 * size + 24) + 8 * shape.hidden * size)
+        return Work(18, widths(shape, tp)[3] * (2 * size + 24) + 8 * shape.hidden * size)
 
     def head_decode(self, shape: ModelShape, tp: int, size: int) -> Work:
         """Every tp rank samples from the whole vocabulary, padded to whole blocks."""
