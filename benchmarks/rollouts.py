@@ -1,6 +1,6 @@
 """What the rollout queue gains: simulated on H100s, really run on two ranks, and in the demo's learning.
 
-python -m benchmarks.rollouts [--only simulated speed learning] [--runs runs/rollouts]
+python -m benchmarks.rollouts [--only simulated speed overlap learning] [--runs runs/rollouts]
 """
 
 import argparse
@@ -24,7 +24,10 @@ UNEVEN = f"""
     context_length={16 + LIMIT} reward.function=gsm8k_format cluster.devices_per_node=2 iterations=100
     plan.adapt=false plan.seconds=3 checkpoint.every=0 runtime.silence_seconds=3600"""
 STALE, ROUNDS = "rollout.staleness=1", f"rollout.round_tokens={ROUND_TOKENS}"
-CONTESTANTS = ("", STALE, f"{STALE} plan=even_split", ROUNDS, f"{STALE} {ROUNDS}")
+DATA_PARALLEL = "plan=symmetric plan.micro_batch_tokens=1024"
+SYNCHRONOUS = ("", DATA_PARALLEL)
+"""The search may miss the best plan on two shared cores, so the obvious one runs too."""
+CONTESTANTS = (*SYNCHRONOUS, STALE, ROUNDS, f"{ROUNDS} {DATA_PARALLEL}")
 WARM_UP, TIMED = LIMIT // ROUND_TOKENS - 1, 16
 """The queue holds its usual mix of lengths only after as many iterations as a response may take rounds."""
 
@@ -79,29 +82,48 @@ def speed(runs: Path) -> None:
     with ExitStack() as stack:
         contestants = {settings: stack.enter_context(our_run(folder)) for settings, folder in folders.items()}
         turns = [{name: each.step() for name, each in contestants.items()} for _ in range(WARM_UP + TIMED)]
-    rows, synchronous = [], None
+    rows = []
     for settings, folder in folders.items():
         lines, seconds = (
             contestants[settings].lines[1 + WARM_UP :],
             sum(each[settings] for each in turns[WARM_UP:]),
         )
         rate, document = sum(line["tokens"] for line in lines) / seconds, PlanDocument.read(folder.plan)
-        synchronous = synchronous or rate
         layouts = (document.plan[name].layout for name in ("actor_generate", "actor_train"))
         rows.append(
             [
-                settings or "synchronous",
+                settings or "none",
                 " and ".join(str(tuple(layout)) for layout in layouts),
                 rate,
-                rate / synchronous,
                 seconds / len(lines),
                 document.estimate.iteration_seconds,
                 statistics.mean(_decode_steps(line, settings) for line in lines),
                 _overlap(folder, [line["iteration"] for line in lines]),
             ]
         )
-    header = ["settings", "generation and training (first rank, dp, tp, pp)", "tokens/s", "over synchronous"]
+    best = max(row[2] for row in rows[: len(SYNCHRONOUS)])
+    rows = [[*row[:3], row[2] / best, *row[3:]] for row in rows]
+    header = [
+        "settings",
+        "generation and training (first rank, dp, tp, pp)",
+        "tokens/s",
+        "over the best synchronous",
+    ]
     print_table([*header, "seconds", "estimated", "decode steps", "overlap"], rows)
+
+
+def overlap(runs: Path) -> None:
+    """With equal lengths, which leave no chance in an iteration's work."""
+    equal = "generation.max_new_tokens=48 iterations=9 plan=even_split"
+    words = f"{UNEVEN} {equal} {STALE} dtype={best_dtype()} profile.cache_dir={runs}/overlap-profiles"
+    folder = run(runs / "overlap", *words.split())
+    lines = list(read_lines(folder.metrics))[1:]
+    seconds, estimate = statistics.mean(line["seconds"] for line in lines), lines[0]["estimated_seconds"]
+    calls = [
+        statistics.mean(line[f"seconds/actor_{kind}"] for line in lines) for kind in ("generate", "train")
+    ]
+    row = [*calls, seconds, estimate, _overlap(folder, [line["iteration"] for line in lines])]
+    print_table(["generation, s", "training, s", "iteration, s", "estimated", "overlap"], [row])
 
 
 def learning(runs: Path) -> None:
@@ -117,7 +139,7 @@ def learning(runs: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (simulated, speed, learning)}
+    parts = {part.__name__: part for part in (simulated, speed, overlap, learning)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=list(parts), choices=list(parts))
     parser.add_argument("--runs", type=Path, default=Path("runs/rollouts"))
