@@ -1,22 +1,26 @@
 """Any Transformers sequence classifier as a reward. Each rank runs the whole model, unsharded."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from real_hpc.limits import CLASSIFIER_TOKENS
+from real_hpc.models.weights import head_outputs
 
 
 class Classifier:
     def __init__(self, folder: str, label: int | None, device: torch.device, dtype: torch.dtype) -> None:
-        """The reward is the probability of `label`, or the one logit if that is None."""
+        """The reward is the probability of `label`, or the first logit if that is None."""
         from transformers import AutoModelForSequenceClassification
         from transformers.utils import logging
 
         logging.disable_progress_bar()
+        # A config without id2label means two labels to Transformers, whatever the head has.
+        labels = {"num_labels": 1} if head_outputs(Path(folder)) == 1 else {}
         model: Any = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=dtype, trust_remote_code=False, **({"num_labels": 1} if label is None else {})
+            folder, dtype=dtype, trust_remote_code=False, **labels
         )
         self.model = model.to(device).eval()
         # Memory that safetensors maps from the file could not be offloaded.

@@ -56,7 +56,7 @@ def test_a_report_stays_small_at_1024_devices_and_10000_iterations():
         "cluster=dgx_h100",
         "cluster.nodes=128",
         "batch_size=4096",
-        "plan.seconds=1",
+        "plan=verl",
         "run_dir=run",
     )
     folder = RunFolder("run")

@@ -3,6 +3,7 @@
 import random
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from real_hpc.algorithms.common import centred
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError
 from real_hpc.files import read_json, read_lines
+from real_hpc.profiling.compute import ComputeProfiler
 from real_hpc.rewards.functions import FunctionPool, trainer_state
 from real_hpc.rewards.gsm8k import gsm8k, gsm8k_format
 from tests.support.models import EOS, VOCAB, load_reference, save_model, word_tokenizer
@@ -251,6 +253,16 @@ def test_any_transformers_classifier_is_a_reward(assets, tmp_path, device):
     calls |= {"reward_infer_greedy": call(1), "actor_generate_greedy": call(1), "actor_train": call()}
     two_layouts = run(tmp_path / "two", overrides, calls=calls, ranks=2, device=device)
     assert_same_run(two_layouts, run(tmp_path / "one", overrides, device=device))
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_classifier_with_any_number_of_labels_can_be_profiled(labels):
+    config = transformers.DistilBertConfig(dim=16, n_layers=1, n_heads=2, hidden_dim=16, num_labels=labels)
+    transformers.DistilBertForSequenceClassification(config).save_pretrained("classifier")
+    runs_once = SimpleNamespace(curve=lambda operation, least, most: operation(2 * least)())
+    profiler = ComputeProfiler(runs_once, None, torch.device("cpu"), torch.float32)
+    measured = profiler.measure({"kind": "classifier", "folder": "classifier", "max_tokens": 512})
+    assert measured["classify"].shape == (2,)
 
 
 def test_a_score_is_read_where_transformers_reads_it_when_pad_is_eos(assets, tmp_path):
