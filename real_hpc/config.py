@@ -336,7 +336,7 @@ class PlanConfig:
     adapt: bool | None = None
     """Search again in mid-run when lengths or times leave the estimate. On by default for `plan=search`."""
     seconds: float = positive(30.0)
-    """The search's time budget. Pricing the options and the baselines takes up to half of it."""
+    """The search's time budget. It includes pricing the options, but annealing gets at least half."""
     early_stop: bool = True
     """Stop once the search has stopped improving."""
     seed: int = not_negative(0, at_most=LARGEST_SEED)

@@ -86,8 +86,9 @@ class Distribution:
 
     def imbalance(self, prompts: Any, responses: int, replicas: Any, round_tokens: int | None = None) -> Any:
         """The busiest replica's tokens over the mean, if each takes `prompts` groups as they come."""
-        in_rounds = round_tokens is not None and round_tokens < self.limit
-        variance = self._variance_in_rounds(round_tokens or 1) if in_rounds else self.variance
+        variance = self.variance
+        if round_tokens and round_tokens < self.limit:
+            variance = self._variance_in_rounds(round_tokens)
         variance = variance * (GROUP_SHARE + (1 - GROUP_SHARE) / responses) / prompts
         return np.minimum(
             1 + expected_top_score(replicas) * variance**0.5 / self.mean, self.limit / self.mean

@@ -7,15 +7,15 @@ from real_hpc.run_folder import RunFolder
 from real_hpc.stored import from_json, key, optional_key
 
 _QUEUE_KEYS = (
-    *(
-        "batch_size",
-        "generation.",
-        "reward.",
-        "algorithm.group_size",
-        "algorithm.options",
-        "algorithm.overlong_",
-    ),
-    *("rollout.staleness", "rollout.round_tokens", "rollout.drop_equal_rewards"),
+    "batch_size",
+    "generation.",
+    "reward.",
+    "algorithm.group_size",
+    "algorithm.options",
+    "algorithm.overlong_",
+    "rollout.staleness",
+    "rollout.round_tokens",
+    "rollout.drop_equal_rewards",
 )
 
 
@@ -37,7 +37,7 @@ class TrainingStage:
 
     @property
     def empties_queue(self) -> bool:
-        """Whether queued groups no longer fit the settings."""
+        """Whether it changes a setting that queued groups depend on."""
         return any(name.startswith(_QUEUE_KEYS) for name in self.changes)
 
     def __str__(self) -> str:

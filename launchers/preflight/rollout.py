@@ -31,10 +31,8 @@ def check_rollout(experiment: Experiment) -> None:
 def _try_sampling_call(experiment: Experiment) -> None:
     """Runs it on one made-up group. Any other error may come from that, and is left for the run to find."""
     call = experiment.graph.calls[experiment.workload.queued_calls[0]]
-    prompt, response = (
-        torch.zeros(1, 1, dtype=torch.long),
-        torch.zeros(1, call.responses, experiment.new_tokens),
-    )
+    prompt = torch.zeros(1, 1, dtype=torch.long)
+    response = torch.zeros(1, call.responses, experiment.new_tokens)
     context = SimpleNamespace(config=experiment.config, iteration=1, first_row=0, state={})
     context.mean, context.log = lambda values: values.float().mean().item(), lambda **metrics: None
     replay = Replay(call.name, prompt, (response.long(), response))

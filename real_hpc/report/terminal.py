@@ -75,8 +75,9 @@ def print_rollout_gains(table: Table, dropped_share: float) -> None:
     console = _console()
     _print_table(console, table)
     note = "These settings change results, so the search never sets them; see docs/rollouts.md."
-    drops = any("drop" in row[0] for row in table.rows)
-    console.print(note + f" Dropping is priced at {dropped_share:.0%} of the groups." * drops)
+    if any("drop" in row[0] for row in table.rows):
+        note += f" Dropping is priced at {dropped_share:.0%} of the groups."
+    console.print(note)
 
 
 def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:

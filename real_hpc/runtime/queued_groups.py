@@ -70,10 +70,8 @@ def read_groups(path: Path, responses: int) -> QueuedGroups:
     file = open_tensors(path)
     versions, lengths = (file.get_tensor(name).tolist() for name in ("versions", "lengths"))
     tokens = file.get_tensor("tokens").flatten().numpy().view(TOKEN)
-    members, rounds = (
-        (part.copy() for part in np.split(tokens, np.cumsum(lengths, dtype=int))),
-        iter(versions),
-    )
+    members = (part.copy() for part in np.split(tokens, np.cumsum(lengths, dtype=int)))
+    rounds = iter(versions)
     return {
         position: QueuedGroup(
             first_round, tuple(itertools.islice(rounds, count)), tuple(itertools.islice(members, responses))

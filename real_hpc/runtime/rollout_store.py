@@ -44,10 +44,8 @@ class RolloutStore:
         name = experiment.workload.queued_calls[0]
         self._plan, self._model, self._rows, self._device = plan[name], model, rows, device
         self._process_groups = model.groups[self._plan.layout]
-        self._sampler, self._responses = (
-            Sampler(experiment, name, "train"),
-            experiment.graph.calls[name].responses,
-        )
+        self._sampler = Sampler(experiment, name, "train")
+        self._responses = experiment.graph.calls[name].responses
         self._settings = self._sampler.settings()
         self._round_tokens = experiment.config.rollout.round_tokens or experiment.new_tokens
         self._groups: QueuedGroups = {}

@@ -65,13 +65,12 @@ class Worker:
             split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
         }
         sharded = {name: model for name, model in self._models.items() if isinstance(model, ShardedModel)}
-        queue_to_save = None
-        for name in experiment.workload.queued_calls[:1]:
-            if identity.rank in plan[name].layout.ranks:
-                self._queue = RolloutStore(
-                    experiment, plan, sharded["actor"], self._stores["train"], checkpoint, device
-                )
-                queue_to_save = self._queue if identity.rank == plan[name].layout.first_rank else None
+        queued = experiment.workload.queued_calls
+        queue_ranks = plan[queued[0]].layout.ranks if queued else range(0)
+        if identity.rank in queue_ranks:
+            rows = self._stores["train"]
+            self._queue = RolloutStore(experiment, plan, sharded["actor"], rows, checkpoint, device)
+        queue_to_save = self._queue if identity.rank in queue_ranks[:1] else None
         trained = [model for model in sharded.values() if model.optimizer]
         self.saver = Saver(identity, trained, device, spare_host_bytes, on_save_error, queue_to_save)
         saved: dict[str, Any] = checkpoint.manifest if checkpoint else {"states": {}, "iteration": 0}
@@ -218,9 +217,8 @@ class Worker:
                 "skipped": model.adam.skipped_steps - before[1],
             }
         if current.part == Part.SCORING:
-            if (reward := self._outputs[name]["reward"]).shape[1:] != (
-                experiment.graph.calls[name].responses,
-            ):
+            reward = self._outputs[name]["reward"]
+            if reward.shape != (len(rows), experiment.graph.calls[name].responses):
                 raise UserError(f"to drop groups, {name}'s `reward` must have one value per response")
             report = {"rewards": all_rewards(reward, current, groups)}
         elif name == self._recording_call:
