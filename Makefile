@@ -21,6 +21,7 @@ run: install
 	$(BIN)/real-hpc run $(ARGS)
 
 test: install
+	$(BIN)/python -m compileall -q real_hpc launchers jobs  # hundreds of processes import them
 	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not cuda' $(ARGS)
 
 test-quick: install

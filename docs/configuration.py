@@ -24,6 +24,8 @@ the result, and `real-hpc --help` lists each group's choices.
 | `data=` | `rows` from a file, or `synthetic`: random tokens, at full length unless `lengths.*` is set. |
 | `cluster=` | This machine, or [Slurm](slurm.md). |
 | `plan=` | The [search or a baseline](planning.md). |
+
+A group's choice replaces some of the defaults below. For example, `algorithm=ppo` sets 4 minibatches.
 """
 SECTIONS = {
     "": config.Config,
@@ -33,6 +35,7 @@ SECTIONS = {
     "data": config.DataConfig,
     "lengths": config.LengthsConfig,
     "generation": config.GenerationConfig,
+    "tools": config.ToolsConfig,
     "rollout": config.RolloutConfig,
     "optimizer": config.OptimizerConfig,
     "lora": config.LoraConfig,

@@ -26,7 +26,7 @@ def learn_from_best(model: Model, batch: Batch, context: Context) -> None:
     best_reward, best = batch["reward"].max(1)
     prompts = torch.arange(len(best), device=best.device)
     response = batch["response"][prompts, best].unsqueeze(1)  # [prompts, 1, tokens]
-    tokens = (response >= 0).sum((1, 2))
+    tokens = batch["loss_mask"][prompts, best].sum(1)
     context.log(best_reward=context.mean(best_reward))
     context.log(**model.train(batch["prompt"], response, negative_log_likelihood, {}, tokens))
 
@@ -39,5 +39,7 @@ def best_of_n(config: Config) -> list[ModelFunctionCallDef]:
         ModelFunctionCallDef(
             "score", "reward", "infer", score, ["prompt", "response"], ["reward"], responses=n
         ),
-        ModelFunctionCallDef("learn", "actor", "train", learn_from_best, ["prompt", "response", "reward"]),
+        ModelFunctionCallDef(
+            "learn", "actor", "train", learn_from_best, ["prompt", "response", "loss_mask", "reward"]
+        ),
     ]

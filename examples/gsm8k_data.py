@@ -1,4 +1,4 @@
-"""Turns a JSON Lines file of GSM8K into verl's Parquet rows: python gsm8k_data.py FILE HELD_OUT_ROWS"""
+"""Turns a JSON Lines file of GSM8K into verl's Parquet rows. Its arguments are FILE HELD_OUT_ROWS."""
 
 import json
 import sys

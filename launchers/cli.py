@@ -1,6 +1,7 @@
 """The `real-hpc` command. Each command imports only what it needs, so `--help` and `status` start fast."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -150,4 +151,6 @@ def command_errors() -> Iterator[None]:
 
 def main() -> None:
     with exit_on_user_error(), command_errors():
-        sys.exit(dispatch(sys.argv[1:]))
+        status = dispatch(sys.argv[1:])
+    gc.freeze()  # collecting the libraries' objects at exit takes over a second
+    sys.exit(status)

@@ -106,7 +106,7 @@ def _explained_errors(arguments: list[str]) -> Iterator[None]:
 def _typed(composed: DictConfig) -> Config:
     # Convert to plain values first: `+key=` marks a section as open, and an unknown key would be dropped.
     values = escape_interpolations(OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-    config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), values))
+    config = OmegaConf.to_object(OmegaConf.unsafe_merge(OmegaConf.structured(Config), values))
     assert isinstance(config, Config)
     return config
 

@@ -8,7 +8,8 @@ from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.changed_inputs import check_weights_are_unchanged
 from real_hpc.run_folder import RunFolder, iteration_of, sweep_file
-from real_hpc.runtime.checkpoints import Checkpoint, find_damage
+from real_hpc.runtime.checkpoint_damage import find_damage
+from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.runtime.export import write_model
 
 

@@ -23,7 +23,8 @@ from real_hpc.report.terminal import print_plan
 from real_hpc.retries import retried
 from real_hpc.run_folder import FORMAT, RunFolder
 from real_hpc.supervision.failures import describe_failure
-from real_hpc.supervision.restarts import decide, read_restarts
+from real_hpc.supervision.restart_log import read_restarts
+from real_hpc.supervision.restarts import decide
 
 _ECHOED = ("warning: ", "plan: ", "model: ", "evaluation after ", "exported ")
 

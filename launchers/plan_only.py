@@ -9,19 +9,25 @@ from real_hpc.config import Config
 from real_hpc.errors import UserError
 from real_hpc.estimate.calls import analytic_profile
 from real_hpc.estimate.profile import Profile
-from real_hpc.experiment import Experiment, Inputs
+from real_hpc.experiment import Experiment
 from real_hpc.files import write_json
+from real_hpc.inputs import Inputs
 from real_hpc.launchers.chain import errors_naming_point
 from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.preflight.fetch import find_models
-from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, warn_of_unused_context
+from real_hpc.launchers.preflight.lengths import (
+    resolve_expected_lengths,
+    tool_load_from_run,
+    warn_of_unused_context,
+)
 from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines, node_memory_bytes
 from real_hpc.launchers.preflight.planned_data import measure_data
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
+from real_hpc.launchers.preflight.tools import data_settings, load_tools
 from real_hpc.launchers.rollout_gains import rollout_gains
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.plans.document import PlanDocument
@@ -40,6 +46,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     refuse_secrets(config)
     resolve_defaults(config, needs_devices=False)
     find_base_of_adapter(config)
+    schemas = load_tools(config)
     graph, cluster = build_graph(config), config.cluster
     resolve_lengths(config, graph)
     response_shape = resolve_expected_lengths(config, graph, has_rows=bool(config.data.path))
@@ -52,9 +59,12 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     if measures_here or cluster.launcher == "slurm":
         describe_machines(config, inputs, contact_slurm=False)
     inputs.node_memory_bytes, inputs.response_shape = node_memory_bytes(config), response_shape
+    inputs.earlier_tools = tool_load_from_run(config)
     add_adapters(config, graph, inputs.models)
     if config.data.path:
-        inputs.planned_data, inputs.planned_eval_rows = measure_data(config, graph)
+        inputs.planned_data, inputs.planned_eval_rows = measure_data(
+            config, graph, data_settings(config, schemas)
+        )
     return Experiment(folder, config, inputs)
 
 

@@ -30,18 +30,20 @@ from real_hpc.launchers.preflight.prepare import code_digests, plan_before_queue
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
+from real_hpc.launchers.preflight.tools import report_changed_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.launchers.stages import jobs_for
 from real_hpc.launchers.status import ACTIVE, run_status
 from real_hpc.plans.document import Estimate, PlanDocument, plan_checksum
 from real_hpc.plans.plan import read_plan
+from real_hpc.plans.tool_load import tool_load_of
 from real_hpc.profiling.cache import cached_profile
 from real_hpc.report.progress import iterations_done, read_estimate
 from real_hpc.run_folder import RunFolder, runs_in
-from real_hpc.runtime.checkpoints import lost_checkpoints_message
+from real_hpc.runtime.checkpoint_damage import lost_checkpoints_message
 from real_hpc.search.planner import describe_plan
 from real_hpc.search.time_limit import check_work_fits_job
-from real_hpc.supervision.restarts import log_resume
+from real_hpc.supervision.restart_log import log_resume
 
 # Settings that leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
@@ -62,6 +64,9 @@ _MAY_CHANGE = (
     "reward.retries",
     "reward.trial",
     "rollout.max_rounds",
+    "tools.timeout_seconds",
+    "tools.workers",
+    "tools.trial",
 )
 _FIXED = ("algorithm.name", "algorithm.file")
 
@@ -108,6 +113,12 @@ def _changed_experiment(
         inputs.measured_dropped_share = None
     if "plan.reward_seconds" in plan_keys or {"reward.workers", "reward.concurrency"} & set(changed):
         inputs.measured_function_seconds = None
+    if replan and config.tools.are_on and "lengths.from_run" not in keys:
+        inputs.measured_tools = (
+            tool_load_of(map(json.loads, last_lines(folder.metrics)[-10:])) or inputs.measured_tools
+        )
+    if inputs.measured_tools and any(key.startswith(("plan.tool_", "lengths.mean_prompt")) for key in keys):
+        inputs.earlier_tools, inputs.measured_tools = inputs.measured_tools, None
     if any(key.startswith("lengths.") for key in keys):
         inputs.measured_response = inputs.measured_shape = None
     elif replan and not config.data.synthetic and last_lines(folder.metrics):
@@ -126,8 +137,10 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
     folder, inputs = experiment.folder, experiment.inputs
     if (folder.model.exists() or folder.finished.exists()) and not folder.saved_checkpoints():
         raise UserError(lost_checkpoints_message(folder))
-    if experiment.config.reward.function:
-        try_reward_functions(experiment, load_tokenizer(str(folder.tokenizer())), reward_trials)
+    if experiment.config.reward.function or experiment.config.tools.are_on:
+        tokenizer = load_tokenizer(str(folder.tokenizer()))
+        report_changed_tools(experiment)
+        try_reward_functions(experiment, tokenizer, reward_trials, try_tools(experiment, tokenizer))
     digests = code_digests(experiment.config)
     for source, digest in inputs.code_digests.items():
         if digests.get(source, digest) != digest:

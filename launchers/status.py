@@ -14,7 +14,7 @@ from real_hpc.run_folder import RunFolder, runs_in, sweep_file
 from real_hpc.staging import read_stages
 from real_hpc.stored import to_json
 from real_hpc.supervision.failures import describe_failure
-from real_hpc.supervision.restarts import read_restarts
+from real_hpc.supervision.restart_log import read_restarts
 
 ACTIVE = ("pending", "running")
 SHOWN_RESTARTS = 10

@@ -136,7 +136,7 @@ class DataConfig:
     chat: bool = False
     """Apply the chat template to plain-text prompts, as a user message. Message lists always get it."""
     chat_template: str | None = None
-    """A Jinja file to use in place of the tokenizer's template."""
+    """A Jinja file to use in place of the tokenizer's template, or `hermes`: ChatML with tool calls."""
     encoding: str | None = None
     """The text encoding, for a file where it cannot be detected."""
     delimiter: str | None = None
@@ -158,7 +158,7 @@ class DataConfig:
 @dataclass
 class LengthsConfig:
     mean_prompt: float | None = positive(None)
-    """The expected prompt length, for `data=synthetic` and for planning without data."""
+    """The expected prompt length, for `data=synthetic`, an environment, and planning without data."""
     mean_response: float | None = positive(None)
     """The expected response length. By default, every generated response is planned at its limit."""
     from_run: str | None = None
@@ -179,6 +179,32 @@ class GenerationConfig:
     """Always generate `max_new_tokens`."""
     plain_sampling: bool = False
     """Do not warn that the penalties and token bans in a checkpoint's generation_config.json are not used."""
+    stop: Any = None
+    """End a response at the token that completes one of these texts, as in `'["</answer>", "\\nQ:"]'`."""
+
+
+@dataclass
+class ToolsConfig:
+    functions: Any = None
+    """`file.py:name` or `module:name` of a function that the model may call, or a list of these."""
+    environment: str | None = None
+    """`file.py:Name` of a class with one instance per response. Its public methods are tools."""
+    max_turns: int | None = not_negative(None)
+    """The most turns of a response whose calls are run. By default only the length limit ends it."""
+    timeout_seconds: float = positive(60.0)
+    """The time limit for one call."""
+    max_output: int = positive(10000)
+    """The most characters of one call's output. The middle of a longer one is left out."""
+    workers: int | None = positive(None)
+    """The most processes for tools per generating replica. By default what fits in 2 GiB, from 2 to 64."""
+    environment_reward: bool | None = None
+    """Add the environment's `get_reward()` to the reward. On by default if it has one."""
+    trial: bool = True
+    """Reset the environment before queueing. Turn this off for one that only works on compute nodes."""
+
+    @property
+    def are_on(self) -> bool:
+        return bool(self.functions or self.environment)
 
 
 @dataclass
@@ -357,6 +383,12 @@ class PlanConfig:
     """The time that the reward functions take per response, in one process."""
     dropped_share: float = not_negative(0.3, at_most=MOST_DROPPED_SHARE)
     """The share of groups that `rollout.drop_equal_rewards` is expected to drop."""
+    tool_turns: float | None = not_negative(None)
+    """How often a response is expected to wait for tools. A run goes by what it measures, once it can."""
+    tool_tokens: float | None = not_negative(None)
+    """The tokens of a response that are expected to come from tools and the template."""
+    tool_seconds: float | None = not_negative(None)
+    """The time that a response is expected to wait for tools in all."""
 
     @property
     def needs_profile(self) -> bool:
@@ -482,6 +514,12 @@ class Config:
     export: ExportConfig = field(default_factory=ExportConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    tools: ToolsConfig = field(default_factory=ToolsConfig)
+
+    @property
+    def names_reward(self) -> bool:
+        reward = self.reward
+        return bool(reward.path or reward.config or reward.function or self.tools.environment_reward)
 
     @property
     def importance_cap(self) -> float | None:

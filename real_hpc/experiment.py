@@ -2,96 +2,24 @@
 
 import functools
 import math
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
 from real_hpc.algorithms import build_graph
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
-from real_hpc.data.summary import Summary
 from real_hpc.errors import UserError
 from real_hpc.estimate.profile import Profile
-from real_hpc.graph import HEADS, DataflowGraph
+from real_hpc.graph import DataflowGraph
+from real_hpc.inputs import Inputs
 from real_hpc.lengths import LOG_NORMAL, Lengths
-from real_hpc.models.adapters import AdapterSource, with_adapters
-from real_hpc.models.families import shape_from_config
 from real_hpc.plans.evaluation import Evaluation
 from real_hpc.plans.rollout import Rollout
+from real_hpc.plans.tool_load import ToolLoad
 from real_hpc.plans.workload import Workload
 from real_hpc.run_folder import RunFolder
-from real_hpc.shapes import AnyModel, ModelShape, UnshardedModel
+from real_hpc.shapes import AnyModel
 from real_hpc.staging import TrainingStage
-from real_hpc.stored import from_json, key, optional_key, to_json
-
-
-@dataclass
-class ModelSource:
-    folder: str | None = key("folder", None)
-    """None for random weights, and for a reward that has only functions and no model."""
-    config: dict[str, Any] = key("config", dict)
-    unsharded: UnshardedModel | None = key("external", None)
-    """Set for a reward that is not one of our sharded transformers."""
-    label: int | None = key("label", None)
-    own_tokenizer: bool = key("own_tokenizer", False)
-    fingerprint: str | None = key("fingerprint", None)
-    """Identifies the weight files, so that `resume` can tell if they were replaced."""
-    pad_token: int | None = key("pad_token", None)
-    """For a reward model in training: the token that its export pads with, and so skips in scoring."""
-    adapter: AdapterSource | None = optional_key("adapter")
-
-    def shape(self, name: str) -> ModelShape:
-        return with_adapters(shape_from_config(self.config, HEADS[name], self.pad_token), self.adapter)
-
-    def folder_with(self, file_name: str) -> str | None:
-        """A starting adapter's tokenizer and generation settings replace those of its base."""
-        own = self.adapter.folder if self.adapter else None
-        return own if own and Path(own, file_name).exists() else self.folder
-
-    @property
-    def reads_actor_tokens(self) -> bool:
-        return self.unsharded is None and not self.own_tokenizer
-
-
-@dataclass
-class Inputs:
-    """The contents of inputs/run.json."""
-
-    models: dict[str, ModelSource] = key("models")
-    data: dict[str, Summary] = key("data", dict)
-    """Keyed by split: `train`, and `eval` if there is one. Empty for a run that is only planned."""
-    stop_tokens: list[int] = key("stop_tokens", list)
-    hardware: str = key("hardware", "")
-    """Distinguishes this cluster's profiles from other clusters' in the cache."""
-    device_memory_bytes: int | None = key("device_memory_bytes", None)
-    work_dir: str = key("work_dir", ".")
-    measured_response: float | None = key("measured_response", None)
-    """The mean response length so far, when a run is planned again."""
-    measured_function_seconds: float | None = key("measured_function_seconds", None)
-    """The time that a replica's reward functions have taken per response."""
-    node_memory_bytes: int | None = key("node_memory_bytes", None)
-    response_shape: list[float] | None = key("response_shape", None)
-    """The spread of response lengths in `lengths.from_run`."""
-    measured_shape: list[float] | None = key("measured_shape", None)
-    """Their spread so far, when a run is planned again."""
-    planned_data: Summary | None = key("planned_data", None)
-    """For a run that is only planned: the lengths and the count of its rows, which are not stored."""
-    software: str | None = key("software", None)
-    """Distinguishes profiles as `hardware` does. Stored, because compute nodes may have other versions."""
-    memory_cap_bytes: int | None = key("memory_cap_bytes", None)
-    """Lowers the memory that a plan may use per device, after a plan ran out of it."""
-    job_minutes: int | None = key("job_minutes", None)
-    """The time limit that the execution job asks for."""
-    code_digests: dict[str, str] = key("code_digests", dict)
-    """Of the user's Python files, so that `resume` can tell if they have changed."""
-    planned_eval_rows: int = key("planned_eval_rows", 0)
-    stages: list[TrainingStage] = key("stages", list)
-    """One for each `resume` that changed what is trained."""
-    measured_dropped_share: float | None = optional_key("measured_dropped_share")
-
-    @property
-    def train_data(self) -> Summary | None:
-        return self.data.get("train", self.planned_data)
+from real_hpc.stored import from_json, to_json
 
 
 @dataclass
@@ -147,7 +75,23 @@ class Experiment:
             self.iterations if rows else config.iterations,
             Evaluation(held_out, settings.every, settings.at_start, settings.responses) if held_out else None,
             self._rollout(),
+            self._tool_load() if self._plans_for_tools else None,
         )
+
+    @property
+    def _plans_for_tools(self) -> bool:
+        plan = self.config.plan
+        expects_some = plan.tool_turns or plan.tool_tokens or plan.tool_seconds
+        return self.graph.generates and bool(self.config.tools.are_on or expects_some)
+
+    def _tool_load(self) -> ToolLoad:
+        if self.inputs.measured_tools:
+            return self.inputs.measured_tools
+        plan, earlier = self.config.plan, self.inputs.earlier_tools or ToolLoad()
+        given = {"turns": plan.tool_turns, "tokens": plan.tool_tokens}
+        given |= {"prompt_tokens": self.config.lengths.mean_prompt}
+        given |= {"seconds": plan.tool_seconds, "longest_seconds": plan.tool_seconds}
+        return replace(earlier, **{name: value for name, value in given.items() if value is not None})
 
     def _rollout(self) -> Rollout | None:
         settings, dropped = self.config.rollout, self.inputs.measured_dropped_share
@@ -179,7 +123,11 @@ class Experiment:
         summaries = [train, *self.inputs.data.values()]
         max_prompt = max(summary.max_prompt for summary in summaries)
         longest = max(1, *(summary.max_response for summary in summaries))
+        mean_prompt = train.prompt_tokens / train.rows
         if self.graph.generates:
+            if self.config.tools.environment:  # its observation joins the prompt
+                observed = self._tool_load().prompt_tokens
+                mean_prompt, max_prompt = min(observed or mean_prompt, lengths.max_prompt), lengths.max_prompt
             longest = max(longest, self.new_tokens)
             mean_response = min(self.inputs.measured_response or lengths.mean_response, longest)
         else:
@@ -187,7 +135,7 @@ class Experiment:
             max_prompt = min(max_prompt, self.config.context_length - longest)
             mean_response = max(1.0, train.response_tokens / train.rows)
         shape = tuple(self.inputs.measured_shape or lengths.response_shape)
-        return Lengths(train.prompt_tokens / train.rows, mean_response, max_prompt, longest, shape)
+        return Lengths(mean_prompt, mean_response, max_prompt, longest, shape)
 
     @property
     def knows_lengths(self) -> bool:
@@ -230,7 +178,7 @@ class Experiment:
     def batch_positions(self, iteration: int) -> range:
         """A batch continues into the next epoch, except in the last one of a run that trains nothing."""
         size = self.config.batch_size
-        start = max(0, self.stage.rows_taken + (iteration - 1 - self.stage.iteration) * size)
+        start = max(0, self.stage.rows_taken_after(iteration - 1, size))
         stop = start + size
         if self.config.iterations is None and not self.graph.trainers:
             stop = min(stop, self._rows_in_epochs)

@@ -15,6 +15,14 @@ DATA_KEYS = ("prompt", "completion", "pair")
 """Keys that come from the data set and need no producer."""
 MASK_KEY = "completion_mask"
 """Comes from the data set with `completion`, unless a call produces it."""
+LOSS_MASK_KEY = "loss_mask"
+"""Marks the sampled tokens of `response`. The runtime adds it, unless a call produces it."""
+_COMPANIONS = {MASK_KEY: "completion", LOSS_MASK_KEY: "response"}
+
+
+def transcripts_key(call: str) -> str:
+    """With tools, the runtime sends this from a generate call to every call that its data reaches."""
+    return f"{call}'s transcripts"
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,13 @@ class ModelFunctionCallDef:
 class DataflowGraph:
     """The calls of one iteration, with data edges inferred from their keys."""
 
-    def __init__(self, calls: Sequence[ModelFunctionCallDef], *, reference_is_base: bool = False) -> None:
+    def __init__(
+        self,
+        calls: Sequence[ModelFunctionCallDef],
+        *,
+        reference_is_base: bool = False,
+        has_tools: bool = False,
+    ) -> None:
         """With `reference_is_base`, the actor runs a frozen reference's calls with its adapters off."""
         if not calls:
             raise UserError("the algorithm has no calls")
@@ -61,6 +75,11 @@ class DataflowGraph:
         self.levels = self._find_levels()
         """Groups of calls that do not depend on each other, in dependency order."""
         self.order = [name for level in self.levels for name in level]
+        self.transcribers = {name: self._generators_before(name) if has_tools else [] for name in self.calls}
+        """For each call, those whose transcripts it gets."""
+        for name, sources in self.transcribers.items():
+            for source in sources:
+                self.parents[name].setdefault(source, []).append(transcripts_key(source))
         self.models = list(dict.fromkeys(call.model for call in calls))
         self.homes = {self.calls[name].model: name for name in reversed(self.order)} | self.trainers
         """For each model, the call whose layout is its home: its train call, or else its first call."""
@@ -88,10 +107,15 @@ class DataflowGraph:
         for key in call.inputs:
             if key in self.producers:
                 parents.setdefault(self.producers[key], []).append(key)
-            elif key not in DATA_KEYS and not (key == MASK_KEY and "completion" in call.inputs):
+            elif key not in DATA_KEYS and _COMPANIONS.get(key) not in call.inputs:
                 hint = suggestion(key, [*self.producers, *DATA_KEYS])
+                hint = f" It comes with {_COMPANIONS[key]!r}." if key in _COMPANIONS else hint
                 raise UserError(f"{call.name} needs {key!r}, which no call produces.{hint}")
         return parents
+
+    def _generators_before(self, name: str) -> list[str]:
+        before = self.upstream(name) - {name}
+        return [other for other in self.order if other in before and self.calls[other].kind == "generate"]
 
     def readers(self, model: str) -> list[str]:
         return [name for name, call in self.calls.items() if call.model == model and call.kind != "train"]

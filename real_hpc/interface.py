@@ -2,6 +2,7 @@
 
 Every tensor's first dimension is this replica's share of the batch's prompts, which may be empty.
 Token ids are padded on the right with -1. Other per-token values are padded with 0.
+With tools, they are also 0 at the tokens that the model did not sample.
 """
 
 from __future__ import annotations

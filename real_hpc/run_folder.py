@@ -1,6 +1,8 @@
 """The paths in a run's folder. Stages communicate only through these files."""
 
+import copy
 import dataclasses
+import functools
 import itertools
 import re
 import shutil
@@ -103,14 +105,7 @@ class RunFolder:
     def read_config(self) -> Config:
         if not self.config.is_file():
             raise UserError(f"{self.path} is not a run folder: it has no config.yaml")
-        try:
-            stored: Any = OmegaConf.load(self.config)
-            check_format(self.config, stored.get("format"), FORMAT)
-            config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), stored))
-        except OmegaConfBaseException as error:
-            raise UserError(f"{self.config}: {str(error).splitlines()[0]}") from None
-        assert isinstance(config, Config)
-        return config
+        return copy.deepcopy(_parse_config(self.config, self.config.read_text(encoding="utf-8")))
 
     def write_config(self, config: Config) -> None:
         write_atomically(self.config, OmegaConf.to_yaml(escape_interpolations(dataclasses.asdict(config))))
@@ -120,6 +115,19 @@ class RunFolder:
 
     def write_manifest(self, manifest: dict[str, Any]) -> None:
         write_json(self.manifest, {**manifest, "format": FORMAT})
+
+
+@functools.lru_cache(maxsize=4)
+def _parse_config(path: Path, text: str) -> Config:
+    """Cached, because it takes a sixth of a second, and a rank's start needs it three times."""
+    try:
+        stored: Any = OmegaConf.create(text)
+        check_format(path, stored.get("format"), FORMAT)
+        config = OmegaConf.to_object(OmegaConf.unsafe_merge(OmegaConf.structured(Config), stored))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{path}: {str(error).splitlines()[0]}") from None
+    assert isinstance(config, Config)
+    return config
 
 
 def iteration_of(checkpoint: Path) -> int:

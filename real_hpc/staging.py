@@ -9,6 +9,7 @@ from real_hpc.stored import from_json, key, optional_key
 _QUEUE_KEYS = (
     "batch_size",
     "generation.",
+    "tools.",
     "reward.",
     "algorithm.group_size",
     "algorithm.options",
@@ -35,6 +36,9 @@ class TrainingStage:
     def trained_rows(self) -> int:
         return self.rows_taken if self.rows_trained is None else self.rows_trained
 
+    def rows_taken_after(self, iteration: int, batch_size: int) -> int:
+        return self.rows_taken + (iteration - self.iteration) * batch_size
+
     @property
     def empties_queue(self) -> bool:
         """Whether it changes a setting that queued groups depend on."""
@@ -51,7 +55,13 @@ class TrainingStage:
 
     def changes_scores(self, has_reward: bool) -> bool:
         """Whether evaluations before and after it differ in kind. Without a reward, they give the loss."""
-        sections = ("reward.", "generation.", "evaluation.", *(() if has_reward else ("algorithm.",)))
+        sections = (
+            "reward.",
+            "generation.",
+            "tools.",
+            "evaluation.",
+            *(() if has_reward else ("algorithm.",)),
+        )
         return any(name.startswith(sections) for name in self.changes)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 import traceback
@@ -72,6 +73,11 @@ def load_name(source: str, name: str) -> Any:
     if not hasattr(module, name):
         raise UserError(f"{source} defines no {name!r}.{suggestion(name, vars(module))}")
     return getattr(module, name)
+
+
+def is_async(function: Any) -> bool:
+    candidates = function, inspect.unwrap(function), type(function).__call__
+    return any(map(inspect.iscoroutinefunction, candidates))
 
 
 def describe_exception(error: BaseException) -> str:

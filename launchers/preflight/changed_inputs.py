@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import Experiment, ModelSource
+from real_hpc.experiment import Experiment
+from real_hpc.inputs import ModelSource
 from real_hpc.launchers.preflight.fetch import weights_fingerprint
 from real_hpc.launchers.preflight.rows import file_digest
 

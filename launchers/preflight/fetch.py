@@ -1,61 +1,18 @@
-"""Finds, fetches and checks the models on the login node. Compute nodes have no internet."""
+"""Finds and checks the models on the login node."""
 
 import dataclasses
-import functools
 import hashlib
-import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from real_hpc.config import Config, ModelConfig
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import ModelSource
 from real_hpc.files import read_json
 from real_hpc.graph import HEADS, DataflowGraph
+from real_hpc.inputs import ModelSource
+from real_hpc.launchers.preflight.hub import HUB_FILES, local_folder
 from real_hpc.models.families import FAMILIES, shape_from_config
 from real_hpc.models.weights import StoredWeights, head_outputs
 from real_hpc.shapes import ModelShape, UnshardedModel
-
-_HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-_OTHER_FORMATS = ["*/*", "consolidated*"]
-
-
-def _has_weights(fetch: Callable[..., str]) -> bool:
-    try:
-        return any(Path(fetch(local_files_only=True)).glob("*.safetensors"))
-    except Exception:  # the hub client raises many unrelated types
-        return False
-
-
-def tokenizer_folder(name: str) -> Path:
-    return local_folder("actor.path", name, [each for each in _HUB_FILES if each != "*.safetensors"])
-
-
-def local_folder(key: str, name: str, patterns: list[str]) -> Path:
-    if Path(name).is_absolute():
-        if not Path(name).is_dir():
-            raise UserError(f"{key}: {name} is not a folder")
-        return Path(name)
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
-
-    files: Any = {
-        "allow_patterns": patterns,
-        "ignore_patterns": _OTHER_FORMATS,
-    }
-    fetch: Any = functools.partial(snapshot_download, name, **files)
-    # The hub draws three bars even when it has nothing to download.
-    disable_progress_bars()
-    if "*.safetensors" in patterns and sys.stderr.isatty() and not _has_weights(fetch):
-        enable_progress_bars()
-    try:
-        return Path(fetch())
-    except Exception as error:  # the hub client raises many unrelated types
-        raise UserError(
-            f"{key}={name} is not a local folder, and the hub download failed ({type(error).__name__}). "
-            "Check the name and the connection; for a gated model, log in with `hf auth login`"
-        ) from None
 
 
 def named_model(
@@ -63,14 +20,15 @@ def named_model(
 ) -> tuple[str, ModelConfig] | None:
     """A model's config key and settings: its own, or else those of the model that it defaults to."""
     defaults = {"actor": [], "reference": ["actor"], "critic": ["actor"], "reward": []}[name]
-    if name == "reward" and ("reward" in graph.trainers or (for_planning and not config.reward.function)):
+    scores_in_python = config.reward.function or config.tools.environment_reward
+    if name == "reward" and ("reward" in graph.trainers or (for_planning and not scores_in_python)):
         defaults = ["critic", "actor"]
     for key in (name, *defaults):
         if (settings := getattr(config, key)).path or settings.config:
             return key, settings
     if name != "reward" or "reward" in graph.trainers:
         raise UserError("name a model: actor.path=NAME_OR_FOLDER, or a preset such as model@actor=llama3_8b")
-    if not config.reward.function:
+    if not scores_in_python:
         raise UserError("name a reward: reward.path=NAME_OR_FOLDER, or reward.function=file.py:name")
     return None
 
@@ -92,7 +50,7 @@ def find_models(
         key, settings = named
         source = ModelSource(config=settings.config or {})
         if settings.path and not (for_planning and settings.config):
-            folder = local_folder(f"{key}.path", settings.path, _HUB_FILES if weights else ["config.json"])
+            folder = local_folder(f"{key}.path", settings.path, HUB_FILES if weights else ["config.json"])
             if (folder / "adapter_config.json").exists():
                 raise UserError(
                     f"{key}.path: {folder} is a PEFT adapter (adapter_config.json); "

@@ -10,6 +10,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.files import read_lines
 from real_hpc.graph import DataflowGraph
 from real_hpc.lengths import shape_of_sample
+from real_hpc.plans.tool_load import ToolLoad, tool_load_of, whole_length
 from real_hpc.run_folder import RunFolder
 
 RECENT_ITERATIONS, MOST_SAMPLES, FEWEST_SAMPLES = 10, 4096, 32
@@ -31,7 +32,7 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
             raise UserError(
                 f"lengths.mean_{name}={mean:g} must be from 1 to the {name} limit of {limit} tokens"
             )
-    if has_rows and given.mean_prompt:
+    if has_rows and given.mean_prompt and not config.tools.environment:
         warn("lengths.mean_prompt is not used, because the data gives the prompts' lengths")
     if has_rows and not graph.generates and (given.mean_response or given.from_run):
         warn("the mean response in lengths.* is not used, because the data gives the responses' lengths")
@@ -40,17 +41,24 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
 
     folder = RunFolder(given.from_run)
     given.from_run, recent = str(folder.path), deque(read_lines(folder.metrics), RECENT_ITERATIONS)
-    if not (means := [line["response_length"] for line in recent if line.get("response_length")]):
+    if not (means := [whole_length(line) for line in recent if line.get("response_length")]):
         raise UserError(f"lengths.from_run={folder.path} is not a run folder with a finished iteration")
     data = Experiment.load(folder).inputs.data["train"]
     given.mean_response = given.mean_response or min(statistics.mean(means), response_limit or 1)
     if not has_rows:
-        given.mean_prompt = given.mean_prompt or min(data.prompt_tokens / data.rows, prompt_limit)
+        mean = load.prompt_tokens if (load := tool_load_of(recent)) else data.prompt_tokens / data.rows
+        given.mean_prompt = given.mean_prompt or min(mean, prompt_limit)
     samples = itertools.dropwhile(
         lambda line: line["iteration"] < recent[0]["iteration"], read_lines(folder.samples)
     )
     lengths = deque((len(sample["response_ids"]) for sample in samples), MOST_SAMPLES)
     return shape_of_sample(lengths) if len(lengths) >= FEWEST_SAMPLES else None
+
+
+def tool_load_from_run(config: Config) -> ToolLoad | None:
+    if config.lengths.from_run is None:
+        return None
+    return tool_load_of(deque(read_lines(RunFolder(config.lengths.from_run).metrics), RECENT_ITERATIONS))
 
 
 def warn_of_unused_context(experiment: Experiment) -> None:

@@ -8,10 +8,11 @@ from safetensors import SafetensorError
 
 from real_hpc.config import Config, LoraConfig
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import ModelSource
 from real_hpc.files import read_json
 from real_hpc.graph import DataflowGraph
-from real_hpc.launchers.preflight.fetch import local_folder, named_model
+from real_hpc.inputs import ModelSource
+from real_hpc.launchers.preflight.fetch import named_model
+from real_hpc.launchers.preflight.hub import local_folder
 from real_hpc.models.adapters import (
     ALL_LINEAR,
     CONFIG,
@@ -23,7 +24,7 @@ from real_hpc.models.adapters import (
     with_adapters,
 )
 from real_hpc.models.tensor_files import open_tensors
-from real_hpc.models.weights import linear_modules
+from real_hpc.models.tensor_names import linear_modules
 from real_hpc.shapes import ModelShape
 
 DEFAULT_ALPHA = 16.0

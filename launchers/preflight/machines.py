@@ -8,8 +8,8 @@ import psutil
 
 from real_hpc.backend.device import device_memory_bytes, device_name
 from real_hpc.config import ClusterConfig, Config
-from real_hpc.experiment import Inputs
 from real_hpc.files import write_atomically
+from real_hpc.inputs import Inputs
 from real_hpc.launchers.slurm.directives import (
     default_memory_gb,
     job_minutes,

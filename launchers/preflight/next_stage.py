@@ -11,13 +11,15 @@ from real_hpc.bounds import settings_of
 from real_hpc.config import Config
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import Experiment, Inputs
+from real_hpc.experiment import Experiment
 from real_hpc.files import last_lines, read_json, write_json
 from real_hpc.graph import DataflowGraph
+from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.fetch import check_positions, find_models, weights_fingerprint
-from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, tool_load_from_run
 from real_hpc.launchers.preflight.settings import resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
+from real_hpc.plans.tool_load import whole_length
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.checkpoints import MANIFEST
 from real_hpc.staging import TrainingStage
@@ -28,6 +30,8 @@ STAGE_KEYS = (
     "batch_size",
     "tokens_per_iteration",
     "generation.",
+    "tools.max_turns",
+    "tools.max_output",
     "algorithm.",
     "reward.path",
     "reward.config",
@@ -62,6 +66,8 @@ def begin_stage(stored: Experiment, config: Config, inputs: Inputs, given_keys: 
     if config.lengths != stored.config.lengths:
         shape = resolve_expected_lengths(config, graph, has_rows=False)
         inputs.response_shape, inputs.measured_response, inputs.measured_shape = shape, None, None
+        if earlier := tool_load_from_run(config):
+            inputs.earlier_tools, inputs.measured_tools = earlier, None
     changes = {
         key: values
         for key, values in changed_settings(stored.config, config).items()
@@ -109,7 +115,7 @@ def _update_models(
     kept = {name: source for name, source in inputs.models.items() if name not in replaced}
     added = find_models(config, graph, only=[name for name in graph.models if name not in kept])
     inputs.models = {name: (kept | added)[name] for name in graph.models}
-    if "reward" in graph.models and not config.reward.function and not inputs.models["reward"].config:
+    if "reward" in graph.models and not config.names_reward and not inputs.models["reward"].config:
         raise UserError("name a reward: reward.path=NAME_OR_FOLDER, or reward.function=file.py:name")
     if changed & {"reward.function"} and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
@@ -149,7 +155,7 @@ def _next_row(stored: Experiment, inputs: Inputs, changes: dict[str, list[Any]])
     """By the stages that stay, because one that was replaced may have moved the place in the data."""
     stage = inputs.stages[-1] if inputs.stages else TrainingStage()
     batch_size = changes.get("batch_size", [stored.config.batch_size])[0]
-    return stage.rows_taken + (stored.folder.saved_iteration() - stage.iteration) * batch_size
+    return stage.rows_taken_after(stored.folder.saved_iteration(), batch_size)
 
 
 def _newest_manifest(folder: RunFolder) -> dict[str, Any]:
@@ -183,7 +189,7 @@ def mean_response_so_far(folder: RunFolder, config: Config) -> float | None:
     limit, means = config.generation.max_new_tokens or 0, []
     for line in lines:
         added = max(0, limit - line.get("longest_response", limit))  # if any was cut, that was the limit
-        means.append(line["response_length"] + line.get("truncated", 0) * added)
+        means.append(whole_length(line) + line.get("truncated", 0) * added)
     return limit if limit and config.generation.ignore_eos else statistics.fmean(means)
 
 

@@ -4,19 +4,19 @@ import math
 import tempfile
 from pathlib import Path
 
-from real_hpc.config import Config
+from real_hpc.config import Config, DataConfig
 from real_hpc.data.prepare import Limits, prepare
 from real_hpc.data.summary import Summary
-from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer
+from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
-from real_hpc.launchers.preflight.fetch import tokenizer_folder
+from real_hpc.launchers.preflight.hub import tokenizer_folder
 
 BYTES_PER_TOKEN = 4
 """Typical of English text. It stands in for a tokenizer that cannot be fetched."""
 
 
-def measure_data(config: Config, graph: DataflowGraph) -> tuple[Summary, int]:
+def measure_data(config: Config, graph: DataflowGraph, settings: DataConfig) -> tuple[Summary, int]:
     """The training rows' summary, and the number of held-out rows."""
     model = config.actor if "actor" in graph.models or not config.reward.path else config.reward
     tokenizer, scale = byte_tokenizer(), 1
@@ -29,13 +29,12 @@ def measure_data(config: Config, graph: DataflowGraph) -> tuple[Summary, int]:
                 f"the tokenizer of {model.path} is not available, so {scale} bytes of data count as one token"
             )
     if config.data.chat_template:
-        tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
+        tokenizer.chat_template = read_chat_template(config.data.chat_template)
     prompt_limit, context = config.max_prompt_length or config.context_length, config.context_length
     # A rough count must not refuse a row. Its lengths are cut to the limits instead.
     limits = (
         Limits(prompt_limit, context, len(tokenizer)) if scale == 1 else Limits(2**31, 2**31, len(tokenizer))
     )
-    settings = config.data
     sources = [(settings.path, settings.split), (settings.eval_path, settings.eval_split)]
     with tempfile.TemporaryDirectory() as scratch:
         train, *held_out = (

@@ -12,11 +12,12 @@ from real_hpc.backend.device import DTYPES
 from real_hpc.config import Config
 from real_hpc.data.turns import TurnFinder
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import Experiment, Inputs
+from real_hpc.experiment import Experiment
+from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.export_files import store_export_files
 from real_hpc.launchers.preflight.fetch import find_models, weights_fingerprint
 from real_hpc.launchers.preflight.job_limits import ask_for_host_memory, check_time_limit
-from real_hpc.launchers.preflight.lengths import resolve_expected_lengths
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, tool_load_from_run
 from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
@@ -24,6 +25,7 @@ from real_hpc.launchers.preflight.rows import file_digest, prepare_data
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_tokenizers
+from real_hpc.launchers.preflight.tools import load_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import cached_profile
@@ -40,6 +42,7 @@ class SweepMemory:
 
     node_listings: dict[str, str] = field(default_factory=dict)
     reward_trials: set[str] = field(default_factory=set)
+    tools: dict[str, Any] = field(default_factory=dict)
 
 
 def prepare_run(
@@ -51,12 +54,14 @@ def prepare_run(
     if config.logging.wandb_project and not importlib.util.find_spec("wandb"):
         raise UserError("logging.wandb_project needs `pip install wandb`")
     find_base_of_adapter(config)
+    schemas = load_tools(config, known.tools)
     graph = build_graph(config)
     resolve_lengths(config, graph)
     if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
         warn(f"algorithm={config.algorithm.name} does not use reward.function")
     response_shape = resolve_expected_lengths(config, graph, has_rows=not config.data.synthetic)
     inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
+    inputs.tools, inputs.earlier_tools = schemas, tool_load_from_run(config)
     add_adapters(config, graph, inputs.models)
     fingerprint = functools.cache(weights_fingerprint)  # the reference and the critic often share a folder
     for source in inputs.models.values():
@@ -66,10 +71,10 @@ def prepare_run(
     tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
     experiment = Experiment(folder, config, inputs)
     inputs.data = prepare_data(experiment, tokenizer)
-    if inputs.data["train"].chat and not graph.generates:
+    if inputs.data["train"].chat and (config.tools.are_on or not graph.generates):
         _stop_at_turn_end(experiment, tokenizer)
     store_export_files(experiment, tokenizer)
-    try_reward_functions(experiment, tokenizer, known.reward_trials)
+    try_reward_functions(experiment, tokenizer, known.reward_trials, try_tools(experiment, tokenizer))
     _warn_of_slow_decoding(experiment)
     check_settings_are_used(experiment)
     if document := plan_before_queueing(experiment):
@@ -80,6 +85,7 @@ def prepare_run(
 
 def code_digests(config: Config) -> dict[str, str]:
     references = [*(config.reward.function or []), config.algorithm.file]
+    references += [*(config.tools.functions or []), config.tools.environment]
     sources = [split_reference(reference)[0] for reference in references if reference]
     return {
         source: digest for source in sources if source.endswith(".py") and (digest := file_digest(source))
@@ -87,7 +93,7 @@ def code_digests(config: Config) -> dict[str, str]:
 
 
 def _stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
-    """The export must stop where its chats do. A base model's end token is often another."""
+    """An export and a tool call must stop where a chat's turns do. A base model's end token may not."""
     token = TurnFinder(tokenizer).closing_token(experiment.config.data.template_arguments)
     if token is not None:
         experiment.inputs.stop_tokens = sorted({*experiment.inputs.stop_tokens, token})

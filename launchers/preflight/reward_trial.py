@@ -24,10 +24,14 @@ _CODING_ERRORS = {
 _CODING_ERRORS |= {"FileNotFoundError", "UserError"}
 
 
-def try_reward_functions(experiment: Experiment, tokenizer: Any, tried: set[str]) -> None:
-    """`tried` holds the trials that other points of a sweep have passed."""
+def try_reward_functions(
+    experiment: Experiment, tokenizer: Any, tried: set[str], environment: dict[str, Any] | None
+) -> None:
+    """`tried` holds the trials that other points of a sweep have passed. `environment` has its attributes."""
     config, settings = experiment.config, experiment.config.reward
-    trial = repr((settings, config.data, config.actor.path, config.algorithm.group_size))
+    trial = repr((settings, config.data, config.actor.path, config.algorithm.group_size, config.tools))
+    if config.tools.environment and environment is None:
+        return  # it is not tried here, and a function may read it
     if not (settings.function and settings.trial and "reward" in experiment.graph.models) or trial in tried:
         return
     tried.add(trial)
@@ -50,6 +54,8 @@ def try_reward_functions(experiment: Experiment, tokenizer: Any, tried: set[str]
                 for row in rows
                 for text in _RESPONSES
             ]
+            for group in groups if environment is not None else []:
+                group["environments"] = [environment or {}] * count
             if settings.error_score is None:
                 pool.score(groups[:1], [place], state)
             else:

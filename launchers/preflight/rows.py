@@ -5,14 +5,16 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
-from real_hpc.data.prepare import Limits, prepare, synthesize
+from real_hpc.data.prepare import Limits, prepare
 from real_hpc.data.preview import describe_data
 from real_hpc.data.readers.sources import embedded_path
 from real_hpc.data.store import RowStore
 from real_hpc.data.summary import Summary
+from real_hpc.data.synthetic import synthesize
 from real_hpc.errors import UserError, warn
 from real_hpc.experiment import Experiment
 from real_hpc.graph import MASK_KEY
+from real_hpc.launchers.preflight.tools import data_settings
 
 SYNTHETIC_BATCHES = 4
 
@@ -26,7 +28,8 @@ def file_digest(source: str) -> str | None:
 
 def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
     config, graph, folder = experiment.config, experiment.graph, experiment.folder
-    settings, context, kind = config.data, config.context_length, graph.row_kind
+    settings = data_settings(config, experiment.inputs.tools)
+    context, kind = config.context_length, graph.row_kind
     readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
     vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
     if settings.train_on != "all" and kind != "completion":
@@ -69,7 +72,10 @@ def _synthetic(experiment: Experiment, vocab: int) -> Summary:
 
 def _write_preview(experiment: Experiment, summaries: dict[str, Summary], tokenizer: Any) -> None:
     [row] = RowStore(experiment.folder.rows("train"), None).take(range(1))
-    has_functions = bool(experiment.config.reward.function) and experiment.graph.row_kind == "prompt"
+    config = experiment.config
+    has_functions = (
+        bool(config.reward.function or config.tools.environment) and experiment.graph.row_kind == "prompt"
+    )
     parts = [
         describe_data(
             split, summary, tokenizer, row if split == "train" else None, has_functions=has_functions

@@ -7,6 +7,7 @@ from typing import Any
 from real_hpc.backend.traits import TRAITS
 from real_hpc.config import Config
 from real_hpc.data.readers.sources import is_file_name, sources_of
+from real_hpc.data.tokenizer_loading import BUILT_IN_TEMPLATES
 from real_hpc.errors import UserError, warn
 from real_hpc.graph import DataflowGraph
 from real_hpc.launchers.preflight.value_checks import check_values, resolve_time_limits
@@ -30,6 +31,13 @@ def _absolute_sources(path: Any) -> Any:
     return sources if len(sources) > 1 else next(iter(sources), None)
 
 
+def _listed(key: str, value: Any) -> list[str]:
+    values = value if isinstance(value, list) else [] if value is None else [value]
+    if any(type(each) not in (str, int) or each == "" for each in values):
+        raise UserError(f"{key} must be a text or a list of texts, none of them empty, not {value!r}")
+    return [str(each) for each in values]
+
+
 def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     """Make the config mean the same from any folder and on any node."""
     resolve_time_limits(config.cluster)
@@ -39,17 +47,23 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     config.lora.path = _absolute_if_local(config.lora.path)
     data, cluster, reward = config.data, config.cluster, config.reward
     data.path, data.eval_path = _absolute_sources(data.path), _absolute_sources(data.eval_path)
-    data.chat_template = _absolute(data.chat_template)
+    if data.chat_template not in BUILT_IN_TEMPLATES:
+        data.chat_template = _absolute(data.chat_template)
     config.plan.file, cluster.template_dir = _absolute(config.plan.file), _absolute(cluster.template_dir)
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
     if config.plan.adapt and config.plan.file:
         warn("plan.adapt is not used, because a plan from plan.file never changes")
     config.algorithm.file = config.algorithm.file and absolute_reference(config.algorithm.file)
 
-    functions = (
-        reward.function if isinstance(reward.function, list) else [reward.function] if reward.function else []
-    )
-    reward.function = [absolute_reference(str(function)) for function in functions] or None
+    tools, functions = config.tools, _listed("reward.function", reward.function or None)
+    reward.function = [absolute_reference(function) for function in functions] or None
+    tools.functions = [
+        absolute_reference(each) for each in _listed("tools.functions", tools.functions)
+    ] or None
+    tools.environment = tools.environment and absolute_reference(tools.environment)
+    # Hydra leaves \n on the command line as two characters.
+    stops = [each.replace("\\n", "\n") for each in _listed("generation.stop", config.generation.stop)]
+    config.generation.stop = stops or None
     if reward.weights is not None and len(reward.weights) != len(functions):
         raise UserError(
             f"reward.weights has {len(reward.weights)} entries for {len(functions)} in reward.function"

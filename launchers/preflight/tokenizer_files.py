@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.config import Config
-from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer
+from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.errors import UserError, warn
-from real_hpc.experiment import ModelSource
 from real_hpc.files import read_json
 from real_hpc.graph import DataflowGraph
+from real_hpc.inputs import ModelSource
 from real_hpc.run_folder import RunFolder
 
 # Settings of generation_config.json that change which tokens are sampled, with their neutral values.
@@ -42,7 +42,7 @@ def store_tokenizers(
     own_folder = main.folder_with("tokenizer_config.json")
     tokenizer = load_tokenizer(own_folder) if own_folder else byte_tokenizer()
     if config.data.chat_template:
-        tokenizer.chat_template = Path(config.data.chat_template).read_text(encoding="utf-8-sig")
+        tokenizer.chat_template = read_chat_template(config.data.chat_template)
     tokenizer.save_pretrained(folder.tokenizer())
     if of_reward := match_tokenizers(tokenizer, main, sources):
         of_reward.save_pretrained(folder.tokenizer("reward"))
@@ -93,6 +93,7 @@ def _stop_tokens(config: Config, graph: DataflowGraph, main: ModelSource, tokeni
             f"{key}={settings[key]}"
             for key, neutral in _UNSUPPORTED_SAMPLING.items()
             if settings.get(key) not in (None, neutral)
+            and not (key == "stop_strings" and config.generation.stop)
         ]
         if unsupported and not config.generation.plain_sampling:
             warn(

@@ -16,6 +16,8 @@ _UNUSED_SWITCHES = {
 def check_settings_are_used(experiment: Experiment) -> None:
     _check_evaluation(experiment)
     check_rollout(experiment)
+    if experiment.config.generation.stop and not experiment.graph.generates:
+        warn("generation.stop is not used, because the algorithm generates nothing")
     _warn_of_unused_switches(experiment.config)
 
 

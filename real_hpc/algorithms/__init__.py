@@ -30,4 +30,4 @@ def build_graph(config: Config) -> DataflowGraph:
         raise UserError(f"the algorithm in {source} raised {describe_exception(error)}") from error
     reference, has_adapters = config.reference, bool(config.lora.rank or config.lora.path)
     is_base = reference == config.actor or not (reference.path or reference.config)
-    return DataflowGraph(calls, reference_is_base=has_adapters and is_base)
+    return DataflowGraph(calls, reference_is_base=has_adapters and is_base, has_tools=config.tools.are_on)

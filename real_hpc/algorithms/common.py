@@ -8,7 +8,7 @@ from torch import Tensor
 
 from real_hpc.config import AlgorithmConfig, Config
 from real_hpc.errors import UserError
-from real_hpc.graph import ModelFunctionCallDef
+from real_hpc.graph import LOSS_MASK_KEY, ModelFunctionCallDef
 from real_hpc.interface import Batch, Context, Model
 
 
@@ -56,6 +56,8 @@ def train_call(
     splits_groups: bool = False,
 ) -> ModelFunctionCallDef:
     name, minibatches = f"{model_name}_train", config.algorithm.minibatches
+    if config.tools.are_on and "response" in inputs:
+        inputs = [*inputs, LOSS_MASK_KEY]
     return ModelFunctionCallDef(
         name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups
     )
@@ -64,6 +66,11 @@ def train_call(
 def keys_of(calls: list[ModelFunctionCallDef]) -> list[str]:
     """The batch keys of the prompt and of everything that the calls produce."""
     return ["prompt", *(key for call in calls for key in call.outputs)]
+
+
+def sampled_tokens(batch: Batch) -> Tensor:
+    """Without tools, that is all of a response."""
+    return batch[LOSS_MASK_KEY] if LOSS_MASK_KEY in batch else batch["response"] >= 0
 
 
 def group_size_of(config: Config) -> int:

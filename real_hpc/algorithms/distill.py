@@ -17,7 +17,6 @@ def distill(config: Config) -> list[ModelFunctionCallDef]:
     """A reward is optional. It is logged and evaluated, and not trained on."""
     if not (config.reference.path or config.reference.config):
         raise UserError("algorithm=distill needs a teacher: reference.path=NAME_OR_FOLDER")
-    responses, reward = config.algorithm.group_size, config.reward
-    scores = bool(reward.path or reward.config or reward.function)
-    calls = rollout_calls(config, responses, reference=True, reward=scores)
+    responses = config.algorithm.group_size
+    calls = rollout_calls(config, responses, reference=True, reward=config.names_reward)
     return [*calls, train_call("actor", actor_train, config, keys_of(calls), responses, splits_groups=True)]

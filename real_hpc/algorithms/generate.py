@@ -7,7 +7,7 @@ from real_hpc.graph import ModelFunctionCallDef, auto
 
 @auto
 def generate(config: Config) -> list[ModelFunctionCallDef]:
-    responses, reward = config.algorithm.group_size, config.reward
-    if reward.function or reward.path or reward.config:
+    responses = config.algorithm.group_size
+    if config.names_reward:
         return rollout_calls(config, responses, reference=False)
     return [generate_call(responses)]

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from real_hpc.algorithms.common import sampled_tokens
 from real_hpc.config import AlgorithmConfig
 from real_hpc.interface import Batch, Context, Model
 
@@ -14,7 +15,7 @@ def train_policy(
 ) -> None:
     """`advantages` are per token, or [prompts, responses, 1]."""
     settings = context.config.algorithm
-    mask = batch["response"] >= 0
+    mask = sampled_tokens(batch)
     weights, count = _token_weights(mask, settings.loss_mean)
     entropy_coefs = _entropy_coefs(mask, context)
 

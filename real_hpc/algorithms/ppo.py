@@ -9,6 +9,7 @@ from real_hpc.algorithms.common import (
     keys_of,
     log_ratio_to_reference,
     rollout_calls,
+    sampled_tokens,
     train_call,
 )
 from real_hpc.algorithms.policy import train_policy
@@ -34,8 +35,10 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
     settings = context.config.algorithm
     kl_coef = context.state.get("kl_coef", settings.kl_coef) if settings.kl_target else settings.kl_coef
     log_ratio = log_ratio_to_reference(batch, context)
-    last = (batch["response"] >= 0).sum(2, keepdim=True) - 1
-    rewards = (-kl_coef * log_ratio).scatter_add(
+    # The steps are the sampled tokens, so those move to the front, past any tool's output.
+    mask = sampled_tokens(batch)
+    steps, last = (~mask).byte().argsort(dim=2, stable=True), mask.sum(2, keepdim=True) - 1
+    rewards = (-kl_coef * log_ratio.gather(2, steps)).scatter_add(
         2, last, clipped_reward(batch["reward"], settings)[..., None]
     )
     context.log(kl_coef=kl_coef)
@@ -44,13 +47,15 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
         error = min(max(context.mean(log_ratio.sum(2)) / settings.kl_target - 1, -0.2), 0.2)
         responses = context.config.batch_size * settings.group_size
         context.state["kl_coef"] = kl_coef * (1 + error * min(1.0, responses / settings.kl_horizon))
-    advantages = generalised_advantages(rewards, batch["values"], settings.gamma, settings.gae_lambda)
+    values = batch["values"].gather(2, steps)
+    advantages = generalised_advantages(rewards, values, settings.gamma, settings.gae_lambda)
+    advantages = torch.zeros_like(advantages).scatter(2, steps, advantages)
     return advantages.masked_fill(batch["reward"].isnan()[..., None], 0)
 
 
 def scored_tokens(batch: Batch) -> Tensor:
-    """The tokens of responses that have a reward."""
-    return (batch["response"] >= 0) & ~batch["reward"].isnan()[..., None]
+    """The sampled tokens of responses that have a reward."""
+    return sampled_tokens(batch) & ~batch["reward"].isnan()[..., None]
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:

@@ -1,11 +1,12 @@
 """The only module that imports megatron-core. It silences its warnings and patches it to run on CPU."""
 
 import logging
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -17,7 +18,22 @@ from real_hpc.backend.traits import CPU
 logging.getLogger("megatron").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\..*")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
-with warnings.catch_warnings():
+
+
+@contextmanager
+def _without_extras() -> Iterator[None]:
+    """Megatron would spend seconds importing two optional packages and a compiler, for parts we never use."""
+    hidden = [name for name in ("transformers", "wandb") if name not in sys.modules]
+    sys.modules.update(cast(Any, dict.fromkeys(hidden)))
+    try:
+        with patch("torch.compile", lambda function=None, **options: function or (lambda each: each)):
+            yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+
+
+with warnings.catch_warnings(), _without_extras():
     # Megatron warns about each optional NVIDIA package that is missing.
     warnings.simplefilter("ignore")
     from megatron.core import parallel_state

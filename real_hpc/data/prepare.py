@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from real_hpc.config import DataConfig
@@ -19,7 +18,6 @@ from real_hpc.data.store import SCHEMA
 from real_hpc.data.summary import SourceFile, Summary
 from real_hpc.data.tokenizing import ExampleTokenizer, Rendered, Tokens
 from real_hpc.errors import UserError, warn
-from real_hpc.lengths import Distribution, Lengths
 
 CHUNK_ROWS, CHUNK_CHARACTERS = 2048, 2**21
 
@@ -153,21 +151,4 @@ def prepare(
         raise UserError(f"{names} has no rows within the length limits; {summary.dropped} are longer")
     if summary.dropped:
         warn(f"{names}: dropped {summary.dropped} of {summary.rows + summary.dropped} rows as too long")
-    return summary
-
-
-def synthesize(rows: int, responses: int, lengths: Lengths, vocab: int, seed: int, target: Path) -> Summary:
-    """Random prompts, and random given responses, with lengths drawn from the distribution."""
-    summary, random = Summary("synthetic"), np.random.default_rng(seed)
-    prompts, sizes = Distribution(lengths.mean_prompt, lengths.max_prompt), np.random.RandomState(seed)
-    stored = json.dumps({"prompt": "", "given": "", "cells": {}})
-    with pa.ipc.new_file(target, SCHEMA) as writer:
-        for number in range(rows):
-            prompt = random.integers(vocab, size=prompts.draw(sizes, 1)).tolist()
-            full = random.integers(vocab, size=(responses, lengths.max_response)).tolist()
-            given = [ids[:length] for ids, length in zip(full, lengths.responses.draw(sizes, responses))]
-            summary.add(Tokens(prompt, given))
-            writer.write_batch(
-                pa.record_batch([[prompt], [given], [number + 1], [stored], [None]], schema=SCHEMA)
-            )
     return summary

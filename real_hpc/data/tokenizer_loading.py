@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from real_hpc.data.readers.sources import embedded_path
 from real_hpc.errors import UserError
 
+BUILT_IN_TEMPLATES = ("hermes",)
 _BYTE_TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
@@ -24,6 +26,11 @@ def load_tokenizer(folder: Path | str) -> Any:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot load the tokenizer in {folder}: {str(error).splitlines()[0]}") from None
+
+
+def read_chat_template(name: str) -> str:
+    path = embedded_path(name, ".jinja") if name in BUILT_IN_TEMPLATES else name
+    return Path(path).read_text(encoding="utf-8-sig")
 
 
 def byte_tokenizer() -> Any:

@@ -18,7 +18,8 @@ from real_hpc.backend.megatron import (
 )
 from real_hpc.config import OptimizerConfig as Settings
 from real_hpc.engine.pipeline import Pipeline
-from real_hpc.models.stage import Reader, Slice
+from real_hpc.models.reader import Reader
+from real_hpc.models.stage import Slice
 from real_hpc.sharding import overlap
 
 STATE_KINDS = ("weight", "exp_avg", "exp_avg_sq")

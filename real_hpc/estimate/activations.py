@@ -201,12 +201,12 @@ class Activations:
             stages.append(saved + self.device.allocator_gaps * temporary + with_gradient * between_stages)
         return stages
 
-    def _prefill(self, prompts: Numbers, cache_tokens: Numbers) -> Numbers:
+    def _prefill(self, prompts: Numbers, cache_tokens: Numbers, continues: bool) -> Numbers:
         lengths, paging = self.lengths, self.device.paging
         longest = lengths.max_prompt + lengths.max_response
-        # Only a cache that can run out of pages has responses to prefill again.
+        # A cache that can run out of pages has responses to prefill again.
         all_pages = prompts * paging.pages_for_group(lengths.max_prompt, self.responses, lengths.max_response)
-        pauses = cache_tokens < all_pages * paging.page_tokens
+        pauses = continues | (cache_tokens < all_pages * paging.page_tokens)
         span = np.where(pauses, longest, lengths.max_prompt)
         tokens = np.minimum(np.where(pauses, cache_tokens, prompts * span), paging.prefill_tokens)
         chunked = pauses | (prompts * span > paging.prefill_tokens)
@@ -217,14 +217,14 @@ class Activations:
         masked = (chunked | bool(self.shape.windows)) & (not self._flash)
         return layer + np.where(masked, tokens * span * (self.size + PREFILL_MASK_BYTES), 0)
 
-    def generate(self, prompts: Numbers, cache_tokens: Numbers) -> list[Numbers]:
-        """`prompts` is the number of prompts per replica."""
+    def generate(self, prompts: Numbers, cache_tokens: Numbers, continues: bool = False) -> list[Numbers]:
+        """`prompts` is per replica. With `continues`, responses go on after a round or after a tool."""
         paging, longest = self.device.paging, self.lengths.max_prompt + self.lengths.max_response
         token_values = KEY_AND_VALUE * self._keys
         layer_cache = (cache_tokens + paging.page_tokens) * token_values * self.size
         rows = np.minimum(-(-prompts * self.responses // self.pp), cache_tokens // paging.page_tokens)
         rows = np.vectorize(lambda count: paging.bucket(int(count)))(np.minimum(rows, MOST_ROWS))
-        decode, prefill = self._forward(rows, 0), self._prefill(prompts, cache_tokens)
+        decode, prefill = self._forward(rows, 0), self._prefill(prompts, cache_tokens, continues)
         if self.device.gathers_pages:
             mask, gathered = rows * longest, np.minimum(rows * longest, max(GATHERED_TOKENS, longest))
             decode = decode + (mask + gathered * token_values) * self.size

@@ -10,6 +10,7 @@ from real_hpc.estimate.shares import expected_share
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import CallPlan
 from real_hpc.plans.rollout import QUEUED_TOKEN_BYTES
+from real_hpc.plans.tool_load import ToolLoad
 from real_hpc.plans.workload import Workload, divisors
 from real_hpc.shapes import ModelShape, UnshardedModel
 from real_hpc.sharding import stage_elements, stage_layers
@@ -18,6 +19,7 @@ FUNCTION_SECONDS = 1e-4
 """Per response. A reward function's real time is unknown; this small cost just spreads it over idle ranks."""
 MOVED_SHARE, MOVED_TOKEN_BYTES, MOVED_TENSORS = 0.25, 24, 6
 """Balancing moves about this share of uneven responses, with their ids and the loss's data."""
+STALLED_BURSTS = 1.5
 FROZEN_HEAD_SHARE = 2 / 3
 """A frozen head's backward pass leaves out the weight's gradient, which is one of its three matmuls."""
 
@@ -128,10 +130,20 @@ class ModelCost:
             lengths, prompts, self.responses, lanes, paging, cache_tokens, self.layout.dp, round_tokens
         )
 
-        tokens = prompts * lengths.mean_prompt + load.prefilled_again
+        tools, responses = self.workload.tools or ToolLoad(), prompts * self.responses
+        inserted = min(tools.tokens, lengths.mean_response - 1)
+        # A turn ends within a burst, and its reply is taken after a later one.
+        own_steps = lengths.mean_response - inserted + tools.turns * STALLED_BURSTS * paging.burst_steps
+        steps = load.steps * own_steps / lengths.mean_response
+
+        tokens = prompts * lengths.mean_prompt + load.prefilled_again + responses * inserted
         chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))
+        # Replies are prefilled as they come, in at most one pass per burst.
+        bursts = lanes * steps / paging.burst_steps
+        reply_passes = bursts * -np.expm1(-responses * tools.turns / bursts)
+        chunks = chunks + reply_passes
         attention = prompts * curves["attention_forward"](lengths.mean_prompt)
-        repeated_contexts = load.prefilled_again / load.context
+        repeated_contexts = (load.prefilled_again + responses * inserted) / load.context
         attention = attention + repeated_contexts * curves["attention_forward"](load.context)
         reduce = self._over_tp("all_reduce", tokens / chunks)
         prefill = self._to_next_stage(tokens / chunks) + self._stages(
@@ -153,11 +165,18 @@ class ModelCost:
             + self._over_tp("all_gather", rows * self.shape.vocab / self.shape.hidden),
         )
         step = np.maximum(decode.sum(0), lanes * decode.max(0))
+        # A pass with replies is also a decode step, so the weights are read once for both.
+        reading_weights = self._stages(curves["layer_decode"](np.ones_like(rows)), 0.0, 0.0)
+        shared = reply_passes * np.minimum(reading_weights, prefill).max(0)
 
         pack = (
             self.device["pack"](self.workload.dtype_bytes * self._elements) if "pack" in self.device else 0.0
         )
-        return pack + self.pipelined(prefill, chunks) + load.steps * step
+        # Others decode while one waits. The last to end is the longest, or the one that waits longest.
+        decoding = np.maximum(
+            steps * step + tools.seconds, tools.longest_seconds + np.minimum(steps, own_steps) * step
+        )
+        return pack + self.pipelined(prefill, chunks) + decoding - shared
 
     @property
     def _elements(self) -> int:

@@ -67,7 +67,8 @@ def sharded_memory(shape: ModelShape, workload: Workload, name: str, plan: CallP
     # These three are bytes per parameter. The first two count for trained parameters only.
     optimizer = gradient = packed_copy = 0.0
     if call.kind == "generate":
-        stages = activations.generate(workload.decoding_prompts(name, dp), plan.cache_tokens)
+        continues = workload.tools is not None or workload.round_tokens(name) < lengths.max_response
+        stages = activations.generate(workload.decoding_prompts(name, dp), plan.cache_tokens, continues)
         packed_copy = size if workload.device.packs_weights else 0
     elif call.kind == "infer":
         stages = activations.infer(largest)

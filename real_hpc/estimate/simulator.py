@@ -62,6 +62,7 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
             lengths.mean_prompt, lengths.mean_response, lengths.max_prompt, lengths.max_response
         ),
         iterations=workload.iterations,
+        tools=workload.tools,
         dropped_share=rollout.dropped_share if rollout and rollout.drops_groups else None,
         calls={
             name: CallEstimate(float(rows[name].seconds) if profile else None, int(rows[name].peak_bytes))

@@ -21,13 +21,29 @@ class Request:
     """Tokens that the response already has, from any source. They count toward its limit."""
     max_tokens: int | None = None
     """A limit for this response that is lower than the sampling settings'."""
+    turn_start: int = 0
+    """Where in `response` the model's present turn begins. A stop string must lie within the turn."""
 
 
 class Completion(NamedTuple):
-    """The newly sampled tokens, with the stop token if there is one."""
+    """The new tokens, with the stop token if there is one. Inserted tokens have a log-probability of 0."""
 
     tokens: Sequence[int]
     logprobs: Sequence[float]
+
+
+Reply = tuple[int, list[int]]
+"""A request's number, and the tokens to insert after its turn. Without any, the response has ended."""
+
+
+class Interlocutor(Protocol):
+    """Replies to the model's turns, in its own time. A replica's ranks use their leader's replies."""
+
+    def hear(self, number: int, response: Sequence[int]) -> None:
+        """A request's response so far, which has just stopped. This must not block."""
+
+    def replies(self, *, wait: bool) -> list[Reply]:
+        """Those that are new. With `wait`, at least one."""
 
 
 class Generator(Protocol):

@@ -6,7 +6,7 @@ from torch import Tensor
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.decode_attention import decode_attention
 from real_hpc.backend.device import upload
-from real_hpc.generation.work import Copy, Span
+from real_hpc.generation.work import Copy, Prefill, Span
 from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
 
@@ -72,5 +72,15 @@ class KVCache:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             self._write(layer, slots, k, v)
             return kernels[stage.shape.window(layer)](q, self._pages[layer])
+
+        return attend
+
+    def prefill_and_decode(self, work: Prefill, table: Tensor, positions: Tensor) -> Attend:
+        """In each layer the prefill goes first, so the decoded rows see what it writes."""
+        prefill, decode, count = self.prefill(work.spans), self.decode(table, positions), work.tokens
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            prefilled = prefill(layer, q[:count], k[:count], v[:count])
+            return torch.cat([prefilled, decode(layer, q[count:], k[count:], v[count:])])
 
         return attend

@@ -36,6 +36,14 @@ class Burst:
             self.tokens, self.positions = sampled[:, 0].long(), self.positions + 1
 
     @property
+    def next_prefill(self) -> Prefill | None:
+        return None if self.sampled else self.work.prefill
+
+    @property
+    def next_rows(self) -> int:
+        return len(self.tokens) + (self.next_prefill.tokens if self.next_prefill else 0)
+
+    @property
     def complete(self) -> bool:
         return len(self.sampled) == self.work.steps
 
@@ -57,12 +65,18 @@ class Runner:
 
     def prefill(self, work: Prefill, hidden: Tensor | None) -> Tensor:
         """`hidden` is the previous stage's output, and None on the first stage."""
-        stage = self._stage
-        positions = upload(torch.cat([torch.arange(at.start, at.stop) for _, at in work.spans]), stage.device)
-        if hidden is None:
-            tokens = [token for sequence, at in work.spans for token in sequence.tokens[at.start : at.stop]]
-            hidden = stage.embed(upload(torch.tensor(tokens), stage.device), positions)
-        return stage(hidden, positions, self.cache.prefill(work.spans))
+        positions = self._positions(work)
+        x = self._stage.embed(self._tokens(work), positions) if hidden is None else hidden
+        return self._stage(x, positions, self.cache.prefill(work.spans))
+
+    def _positions(self, work: Prefill) -> Tensor:
+        return upload(
+            torch.cat([torch.arange(at.start, at.stop) for _, at in work.spans]), self._stage.device
+        )
+
+    def _tokens(self, work: Prefill) -> Tensor:
+        tokens = [token for sequence, at in work.spans for token in sequence.tokens[at.start : at.stop]]
+        return upload(torch.tensor(tokens), self._stage.device)
 
     def start(self, work: Decode) -> Burst:
         rows = self._paging.bucket(len(work.sequences))
@@ -78,6 +92,8 @@ class Runner:
 
     def decode(self, burst: Burst, hidden: Tensor | None) -> Tensor:
         """Run one step. Returns the samples on the last stage, and the hidden states on the others."""
+        if burst.next_prefill:
+            return self._step_with_prefill(burst, burst.next_prefill, hidden)
         x = burst.tokens if hidden is None else hidden
         return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.prompt_lengths)
 
@@ -87,8 +103,22 @@ class Runner:
         stage = self._stage
         x = stage.embed(x, positions) if stage.first else x
         x = stage(x, positions, self.cache.decode(table, positions))
+        return self._samples(x, positions, keys, prompt_lengths) if stage.last else x
+
+    def _step_with_prefill(self, burst: Burst, work: Prefill, hidden: Tensor | None) -> Tensor:
+        """The prefill's tokens come first. Their number varies, so this pass is never a CUDA graph."""
+        stage, positions = self._stage, torch.cat([self._positions(work), burst.positions])
+        x = (
+            stage.embed(torch.cat([self._tokens(work), burst.tokens]), positions)
+            if hidden is None
+            else hidden
+        )
+        x = stage(x, positions, self.cache.prefill_and_decode(work, burst.table, burst.positions))
         if not stage.last:
             return x
+        return self._samples(x[work.tokens :], burst.positions, burst.keys, burst.prompt_lengths)
+
+    def _samples(self, x: Tensor, positions: Tensor, keys: Tensor, prompt_lengths: Tensor) -> Tensor:
         parts = (each.split(SAMPLED_ROWS) for each in (x, keys, positions + 1 - prompt_lengths))
         return torch.cat([self._sample(*part) for part in zip(*parts)])
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from real_hpc.generation.stop_strings import StopStrings
+
 BLOCK = 256
 
 
@@ -24,6 +26,13 @@ class Sampling:
     top_p: float = 1.0
     greedy: bool = False
     stop_tokens: tuple[int, ...] = ()
+    stop_strings: StopStrings | None = None
+
+    def stops(self, tokens: Sequence[int], start: int = 0) -> bool:
+        """Whether the last token ends the turn that began at `start`."""
+        return tokens[-1] in self.stop_tokens or bool(
+            self.stop_strings and self.stop_strings.end(tokens, start)
+        )
 
 
 def sequence_keys(purpose: str, rows: Sequence[int], responses: int) -> Tensor:

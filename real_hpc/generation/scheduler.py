@@ -2,27 +2,31 @@
 
 A waiting response starts as soon as there are pages for it. When no pages are free, the youngest
 response pauses and gives up its pages, last page first and only as the others need them. When it resumes,
-it prefills the tokens that it lost. Decisions depend only on the sampled tokens, so every rank of a replica
-runs its own scheduler and all of them agree.
+it prefills the tokens that it lost. Decisions depend only on the sampled tokens and on the replies, so every
+rank of a replica runs its own scheduler and all of them agree.
+
+With tools, a response that stops is *parked* until its reply comes. Others may take its pages.
 
 A pipeline keeps one batch per stage in flight. Each is a *lane*, and all lanes share the pool.
 """
 
 import bisect
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from real_hpc.generation.interface import Completion, Request
 from real_hpc.generation.pages import PagePool
 from real_hpc.generation.sampling import Sampling
-from real_hpc.generation.work import Copy, Decode, Sequence, Span, Work, prefill_chunks
+from real_hpc.generation.work import Copy, Decode, Prefill, Sequence, Span, Work, prefill_chunks
 from real_hpc.limits import MOST_ROWS
 from real_hpc.paging import Paging
 
 # A response starts only if there are pages for all responses to run some more steps. Otherwise it would
 # often pause at once and prefill again. Reserved pages are idle, so a short length limit looks ahead less.
 LOOKAHEAD_STEPS, LOOKAHEAD_SHARE_OF_LIMIT = 16, 1 / 64
+PARKED_STEPS = 32
+"""For this many steps, a parked response's pages are not taken to start another. Most tools are quick."""
 
 
 @dataclass
@@ -38,10 +42,20 @@ class _Admissions:
 
 class Scheduler:
     def __init__(
-        self, requests: Iterable[Request], settings: Sampling, paging: Paging, pages: int, lanes: int = 1
+        self,
+        requests: Iterable[Request],
+        settings: Sampling,
+        paging: Paging,
+        pages: int,
+        lanes: int = 1,
+        on_park: Callable[[int, array], None] | None = None,
     ) -> None:
-        """`pages` must hold the longest request at its full length."""
-        self._paging, self._pool, self._stop_tokens = paging, PagePool(pages), set(settings.stop_tokens)
+        """`pages` must hold the longest request at its full length.
+
+        With `on_park`, a response that stops is parked, and `on_park` gets its number and its tokens.
+        """
+        self._paging, self._pool, self._settings = paging, PagePool(pages), settings
+        self._stop_tokens, self._on_park = set(settings.stop_tokens), on_park
         lookahead = min(LOOKAHEAD_STEPS, int(LOOKAHEAD_SHARE_OF_LIMIT * settings.max_new_tokens))
         self._lookahead = max(lookahead, paging.burst_steps)
         self._sequences: list[Sequence] = []
@@ -50,16 +64,28 @@ class Scheduler:
             group = groups.setdefault(request.prompt, [])
             tokens = array("i", request.prompt + request.response)
             remaining = (request.max_tokens or settings.max_new_tokens) - len(request.response)
-            group.append(Sequence(number, request.key, len(request.prompt), tokens, remaining, group))
+            prompt, turn_start = len(request.prompt), len(request.prompt) + request.turn_start
+            group.append(Sequence(number, request.key, prompt, tokens, remaining, group, turn_start))
             self._sequences.append(group[-1])
         # Both are sorted, oldest first.
         self._waiting = [sequence for sequence in self._sequences if sequence.remaining > 0]
         self._running: list[list[Sequence]] = [[] for _ in range(lanes)]
         self._paused_with_pages: list[Sequence] = []
+        self._parked, self._steps = 0, 0
+        # By number, the step at which each was parked, earliest first.
+        self._parked_with_pages: dict[int, int] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not any(self._running)
+
+    @property
+    def awaits_replies(self) -> bool:
+        return self._parked > 0
 
     @property
     def finished(self) -> bool:
-        return not self._waiting and not any(self._running)
+        return self.is_idle and not self._parked
 
     def completions(self) -> list[Completion]:
         return [
@@ -75,28 +101,65 @@ class Scheduler:
         if not running:
             return []
         steps = min(self._paging.burst_steps, *(sequence.remaining for sequence in running))
-        return [
+        before: list[Work] = [
             *new.copies,
             *prefill_chunks(list(new.leaders.values()), self._paging.prefill_tokens),
             *new.copies_from_leaders,
             *prefill_chunks(new.others, self._paging.prefill_tokens),
-            Decode(list(running), steps),
         ]
+        # Replies are short and come one by one, so a pass of their own would mostly read the weights.
+        room = self._paging.prefill_tokens - self._paging.bucket(len(running))
+        if self._on_park and before and isinstance(last := before[-1], Prefill) and last.tokens <= room:
+            return [*before[:-1], Decode(list(running), steps, last)]
+        return [*before, Decode(list(running), steps)]
 
     def record(self, lane: int, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
         """Record the result [sequences, steps] of the lane's Decode."""
         running = self._running[lane]
+        self._steps, going_on = self._steps + len(tokens[0]), []
         for sequence, sampled, scores in zip(running, tokens, logprobs):
-            sequence.remaining -= len(sampled)
-            if not self._stop_tokens.isdisjoint(sampled):
-                count = 1 + next(step for step, token in enumerate(sampled) if token in self._stop_tokens)
-                sampled, scores, sequence.remaining = sampled[:count], scores[:count], 0
-            sequence.tokens.extend(sampled)
-            sequence.logprobs.extend(scores)
-            sequence.cached = len(sequence.tokens) - 1
-            if not sequence.remaining:
+            before, stopped = len(sequence.tokens), self._extend_to_stop(sequence, sampled)
+            count, sequence.cached = len(sequence.tokens) - before, len(sequence.tokens) - 1
+            sequence.remaining -= count
+            sequence.logprobs.extend(scores[:count])
+            if stopped and self._on_park:
+                self._park(sequence)
+                self._on_park(sequence.number, sequence.tokens[sequence.prompt_length :])
+            elif stopped or not sequence.remaining:
                 self._truncate(sequence, 0)
-        running[:] = [sequence for sequence in running if sequence.remaining]
+            else:
+                going_on.append(sequence)
+        running[:] = going_on
+
+    def reply(self, number: int, tokens: list[int]) -> None:
+        """Continue a parked response after these tokens, or end it if there are none."""
+        sequence, self._parked = self._sequences[number], self._parked - 1
+        self._parked_with_pages.pop(number, None)
+        sequence.tokens.extend(tokens)
+        sequence.logprobs.extend([0.0] * len(tokens))
+        sequence.turn_start, sequence.remaining = len(sequence.tokens), sequence.remaining - len(tokens)
+        if not tokens or sequence.remaining <= 0:
+            self._truncate(sequence, 0)
+            return
+        bisect.insort(self._waiting, sequence)
+        if sequence.pages:
+            bisect.insort(self._paused_with_pages, sequence)
+
+    def _extend_to_stop(self, sequence: Sequence, sampled: list[int]) -> bool:
+        """Append tokens up to one that ends the turn. Returns whether one did."""
+        if not self._settings.stop_strings and self._stop_tokens.isdisjoint(sampled):
+            sequence.tokens.extend(sampled)
+            return False
+        for token in sampled:
+            sequence.tokens.append(token)
+            if self._settings.stops(sequence.tokens, sequence.turn_start):
+                return True
+        return False
+
+    def _park(self, sequence: Sequence) -> None:
+        self._parked += 1
+        self._truncate(sequence, self._paging.pages_for(sequence.cached))
+        self._parked_with_pages[sequence.number] = self._steps
 
     def _pages_after(self, sequence: Sequence, steps: int) -> int:
         return self._paging.pages_for(len(sequence.tokens) - 1 + min(steps, sequence.remaining))
@@ -122,6 +185,24 @@ class Scheduler:
             paused.pop()
         return True
 
+    def _evict_parked_page(self, least_steps: int = 0) -> bool:
+        """Take one page from the sequence that has been parked longest, if it has been for `least_steps`."""
+        number = next(iter(self._parked_with_pages), None)
+        if number is None or self._steps - self._parked_with_pages[number] < least_steps:
+            return False
+        sequence = self._sequences[number]
+        self._truncate(sequence, len(sequence.pages) - 1)
+        if not sequence.pages:
+            del self._parked_with_pages[number]
+        return True
+
+    def _make_room(self, waiting: Sequence) -> bool:
+        """Take one page so that a sequence can start. One that is back from a tool was only just running."""
+        is_back = bool(waiting.pages) and waiting.turn_start == len(waiting.tokens)
+        if is_back or not any(self._running):
+            return self._evict_page(waiting) or self._evict_parked_page()
+        return self._evict_parked_page(PARKED_STEPS)
+
     def _grow(self, running: list[Sequence]) -> None:
         """Give each running sequence the pages for another burst, pausing the youngest as needed."""
         index = 0
@@ -132,7 +213,7 @@ class Scheduler:
                 if missing > 0:
                     sequence.pages += self._pool.take(missing)
                 index += 1
-            elif not self._evict_page(sequence):
+            elif not (self._evict_page(sequence) or self._evict_parked_page()):
                 youngest = running.pop()
                 bisect.insort(self._waiting, youngest)
                 bisect.insort(self._paused_with_pages, youngest)
@@ -158,7 +239,7 @@ class Scheduler:
                 self._start(sequence, donor, new)
                 bisect.insort(running, self._waiting.pop(0))
                 reserved += self._pages_soon_needed(sequence)
-            elif any(self._running) or not self._evict_page(sequence):
+            elif not self._make_room(sequence):
                 break
         return new
 

@@ -20,6 +20,8 @@ class Sequence:
     """Tokens that it may still sample."""
     group: list["Sequence"] = field(compare=False, repr=False)
     """All sequences with its prompt."""
+    turn_start: int = field(compare=False)
+    """Where in `tokens` the model's present turn begins."""
     logprobs: array = field(default_factory=lambda: array("f"), compare=False)
     pages: list[int] = field(default_factory=list, compare=False)
     cached: int = field(default=0, compare=False)
@@ -54,6 +56,8 @@ class Decode(NamedTuple):
 
     sequences: list[Sequence]
     steps: int
+    prefill: Prefill | None = None
+    """Runs in the same pass as the first step."""
 
 
 Work = Copy | Prefill | Decode

@@ -11,9 +11,9 @@ from torch import Tensor
 from real_hpc.files import write_json
 from real_hpc.models.adapters import stacked_shape
 from real_hpc.models.description import write_config
-from real_hpc.models.stage import Reader
+from real_hpc.models.reader import Reader
 from real_hpc.models.tensor_files import Streamed, write_tensors
-from real_hpc.models.weights import stored_as
+from real_hpc.models.tensor_names import stored_as
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, count_elements, stage_parameters
 

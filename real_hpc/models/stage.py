@@ -1,6 +1,6 @@
 """One rank's part of a transformer: a pipeline stage's layers, split for tensor parallelism."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -13,13 +13,11 @@ from real_hpc.backend.collectives import all_gather, all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import TransformerConfig, mappings
 from real_hpc.models.layers import Attend, Layer, Norm
+from real_hpc.models.reader import Reader
 from real_hpc.models.rotary import RotaryTable
 from real_hpc.models.vocabulary import Embed, LogProbs
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, end_parameters, is_trained, stage_layers, stage_parameters
-
-Reader = Callable[[Parameter, range], Tensor]
-"""Returns a span of a parameter, from a checkpoint or from anywhere else."""
 
 _FUSED_INTO = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "gate_up", "up": "gate_up"}
 

@@ -1,9 +1,8 @@
-"""Reads slices of Hugging Face safetensors checkpoints, and maps our parameter names to theirs."""
+"""Reads slices of Hugging Face safetensors checkpoints."""
 
 import re
-import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -12,64 +11,12 @@ from torch import Tensor
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
 from real_hpc.models.tensor_files import open_tensors
+from real_hpc.models.tensor_names import StoredAs, stored_as
 from real_hpc.shapes import ModelShape
 from real_hpc.sharding import Parameter, stage_parameters
 
-_LLAMA_NAMES = {
-    "embedding": "model.embed_tokens",
-    "norm": "model.norm",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "out": "self_attn.o_proj",
-    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v")},
-    **{name: f"self_attn.{name}" for name in ("q_norm", "k_norm")},
-    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
-_GPT2_NAMES = {
-    "embedding": "transformer.wte",
-    "positions": "transformer.wpe",
-    "norm": "transformer.ln_f",
-    "attention_norm": "ln_1",
-    "mlp_norm": "ln_2",
-    "out": "attn.c_proj",
-    "up": "mlp.c_fc",
-    "down": "mlp.c_proj",
-    **dict.fromkeys(("q", "k", "v"), "attn.c_attn"),
-}
-_PEFT_NAMES = {"lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 # Buffers that old checkpoints carry, and the heads of other tasks.
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|\.attn\.(masked_)?bias$|^(lm_head|score)\.weight$")
-
-
-class StoredAs(NamedTuple):
-    name: str
-    transposed: bool = False
-    part: int = 0
-    parts: int = 1
-    """GPT-2 stores q, k and v as three equal parts of one tensor."""
-
-
-def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
-    gpt2 = shape.family == "gpt2"
-    names, words = _GPT2_NAMES if gpt2 else _LLAMA_NAMES, parameter.name.split(".")
-    if words[0] != "layers":
-        return StoredAs(f"{names.get(words[0], words[0])}.{words[1] if words[1:] else 'weight'}")
-    _, layer, module, kind = words
-    name = (
-        f"{'transformer.h' if gpt2 else 'model.layers'}.{layer}.{names[module]}.{_PEFT_NAMES.get(kind, kind)}"
-    )
-    transposed = gpt2 and len(parameter.shape) == 2 and not parameter.is_adapter
-    if gpt2 and module in ("q", "k", "v") and kind != "lora_a":
-        return StoredAs(name, transposed, "qkv".index(module), 3)
-    return StoredAs(name, transposed)
-
-
-def linear_modules(shape: ModelShape) -> dict[str, tuple[str, ...]]:
-    """A layer's linear modules under Transformers' names, and our projections in each."""
-    names, modules = _GPT2_NAMES if shape.family == "gpt2" else _LLAMA_NAMES, dict[str, tuple[str, ...]]()
-    for part in ("q", "k", "v", "out", *(["gate"] if shape.gated else []), "up", "down"):
-        modules[names[part]] = (*modules.get(names[part], ()), part)
-    return modules
 
 
 def _bare(name: str) -> str:
@@ -175,21 +122,3 @@ class StoredWeights:
             raise UserError(
                 f"{self._folder} has tensors that a {self._shape.family} model lacks: {unknown[:3]}"
             )
-
-
-class RandomWeights:
-    """A Reader whose values depend on the seed and the parameter's name, never on the layout."""
-
-    def __init__(self, seed: int) -> None:
-        self._seed = seed
-        self._latest: dict[Parameter, Tensor] = {}
-
-    def __call__(self, parameter: Parameter, span: range) -> Tensor:
-        if len(parameter.shape) == 1:
-            return torch.full((len(span),), float(parameter.name.endswith("weight")))
-        # A parameter is drawn whole, and read in pieces.
-        if parameter not in self._latest:
-            self._latest.clear()
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{parameter.name}".encode()))
-            self._latest[parameter] = torch.randn(parameter.shape, generator=generator)
-        return self._latest[parameter].narrow(parameter.dim, span.start, len(span)) * 0.02

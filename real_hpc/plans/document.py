@@ -8,6 +8,7 @@ from pathlib import Path
 from real_hpc.files import read_json, write_json
 from real_hpc.plans.plan import FORMAT, Plan, plan_from_json, plan_to_json
 from real_hpc.plans.steps import TimedStep
+from real_hpc.plans.tool_load import ToolLoad
 from real_hpc.stored import from_json, key, optional_key, to_json
 
 
@@ -61,6 +62,7 @@ class Estimate:
     evaluation_seconds: float | None = optional_key("evaluation_seconds")
     evaluations: int | None = optional_key("evaluations")
     """How many there are in the whole run."""
+    tools: ToolLoad | None = optional_key("tools")
     dropped_share: float | None = optional_key("dropped_share")
     first_iteration_seconds: float | None = optional_key("first_iteration_seconds")
     """It is longer if it also fills the rollout queue."""

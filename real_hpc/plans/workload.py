@@ -12,6 +12,7 @@ from real_hpc.lengths import Lengths
 from real_hpc.paging import Paging
 from real_hpc.plans.evaluation import Evaluation
 from real_hpc.plans.rollout import Rollout
+from real_hpc.plans.tool_load import ToolLoad
 from real_hpc.shapes import AnyModel, ModelShape
 from real_hpc.sharding import stage_layers
 
@@ -34,6 +35,7 @@ class Workload:
     evaluation: Evaluation | None = None
     rollout: Rollout | None = None
     """Set if the run has a rollout queue."""
+    tools: ToolLoad | None = None
 
     @property
     def world_size(self) -> int:

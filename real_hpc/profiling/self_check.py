@@ -16,8 +16,8 @@ from real_hpc.errors import UserError
 from real_hpc.generation.interface import generate_groups
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
+from real_hpc.models.random_weights import RandomWeights
 from real_hpc.models.stage import Stage
-from real_hpc.models.weights import RandomWeights
 from real_hpc.plans.batching import Batching
 from real_hpc.shapes import ModelShape
 

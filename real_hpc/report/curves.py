@@ -19,6 +19,7 @@ _PLOTTED = (
     *("kl", "loss", "accuracy", "critic_loss", "entropy", "response_length", "longest_response"),
     *("truncated", "equal_rewards", "clipped", "logprob_gap", "importance_weight", "tokens_per_second"),
     *("token_age", "rounds", "dropped_groups", "reward_before_dropping"),
+    *("tools/calls", "tools/seconds", "tools/malformed", "tools/failed", "tools/timed_out"),
 )
 _COMPARED = ("reward", "loss", "accuracy", "entropy", "response_length")
 

@@ -20,7 +20,7 @@ from real_hpc.report.terminal import print_sweep, sweep_notes
 from real_hpc.report.timeline import TRACED_ITERATIONS, bars_of, measured_iterations, trace_events
 from real_hpc.run_folder import RunFolder, runs_in, sweep_file
 from real_hpc.staging import read_stages
-from real_hpc.supervision.restarts import read_restarts
+from real_hpc.supervision.restart_log import read_restarts
 
 SHOWN_SAMPLES, SHOWN_CHARACTERS = 8, 2000
 
@@ -34,9 +34,19 @@ def _render(path: Path, **values: Any) -> Path:
     return path
 
 
+def _turn_as_text(message: dict[str, Any]) -> str:
+    thought = message.get("reasoning_content")
+    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
+    parts = [thought and f"<think>{thought}</think>", message.get("content")]
+    parts += [
+        f"→ {call.get('name')}({json.dumps(call.get('arguments'), ensure_ascii=False)})" for call in calls
+    ]
+    return f"{message['role']}: {' '.join(str(part) for part in parts if part)}"
+
+
 def _shown(text: Any) -> str:
     if isinstance(text, list):
-        text = "\n".join(f"{message['role']}: {message.get('content', '')}" for message in text)
+        text = "\n".join(map(_turn_as_text, text))
     return (
         text
         if len(text) <= SHOWN_CHARACTERS
@@ -55,7 +65,8 @@ def _samples(folder: RunFolder) -> list[dict[str, Any]]:
         if len(iterations[-1]) < SHOWN_SAMPLES:
             iterations[-1].append(sample)
     return [
-        sample | {key: _shown(sample[key]) for key in ("prompt", "response")}
+        sample
+        | {"prompt": _shown(sample["prompt"]), "response": _shown(sample.get("messages", sample["response"]))}
         for samples in iterations
         for sample in samples
     ]

@@ -65,6 +65,11 @@ def estimate_summary(estimate: Estimate) -> list[str]:
             f"({lengths.max_response:,} at most), "
             f"and {estimate.tokens_per_iteration:,.0f} tokens per iteration."
         )
+    if tools := estimate.tools:
+        sentences.append(
+            f"Assumed per response: {tools.turns:.2g} turns with tools, which add {tools.tokens:,.0f} tokens "
+            f"and {_number(tools.seconds)} s (plan.tool_*, or lengths.from_run)."
+        )
     if estimate.dropped_share is not None:
         sentences.append(
             f"Assumed: {estimate.dropped_share:.0%} of the groups are dropped (plan.dropped_share)."

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from real_hpc.config import RewardConfig
 from real_hpc.errors import UserError, warn
 from real_hpc.retries import LASTING_ERRORS, growing_pauses
-from real_hpc.rewards.signatures import Group, function_names
+from real_hpc.rewards.signatures import Group, function_names, part_of
 from real_hpc.user_processes.pool import Outcome, ProcessPool
 
 # The clients of httpx, aiohttp and the model providers have exceptions of their own.
@@ -93,8 +93,7 @@ class FunctionPool:
                 for row, group in enumerate(groups):
                     size = 1 if description["per_response"] else len(group["texts"])
                     for start in range(0, 1 if only_first else len(group["texts"]), size):
-                        own = slice(start, start + size)
-                        part = group | {"texts": group["texts"][own], "ids": group["ids"][own]}
+                        part = part_of(group, slice(start, start + size))
                         calls.append(FunctionCall(function, row, range(start, start + size)))
                         requests.append((function, [part, state]))
             for number, outcome in self._run_with_retries(requests):
@@ -126,7 +125,8 @@ class FunctionPool:
             results[call] = outcome.result or {"scores": [outcome.error] * len(call.members)}
             if cause := failure_of(outcome):
                 scores.failed_calls += 1
-                self._report(call.function, places[call.row], cause)
+                reference = self._settings.function[call.function]
+                error_score(self._settings, failure_message(reference, places[call.row], cause))
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
         for call in sorted(results, key=lambda call: (call.function, call.row, call.members.start)):
             # The order is fixed, so that timing cannot change the rounding.
@@ -155,11 +155,13 @@ class FunctionPool:
             self._has_unscored = True
         return scores
 
-    def _report(self, function: int, place: str, cause: str) -> None:
-        message = failure_message(self._settings.function[function], place, cause)
-        if self._settings.error_score is None:
-            raise UserError(f"{message}. Fix it, or set reward.error_score to continue with that score")
-        warn(message)
+
+def error_score(settings: RewardConfig, failure: str) -> float:
+    """Reports a failure, which ends the run unless there is a score for it."""
+    if settings.error_score is None:
+        raise UserError(f"{failure}. Fix it, or set reward.error_score to continue with that score")
+    warn(failure)
+    return settings.error_score
 
 
 def failure_of(outcome: Outcome) -> str | None:

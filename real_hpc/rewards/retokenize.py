@@ -3,17 +3,28 @@
 from typing import Any
 
 from real_hpc.data.chats import render
+from real_hpc.data.messages import Message
 from real_hpc.data.tokenizing import encode
 
 
 def retokenize(
-    tokenizer: Any, prompt: Any, text: str, arguments: dict[str, Any], *, close: bool, max_tokens: int
+    tokenizer: Any,
+    prompt: Any,
+    text: str,
+    arguments: dict[str, Any],
+    *,
+    close: bool,
+    max_tokens: int,
+    turns: list[Message] | None = None,
 ) -> list[int]:
-    """`close` ends a plain text with the end token. A long text is truncated from the left."""
+    """`close` ends a plain text with the end token. A long text is truncated from the left.
+
+    A response's `turns` replace its text if the template knows tool calls. Otherwise all of it is one reply.
+    """
     if isinstance(prompt, list) and tokenizer.chat_template:
-        chat = render(
-            tokenizer, [*prompt, {"role": "assistant", "content": text}], arguments, to_be_continued=False
-        )
+        if not (turns and "tool_calls" in str(tokenizer.chat_template)):
+            turns = [{"role": "assistant", "content": text}]
+        chat = render(tokenizer, prompt + turns, arguments, to_be_continued=False)
         return encode(tokenizer, [(chat, False)])[0][-max_tokens:]
     if isinstance(prompt, list):
         prompt = "".join(f"{message.get('content', '')}\n" for message in prompt)

@@ -6,10 +6,10 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from real_hpc.errors import UserError
-from real_hpc.user_code import load_name, split_reference
+from real_hpc.user_code import is_async, load_name, split_reference
 
 BUILT_IN = {
     "gsm8k": "real_hpc.rewards.gsm8k:gsm8k",
@@ -26,6 +26,16 @@ class Group(TypedDict):
     texts: list[str]
     ids: list[list[int]]
     cells: dict[str, Any]
+    messages: NotRequired[list[list[dict[str, Any]]]]
+    """With tools, each response's turns and the tools' outputs."""
+    environments: NotRequired[list[dict[str, Any]]]
+    """The attributes that each response's environment ended with."""
+
+
+def part_of(group: Group, members: slice) -> Group:
+    per_response = {"texts", "ids", "messages", "environments"}
+    part: Any = {key: value[members] if key in per_response else value for key, value in group.items()}  # type: ignore[index]
+    return part
 
 
 class Scored(TypedDict):
@@ -54,11 +64,6 @@ def _convention(function: Callable[..., Any], name: str) -> str:
     return "verl" if name == "compute_score" else "trl"
 
 
-def _is_async(function: Any) -> bool:
-    candidates = function, inspect.unwrap(function), type(function).__call__
-    return any(map(inspect.iscoroutinefunction, candidates))
-
-
 def verl_arguments(text: str, cells: dict[str, Any]) -> dict[str, Any]:
     cells = copy.deepcopy(cells)
     reward_model = cells.get("reward_model")
@@ -78,9 +83,12 @@ def _trl_arguments(group: Group, state: dict[str, Any], logged: Scored) -> dict[
     columns = {name: [copy.deepcopy(value) for _ in texts] for name, value in group["cells"].items()}
     # Column names also match in lower case, with underscores for spaces.
     columns = {name.strip().lower().replace(" ", "_"): value for name, value in columns.items()} | columns
+    if "environments" in group:
+        columns["environments"] = [SimpleNamespace(**each) for each in group["environments"]]
+    replies = [[{"role": "assistant", "content": text}] if chat else text for text in texts]
     return columns | {
         "prompts": [copy.deepcopy(group["prompt"]) for _ in texts],
-        "completions": [[{"role": "assistant", "content": text}] if chat else text for text in texts],
+        "completions": group.get("messages", replies),
         "completion_ids": group["ids"],
         "trainer_state": SimpleNamespace(**state),
         "log_metric": lambda name, value: logged["metrics"].append((str(name), float(value))),
@@ -108,7 +116,7 @@ class RewardFunction:
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._convention = _convention(self._function, name or "compute_score")
         self.description = {
-            "concurrent": _is_async(self._function),
+            "concurrent": is_async(self._function),
             "per_response": self._convention == "verl" or reference == "math",
             "keys": [
                 word for word in _constants(self._function) if isinstance(word, str) and word.isidentifier()

@@ -1,20 +1,18 @@
-"""One call on one rank: the `Model` and the `Context` that its interface function is given."""
+"""One call on one rank: the `Model` that its interface function is given."""
 
 import copy
+import functools
+import itertools
 import math
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.device import upload
-from real_hpc.config import Config
 from real_hpc.data.store import Row
 from real_hpc.engine.balancing import Balancer
-from real_hpc.engine.groups import Groups
 from real_hpc.engine.optimizer import lr_ratio
 from real_hpc.engine.rows import Rows
 from real_hpc.engine.training import Minibatch, measure_loss, update
@@ -25,38 +23,26 @@ from real_hpc.graph import HEADS, ModelFunctionCallDef
 from real_hpc.interface import Batch, Loss, Model
 from real_hpc.plans.batching import Batching, Budget, batching_of
 from real_hpc.plans.plan import CallPlan
+from real_hpc.runtime.batch_transcripts import BatchTranscripts
+from real_hpc.runtime.context import CallContext
 from real_hpc.runtime.hosted import HostedModel, Responses, ShardedModel
 from real_hpc.runtime.metrics import SUMMED, Mean
 from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.sampler import Sampler
 from real_hpc.runtime.scoring import Scorer
+from real_hpc.runtime.tool_use import RankTools, ToolGenerator
+from real_hpc.tools.transcripts import Transcript
 from real_hpc.transfer.data import DTYPES, MAX_DIMENSIONS
 
+_SAMPLED = "the sampled tokens"
 
-@dataclass
-class CallContext:
-    config: Config
-    iteration: int
-    state: dict[str, Any]
-    groups: Groups
-    first_row: int = 0
-    minibatch: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    """How many values each logged `Mean` covers, so that an evaluation can combine its rounds."""
-    sample_extras: dict[int, dict[str, Any]] = field(default_factory=dict)
 
-    def mean(self, values: Tensor) -> float:
-        totals = torch.stack(
-            [values.sum(dtype=torch.float64), values.new_full((), values.numel(), dtype=torch.float64)]
-        )
-        all_reduce(totals, self.groups.dp)
-        total, count = totals.tolist()
-        return Mean(total / count if count else math.nan, count)
-
-    def log(self, /, **metrics: float) -> None:
-        self.metrics |= {name: float(value) for name, value in metrics.items()}
-        self.weights |= {name: value.count for name, value in metrics.items() if isinstance(value, Mean)}
+def _loss_of_sampled(loss: Loss, with_entropy: bool, output: Tensor, data: Batch) -> Batch:
+    data = dict(data)
+    sampled = data.pop(_SAMPLED)
+    if with_entropy:
+        data["entropy"] = data["entropy"].where(sampled, 0)
+    return loss(output.where(sampled, 0), data)
 
 
 class RunningCall:
@@ -67,12 +53,14 @@ class RunningCall:
         plan: CallPlan,
         hosted: HostedModel,
         scorer: Scorer | None,
+        tools: RankTools | None,
         current: Round,
         rows: list[Row],
         state: dict[str, Any],
     ) -> None:
         self._experiment, self._call, self._plan, self._scorer = experiment, call, plan, scorer
-        self._round, self._rows = current, rows
+        self._tools, self._round, self._rows = tools, current, rows
+        self.transcripts = BatchTranscripts(experiment.config, rows)
         # Only a sharded model generates, trains, or infers without a scorer.
         self._sharded = cast(ShardedModel, hosted)
         self._groups = hosted.groups[plan.layout]
@@ -122,15 +110,26 @@ class RunningCall:
         keys = sampler.keys(current.iteration, self._generations, rows, members.stop)[:, members.start :]
         self._generations += 1
         generator, settings = sampler.generator(self._sharded, self._plan), sampler.settings(greedy=greedy)
-        return generate_groups(generator, prompt, keys, settings, sampler.synthetic_lengths(keys))
+        if self._tools is None:
+            return generate_groups(generator, prompt, keys, settings, sampler.synthetic_lengths(keys))
+        transcripts = [Transcript.empty(len(members)) for _ in rows]
+        owners = list(itertools.product(range(len(rows)), range(len(members))))
+        with_tools = ToolGenerator(
+            self._tools, generator, self._groups, current.split, rows, self._rows, transcripts, owners
+        )
+        result = generate_groups(with_tools, prompt, keys, settings)
+        self.transcripts.add(with_tools.transcripts)
+        return result
 
     def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
         self._require("infer", prompt)
+        prompt = self.transcripts.observed(prompt)
         if self._scorer is None:
-            return self._infer_tokens(prompt, response)
+            output = self._infer_tokens(prompt, response)
+            return output.where(self.transcripts.loss_mask(response), 0) if self._masks_output else output
         responses = Responses(response, self._batching, lambda: self._infer_tokens(prompt, response))
         scores, metrics, self.context.sample_extras = self._scorer.score(
-            self._plan.layout, self._round, self._rows, responses
+            self._plan.layout, self._round, self.transcripts, responses
         )
         if self._experiment.overlong_tokens and self._round.split == "train":
             penalty = self._overlong_penalty(response)
@@ -142,6 +141,11 @@ class RunningCall:
         if mark_unscored:
             return scores
         return scores.where(~scores.isnan(), scores.nanmean(1, keepdim=True).nan_to_num())
+
+    @property
+    def _masks_output(self) -> bool:
+        """The runtime does this, so that no algorithm can train on a tool's output by accident."""
+        return self.transcripts.has_tools and HEADS[self._call.model] != "score"
 
     def _overlong_penalty(self, response: Tensor) -> Tensor:
         """DAPO's soft overlong punishment (Yu et al., 2025)."""
@@ -193,7 +197,10 @@ class RunningCall:
             raise UserError(f"{self._call.name}: entropy=True needs a language model, and no data['entropy']")
         plan, optimizer, batching = self._plan, self._sharded.optimizer, self._batching
         pipeline, minibatches = self._sharded.pipelines[plan.layout], self._call.minibatches
-        rows = Rows.of_groups(prompt, response, data, self._own_rows.start)
+        if self._masks_output:
+            data = data | {_SAMPLED: self.transcripts.loss_mask(response)}
+            loss = functools.partial(_loss_of_sampled, loss, entropy)
+        rows = Rows.of_groups(self.transcripts.observed(prompt), response, data, self._own_rows.start)
         if self._round.split != "train":
             rows = rows.split_groups() if batching.budget and self._call.splits_groups else rows
             batching = batching._replace(micro_batches=plan.micro_batches * minibatches)

@@ -13,7 +13,7 @@ from real_hpc.errors import warn
 from real_hpc.experiment import Experiment
 from real_hpc.files import read_json, read_lines, write_json
 from real_hpc.run_folder import iteration_of
-from real_hpc.runtime.checkpoints import find_damage
+from real_hpc.runtime.checkpoint_damage import find_damage
 from real_hpc.runtime.export import Watch, write_model
 
 EVALUATION = "evaluation.json"

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from real_hpc.estimate.drift import TRANSFERS, StepSeconds
 from real_hpc.plans.steps import Step
 from real_hpc.runtime.rounds import Round
+from real_hpc.tools.transcripts import PROBLEMS
 
 _COUNTS = ("reward_errors", "reward_unscored")
 """Summed over the calls that score."""
-SUMMED = ("tokens", *_COUNTS)
+SUMMED = ("tokens", *_COUNTS, *(f"tools/{problem}" for problem in PROBLEMS))
 """Summed over rounds. The other metrics are averaged."""
 
 

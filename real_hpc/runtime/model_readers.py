@@ -4,8 +4,9 @@ from pathlib import Path
 
 from real_hpc.experiment import Experiment
 from real_hpc.models.adapters import starting_reader
-from real_hpc.models.stage import Reader
-from real_hpc.models.weights import RandomWeights, StoredWeights
+from real_hpc.models.random_weights import RandomWeights
+from real_hpc.models.reader import Reader
+from real_hpc.models.weights import StoredWeights
 from real_hpc.runtime.checkpoints import Checkpoint
 from real_hpc.sharding import is_trained
 

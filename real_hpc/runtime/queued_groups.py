@@ -1,14 +1,16 @@
 """The groups in the rollout queue, in memory and in a checkpoint."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from real_hpc.models.tensor_files import Streamed, open_tensors
+from real_hpc.tools.transcripts import Transcript
 
 TOKEN = np.dtype([("id", np.int32), ("logprob", np.float32)])
 
@@ -21,6 +23,8 @@ class QueuedGroup(NamedTuple):
     """For each of its rounds, how many iterations had trained the sampling weights."""
     responses: tuple[np.ndarray, ...]
     """Arrays of `TOKEN`."""
+    transcript: bytes = b""
+    """With tools, a packed `Transcript`."""
 
 
 QueuedGroups = dict[int, QueuedGroup]
@@ -38,14 +42,26 @@ def padded_responses(groups: list[QueuedGroup], responses: int, width: int) -> t
     return torch.from_numpy(ids), torch.from_numpy(logprobs)
 
 
+def _per_round(length: int, inserted: list[list[int]], round_tokens: int) -> Iterator[int]:
+    """The tokens that each round sampled. A tool's output joins the round of its call, whole."""
+    start = 0
+    while start < length:
+        stop = min(length, start + round_tokens)
+        outputs = [(first, last) for first, last, _ in inserted if start < first <= stop]
+        stop = max([stop, *(last for _, last in outputs)])
+        yield stop - start - sum(last - first for first, last in outputs)
+        start = stop
+
+
 def age_metrics(groups: list[QueuedGroup], version: int, round_tokens: int) -> dict[str, float]:
     """A token's age is the number of iterations that have trained the weights since it was sampled."""
     total = count = 0
     for group in groups:
-        lengths = np.array([len(tokens) for tokens in group.responses])
-        for number, sampled_by in enumerate(group.versions):
-            tokens = int(np.clip(lengths - number * round_tokens, 0, round_tokens).sum())
-            total, count = total + tokens * (version - sampled_by), count + tokens
+        conversations = Transcript.from_bytes(group.transcript).conversations if group.transcript else []
+        for member, tokens in enumerate(group.responses):
+            inserted = conversations[member].inserted if conversations else []
+            for sampled_by, sampled in zip(group.versions, _per_round(len(tokens), inserted, round_tokens)):
+                total, count = total + sampled * (version - sampled_by), count + sampled
     oldest = version - min(group.versions[0] for group in groups)
     return {"token_age": total / count, "oldest_token_age": oldest}
 
@@ -59,11 +75,24 @@ def tensors_to_save(groups: QueuedGroups) -> dict[str, Streamed]:
         "versions": [version for group in groups.values() for version in group.versions],
         "lengths": [len(tokens) for tokens in responses],
     }
+    transcripts = [group.transcript + bytes(-len(group.transcript) % 4) for group in groups.values()]
+    if any(transcripts):
+        lists["transcript_words"] = [len(each) // 4 for each in transcripts]
     tensors = {
         name: Streamed((len(each),), [torch.tensor(each, dtype=torch.int32)]) for name, each in lists.items()
     }
+    if any(transcripts):
+        words = (torch.frombuffer(bytearray(each), dtype=torch.int32) for each in transcripts)
+        tensors["transcripts"] = Streamed((sum(lists["transcript_words"]),), words)
     parts = [torch.from_numpy(tokens.view(np.int32)) for tokens in responses]
     return tensors | {"tokens": Streamed((sum(lists["lengths"]), 2), parts)}
+
+
+def _read_transcripts(file: Any) -> list[bytes]:
+    if "transcripts" not in set(file.keys()):
+        return []
+    parts = file.get_tensor("transcripts").split(file.get_tensor("transcript_words").tolist())
+    return [part.numpy().tobytes() for part in parts]
 
 
 def read_groups(path: Path, responses: int) -> QueuedGroups:
@@ -71,10 +100,13 @@ def read_groups(path: Path, responses: int) -> QueuedGroups:
     versions, lengths = (file.get_tensor(name).tolist() for name in ("versions", "lengths"))
     tokens = file.get_tensor("tokens").flatten().numpy().view(TOKEN)
     members = (part.copy() for part in np.split(tokens, np.cumsum(lengths, dtype=int)))
-    rounds = iter(versions)
+    rounds, transcripts = iter(versions), iter(_read_transcripts(file))
     return {
         position: QueuedGroup(
-            first_round, tuple(itertools.islice(rounds, count)), tuple(itertools.islice(members, responses))
+            first_round,
+            tuple(itertools.islice(rounds, count)),
+            tuple(itertools.islice(members, responses)),
+            next(transcripts, b""),
         )
         for position, first_round, count in file.get_tensor("groups").view(-1, 3).tolist()
     }

@@ -5,17 +5,18 @@ group, and one rank can save them all.
 """
 
 import threading
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from real_hpc.backend.collectives import all_reduce
 from real_hpc.data.store import RowStore
 from real_hpc.experiment import Experiment
 from real_hpc.generation.interface import Completion, Request
-from real_hpc.limits import BUCKET_BYTES
 from real_hpc.plans.plan import Plan
+from real_hpc.runtime.batch_transcripts import BatchTranscripts
 from real_hpc.runtime.checkpoints import QUEUE_FILE, Checkpoint
 from real_hpc.runtime.hosted import ShardedModel
 from real_hpc.runtime.queued_groups import (
@@ -29,6 +30,17 @@ from real_hpc.runtime.queued_groups import (
 from real_hpc.runtime.rollout_queue import saved_queue
 from real_hpc.runtime.rounds import Round
 from real_hpc.runtime.sampler import Sampler
+from real_hpc.runtime.tool_use import RankTools, ToolGenerator
+from real_hpc.tools.transcripts import Conversation, Transcript
+from real_hpc.transfer.host_values import share_bytes, sum_in_place
+
+
+class _Work(NamedTuple):
+    row: int
+    """Its group's place in the round."""
+    member: int
+    request: Request
+    limit: int
 
 
 class RolloutStore:
@@ -38,12 +50,15 @@ class RolloutStore:
         plan: Plan,
         model: ShardedModel,
         rows: RowStore,
+        tools: RankTools | None,
         checkpoint: Checkpoint | None,
         device: torch.device,
     ) -> None:
         name = experiment.workload.queued_calls[0]
         self._plan, self._model, self._rows, self._device = plan[name], model, rows, device
         self._process_groups = model.groups[self._plan.layout]
+        self._replicas = [self._process_groups.dp]
+        self._tools, self._has_environment = tools, bool(experiment.config.tools.environment)
         self._sampler = Sampler(experiment, name, "train")
         self._responses = experiment.graph.calls[name].responses
         self._settings = self._sampler.settings()
@@ -65,14 +80,16 @@ class RolloutStore:
                 self._earlier, self._iteration = {self._iteration: self._groups}, current.iteration
             self._groups = {at: self._groups[at] for at in current.queued if at in self._groups}
 
-    def take(self, current: Round) -> tuple[tuple[Tensor, Tensor], dict[str, float]]:
-        """This replica's share of a batch, and the whole batch's metrics."""
+    def take(
+        self, current: Round, transcripts: BatchTranscripts
+    ) -> tuple[tuple[Tensor, Tensor], dict[str, float]]:
+        """This replica's share of a batch, and the whole batch's metrics. It adds to `transcripts`."""
         self._begin(current)
         groups = [self._groups[position] for position in current.positions]
-        own = self._plan.layout.rows(self._process_groups.place.dp, len(groups))
-        padded = padded_responses(
-            groups[own.start : own.stop], self._responses, self._settings.max_new_tokens
-        )
+        own = [groups[row] for row in self._plan.layout.rows(self._process_groups.place.dp, len(groups))]
+        if self._tools:
+            transcripts.add([self._transcript(group) for group in own])
+        padded = padded_responses(own, self._responses, self._settings.max_new_tokens)
         return padded, age_metrics(groups, current.iteration - 1, self._round_tokens)
 
     def sample_round(self, current: Round) -> list[int]:
@@ -80,39 +97,80 @@ class RolloutStore:
         self._begin(current)
         empty = QueuedGroup(current.number, (), (np.zeros(0, TOKEN),) * self._responses)
         groups = [self._groups.get(position, empty) for position in current.positions]
-        # Dealt in turn, so that each replica gets its share of the old groups and of the new.
-        own = range(self._process_groups.place.dp, len(groups), self._plan.layout.dp)
-        work = [(row, *each) for row in own for each in self._requests(current.positions[row], groups[row])]
-        generator = self._sampler.generator(self._model, self._plan)
-        completions = generator.generate([request for _, _, request, _ in work], self._settings)
+        transcripts = {row: self._transcript(groups[row]) for row in self._own_rows(current.positions)}
+        work = [
+            _Work(row, *each)
+            for row, transcript in transcripts.items()
+            for each in self._requests(current.positions[row], groups[row], transcript)
+        ]
+        completions = self._generate(current.positions, work, transcripts)
 
         lengths, goes_on = table = np.zeros((2, len(groups), self._responses), np.int32)
         for (row, member, request, limit), (tokens, _) in zip(work, completions):
             lengths[row, member] = len(tokens)
-            goes_on[row, member] = self._may_go_on(len(request.response) + len(tokens), tokens[-1], limit)
-        self._sum_over_replicas(table)
+            conversation = transcripts[row].conversations[member]
+            goes_on[row, member] = self._may_go_on((*request.response, *tokens), limit, conversation)
+        sum_in_place(table, self._replicas, self._device)
         added = self._shared_tokens(lengths, {each[:2]: done for each, done in zip(work, completions)})
-        for position, group, new in zip(current.positions, groups, added):
+        own = {row: transcript.to_bytes() for row, transcript in transcripts.items() if self._tools}
+        packed = [own.get(row, b"") for row in range(len(groups))]
+        packed = share_bytes(packed, self._replicas, self._device) if self._tools else packed
+        for position, group, new, transcript in zip(current.positions, groups, added, packed):
             responses = tuple(
                 np.concatenate(pair) if len(pair[1]) else pair[0] for pair in zip(group.responses, new)
             )
-            self._groups[position] = QueuedGroup(
-                group.first_round, (*group.versions, current.iteration - 1), responses
-            )
+            versions = *group.versions, current.iteration - 1
+            self._groups[position] = QueuedGroup(group.first_round, versions, responses, transcript)
         return [position for position, members in zip(current.positions, goes_on) if not members.any()]
 
-    def _may_go_on(self, length: int, last_token: int, limit: int) -> bool:
-        return length < limit and last_token not in self._settings.stop_tokens
+    def _own_rows(self, positions: Sequence[int]) -> list[int]:
+        """Dealt in turn, so that each replica gets its share of the old groups and of the new.
 
-    def _requests(self, position: int, group: QueuedGroup) -> list[tuple[int, Request, int]]:
+        A group with environments stays on one replica, where they live.
+        """
+        turns = positions if self._has_environment else range(len(positions))
+        replicas, own = self._plan.layout.dp, self._process_groups.place.dp
+        return [row for row, turn in enumerate(turns) if turn % replicas == own]
+
+    def _transcript(self, group: QueuedGroup) -> Transcript:
+        return (
+            Transcript.from_bytes(group.transcript) if group.transcript else Transcript.empty(self._responses)
+        )
+
+    def _generate(
+        self, positions: Sequence[int], work: list[_Work], transcripts: dict[int, Transcript]
+    ) -> list[Completion]:
+        """Brings `transcripts` up to date."""
+        generator = self._sampler.generator(self._model, self._plan)
+        requests = [each.request for each in work]
+        if self._tools is None:
+            return generator.generate(requests, self._settings)
+        own = [positions[row] for row in transcripts]
+        numbers = {row: at for at, row in enumerate(transcripts)}
+        owners = [(numbers[each.row], each.member) for each in work]
+        about = own, self._rows.take(own), list(transcripts.values()), owners
+        with_tools = ToolGenerator(self._tools, generator, self._process_groups, "train", *about)
+        completions = with_tools.generate(requests, self._settings)
+        transcripts.update(zip(numbers, with_tools.transcripts))
+        return completions
+
+    def _may_go_on(self, tokens: Sequence[int], limit: int, conversation: Conversation) -> bool:
+        if self._tools:
+            return not conversation.has_ended
+        return not tokens or (len(tokens) < limit and not self._settings.stops(tokens))
+
+    def _requests(
+        self, position: int, group: QueuedGroup, transcript: Transcript
+    ) -> list[tuple[int, Request, int]]:
         """For each unfinished response: its number in the group, its request, and its final limit."""
         keys = self._sampler.keys(group.first_round, 0, [position], self._responses)
         limits = self._sampler.synthetic_lengths(keys) or [self._settings.max_new_tokens] * self._responses
         prompt, requests = tuple(self._rows.take([position])[0].prompt_ids), []
-        for member, (tokens, key, limit) in enumerate(zip(group.responses, keys[0].tolist(), limits)):
-            if not len(tokens) or self._may_go_on(len(tokens), int(tokens["id"][-1]), limit):
+        for member, (stored, key, limit) in enumerate(zip(group.responses, keys[0].tolist(), limits)):
+            tokens = tuple(stored["id"].tolist())
+            if self._may_go_on(tokens, limit, transcript.conversations[member]):
                 most = min(limit, len(tokens) + self._round_tokens)
-                requests.append((member, Request(prompt, key, tuple(tokens["id"].tolist()), most), limit))
+                requests.append((member, Request(prompt, key, tokens, most), limit))
         return requests
 
     def _shared_tokens(
@@ -125,12 +183,5 @@ class RolloutStore:
         for (row, member), completion in own.items():
             by_group[row][member]["id"], by_group[row][member]["logprob"] = completion
         # Adding integer zeros leaves the bits of a log-probability as they are.
-        self._sum_over_replicas(tokens.view(np.int32))
+        sum_in_place(tokens.view(np.int32), self._replicas, self._device)
         return by_group
-
-    def _sum_over_replicas(self, values: np.ndarray) -> None:
-        if self._plan.layout.dp > 1:
-            for part in torch.from_numpy(values).view(-1).split(BUCKET_BYTES // values.itemsize):
-                on_device = part.to(self._device)
-                all_reduce(on_device, self._process_groups.dp)
-                part.copy_(on_device)

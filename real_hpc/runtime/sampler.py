@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from real_hpc.experiment import Experiment
-from real_hpc.generation.interface import Generator
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.plans.plan import CallPlan, cache_tokens
+from real_hpc.runtime.decoding import stop_strings
 from real_hpc.runtime.hosted import ShardedModel, sampling_temperature
 
 
@@ -28,6 +28,7 @@ class Sampler:
             settings.top_p,
             greedy or temperature == 0,
             () if settings.ignore_eos else tuple(experiment.inputs.stop_tokens),
+            stop_strings(experiment),
         )
 
     def keys(self, iteration: int, generation: int, rows: Sequence[int], responses: int) -> Tensor:
@@ -44,6 +45,6 @@ class Sampler:
         draw, seeds = self._experiment.expected_lengths.responses.draw, (keys[:, 0] % 2**32).tolist()
         return [length for seed in seeds for length in draw(np.random.RandomState(seed), keys.shape[1])]
 
-    def generator(self, model: ShardedModel, plan: CallPlan) -> Generator:
+    def generator(self, model: ShardedModel, plan: CallPlan) -> PagedGenerator:
         tokens = cache_tokens(self._experiment.workload, self._call, plan)
         return PagedGenerator(model.pipelines[plan.layout].stage, model.groups[plan.layout], tokens)

@@ -1,12 +1,10 @@
-"""The reward as algorithms see it: the weighted sum of a model's score and of Python functions."""
+"""The reward as algorithms see it: the weighted sum of a model's score, of functions and an environment's."""
 
 import functools
 import math
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from real_hpc.backend.collectives import all_reduce
@@ -16,13 +14,17 @@ from real_hpc.engine.groups import Groups
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
 from real_hpc.plans.layout import Layout
-from real_hpc.rewards.functions import FunctionPool, Scores, trainer_state
+from real_hpc.rewards.functions import FunctionPool, Scores, error_score, trainer_state
 from real_hpc.rewards.retokenize import retokenize
 from real_hpc.rewards.signatures import Group
+from real_hpc.runtime.batch_transcripts import BatchTranscripts
+from real_hpc.runtime.decoding import decode_groups
 from real_hpc.runtime.hosted import HostedModel, Responses
 from real_hpc.runtime.metrics import Mean
 from real_hpc.runtime.rounds import Round, sample_limit
+from real_hpc.tools.transcripts import Conversation
 from real_hpc.transfer.json_values import gather_json
+from real_hpc.user_code import split_reference
 
 _OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes", "tokens", "response_length"}
 _OUR_METRICS |= {"longest_response", "reward", "reward_errors", "reward_unscored", "loss", "kl", "kl_coef"}
@@ -38,23 +40,6 @@ class Rewards(NamedTuple):
     metrics: dict[str, float]
     extras: dict[int, dict[str, Any]]
     """What functions gave to `log_extra`, by the response's number in the whole batch."""
-
-
-@functools.cache
-def _decoder(folder: Path) -> Tokenizer:
-    """Decoding needs no Transformers, whose import would cost every rank seconds."""
-    return Tokenizer.from_file(str(folder / "tokenizer.json"))
-
-
-def decode_groups(experiment: Experiment, rows: list[Row], response: Tensor) -> list[Group]:
-    decoder, stops = _decoder(experiment.folder.tokenizer()), experiment.inputs.stop_tokens
-    groups: list[Group] = []
-    for row, members in zip(rows, response.tolist()):
-        ids = [[token for token in member if token >= 0] for member in members]
-        texts = [decoder.decode(each[:-1] if each and each[-1] in stops else each) for each in ids]
-        prompt = row.prompt or decoder.decode(row.prompt_ids)
-        groups.append({"prompt": prompt, "texts": texts, "ids": ids, "cells": row.cells})
-    return groups
 
 
 class Scorer:
@@ -76,10 +61,13 @@ class Scorer:
         own = self._experiment.inputs.models["reward"].own_tokenizer
         return load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor"))
 
-    def score(self, layout: Layout, current: Round, rows: list[Row], responses: Responses) -> Rewards:
-        groups = self._hosted.groups[layout]
+    def score(
+        self, layout: Layout, current: Round, transcripts: BatchTranscripts, responses: Responses
+    ) -> Rewards:
+        groups, rows = self._hosted.groups[layout], transcripts.rows
+        environment_scores = self._experiment.config.tools.environment_reward
         reads_text = self._settings.function or self._model_reads_text
-        decoded = decode_groups(self._experiment, rows, responses.response) if reads_text else []
+        decoded = decode_groups(self._experiment, transcripts, responses.response) if reads_text else []
         retokenized = functools.partial(self._retokenize, decoded, rows) if self._model_reads_text else None
         scores = (
             self._hosted.score(layout, responses._replace(retokenized=retokenized))
@@ -89,13 +77,17 @@ class Scorer:
         places = [summary.place(row) for row in rows]
         if not_finite := (~scores.isfinite()).any(1).nonzero()[:1].flatten().tolist():
             raise UserError(f"the reward model's score is not finite for {places[not_finite[0]]}")
-        if not self._settings.function:
+        if not (self._settings.function or environment_scores):
             return Rewards(scores, {}, {})
         added, own = torch.zeros_like(scores), Scores()
-        if groups.place.leads_replica and self._pool and rows:
+        if groups.place.leads_replica and rows:
             for group in decoded:
                 group["cells"] = summary.all_cells(group["cells"])
-            own = self._pool.score(decoded, places, self._trainer_state(current))
+            own.totals = [[math.nan] * scores.shape[1] for _ in rows]
+            if self._pool:
+                own = self._pool.score(decoded, places, self._trainer_state(current))
+            if environment_scores:
+                self._add_environment_rewards(own, transcripts.conversations(responses.response), places)
             added = torch.tensor(own.totals, device=self._device)
             if self._experiment.models["reward"].parameters:
                 added = added.nan_to_num()  # the model scores every response
@@ -104,6 +96,20 @@ class Scorer:
                 all_reduce(added, process_group)
         unscored = int(added.isnan().sum()) if groups.place.leads_replica else 0
         return Rewards(scores + added, *self._logged(groups, current, own, unscored, scores.shape[1]))
+
+    def _add_environment_rewards(
+        self, scores: Scores, conversations: list[list[Conversation]], places: list[str]
+    ) -> None:
+        name = split_reference(str(self._experiment.config.tools.environment))[1]
+        for totals, group, place in zip(scores.totals, conversations, places):
+            for member, reward in enumerate(each.reward for each in group):
+                if isinstance(reward, str):
+                    message = f"{name}.get_reward failed on {place}: {reward}"
+                    scores.failed_calls += 1
+                    reward = error_score(self._settings, message)
+                if reward is not None:
+                    totals[member] = reward + (0.0 if math.isnan(totals[member]) else totals[member])
+                    scores.parts.setdefault(name, []).append(reward)
 
     def _trainer_state(self, current: Round) -> dict[str, Any]:
         experiment, done = self._experiment, current.iteration - (current.split == "train")
@@ -147,11 +153,12 @@ class Scorer:
             retokenize(
                 self._tokenizer,
                 group["prompt"],
-                text,
+                group["texts"][member],
                 row.arguments or {},
+                turns=group["messages"][member] if "messages" in group else None,
                 close=add_end and ids[-1] in stops,
                 max_tokens=max_tokens,
             )
             for group, row in zip(decoded, rows)
-            for text, ids in zip(group["texts"], group["ids"])
+            for member, ids in enumerate(group["ids"])
         ]

@@ -11,16 +11,17 @@ import torch.distributed as dist
 
 from real_hpc.backend.collectives import open_links
 from real_hpc.backend.device import peak_memory_bytes, release_cached_memory, synchronize
-from real_hpc.data.store import Row, RowStore, padded
+from real_hpc.data.store import RowStore
 from real_hpc.engine.groups import GroupFactory
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.graph import MASK_KEY
+from real_hpc.graph import transcripts_key
 from real_hpc.interface import Batch
 from real_hpc.plans.compiler import Part
 from real_hpc.plans.layout import Layout
 from real_hpc.plans.plan import Plan
 from real_hpc.plans.steps import Step, iteration_steps, loading_steps
+from real_hpc.runtime.batch_metrics import all_rewards, record, recording_call
 from real_hpc.runtime.call import RunningCall
 from real_hpc.runtime.channel import Channel
 from real_hpc.runtime.checkpoints import Checkpoint
@@ -29,11 +30,12 @@ from real_hpc.runtime.hosted import ShardedModel, host_model
 from real_hpc.runtime.identity import RankIdentity
 from real_hpc.runtime.replay import Replay
 from real_hpc.runtime.rollout_store import RolloutStore
+from real_hpc.runtime.round_data import RoundData
 from real_hpc.runtime.rounds import Round
-from real_hpc.runtime.samples import all_rewards, record, recording_call
 from real_hpc.runtime.saving import Saver
 from real_hpc.runtime.scoring import Scorer
-from real_hpc.transfer.data import move_rows, row_routes
+from real_hpc.runtime.tool_use import tools_of_rank
+from real_hpc.transfer.data import row_routes
 
 
 class Worker:
@@ -54,6 +56,7 @@ class Worker:
         self._models = {name: host_model(name, experiment, plan, factory, device) for name in graph.models}
         scored = "reward" in self._models and "reward" not in graph.trainers
         self._scorer = Scorer(experiment, self._models["reward"], device) if scored else None
+        self._tools = tools_of_rank(experiment, plan, identity.rank, device)
         for step in iteration_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
                 self._open_connections(step)
@@ -69,7 +72,9 @@ class Worker:
         queue_ranks = plan[queued[0]].layout.ranks if queued else range(0)
         if identity.rank in queue_ranks:
             rows = self._stores["train"]
-            self._queue = RolloutStore(experiment, plan, sharded["actor"], rows, checkpoint, device)
+            self._queue = RolloutStore(
+                experiment, plan, sharded["actor"], rows, self._tools, checkpoint, device
+            )
         queue_to_save = self._queue if identity.rank in queue_ranks[:1] else None
         trained = [model for model in sharded.values() if model.optimizer]
         self.saver = Saver(identity, trained, device, spare_host_bytes, on_save_error, queue_to_save)
@@ -79,9 +84,7 @@ class Worker:
             for name in graph.calls
         }
         self._recording_call = recording_call(graph)
-        # This round's tensors, keyed by the call that produced them and by the call that they were sent to.
-        self._outputs: dict[str, Batch] = {}
-        self._received: dict[str, Batch] = {}
+        self._data = RoundData(experiment, plan, device)
 
     def serve(self, channel: Channel, announce: Callable[[str, int], None]) -> dict[str, Any]:
         """Work until the master's last order, and return that.
@@ -102,12 +105,13 @@ class Worker:
                         channel.report({"step": number, "start": start, "end": time.time(), **result})
             self.forget_round()
             announce("the wait for orders", 0)
-        if self._scorer:
-            self._scorer.close()
+        for processes in (self._scorer, self._tools):
+            if processes:
+                processes.close()
         return order
 
     def forget_round(self) -> None:
-        self._outputs, self._received = {}, {}
+        self._data.clear()
 
     def _model_of(self, step: Step) -> Any:
         """The compiler gives a model only the steps that its kind of `HostedModel` supports."""
@@ -141,7 +145,7 @@ class Worker:
             case "call" | "take":
                 return self._run_call(step, model, current)
             case "data":
-                self._move_data(step.call, str(step.source), len(current.positions))
+                self._data.move(step.call, str(step.source), len(current.positions))
             case "reallocate":
                 model.reallocate(layout)
             case "release":
@@ -160,69 +164,36 @@ class Worker:
                 raise NotImplementedError(step.kind)
         return {}
 
-    def _move_data(self, name: str, source: str, batch_size: int) -> None:
-        keys, node_size = self._experiment.graph.parents[name][source], self._experiment.workload.node_size
-        layouts = self._plan[source].layout, self._plan[name].layout
-        moved = move_rows(self._outputs.get(source, {}), keys, *layouts, batch_size, node_size, self._device)
-        self._received.setdefault(name, {}).update(moved)
-
-    def _inputs(self, name: str, rows: list[Row]) -> Batch:
-        graph, summaries = self._experiment.graph, self._experiment.inputs.data.values()
-        batch = self._received.pop(name, {})
-        width = max(summary.max_response for summary in summaries)
-        for key in graph.calls[name].inputs:
-            if key == "prompt":
-                batch[key] = padded(
-                    [row.prompt_ids for row in rows], max(summary.max_prompt for summary in summaries)
-                )
-            elif key == MASK_KEY and key not in graph.producers:
-                masks = [row.mask or [True] * len(row.response_ids[0]) for row in rows]
-                batch[key] = padded(masks, width)[:, None] > 0
-            elif key not in graph.producers:
-                responses = 2 if key == "pair" else 1
-                batch[key] = padded([ids for row in rows for ids in row.response_ids], width).view(
-                    len(rows), responses, width
-                )
-            elif key not in batch:
-                # Copy, as a transfer would, so that a call that edits its input cannot affect other calls.
-                batch[key] = self._outputs[graph.producers[key]][key].clone()
-        return {key: value.to(self._device) for key, value in batch.items()}
-
     def _run_call(self, step: Step, model: Any, current: Round) -> dict[str, Any]:
-        name = step.call
-        experiment, plan, store = self._experiment, self._plan[name], self._stores[current.split]
+        name, experiment, store = step.call, self._experiment, self._stores[current.split]
+        definition, plan = experiment.graph.calls[name], self._plan[name]
         groups = model.groups[plan.layout]
         own = plan.layout.rows(groups.place.dp, len(current.positions))
         rows = store.take(current.positions[own.start : own.stop])
-        scorer = self._scorer if model.name == "reward" else None
         # The sampling call sees a group again when it is trained on, and only that time counts.
         is_preview = step.kind == "take" and current.part == Part.SCORING
         state = copy.deepcopy(self._states[name]) if is_preview else self._states[name]
-        call = RunningCall(
-            experiment, experiment.graph.calls[name], plan, model, scorer, current, rows, state
-        )
-        batch, report = self._inputs(name, rows), {}
-        trains = experiment.graph.calls[name].kind == "train" and current.split == "train"
-        before = (model.adam.steps, model.adam.skipped_steps) if trains else (0, 0)
-        outputs = (
-            call.run(batch) if step.kind == "call" else self._from_queue(name, call, batch, current, own)
-        )
-        self._outputs[name] = {key: value.to(self._device) for key, value in outputs.items()}
+        scorer = self._scorer if model.name == "reward" else None
+        call = RunningCall(experiment, definition, plan, model, scorer, self._tools, current, rows, state)
+        batch = self._data.inputs(name, rows, call.transcripts)
+        report: dict[str, Any] = {}
+        if step.kind == "take":
+            outputs = self._from_queue(name, call, batch, current, own)
+        elif definition.kind == "train" and current.split == "train":
+            outputs, report = _train(call, batch, model, current.iteration)
+        else:
+            outputs = call.run(batch)
+        if definition.kind == "generate" and self._tools:
+            outputs[transcripts_key(name)] = call.transcripts.as_tensor(groups, self._device)
+        outputs = self._data.keep(name, outputs)
         if is_preview:
             return {}
-        if trains:
-            model.mark_trained(current.iteration)
-            report = {
-                "applied": model.adam.steps - before[0],
-                "skipped": model.adam.skipped_steps - before[1],
-            }
         if current.part == Part.SCORING:
-            reward = self._outputs[name]["reward"]
-            if reward.shape != (len(rows), experiment.graph.calls[name].responses):
+            if outputs["reward"].shape != (len(rows), definition.responses):
                 raise UserError(f"to drop groups, {name}'s `reward` must have one value per response")
-            report = {"rewards": all_rewards(reward, current, groups)}
+            report = {"rewards": all_rewards(outputs["reward"], current, groups)}
         elif name == self._recording_call:
-            report |= record(experiment, store, current, batch | self._outputs[name], call.context)
+            report |= record(experiment, store, current, batch | outputs, call.context, call.transcripts)
         logged = {"metrics": call.context.metrics, "weights": call.context.weights}
         return report | logged | {"state": state} | self._peak_memory(model, plan.layout)
 
@@ -231,7 +202,7 @@ class Worker:
             assert current.scores is not None
             scores = [[math.nan if score is None else score for score in group] for group in current.scores]
             return {"reward": torch.tensor(scores)[own.start : own.stop]}
-        result, metrics = self._queue.take(current)
+        result, metrics = self._queue.take(current, call.transcripts)
         call.context.log(**metrics)
         outputs = call.run(batch, replay := Replay(name, batch["prompt"], result))
         replay.check_was_used()
@@ -242,3 +213,13 @@ class Worker:
         peak = torch.tensor(peak_memory_bytes(self._device), device=self._device)
         model.groups[layout].reduce_over_mesh(peak, dist.ReduceOp.MAX)
         return {"peak_memory_bytes": int(peak)}
+
+
+def _train(
+    call: RunningCall, batch: Batch, model: ShardedModel, iteration: int
+) -> tuple[Batch, dict[str, Any]]:
+    """Returns its outputs, and how many updates it applied and skipped."""
+    adam, applied, skipped = model.adam, model.adam.steps, model.adam.skipped_steps
+    outputs = call.run(batch)
+    model.mark_trained(iteration)
+    return outputs, {"applied": adam.steps - applied, "skipped": adam.skipped_steps - skipped}

@@ -12,6 +12,7 @@ from real_hpc.files import read_lines
 from real_hpc.plans.changes import KEEP, PROFILE, SWITCH, PlanChange, read_changes
 from real_hpc.plans.document import PlanDocument, plan_checksum
 from real_hpc.plans.steps import TimedStep
+from real_hpc.plans.tool_load import tool_load_of, whole_length
 from real_hpc.profiling.cache import all_units, cached_profile
 from real_hpc.stored import from_json
 from real_hpc.supervision.attempt import Attempt
@@ -42,6 +43,7 @@ class Observation(NamedTuple):
     seconds: float
     steps: StepSeconds
     findings: Findings
+    metrics: dict[str, Any]
 
 
 def adapts(experiment: Experiment, document: PlanDocument) -> bool:
@@ -123,7 +125,7 @@ class Adaptation:
     def _record(self, metrics: dict[str, Any], steps: StepSeconds) -> None:
         workload, findings = self._experiment.workload, Findings()
         if workload.graph.generates:
-            findings.mean_response = metrics.get("response_length")
+            findings.mean_response, findings.tools = whole_length(metrics) or None, tool_load_of([metrics])
             findings.longest_response = metrics.get("longest_response")
         if scored := metrics.get("scored_groups"):
             findings.dropped_share = metrics["dropped_groups"] / scored
@@ -132,7 +134,7 @@ class Adaptation:
                 prompts = workload.replica_prompts(name, self._document.plan[name].layout.dp)
                 prompts *= scored / workload.batch_size if scored and name in workload.queued_calls else 1
                 findings.function_seconds = steps[name] / (prompts * workload.graph.calls[name].responses)
-        self._recent.append(Observation(metrics["seconds"], steps, findings))
+        self._recent.append(Observation(metrics["seconds"], steps, findings, metrics))
 
     def _decide(self, iteration: int) -> None:
         seconds = statistics.median(each.seconds for each in self._recent)
@@ -189,6 +191,7 @@ class Adaptation:
             longest_response=mean([each.longest_response for each in found]),
             function_seconds=mean([each.function_seconds for each in found]),
             dropped_share=mean([each.dropped_share for each in found]),
+            tools=tool_load_of(each.metrics for each in self._recent),
         )
 
     def _describe_drift(self, findings: Findings) -> str:
@@ -201,6 +204,8 @@ class Adaptation:
             )
         if findings.longest_response:
             facts.append(f"the longest has {findings.longest_response:,.0f}")
+        if tools := findings.tools:
+            facts.append(f"a response waits {tools.seconds:.2g} s for tools, in {tools.turns:.2g} turns")
         if findings.dropped_share is not None:
             facts.append(f"{findings.dropped_share:.0%} of the groups are dropped")
         in_functions = sum(self._recent[-1].steps.get(name, 0.0) for name in self._function_calls)

@@ -31,6 +31,9 @@ def task_seconds(settings: RuntimeConfig) -> float:
     return max(LEAST_TASK_SECONDS, settings.stuck_seconds or LEAST_PATIENCE_SECONDS)
 
 
+PATIENT_TURNS = 20
+
+
 class Deadline:
     def __init__(
         self,
@@ -88,6 +91,8 @@ class Deadline:
         if self._settings.stuck_seconds is not None:
             return self._settings.stuck_seconds
         least = LEAST_PATIENCE_SECONDS if self._iteration_seconds else self._settings.startup_seconds
+        if (tools := self._config.tools).are_on:  # a response may call a tool that hangs in every turn
+            least += tools.timeout_seconds * (tools.max_turns or PATIENT_TURNS)
         return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), self._longest_save_seconds())
 
     def longest_task_seconds(self) -> float:

@@ -16,7 +16,7 @@ from real_hpc.files import refresh_listing
 from real_hpc.plans.document import PlanDocument
 from real_hpc.plans.plan import read_plan
 from real_hpc.runtime.channel import Channel
-from real_hpc.runtime.checkpoints import newest_sound_checkpoint
+from real_hpc.runtime.checkpoint_damage import newest_sound_checkpoint
 from real_hpc.runtime.control import barrier, connect, join_ranks
 from real_hpc.runtime.export import export_model
 from real_hpc.runtime.master import Master

@@ -14,6 +14,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.files import append_lines, read_json, write_json
 from real_hpc.plans.changes import KEEP, SWITCH, PlanChange, read_changes
 from real_hpc.plans.document import PlanDocument, plan_checksum
+from real_hpc.plans.tool_load import ToolLoad
 from real_hpc.run_folder import RunFolder
 from real_hpc.stored import from_json, key, to_json
 from real_hpc.supervision.attempt import Attempt
@@ -35,11 +36,13 @@ class Findings:
     function_seconds: float | None = key("function_seconds", None)
     out_of_memory: bool = key("out_of_memory", False)
     dropped_share: float | None = key("dropped_share", None)
+    tools: ToolLoad | None = key("tools", None)
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
         inputs.measured_response = self.mean_response or inputs.measured_response
         inputs.measured_function_seconds = self.function_seconds or inputs.measured_function_seconds
+        inputs.measured_tools = self.tools or inputs.measured_tools
         if self.dropped_share is not None:
             inputs.measured_dropped_share = min(self.dropped_share, MOST_DROPPED_SHARE)
         if self.longest_response:

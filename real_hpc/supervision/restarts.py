@@ -1,69 +1,24 @@
 """After an attempt has ended badly, decides whether and where the run goes on. Needs no torch."""
 
 import collections
-import json
-import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from real_hpc.errors import UserError
-from real_hpc.files import read_json, read_lines, write_atomically, write_json
+from real_hpc.files import read_json, write_json
 from real_hpc.run_folder import RunFolder
-from real_hpc.stored import from_json, key, optional_key, to_json
 from real_hpc.supervision.attempt import FAILURE, RUNNING, SETTLED, Attempt
-from real_hpc.supervision.failures import Kind, describe_failure
+from real_hpc.supervision.failures import Kind
+from real_hpc.supervision.restart_log import REQUEUED, log_restart, restarts_since_resume
 
 FAILURES_TO_AVOID_NODE = 2
 FIRST_PAUSE_SECONDS, PAUSE_FACTOR, LONGEST_PAUSE_SECONDS = 5, 4, 300
-RESUMED, REQUEUED = "resumed", "requeued"
-"""Kinds of line that no failure caused: a person's `resume`, and a requeue from outside."""
-
-
-@dataclass
-class Restart:
-    """A line of restarts.jsonl."""
-
-    time: float = key("time")
-    iteration: int = key("iteration")
-    """That of the checkpoint from which the run went on."""
-    kind: str = key("kind")
-    failure: dict[str, Any] | None = optional_key("failure")
-    node: str | None = optional_key("node")
-    """The node that is held responsible."""
-
-    def __str__(self) -> str:
-        cause = describe_failure(self.failure) if self.failure else "Slurm ended the job and started it again"
-        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.time))
-        return f"{when}, from {f'iteration {self.iteration}' if self.iteration else 'the start'}: {cause}"
 
 
 class Verdict(NamedTuple):
     goes_on: bool
     pause_seconds: int = 0
     avoided_nodes: tuple[str, ...] = ()
-
-
-def _read_all(folder: RunFolder) -> list[Restart]:
-    return [from_json(Restart, line, folder.restarts) for line in read_lines(folder.restarts)]
-
-
-def read_restarts(folder: RunFolder) -> list[Restart]:
-    return [restart for restart in _read_all(folder) if restart.kind != RESUMED]
-
-
-def _log(
-    folder: RunFolder, kind: str, failure: dict[str, Any] | None = None, node: str | None = None
-) -> None:
-    """The file is replaced, because appending to a full disk could leave half a line."""
-    lines = [*_read_all(folder), Restart(time.time(), folder.saved_iteration(), kind, failure, node)]
-    write_atomically(folder.restarts, "".join(json.dumps(to_json(line)) + "\n" for line in lines))
-
-
-def log_resume(folder: RunFolder) -> None:
-    """After a person's `resume`, earlier failures count neither against the run nor against a node."""
-    if folder.restarts.exists():
-        _log(folder, RESUMED)
 
 
 def log_retry(attempt: Attempt) -> None:
@@ -73,13 +28,7 @@ def log_retry(attempt: Attempt) -> None:
         failure = {"stage": attempt.stage, "kind": Kind.NODE, "cause": "its processes were killed"}
     else:
         attempt.folder.failure.unlink(missing_ok=True)
-    _log(attempt.folder, failure["kind"], failure)
-
-
-def _since_resume(folder: RunFolder) -> list[Restart]:
-    lines = _read_all(folder)
-    start = max((number + 1 for number, line in enumerate(lines) if line.kind == RESUMED), default=0)
-    return [line for line in lines[start:] if line.failure and line.failure["stage"] == "execute"]
+    log_restart(attempt.folder, failure["kind"], failure)
 
 
 def _read_failure(path: Path) -> dict[str, Any] | None:
@@ -125,17 +74,19 @@ def decide(folder: RunFolder, job: str, *, just_failed: bool) -> Verdict:
         verdict = _settle(folder, _first_cause(folder, attempt, just_failed), settings.restarts)
     if attempt:
         (attempt / SETTLED).touch()
-    failures = collections.Counter(line.node for line in _since_resume(folder) if line.node)
+    failures = collections.Counter(line.node for line in restarts_since_resume(folder) if line.node)
     avoided = sorted(node for node, count in failures.items() if count >= FAILURES_TO_AVOID_NODE)
     return verdict._replace(avoided_nodes=tuple(avoided))
 
 
 def _settle(folder: RunFolder, failure: dict[str, Any] | None, most_restarts: int) -> Verdict:
     if failure is None:
-        _log(folder, REQUEUED)
+        log_restart(folder, REQUEUED)
         return Verdict(goes_on=True)
     kind, saved = failure["kind"], folder.saved_iteration()
-    streak = [line.failure for line in _since_resume(folder) if line.iteration >= saved and line.failure]
+    streak = [
+        line.failure for line in restarts_since_resume(folder) if line.iteration >= saved and line.failure
+    ]
     if kind == Kind.REPEATS or len(streak) >= most_restarts:
         if streak and kind != Kind.REPEATS:
             note = f"{len(streak)} restarts made no progress (runtime.restarts). The last: {failure['cause']}"
@@ -144,7 +95,9 @@ def _settle(folder: RunFolder, failure: dict[str, Any] | None, most_restarts: in
         return Verdict(goes_on=False)
     if kind == Kind.MEMORY:
         folder.too_large.touch()
-    _log(folder, kind, failure, failure.get("node", failure.get("host")) if kind == Kind.NODE else None)
+    log_restart(
+        folder, kind, failure, failure.get("node", failure.get("host")) if kind == Kind.NODE else None
+    )
     folder.failure.unlink(missing_ok=True)
     pause = min(LONGEST_PAUSE_SECONDS, FIRST_PAUSE_SECONDS * PAUSE_FACTOR ** len(streak))
     return Verdict(goes_on=True, pause_seconds=pause if kind == Kind.STORAGE else 0)

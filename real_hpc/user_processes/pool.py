@@ -1,13 +1,13 @@
 """Hands calls to worker processes, and replaces a worker that hangs or dies."""
 
 import contextlib
+import itertools
 import json
 import selectors
 import socket
 import subprocess
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +20,8 @@ IMPORT_SECONDS = 300
 CANCEL_SECONDS = 2.0
 """How long a worker has to cancel async calls itself, before it counts as blocked."""
 POLL_SECONDS, EXIT_SECONDS = 0.2, 5.0
+GROWTH_SECONDS = 0.05
+"""A pool that may grow does so when a call has waited this long."""
 
 
 class Outcome(NamedTuple):
@@ -30,13 +32,22 @@ class Outcome(NamedTuple):
     timed_out: bool = False
 
 
+class Call(NamedTuple):
+    function: int
+    request: Any
+    worker: int | None = None
+    """The number of the worker that must run it, because of what that one holds. It takes no other calls."""
+    runs_alone: bool = False
+    """Keeps an async call from overlapping with others, so that a hang or a death is surely its own."""
+
+
 @dataclass
 class _Call:
     number: int
-    function: int
-    request: Any
+    given: Call
     concurrent: bool
     runs_alone: bool
+    submitted: float
     is_retry: bool = False
 
 
@@ -56,6 +67,13 @@ class _Worker:
         self.calls: dict[int, _Call] = {}
         self.ready, self.is_retry = False, is_retry
         self.deadline = time.monotonic() + IMPORT_SECONDS
+
+    @property
+    def is_open(self) -> bool:
+        return self.ready and not any(call.runs_alone for call in self.calls.values())
+
+    def is_overdue(self, now: float) -> bool:
+        return bool(self.calls or not self.ready) and now > self.deadline
 
     def exchange(self) -> list[dict[str, Any]]:
         """Send and receive what is possible without waiting. The caller finds out if the worker has died."""
@@ -80,14 +98,23 @@ class ProcessPool:
     """In each worker, `loader` turns `settings` into a list of `worker.Function`."""
 
     def __init__(
-        self, loader: str, settings: Any, *, workers: int, concurrency: int, timeout_seconds: float
+        self,
+        loader: str,
+        settings: Any,
+        *,
+        workers: int,
+        concurrency: int,
+        timeout_seconds: float,
+        most_workers: int = 0,
     ) -> None:
         self._arguments = [str(timeout_seconds), loader, json.dumps(settings)]
         self._concurrency, self._timeout_seconds = concurrency, timeout_seconds
         self._timed_out = Outcome(error=f"it timed out after {timeout_seconds:g} s", timed_out=True)
         self._workers = [_Worker(self._arguments) for _ in range(workers)]
         self._descriptions: list[dict[str, Any]] = []
-        self._waiting: deque[_Call] = deque()
+        self._waiting: list[_Call] = []
+        self._most_workers, self._numbers = most_workers, itertools.count()
+        self._reserved: set[int] = set()
 
     def close(self) -> None:
         """An idle worker exits as plain Python does, so it flushes its files and runs `atexit` handlers."""
@@ -103,56 +130,87 @@ class ProcessPool:
     def descriptions(self) -> list[dict[str, Any]]:
         """Waits until a worker has imported the functions."""
         while not self._descriptions:
-            self._advance()
+            self.advance()
         return self._descriptions
 
     def run(self, requests: list[tuple[int, Any]]) -> Iterator[tuple[int, Outcome]]:
         """Takes (function, request) pairs. Yields each one's index and outcome as soon as it ends."""
-        concurrent = [each["concurrent"] for each in self.descriptions()]
-        self._waiting += (
-            _Call(n, f, request, concurrent[f], not concurrent[f]) for n, (f, request) in enumerate(requests)
-        )
-        while self._waiting or any(worker.calls for worker in self._workers):
-            self._assign()
-            yield from self._advance()
+        indices = {self.submit(Call(*request)): index for index, request in enumerate(requests)}
+        while indices:
+            yield from ((indices.pop(number), each) for number, each in self.advance() if number in indices)
 
-    def _assign(self) -> None:
-        while self._waiting:
-            call = self._waiting[0]
-            if call.concurrent and sum(len(worker.calls) for worker in self._workers) >= self._concurrency:
-                return
-            free = [
-                worker
-                for worker in self._workers
-                if worker.ready
-                and not any(call.runs_alone or other.runs_alone for other in worker.calls.values())
-            ]
-            if not free:
-                return
-            worker = min(free, key=lambda worker: len(worker.calls))
-            worker.calls[call.number] = self._waiting.popleft()
-            worker.unsent += json.dumps([call.number, call.function, call.request]).encode() + b"\n"
-            self._extend_deadline(worker, call)
+    def submit(self, call: Call) -> int:
+        """Returns the number under which `advance` will give its outcome."""
+        concurrent, number = self.descriptions()[call.function]["concurrent"], next(self._numbers)
+        runs_alone = call.runs_alone or not concurrent
+        self._waiting.append(_Call(number, call, concurrent, runs_alone, time.monotonic()))
+        if call.worker is not None:
+            self._reserved.add(call.worker)
+            self._add_workers(1 + call.worker - len(self._workers))
+        return number
 
-    def _extend_deadline(self, worker: _Worker, call: _Call) -> None:
-        worker.deadline = time.monotonic() + self._timeout_seconds + CANCEL_SECONDS * call.concurrent
-
-    def _advance(self) -> list[tuple[int, Outcome]]:
+    def advance(self, interrupter: socket.socket | None = None) -> list[tuple[int, Outcome]]:
+        """Waits briefly for outcomes, or until `interrupter` can be read."""
+        self._assign()
+        self._grow()
         with selectors.PollSelector() as selector:
             for worker in self._workers:
                 writes = selectors.EVENT_WRITE if worker.unsent else 0
                 selector.register(worker.socket, selectors.EVENT_READ | writes)
-            selector.select(POLL_SECONDS)
-        outcomes = []
+            if interrupter:
+                selector.register(interrupter, selectors.EVENT_READ)
+            events = selector.select(GROWTH_SECONDS if self._waiting else POLL_SECONDS)
+        outcomes, active, now = [], {event.fileobj for event, _ in events}, time.monotonic()
         for worker in list(self._workers):
+            if active and worker.socket not in active and not worker.is_overdue(now):
+                continue
             status = worker.process.poll()  # first, so that its last replies are still read
             for reply in worker.exchange():
                 outcomes += self._accept(worker, reply)
-            if status is not None or (
-                (worker.calls or not worker.ready) and time.monotonic() > worker.deadline
-            ):
+            if status is not None or worker.is_overdue(now):
                 outcomes += self._replace(worker, status)
         return outcomes
+
+    def _add_workers(self, count: int) -> None:
+        self._workers += [_Worker(self._arguments) for _ in range(count)]
+
+    def _grow(self) -> None:
+        """At most doubles at a time, because quick calls are soon done without more workers."""
+        count, late = len(self._workers) - len(self._reserved), time.monotonic() - GROWTH_SECONDS
+        if count < self._most_workers and all(worker.ready for worker in self._workers):
+            unbound = (call for call in self._waiting if call.runs_alone and call.given.worker is None)
+            overdue = sum(call.submitted < late for call in unbound)
+            self._add_workers(min(overdue, count, self._most_workers - count))
+
+    def _assign(self) -> None:
+        running = sum(len(worker.calls) for worker in self._workers)
+        waiting, self._waiting = self._waiting, []
+        # An earlier call that waits for a worker keeps later ones from it, so that it cannot starve.
+        open_workers = {number: worker for number, worker in enumerate(self._workers) if worker.is_open}
+        for at, call in enumerate(waiting):
+            if not open_workers or (call.concurrent and running >= self._concurrency):
+                self._waiting += waiting[at:]
+                return
+            wanted = (
+                open_workers.keys() - self._reserved if call.given.worker is None else {call.given.worker}
+            )
+            loads = [(len(open_workers[each].calls), each) for each in wanted & open_workers.keys()]
+            load, number = min(loads, default=(0, -1))
+            if not loads or (load and call.runs_alone):
+                self._waiting.append(call)
+            else:
+                self._send(open_workers[number], call)
+                running += 1
+            if call.runs_alone:
+                open_workers.pop(number, None)
+
+    def _send(self, worker: _Worker, call: _Call) -> None:
+        worker.calls[call.number] = call
+        worker.unsent += json.dumps([call.number, call.given.function, call.given.request]).encode() + b"\n"
+        self._extend_deadline(worker, call)
+
+    def _extend_deadline(self, worker: _Worker, call: _Call) -> None:
+        worker.deadline = time.monotonic() + self._timeout_seconds + CANCEL_SECONDS * call.concurrent
 
     def _accept(self, worker: _Worker, reply: dict[str, Any]) -> list[tuple[int, Outcome]]:
         if not worker.ready:
@@ -176,7 +234,7 @@ class ProcessPool:
         for call in worker.calls.values():
             if status is None and len(worker.calls) == 1:
                 outcomes.append((call.number, self._timed_out))
-            elif call.is_retry and len(worker.calls) == 1:
+            elif (call.is_retry or call.given.runs_alone) and len(worker.calls) == 1:
                 outcomes.append((call.number, Outcome(error=ended)))
             else:
                 call.runs_alone |= call.is_retry or status is None

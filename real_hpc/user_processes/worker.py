@@ -11,6 +11,7 @@ import json
 import os
 import socket
 import sys
+import time
 from collections.abc import Awaitable, Iterator
 from typing import Any, Protocol
 
@@ -28,10 +29,27 @@ class Function(Protocol):
     def __call__(self, request: Any) -> Any: ...
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Its clock stops while a plain function keeps async calls from running, so they do not time out."""
+
+    _paused_seconds = 0.0
+
+    def time(self) -> float:
+        return time.monotonic() - self._paused_seconds
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._paused_seconds += time.monotonic() - started
+
+
 class _Server:
     def __init__(self, connection: socket.socket, timeout_seconds: float) -> None:
         self._connection, self._timeout_seconds = connection, timeout_seconds
-        self._loop = asyncio.new_event_loop()
+        self._loop = _Loop()
         asyncio.set_event_loop(self._loop)
         self._tasks: dict[int, asyncio.Task[None]] = {}
         self._stalled = False
@@ -49,7 +67,8 @@ class _Server:
             *lines, unread = unread.split(b"\n")
             for number, index, request in map(json.loads, lines):
                 with self._replying_errors(number):
-                    result = functions[index](request)
+                    with self._loop.paused() if self._tasks else contextlib.nullcontext():
+                        result = functions[index](request)
                     if inspect.isawaitable(result):
                         self._tasks[number] = self._loop.create_task(self._finish(number, result))
                         self._restart_timer()

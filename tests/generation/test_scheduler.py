@@ -1,5 +1,6 @@
 """The generation scheduler, played on a cache that holds each token's history in place of its keys."""
 
+import itertools
 import zlib
 
 import numpy as np
@@ -38,13 +39,17 @@ class Player:
 
     def __init__(self, paging, pages):
         self.page_tokens, self.slots = paging.page_tokens, [[None] * paging.page_tokens for _ in range(pages)]
-        self.prefilled = 0
 
     def run_token(self, sequence, history):
         page, offset = divmod(len(history) - 1, self.page_tokens)
         self.slots[sequence.pages[page]][offset] = history
         seen = [slot for page in sequence.pages for slot in self.slots[page]][: len(history)]
         assert seen == [history[: count + 1] for count in range(len(history))]
+
+    def prefill(self, work):
+        for sequence, positions in work.spans:
+            for position in positions:
+                self.run_token(sequence, tuple(sequence.tokens[: position + 1]))
 
     def passes(self, scheduler, lane):
         while True:
@@ -53,12 +58,10 @@ class Player:
                 if isinstance(each, Copy):
                     self.slots[each.target][: each.tokens] = self.slots[each.source][: each.tokens]
                 elif isinstance(each, Prefill):
-                    self.prefilled += each.tokens
-                    for sequence, positions in each.spans:
-                        for position in positions:
-                            self.run_token(sequence, tuple(sequence.tokens[: position + 1]))
+                    self.prefill(each)
                     yield
                 else:
+                    self.prefill(each.prefill or Prefill([]))
                     histories = [tuple(sequence.tokens) for sequence in each.sequences]
                     for _ in range(each.steps):
                         for row, sequence in enumerate(each.sequences):
@@ -70,11 +73,12 @@ class Player:
             if not work:
                 yield
 
-    def play(self, scheduler, lanes):
+    def play(self, scheduler, lanes, on_tick=lambda tick: None):
         visits = [self.passes(scheduler, lane) for lane in range(lanes)]
         for tick in range(100_000):
             if scheduler.finished:
                 return [list(completion.tokens) for completion in scheduler.completions()]
+            on_tick(tick)
             next(visits[tick % lanes])
         raise AssertionError("the scheduler makes no progress")
 
@@ -98,6 +102,62 @@ def test_any_pool_gives_the_unbatched_tokens(groups, paging, limit, spare_pages,
         patch.setattr("real_hpc.generation.scheduler.LOOKAHEAD_SHARE_OF_LIMIT", lookahead)
         scheduler = Scheduler(requests, Sampling(limit, stop_tokens=(STOP,)), paging, pages, lanes)
     assert Player(paging, pages).play(scheduler, lanes) == [unbatched(each, limit) for each in requests]
+
+
+def reply_to(response, limit):
+    """Some turns get tokens, which may run past the limit as they do past a round's."""
+    return [30] * (zlib.crc32(repr(list(response)).encode()) % 7) if len(response) < limit else []
+
+
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 14), st.integers(1, 4)), max_size=5),
+    paging=st.builds(Paging, st.integers(1, 5), st.integers(1, 9), st.integers(1, 4), st.booleans()),
+    spare_pages=st.integers(0, 3) | st.integers(0, 80),
+    lanes=st.integers(1, 3),
+    delays=st.lists(st.integers(0, 5) | st.integers(0, 200), min_size=1, max_size=5),
+)
+def test_replies_that_come_at_any_time_give_the_unbatched_tokens(sizes, paging, spare_pages, lanes, delays):
+    prompts, limit = [(9,) * length for length, responses in sizes for _ in range(responses)], 70
+    requests, expected = [Request(prompt, key) for key, prompt in enumerate(prompts)], []
+    for request in requests:
+        tokens = unbatched(request, limit)
+        while tokens[-1] == STOP and (reply := reply_to(tokens, limit)):
+            tokens += reply
+            tokens += unbatched(Request(request.prompt, request.key, tuple(tokens)), limit)
+        expected.append(tokens)
+    heard, waits = {}, itertools.cycle(delays)
+
+    def hear(number, response):
+        heard[number] = [next(waits), reply_to(response, limit)]
+
+    def on_tick(tick):
+        for number, waiting in list(heard.items()):
+            waiting[0] -= 1
+            if waiting[0] < 0:
+                scheduler.reply(number, heard.pop(number)[1])
+
+    pages = spare_pages + paging.pages_for_group(14, 1, limit)
+    scheduler = Scheduler(requests, Sampling(limit, stop_tokens=(STOP,)), paging, pages, lanes, hear)
+    assert Player(paging, pages).play(scheduler, lanes, on_tick) == expected
+
+
+def test_a_response_keeps_its_pages_during_a_quick_tool_and_gives_them_up_during_a_slow_one():
+    paging = Paging(page_tokens=100, prefill_tokens=1000, burst_steps=1, pads_rows=False)
+    requests = [Request((key + 1,) * 20, key) for key in range(3)]
+
+    def after_steps(steps):
+        scheduler = Scheduler(requests, Sampling(70, stop_tokens=(STOP,)), paging, 2, 1, lambda *heard: None)
+        scheduler.schedule(0)
+        scheduler.record(0, [[STOP], [7]], [[0], [0]])
+        for _ in range(steps):
+            running = [each.number for each in scheduler.schedule(0)[-1].sequences]
+            scheduler.record(0, [[7]] * len(running), [[0]] * len(running))
+        scheduler.reply(0, [5, 5])
+        [decode] = scheduler.schedule(0)
+        return running, decode.prefill and [span.positions for span in decode.prefill.spans]
+
+    assert after_steps(3) == ([1], [range(20, 22)])
+    assert after_steps(40) == ([1, 2], None)
 
 
 @pytest.mark.parametrize("prompt, pages", [(512, 2 + 8), (600, 2 + 8), (100, 8)])

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from real_hpc.files import read_json
-from real_hpc.supervision.restarts import read_restarts
+from real_hpc.supervision.restart_log import read_restarts
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import PPO_CALLS, assert_same_run, call, heal, logs_of, prepare, run, tiny
 

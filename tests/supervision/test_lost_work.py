@@ -23,7 +23,7 @@ from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import all_units, store_unit
 from real_hpc.runtime.logbook import Logbook
 from real_hpc.search.planner import make_plan
-from real_hpc.supervision.restarts import read_restarts
+from real_hpc.supervision.restart_log import read_restarts
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import (
     assert_same_run,

@@ -12,7 +12,8 @@ from real_hpc.files import read_json
 from real_hpc.run_folder import RunFolder
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.failures import Kind, describe_failure, kind_of
-from real_hpc.supervision.restarts import decide, log_resume, read_restarts
+from real_hpc.supervision.restart_log import log_resume, read_restarts
+from real_hpc.supervision.restarts import decide
 
 _numbers = itertools.count()
 

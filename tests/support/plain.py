@@ -73,19 +73,22 @@ class Plain:
         )
 
     def generate(self, prompt, name=None, model=None, start=(), most=math.inf):
-        """Greedy without a name. The vocabulary is one block, so only the second level's noise matters."""
-        key = int.from_bytes(hashlib.blake2b(str(name).encode(), digest_size=8).digest(), "little")
-        model, response = model or self.actor, list(start)
+        response = list(start)
         while len(response) < len(start) + most and not self.has_ended(response):
-            logits = model(torch.tensor([prompt + response])).logits[0, -1].double() / self.temperature
-            if top_k := self.config.generation.top_k:
-                logits[logits < logits.topk(top_k).values[-1]] = -math.inf
-            if name:
-                state = _split_mix(key, len(response))
-                uniform = [(_split_mix(state, token) % 2**52 + 0.5) / 2**52 for token in range(len(logits))]
-                logits += torch.tensor([-math.log(-math.log(value)) for value in uniform])
-            response.append(int(logits.argmax()))
+            response.append(self.next_token(prompt, response, name, model or self.actor))
         return response
+
+    def next_token(self, prompt, response, name, model):
+        """Greedy without a name. The vocabulary is one block, so only the second level's noise matters."""
+        logits = model(torch.tensor([prompt + response])).logits[0, -1].double() / self.temperature
+        if top_k := self.config.generation.top_k:
+            logits[logits < logits.topk(top_k).values[-1]] = -math.inf
+        if name:
+            key = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+            state = _split_mix(key, len(response))
+            uniform = [(_split_mix(state, token) % 2**52 + 0.5) / 2**52 for token in range(len(logits))]
+            logits += torch.tensor([-math.log(-math.log(value)) for value in uniform])
+        return int(logits.argmax())
 
     @torch.no_grad()
     def rollouts(self, rows):

@@ -37,8 +37,8 @@ class PlainQueue(Plain):
             prompt, start = item["ids"]
             most = self.config.rollout.round_tokens or math.inf
             item["ids"] = prompt, self.generate(prompt, item["name"], model, start, most)
-            item["old"] = torch.cat([item["old"], self.logprobs(model, *item["ids"])[len(start) :]])
-            item["versions"] += [version] * (len(item["old"]) - len(start))
+            item["old"] = torch.cat([item["old"], self.logprobs(model, *item["ids"])[len(item["old"]) :]])
+            item["versions"] += [version] * (len(item["old"]) - len(item["versions"]))
         groups, self.unfinished = self.unfinished, []
         for group in groups:
             has_ended = all(self.has_ended(item["ids"][1]) for item in group)

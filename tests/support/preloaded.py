@@ -13,6 +13,7 @@ for name in (
     "real_hpc.backend.cpu.decode",
     "real_hpc.backend.cpu.matmul",
     "megatron.core.models.gpt",
+    "transformers.models.auto.tokenization_auto",
     "torch._dynamo",
     "torch.distributed.tensor",
 ):

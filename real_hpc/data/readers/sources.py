@@ -24,8 +24,8 @@ TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".text")
 Rows = Iterator[tuple[int, Any]]
 
 
-def embedded_path(name: str) -> str:
-    return str(files("real_hpc.data") / "embedded" / f"{name}.jsonl")
+def embedded_path(name: str, suffix: str = ".jsonl") -> str:
+    return str(files("real_hpc.data") / "embedded" / f"{name}{suffix}")
 
 
 def sources_of(path: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""Examples. They are installed with the package, so that they run without a checkout."""

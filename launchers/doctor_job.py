@@ -1,0 +1,134 @@
+"""The short job with which `real-hpc doctor` tries the compute nodes."""
+
+import dataclasses
+import os
+import shutil
+import time
+
+from safetensors.torch import load_file
+
+from real_hpc.config import Config
+from real_hpc.errors import UserError
+from real_hpc.experiment import Experiment
+from real_hpc.files import last_lines, read_json, read_lines, write_atomically, write_json
+from real_hpc.launchers import local
+from real_hpc.launchers.compose import Point, compose_points
+from real_hpc.launchers.folders import new_folders
+from real_hpc.launchers.preflight.prepare import prepare_run
+from real_hpc.launchers.preflight.value_checks import STAGES
+from real_hpc.launchers.slurm import submission
+from real_hpc.launchers.slurm.allocation import start_in_allocation, uses_current_allocation
+from real_hpc.launchers.slurm.queue import ask_slurm, queued_jobs
+from real_hpc.launchers.slurm.scripts import render_stage
+from real_hpc.retries import growing_pauses
+from real_hpc.run_folder import RunFolder
+from real_hpc.supervision.failures import describe_failure
+
+
+def _trial(config: Config, folder: RunFolder, *, split: bool) -> Experiment:
+    """Tiny PPO in float32: data-parallel, or with split models and calls on different meshes."""
+    world = config.cluster.world_size
+    overrides = [
+        "experiment=smoke",
+        "dtype=float32",
+        "iterations=2",
+        "optimizer.eps=1e-4",
+        "logging.tensorboard=false",
+        "plan=symmetric",
+    ]
+    trial = dataclasses.replace(
+        compose_points(overrides)[0].config, cluster=config.cluster, profile=config.profile
+    )
+    trial.runtime.startup_seconds = 300
+    for part in (folder.inputs, folder.logs):
+        part.mkdir(parents=True)
+    experiment = prepare_run(trial, folder)
+    if split:
+        two, calls = min(2, world), read_json(folder.plan)["calls"]
+        calls["actor_generate"] = {"pp": two, "dp": world // two, "micro_batches": 2}
+        calls["actor_train"] = {"tp": two, "dp": world // two, "micro_batches": 2, "recompute": True}
+        calls["critic_train"] = {"first_rank": world - two, "pp": two, "micro_batches": 2, "offload": True}
+        calls["reward_infer"] = {"first_rank": world - 1, "offload": True}
+        write_json(folder.plan, {"format": 1, "calls": calls})
+    return experiment
+
+
+def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
+    cluster = config.cluster
+    if cluster.launcher == "local":
+        for stage, folder in (("doctor", first), ("execute", first), ("execute", second)):
+            ranks = local.start_ranks(stage, folder, cluster, cluster.nodes, ".", local.attempt_variables())
+            if local.wait_for(ranks):
+                return
+        return
+    script = first.scripts / "doctor.sbatch"
+    write_atomically(
+        script,
+        render_stage(
+            config, first, os.getcwd(), "doctor", cluster.nodes, trial_dirs=[first.path, second.path]
+        ),
+    )
+    if uses_current_allocation(cluster):
+        local.wait_for([start_in_allocation(script, 0, local.attempt_variables())])
+        return
+    others = {stage: first.scripts / f"{stage}.sbatch" for stage in STAGES}
+    for stage, path in others.items():
+        nodes = cluster.nodes if stage == "execute" else 1
+        write_atomically(path, render_stage(config, first, os.getcwd(), stage, nodes))
+    submission.check_scripts([*others.values(), script])
+    job_id = submission.submit_script(script)
+    print(f"waiting for job {job_id}; Ctrl-C cancels it", flush=True)
+    try:
+        pauses = growing_pauses(2.0, 60.0, factor=1.3)
+        while any(job.id == job_id for job in queued_jobs()):
+            time.sleep(next(pauses))
+    except KeyboardInterrupt:
+        ask_slurm("scancel", job_id)
+        raise
+
+
+def _describe_kernels(config: Config, folder: RunFolder) -> str:
+    reports = [read_json(folder.state / f"bfloat16-{rank}.json") for rank in range(config.cluster.world_size)]
+    if problem := next((report["unsupported"] for report in reports if "unsupported" in report), None):
+        if config.dtype == "bfloat16":
+            raise UserError(problem)
+        return "this GPU has no bfloat16"
+    warnings = dict.fromkeys(line for report in reports for line in report["warnings"])
+    summary = f"bfloat16 has {reports[0]['found']}"
+    if config.cluster.device == "cuda" and not any("graphs" in line for line in warnings):
+        summary += "; decode graphs work"
+    return "\n        ".join([summary, *warnings])
+
+
+def short_job(config: Config) -> str:
+    config.algorithm.name = "doctor"
+    with new_folders([Point("", config)]) as (root, _):
+        first, second = (
+            _trial(config, RunFolder(root / name), split=name == "split").folder
+            for name in ("plain", "split")
+        )
+    _run_trials(config, first, second)
+    for folder in (first, second):
+        if folder.failure.exists():
+            raise UserError(f"{describe_failure(read_json(folder.failure))}; see {folder.logs}")
+        if not folder.finished.exists():
+            logs = sorted(folder.logs.iterdir()) + sorted(first.logs.iterdir())  # Slurm logs to the first
+            log_ends = [line for log in logs for line in last_lines(log)[-1:]]
+            raise UserError(
+                log_ends[0]
+                if log_ends
+                else f"the job wrote nothing to {root}; compute nodes must share that folder (set run_dir)"
+            )
+    tokens = [[sample["response_ids"] for sample in read_lines(folder.samples)] for folder in (first, second)]
+    weights = [load_file(folder.model / "model.safetensors") for folder in (first, second)]
+    gap = max(float((tensor - weights[1][name]).abs().max()) for name, tensor in weights[0].items())
+    if tokens[0] != tokens[1] or not gap < 1e-4:
+        raise UserError(
+            f"two plans disagree (same tokens: {tokens[0] == tokens[1]}, weights differ by {gap:.2g}); "
+            f"see {root}"
+        )
+    kernels = _describe_kernels(config, first)
+    shutil.rmtree(root)
+    return (
+        f"the folder is shared, collectives work, and two plans agree (weights within {gap:.1g}); {kernels}"
+    )

@@ -1,0 +1,49 @@
+"""Fetches files from the Hugging Face Hub on the login node. Compute nodes have no internet."""
+
+import functools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from real_hpc.errors import UserError
+
+HUB_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_OTHER_FORMATS = ["*/*", "consolidated*"]
+
+
+def _has_weights(fetch: Callable[..., str]) -> bool:
+    try:
+        return any(Path(fetch(local_files_only=True)).glob("*.safetensors"))
+    except Exception:  # the hub client raises many unrelated types
+        return False
+
+
+def tokenizer_folder(name: str) -> Path:
+    return local_folder("actor.path", name, [each for each in HUB_FILES if each != "*.safetensors"])
+
+
+def local_folder(key: str, name: str, patterns: list[str]) -> Path:
+    if Path(name).is_absolute():
+        if not Path(name).is_dir():
+            raise UserError(f"{key}: {name} is not a folder")
+        return Path(name)
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
+
+    files: Any = {
+        "allow_patterns": patterns,
+        "ignore_patterns": _OTHER_FORMATS,
+    }
+    fetch: Any = functools.partial(snapshot_download, name, **files)
+    # The hub draws three bars even when it has nothing to download.
+    disable_progress_bars()
+    if "*.safetensors" in patterns and sys.stderr.isatty() and not _has_weights(fetch):
+        enable_progress_bars()
+    try:
+        return Path(fetch())
+    except Exception as error:  # the hub client raises many unrelated types
+        raise UserError(
+            f"{key}={name} is not a local folder, and the hub download failed ({type(error).__name__}). "
+            "Check the name and the connection; for a gated model, log in with `hf auth login`"
+        ) from None

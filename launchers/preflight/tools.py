@@ -1,0 +1,107 @@
+"""Loads the tools before queueing: their schemas, and whether the template and the environment work."""
+
+import dataclasses
+from contextlib import closing
+from typing import Any
+
+from real_hpc.config import Config, DataConfig, ToolsConfig
+from real_hpc.data.readers.sources import embedded_path
+from real_hpc.data.store import RowStore
+from real_hpc.errors import UserError, warn
+from real_hpc.experiment import Experiment
+from real_hpc.graph import LOSS_MASK_KEY
+from real_hpc.tools.chat_format import ChatFormat
+from real_hpc.tools.dialogue import Dialogue, Speaker, episode_of
+from real_hpc.tools.toolbox import Toolbox
+from real_hpc.tools.transcripts import Transcript
+from real_hpc.user_processes.pool import IMPORT_SECONDS
+
+WORKERS_BYTES, FEWEST_WORKERS, MOST_WORKERS = 2**31, 2, 64
+
+
+def _describe(settings: ToolsConfig) -> dict[str, Any]:
+    with closing(
+        Toolbox(dataclasses.replace(settings, workers=1, timeout_seconds=IMPORT_SECONDS))
+    ) as toolbox:
+        return toolbox.start(toolbox.describe()).result()
+
+
+def load_tools(config: Config, known: dict[str, Any] | None = None) -> list[Any] | None:
+    """Returns the schemas, and fills in the defaults that depend on the user's code.
+
+    `known` holds what other points of a sweep have loaded.
+    """
+    settings, known = config.tools, {} if known is None else known
+    if settings.environment_reward and not settings.environment:
+        raise UserError("tools.environment_reward needs a tools.environment")
+    if not settings.are_on:
+        if settings.max_turns is not None:
+            warn("tools.max_turns is not used, because there is no tools.functions or tools.environment")
+        return None
+    if config.data.synthetic or config.generation.ignore_eos:
+        raise UserError("tools need turns that end, so leave out data=synthetic and generation.ignore_eos")
+    if (sources := repr((settings.functions, settings.environment))) not in known:
+        known[sources] = _describe(settings)
+    found = known[sources]
+    if settings.environment_reward and not found["has_reward"]:
+        raise UserError(f"tools.environment_reward is on, and {settings.environment} has no get_reward")
+    if settings.environment and settings.environment_reward is None:
+        settings.environment_reward = found["has_reward"]
+    fitting = WORKERS_BYTES // found["resident_bytes"]
+    settings.workers = settings.workers or min(max(fitting, FEWEST_WORKERS), MOST_WORKERS)
+    return found["schemas"]
+
+
+def data_settings(config: Config, schemas: list[Any] | None) -> DataConfig:
+    """With tools every prompt is a chat that lists them, and an environment needs no rows of its own."""
+    settings = config.data
+    if schemas is None:
+        return settings
+    if config.tools.environment and not settings.path and not config.iterations:
+        raise UserError("without data.path the environment gives the tasks, so set iterations")
+    path = settings.path or (embedded_path("empty_chat") if config.tools.environment else None)
+    arguments = ({"tools": schemas} if schemas else {}) | settings.template_arguments
+    return dataclasses.replace(settings, path=path, chat=True, template_arguments=arguments)
+
+
+def report_changed_tools(experiment: Experiment) -> None:
+    if experiment.config.tools.are_on and load_tools(experiment.config) != experiment.inputs.tools:
+        warn("the tools' schemas have changed since the run began; its prompts keep showing the earlier ones")
+
+
+def try_tools(experiment: Experiment, tokenizer: Any) -> dict[str, Any] | None:
+    """Returns the attributes of an environment that was just reset, for the rewards' trial."""
+    config, graph, schemas = experiment.config, experiment.graph, experiment.inputs.tools
+    if schemas is None or not graph.generates:
+        return None
+    chat = ChatFormat(tokenizer, experiment.inputs.stop_tokens)
+    if schemas:
+        chat.check(config.data.template_arguments | {"tools": schemas})
+    if graph.trainers and not any(LOSS_MASK_KEY in call.inputs for call in graph.calls.values()):
+        warn(
+            f"no call of the algorithm reads {LOSS_MASK_KEY!r}. The tools' outputs get no gradient, "
+            "but its own counts of tokens include them"
+        )
+    if config.tools.environment_reward and "reward" not in graph.models:
+        warn(f"algorithm={config.algorithm.name} does not use the environment's get_reward")
+    return _try_environment(experiment, chat) if config.tools.environment and config.tools.trial else None
+
+
+def _try_environment(experiment: Experiment, chat: ChatFormat) -> dict[str, Any]:
+    """Resets a group of two, in two processes."""
+    config, summary = experiment.config, experiment.inputs.data["train"]
+    [row], transcript = RowStore(experiment.folder.rows("train"), None).take([0]), Transcript.empty(2)
+    episodes = [
+        episode_of(key, "trial", row, summary, each) for key, each in enumerate(transcript.conversations)
+    ]
+    with closing(Toolbox(dataclasses.replace(config.tools, workers=2))) as toolbox:
+        Dialogue(config, toolbox, chat, []).reset([Speaker(each, row, transcript) for each in episodes])
+        for episode in episodes:
+            toolbox.start(toolbox.finish(episode, scores=False)).result()
+    first, second = (each.attributes for each in transcript.conversations)
+    if differing := [name for name in first if first[name] != second.get(name)]:
+        warn(
+            f"two environments with one seed differ in {', '.join(differing)} after reset. If that is "
+            "part of the task, draw it with `random` or `numpy.random`, or give reset a `seed` parameter"
+        )
+    return first

@@ -1,0 +1,69 @@
+"""The messages between the pipeline stages of a generating replica."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from real_hpc.backend.collectives import all_reduce, exchange
+from real_hpc.engine.groups import Groups
+from real_hpc.generation.interface import Reply
+
+
+class PipelineLink:
+    def __init__(self, groups: Groups, device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self._unsent_replies: Tensor | None = None
+
+    def send_and_receive(
+        self, outgoing: Tensor | None, size: tuple[int, ...] | None, dtype: torch.dtype
+    ) -> Tensor | None:
+        """Send to the next stage and receive from the previous one, in one paired exchange."""
+        groups = self._groups
+        incoming = None if size is None else torch.empty(size, dtype=dtype, device=self._device)
+        exchange(
+            [
+                dist.P2POp(operation, tensor, groups.stage_rank(groups.place.pp + direction), groups.pp)
+                for operation, tensor, direction in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1))
+                if tensor is not None and tensor.numel()
+            ]
+        )
+        return incoming
+
+    def share_replies(self, collect: Callable[[], list[Reply]] | None) -> list[Reply]:
+        """What `collect` gives on the leading rank. Call this at every visit, with None if none are due.
+
+        Replies come at times that only the leader knows, so each stage passes them on at its next visit.
+        """
+        groups, outgoing = self._groups, self._unsent_replies
+        if groups.layout.tp == groups.layout.pp == 1:
+            return collect() if collect else []
+        expects = collect is not None and groups.place.pp > 0
+        sent_size = None if outgoing is None else outgoing.new_full((1,), len(outgoing))
+        size = self.send_and_receive(sent_size, (1,) if expects else None, torch.int32)
+        flat = self.send_and_receive(outgoing, None if size is None else (int(size),), torch.int32)
+        if collect and groups.place.pp == 0:
+            flat = self._from_leader(_flattened(collect()) if groups.place.leads_replica else [])
+        self._unsent_replies = flat if groups.place.pp < groups.layout.pp - 1 else None
+        return [] if flat is None else _unflattened(flat.tolist())
+
+    def _from_leader(self, values: list[int]) -> Tensor:
+        size = torch.tensor([len(values)], dtype=torch.int32, device=self._device)
+        all_reduce(size, self._groups.tp)
+        flat = torch.tensor(values or [0] * int(size), dtype=torch.int32, device=self._device)
+        if len(flat):
+            all_reduce(flat, self._groups.tp)
+        return flat
+
+
+def _flattened(replies: list[Reply]) -> list[int]:
+    return [value for number, tokens in replies for value in (number, len(tokens), *tokens)]
+
+
+def _unflattened(values: list[int]) -> list[Reply]:
+    replies, end = [], 0
+    while end < len(values):
+        number, start, end = values[end], end + 2, end + 2 + values[end + 1]
+        replies.append((number, values[start:end]))
+    return replies

@@ -1,0 +1,39 @@
+"""The `Context` that an interface function is given."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from real_hpc.backend.collectives import all_reduce
+from real_hpc.config import Config
+from real_hpc.engine.groups import Groups
+from real_hpc.runtime.metrics import Mean
+
+
+@dataclass
+class CallContext:
+    config: Config
+    iteration: int
+    state: dict[str, Any]
+    groups: Groups
+    first_row: int = 0
+    minibatch: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    """How many values each logged `Mean` covers, so that an evaluation can combine its rounds."""
+    sample_extras: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+    def mean(self, values: Tensor) -> float:
+        totals = torch.stack(
+            [values.sum(dtype=torch.float64), values.new_full((), values.numel(), dtype=torch.float64)]
+        )
+        all_reduce(totals, self.groups.dp)
+        total, count = totals.tolist()
+        return Mean(total / count if count else math.nan, count)
+
+    def log(self, /, **metrics: float) -> None:
+        self.metrics |= {name: float(value) for name, value in metrics.items()}
+        self.weights |= {name: value.count for name, value in metrics.items() if isinstance(value, Mean)}

@@ -1,0 +1,1 @@
+"""Multi-turn responses: users' tools and environments, and the conversation around their calls."""

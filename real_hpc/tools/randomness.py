@@ -1,0 +1,47 @@
+"""Makes a tool's random draws depend on its call, and not on its process or on the calls beside it."""
+
+import random
+import sys
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any
+
+
+def seed_modules(seed: int) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+def _saved_states() -> list[tuple[Callable[[Any], Any], Any]]:
+    """Each module's state, with the function that restores it."""
+    saved: list[tuple[Callable[[Any], Any], Any]] = [(random.setstate, random.getstate())]
+    if numpy := sys.modules.get("numpy"):
+        saved.append((numpy.random.set_state, numpy.random.get_state()))
+    if torch := sys.modules.get("torch"):
+        saved.append((torch.set_rng_state, torch.get_rng_state()))
+    return saved
+
+
+class WithOwnDraws:
+    """Awaits a call with the random states of this moment, whatever others draw while it waits."""
+
+    def __init__(self, call: Awaitable[Any]) -> None:
+        self._steps, self._states = call.__await__(), _saved_states()
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        resume: Callable[[Any], Any] = self._steps.send
+        value = None
+        while True:
+            for restore, state in self._states:
+                restore(state)
+            try:
+                awaited = resume(value)
+            except StopIteration as end:
+                return end.value
+            self._states = _saved_states()
+            try:
+                resume, value = self._steps.send, (yield awaited)
+            except BaseException as error:  # such as a cancellation, which the call must see
+                resume, value = self._steps.throw, error
