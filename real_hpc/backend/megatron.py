@@ -16,6 +16,8 @@ from real_hpc.backend import collectives
 from real_hpc.backend.traits import CPU
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
+# Megatron imports it, and it warns on a machine with a CUDA toolkit and no GPU.
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module=r"megatron\..*")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
 

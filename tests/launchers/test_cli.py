@@ -173,11 +173,11 @@ def test_a_killed_rank_restarts_and_ctrl_c_under_a_pipe_saves_and_leaves_no_proc
             next(line for line in launcher.stdout if line.startswith(b"warning: restarting"))
             next(line for line in launcher.stdout if line.startswith(b"iteration"))
             family = psutil.Process(launcher.pid).children(recursive=True)
+            pids = {process.pid for process in family}
             listening = [
                 each.laddr.ip
-                for process in family
-                for each in process.net_connections()
-                if each.status == "LISTEN"
+                for each in psutil.net_connections()
+                if each.pid in pids and each.status == "LISTEN"
             ]
             with pytest.raises(UserError, match="still running"):
                 in_process("resume", folder.path)

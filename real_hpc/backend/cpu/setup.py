@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 from contextlib import suppress
 
 import torch
@@ -12,6 +13,7 @@ def claim_cpu() -> torch.device:
     _reuse_freed_memory()
     _disable_wakeup_preemption()
     torch.set_flush_denormal(True)
+    warnings.filterwarnings("ignore", "The value of the smallest subnormal")  # NumPy 1 notices the flushing
     return torch.device("cpu")
 
 
