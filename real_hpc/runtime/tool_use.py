@@ -11,7 +11,7 @@ from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.engine.groups import Groups
 from real_hpc.errors import UserError
 from real_hpc.experiment import Experiment
-from real_hpc.generation.interface import Completion, Request
+from real_hpc.generation.interface import Completion, Reply, Request
 from real_hpc.generation.paged import PagedGenerator
 from real_hpc.generation.sampling import Sampling
 from real_hpc.plans.plan import Plan
@@ -115,5 +115,5 @@ class _Follower:
     def hear(self, number: int, response: Sequence[int]) -> None:
         pass
 
-    def replies(self, *, wait: bool) -> list[tuple[int, list[int]]]:
+    def replies(self, *, wait: bool) -> list[Reply]:
         return []

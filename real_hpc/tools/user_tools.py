@@ -68,12 +68,12 @@ class _Host:
         self._timeout_seconds, self._most_characters = settings["timeout_seconds"], settings["max_output"]
         self._functions = [tool for reference in settings["functions"] or [] for tool in _tools_of(reference)]
         self._factory = settings["environment"] and _factory_of(settings["environment"])
-        self._kind: Any = getattr(self._factory, "func", self._factory)  # a `partial` has its class there
-        if self._kind and not inspect.isclass(self._kind):
-            self._kind = type(self._factory())
-        methods = dict(inspect.getmembers(self._kind, inspect.isfunction)) if self._kind else {}
-        if self._kind and "reset" not in methods:
-            raise UserError(f"the environment {self._kind.__name__} needs a method reset(self, **row)")
+        kind: Any = getattr(self._factory, "func", self._factory)  # a `partial` has its class there
+        if kind and not inspect.isclass(kind):
+            kind = type(self._factory())
+        methods = dict(inspect.getmembers(kind, inspect.isfunction)) if kind else {}
+        if kind and "reset" not in methods:
+            raise UserError(f"the environment {kind.__name__} needs a method reset(self, **row)")
         self._reset, self._get_reward = methods.pop("reset", None), methods.pop("get_reward", None)
         self._methods = {name: method for name, method in methods.items() if not name.startswith("_")}
         self._instances: dict[int, Any] = {}
