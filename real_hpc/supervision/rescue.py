@@ -15,6 +15,7 @@ from real_hpc.runtime.master import Master
 from real_hpc.runtime.saving import Saver
 from real_hpc.supervision.attempt import FAILED, FAILURE, RESCUE, STOP, Attempt
 from real_hpc.supervision.deadline import Deadline
+from real_hpc.supervision.stacks import SHOW_STACKS, show_stacks
 from real_hpc.supervision.worker_state import WorkerState
 
 STOP_GRACE_SECONDS = 1.5
@@ -34,7 +35,9 @@ class Rescuer:
 
     def _listen(self) -> None:
         for notice in self._state.notices():
-            if notice.startswith(RESCUE):
+            if notice == SHOW_STACKS:
+                show_stacks(self._state)
+            elif notice.startswith(RESCUE):
                 threading.Thread(
                     target=self._saver.rescue, args=[int(notice[len(RESCUE) :])], daemon=True
                 ).start()

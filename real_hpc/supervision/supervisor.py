@@ -23,7 +23,8 @@ from real_hpc.run_folder import RunFolder
 from real_hpc.supervision.attempt import Attempt, node_name
 from real_hpc.supervision.failures import Kind, kind_of
 from real_hpc.supervision.restarts import log_retry
-from real_hpc.supervision.watchdog import DUMP_STACKS, STOP_SIGNALS, Watchdog
+from real_hpc.supervision.stacks import DUMP_STACKS
+from real_hpc.supervision.watchdog import STOP_SIGNALS, Watchdog
 from real_hpc.supervision.worker_state import CONTINUING, Phase, WorkerState
 
 PEER_GRACE_SECONDS = 5

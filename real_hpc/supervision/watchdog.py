@@ -9,10 +9,10 @@ import time
 from real_hpc.supervision.attempt import FAILED, LOST, RESCUE, STOP, Attempt, numbers_after
 from real_hpc.supervision.failures import Kind
 from real_hpc.supervision.heartbeats import Heartbeats
+from real_hpc.supervision.stacks import STACKS_ANSWER_SECONDS, ask_for_stacks
 from real_hpc.supervision.worker_state import CONTINUING, WorkerState
 
 STOP_SIGNALS = {signal.SIGUSR2, signal.SIGUSR1, signal.SIGTERM, signal.SIGINT}
-DUMP_STACKS = signal.SIGRTMIN
 LAST_SECONDS = 6
 """How long before the time limit a job is killed if it has not stopped by itself."""
 TICK_SECONDS, HURRIED_TICK_SECONDS = 1.0, 0.2
@@ -130,13 +130,14 @@ class Watchdog:
                     file=sys.stderr,
                     flush=True,
                 )
-            os.kill(self._child, DUMP_STACKS)
-        all_have_noticed = time.monotonic() + TICK_SECONDS * (attempt.world_size > 1) + HURRIED_TICK_SECONDS
+            ask_for_stacks(self._child, state)
+        for_others = (TICK_SECONDS + STACKS_ANSWER_SECONDS) * (attempt.world_size > 1)
+        all_have_shown = time.monotonic() + for_others + HURRIED_TICK_SECONDS
         if attempt.rank == 0:
             self._wait_for_own_rescue()
         else:
             self._wait_for_rank_0()
-        while time.monotonic() < all_have_noticed:
+        while time.monotonic() < all_have_shown:
             self._tick(HURRIED_TICK_SECONDS)
         status = state.shared.exit_status or max(1, self._status or 0)
         self._kill_worker()

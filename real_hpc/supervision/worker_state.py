@@ -31,6 +31,7 @@ class _Shared(ctypes.Structure):
         ("alarm_time", ctypes.c_double),
         ("can_rescue", ctypes.c_bool),
         ("rescue_until", ctypes.c_double),
+        ("has_read_stacks", ctypes.c_bool),
         ("exit_status", ctypes.c_int),
     ]
 

@@ -186,6 +186,37 @@ def test_a_master_or_an_export_that_hangs_ends_with_the_cause(hangs, assets):
     assert hangs in (cause := read_json(folder.failure)["cause"]) and "did not end in" in cause
 
 
+# In iteration 3, rank 0 fails while rank 1 is in `wait`.
+FAILS_BESIDE_A_WAIT = """
+import ctypes, faulthandler, signal
+from real_hpc.runtime.call import RunningCall
+def fail_or_wait(call, *given, run=RunningCall.run):
+    while call.context.iteration == 3:
+        if torch.distributed.get_rank():
+            pathlib.Path("waiting").touch()
+            wait(1000)
+        elif os.path.exists("waiting"): 1 / 0
+        time.sleep(0.02)
+    return run(call, *given)
+RunningCall.run = fail_or_wait
+"""
+
+
+def test_showing_the_stacks_does_not_endanger_a_rescue(assets):
+    """faulthandler's dump crashes a busy process now and then. Here its signal always kills."""
+    code = FAILS_BESIDE_A_WAIT + "wait = time.sleep\nfaulthandler.unregister(signal.SIGRTMIN)"
+    folder = patched(assets, code, "checkpoint.every=0", ranks=2)
+    assert Execution(folder).wait_as_srun() and folder.saved_iteration() == 2, logs_of(folder)
+    assert "in fail_or_wait" in (folder.logs / "execute-1.log").read_text()
+
+
+def test_a_rank_that_is_stuck_with_the_gil_shows_its_stacks(assets):
+    code = SHORT_PATIENCE + FAILS_BESIDE_A_WAIT + "wait = ctypes.PyDLL(None).sleep"
+    folder = patched(assets, code, "checkpoint.every=1", ranks=2)
+    assert Execution(folder).wait_as_srun()
+    assert "in fail_or_wait" in (folder.logs / "execute-1.log").read_text()
+
+
 def test_one_error_in_reading_a_manifest_and_the_lack_of_hard_links_cost_nothing(assets):
     code = """
 def refuse(*_, **__): raise OSError(errno.EXDEV, "Invalid cross-device link")
