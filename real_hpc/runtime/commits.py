@@ -66,10 +66,9 @@ class Committer:
         self._idle.clear()
         threading.Thread(target=work, name="commit", daemon=True).start()
 
-    def wait(self) -> bool:
+    def wait(self, seconds: float | None = None) -> bool:
         """Waits for the commit that is under way, and returns whether all so far have succeeded."""
-        self._idle.wait()
-        return not self._has_failed
+        return self._idle.wait(seconds) and not self._has_failed
 
     def commit(self, draft: Draft, progress: Progress, began: float) -> None:
         folder = self._experiment.folder

@@ -107,7 +107,7 @@ class Deadline:
         return max(LEAST_TASK_SECONDS, self._longest_iteration)
 
     def rescue_seconds(self) -> float:
-        """How long a failure waits for a save that is under way, and for one more."""
+        """How long a failure waits for a save that is under way, and again for its own."""
         return LEAST_TASK_SECONDS + self._longest_save_seconds()
 
     def watch(self, task: str | None, extra_seconds: float = 0.0) -> None:

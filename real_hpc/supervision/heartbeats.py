@@ -20,11 +20,13 @@ class Heartbeats:
             self._attempt.beat_file(self._attempt.rank).write_text(text)
 
     def read(self, rank: int) -> str | None:
-        """None once rank 0 has left. It is empty while it is being written."""
+        """None once rank 0 has left. It is empty while it is being written, or cannot be read."""
         try:
             return self._attempt.beat_file(rank).read_text()
-        except OSError:
+        except FileNotFoundError:
             return None
+        except OSError:
+            return ""
 
     def silent_node(self) -> str | None:
         """Beats if it is time to, and returns the neighbour's node if that has been silent for too long."""

@@ -10,6 +10,7 @@ import time
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
+from real_hpc.retries import retried
 from real_hpc.runtime.drafts import Draft, Refused
 from real_hpc.runtime.master import Master
 from real_hpc.runtime.saving import Saver
@@ -20,6 +21,7 @@ from real_hpc.supervision.worker_state import WorkerState
 
 STOP_GRACE_SECONDS = 1.5
 """If the iterations under way end this soon, the ordinary save comes first."""
+RECORD_SECONDS = 5
 
 
 class Rescuer:
@@ -36,7 +38,7 @@ class Rescuer:
     def _listen(self) -> None:
         for notice in self._state.notices():
             if notice == SHOW_STACKS:
-                show_stacks(self._state)
+                threading.Thread(target=show_stacks, args=[self._state], daemon=True).start()
             elif notice.startswith(RESCUE):
                 threading.Thread(
                     target=self._saver.rescue, args=[int(notice[len(RESCUE) :])], daemon=True
@@ -53,10 +55,11 @@ class Rescuer:
     def _after_failure(self, master: Master) -> None:
         deadline, shared = self._deadline, self._state.shared
         earlier_work_ends = time.monotonic() + deadline.earlier_work_seconds()
-        shared.rescue_until = earlier_work_ends + deadline.rescue_seconds()
+        shared.rescue_until = earlier_work_ends + RECORD_SECONDS + 2 * deadline.rescue_seconds()
         try:
+            failed_after = self._failed_after()
             # Other ranks may still be finishing the iteration before the one that failed.
-            while self._failed_after() > master.progress["iteration"] and master.is_running:
+            while failed_after > master.progress["iteration"] and master.is_running:
                 if time.monotonic() > earlier_work_ends or deadline.lost_ranks():
                     break
                 time.sleep(0.1)
@@ -65,18 +68,22 @@ class Rescuer:
             shared.rescue_until = 0.0
 
     def _failed_after(self) -> int:
-        try:
-            return read_json(self._attempt.directory / FAILURE).get("follows_iteration", 0)
-        except UserError:
-            return 0
+        """A failure's record comes a moment after its mark, or never if the disk is what failed."""
+        end = time.monotonic() + RECORD_SECONDS
+        while time.monotonic() < end:
+            with contextlib.suppress(UserError):
+                return read_json(self._attempt.directory / FAILURE).get("follows_iteration", 0)
+            time.sleep(0.1)
+        return 0
 
     def _save(self, master: Master) -> None:
         attempt = self._attempt
         with self._one_at_a_time, contextlib.suppress(Refused, UserError, OSError):
-            master.committer.wait()
+            # A save that is under way never ends if a rank failed before it wrote its part.
+            master.committer.wait(self._deadline.rescue_seconds())
             progress, began = master.progress, time.time()
             if progress["iteration"] > attempt.folder.saved_iteration():
                 draft = Draft(attempt.folder, progress["iteration"], attempt.name, is_rescue=True)
-                attempt.mark(f"{RESCUE}{draft.iteration}")
+                retried((attempt.directory / f"{RESCUE}{draft.iteration}").touch)
                 master.committer.commit(draft, progress, began)
                 print(f"saved iteration {draft.iteration}, the last that had finished", flush=True)

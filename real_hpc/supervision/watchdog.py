@@ -154,12 +154,16 @@ class Watchdog:
 
     def _wait_for_rank_0(self) -> None:
         last_beat, seen = self._heartbeats.read(0), time.monotonic()
-        while last_beat is not None and time.monotonic() - seen < ANSWER_SECONDS:
+        while last_beat is not None and time.monotonic() - seen < self._patience_for_rank_0():
             self._tick(TICK_SECONDS / 2)
             if 0 in numbers_after(LOST, self._marks):
                 return
             if (beat := self._heartbeats.read(0)) != last_beat:
                 last_beat, seen = beat, time.monotonic()
+
+    def _patience_for_rank_0(self) -> float:
+        """A rescue may keep the file system so busy that the beats are late."""
+        return max(ANSWER_SECONDS, self._silence if numbers_after(RESCUE, self._marks) else 0)
 
     def _kill_worker(self) -> None:
         if self._status is None:

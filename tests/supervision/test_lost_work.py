@@ -21,8 +21,11 @@ from real_hpc.launchers.status import run_status
 from real_hpc.plans.changes import read_changes
 from real_hpc.plans.document import PlanDocument
 from real_hpc.profiling.cache import all_units, store_unit
+from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.logbook import Logbook
 from real_hpc.search.planner import make_plan
+from real_hpc.supervision.attempt import Attempt
+from real_hpc.supervision.heartbeats import Heartbeats
 from real_hpc.supervision.restart_log import read_restarts
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import (
@@ -215,6 +218,41 @@ def test_a_rank_that_is_stuck_with_the_gil_shows_its_stacks(assets):
     folder = patched(assets, code, "checkpoint.every=1", ranks=2)
     assert Execution(folder).wait_as_srun()
     assert "in fail_or_wait" in (folder.logs / "execute-1.log").read_text()
+
+
+def test_a_save_that_a_failed_rank_never_joins_is_made_by_the_rescue(assets):
+    code = """
+from real_hpc.runtime.saving import Saver
+if torch.distributed.get_rank(): Saver.save = lambda *_: 1 / 0"""
+    folder = patched(assets, SHORT_PATIENCE + code, "checkpoint.every=2", ranks=2)
+    assert Execution(folder).wait_as_srun() and folder.saved_iteration() == 2, logs_of(folder)
+
+
+def test_a_rescue_outlasts_a_late_record_and_an_error_in_asking_for_it(assets):
+    code = """
+from real_hpc.runtime.call import RunningCall
+from real_hpc.runtime.master import Master
+from real_hpc.supervision import attempt
+def before(owner, name, action):
+    function = getattr(owner, name)
+    setattr(owner, name, lambda *given, **named: (action(*given), function(*given, **named))[1])
+errors = [OSError(errno.EIO, "Input/output error")]
+def fail_once(path, *_):
+    if path.name.startswith("rescue-") and errors: raise errors.pop()
+before(RunningCall, "run", lambda call, *_: call.context.iteration == 3 and 1 / 0)
+before(attempt, "write_atomically", lambda *_: time.sleep(1.5))
+before(Master, "_finish_training", lambda _, iteration, *__: time.sleep(3 * (iteration == 2)))
+before(pathlib.Path, "touch", fail_once)"""
+    folder = patched(assets, code, "checkpoint.every=0")
+    assert Execution(folder).wait_as_srun() and folder.saved_iteration() == 2, logs_of(folder)
+
+
+def test_a_beat_that_cannot_be_read_does_not_mean_that_rank_0_has_left(tmp_path):
+    attempt = Attempt.from_environment(RunFolder(tmp_path), "execute")
+    beats = Heartbeats(attempt, 60)
+    assert beats.read(0) is None
+    attempt.beat_file(0).mkdir(parents=True)
+    assert beats.read(0) == ""
 
 
 def test_one_error_in_reading_a_manifest_and_the_lack_of_hard_links_cost_nothing(assets):
