@@ -7,6 +7,7 @@ so threads beside them do the work, and any rank that has begun to update refuse
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 
 from real_hpc.errors import UserError
 from real_hpc.files import read_json
@@ -38,14 +39,11 @@ class Rescuer:
     def _listen(self) -> None:
         for notice in self._state.notices():
             if notice == SHOW_STACKS:
-                threading.Thread(target=show_stacks, args=[self._state], daemon=True).start()
+                _start_thread(show_stacks, self._state)
             elif notice.startswith(RESCUE):
-                threading.Thread(
-                    target=self._saver.rescue, args=[int(notice[len(RESCUE) :])], daemon=True
-                ).start()
+                _start_thread(self._saver.rescue, int(notice[len(RESCUE) :]))
             elif self._master:
-                work = {STOP: self._after_stop, FAILED: self._after_failure}[notice]
-                threading.Thread(target=work, args=[self._master], daemon=True).start()
+                _start_thread({STOP: self._after_stop, FAILED: self._after_failure}[notice], self._master)
 
     def _after_stop(self, master: Master) -> None:
         time.sleep(STOP_GRACE_SECONDS)
@@ -87,3 +85,8 @@ class Rescuer:
                 retried((attempt.directory / f"{RESCUE}{draft.iteration}").touch)
                 master.committer.commit(draft, progress, began)
                 print(f"saved iteration {draft.iteration}, the last that had finished", flush=True)
+
+
+def _start_thread(work: Callable[..., None], argument: object) -> None:
+    """Any of this work may block or fail, and the next notice must still be heard."""
+    threading.Thread(target=work, args=[argument], daemon=True).start()
