@@ -37,6 +37,8 @@ class Heartbeats:
             self._neighbour_seen = now  # this rank was suspended too, so the silence proves nothing
         self._last_beat = now
         self.beat()
+        if self.neighbour == self._attempt.rank:
+            return None
         beat = self.read(self.neighbour)
         if beat and (beat != self._neighbour_beat or beat == _DONE):
             self._neighbour_beat, self._neighbour_seen = beat, now

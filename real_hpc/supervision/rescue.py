@@ -61,7 +61,8 @@ class Rescuer:
                 if time.monotonic() > earlier_work_ends or deadline.lost_ranks():
                     break
                 time.sleep(0.1)
-            self._save(master)
+            if not self._save(master):  # a slow save may still succeed
+                master.committer.wait(shared.rescue_until - time.monotonic())
         finally:
             shared.rescue_until = 0.0
 
@@ -74,7 +75,8 @@ class Rescuer:
             time.sleep(0.1)
         return 0
 
-    def _save(self, master: Master) -> None:
+    def _save(self, master: Master) -> bool:
+        """Returns whether the last finished iteration is saved now."""
         attempt = self._attempt
         with self._one_at_a_time, contextlib.suppress(Refused, UserError, OSError):
             # A save that is under way never ends if a rank failed before it wrote its part.
@@ -85,6 +87,8 @@ class Rescuer:
                 retried((attempt.directory / f"{RESCUE}{draft.iteration}").touch)
                 master.committer.commit(draft, progress, began)
                 print(f"saved iteration {draft.iteration}, the last that had finished", flush=True)
+            return True
+        return False
 
 
 def _start_thread(work: Callable[..., None], argument: object) -> None:

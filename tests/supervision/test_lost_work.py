@@ -24,6 +24,7 @@ from real_hpc.profiling.cache import all_units, store_unit
 from real_hpc.run_folder import RunFolder
 from real_hpc.runtime.logbook import Logbook
 from real_hpc.search.planner import make_plan
+from real_hpc.supervision import heartbeats
 from real_hpc.supervision.attempt import Attempt
 from real_hpc.supervision.heartbeats import Heartbeats
 from real_hpc.supervision.restart_log import read_restarts
@@ -228,6 +229,20 @@ if torch.distributed.get_rank(): Saver.save = lambda *_: 1 / 0"""
     assert Execution(folder).wait_as_srun() and folder.saved_iteration() == 2, logs_of(folder)
 
 
+def test_a_slow_save_may_end_after_the_rescue_is_refused(assets):
+    code = """
+from real_hpc.runtime import call, saving
+write, run = saving.write_tensors, call.RunningCall.run
+saving.write_tensors = lambda *given: (time.sleep(5), write(*given))[1]
+def fail_after_the_update(call, *given):
+    outputs = run(call, *given)
+    if call.context.iteration == 3: time.sleep(1), 1 / 0
+    return outputs
+call.RunningCall.run = fail_after_the_update"""
+    folder = patched(assets, SHORT_PATIENCE + code, "checkpoint.every=2")
+    assert Execution(folder).wait_as_srun() and folder.saved_iteration() == 2, logs_of(folder)
+
+
 def test_a_rescue_outlasts_a_late_record_and_an_error_in_asking_for_it(assets):
     code = """
 from real_hpc.runtime.call import RunningCall
@@ -253,6 +268,15 @@ def test_a_beat_that_cannot_be_read_does_not_mean_that_rank_0_has_left(tmp_path)
     assert beats.read(0) is None
     attempt.beat_file(0).mkdir(parents=True)
     assert beats.read(0) == ""
+
+
+def test_a_lone_rank_that_cannot_read_its_own_beat_is_not_silent(tmp_path, monkeypatch):
+    beats = Heartbeats(Attempt.from_environment(RunFolder(tmp_path), "execute"), 60)
+    monkeypatch.setattr(heartbeats, "time", clock := MagicMock())
+    for seconds in range(100, 300, 20):
+        clock.monotonic.return_value = seconds
+        beats.read = MagicMock(return_value="node 100" if seconds == 100 else "")
+        assert beats.silent_node() is None
 
 
 def test_one_error_in_reading_a_manifest_and_the_lack_of_hard_links_cost_nothing(assets):
