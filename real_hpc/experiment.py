@@ -95,7 +95,16 @@ class Experiment:
             is_custom=config.algorithm.file is not None,
             top_k=config.generation.top_k,
             top_p=config.generation.top_p,
+            scores_early=self._scores_early,
         )
+
+    @property
+    def _scores_early(self) -> bool:
+        """A custom algorithm may change or choose responses before it has them scored."""
+        reward = self.config.reward
+        if not (reward.score_early and reward.function) or self.config.algorithm.file:
+            return False
+        return self.graph.generates and "reward" in self.models and not self.models["reward"].parameters
 
     @property
     def _plans_for_tools(self) -> bool:

@@ -47,6 +47,20 @@ class ModelSource(Struct):
         return self.unsharded is None and not self.own_tokenizer
 
 
+class Drafter(Struct):
+    """What `generation.drafter` names."""
+
+    method: str
+    """vLLM's name for the kind of drafter, such as `ngram`, `draft_model` or `eagle3`."""
+    folder: str | None = None
+    config: dict[str, Any] = {}
+    parameters: int = 0
+    """The parameters that the drafter adds to the actor's."""
+    layers: int = 0
+    cache_width: int = 0
+    """The values that a cached token takes in all the drafter's layers."""
+
+
 class Inputs(Struct):
     """The contents of inputs/run.json."""
 
@@ -81,6 +95,12 @@ class Inputs(Struct):
     periods: list[Period] = field(name="stages", default_factory=list)
     """A period for each `resume` that changed what is trained."""
     measured_dropped_share: Omissible[float] = None
+    measured_equal_share: Omissible[float] = None
+    measured_accepted_tokens: Omissible[float] = None
+    earlier_equal_share: Omissible[float] = None
+    earlier_accepted_tokens: Omissible[float] = None
+    """These two come from `lengths.from_run`. Settings replace them, and measured values replace both."""
+    drafter: Omissible[Drafter] = None
     tools: Omissible[list[Any]] = None
     """The schemas in the prompts, if the run has tools."""
     earlier_tools: Omissible[ToolLoad] = None

@@ -60,6 +60,8 @@ class RewardConfig(ModelConfig):
     """More keyword arguments for the functions that take them, as in `+reward.reward_kwargs.strict=true`."""
     retries: int = not_negative(6)
     """How often a call is repeated after a network or storage error: after 1, 2, 4... s, at most 60."""
+    score_early: bool = True
+    """Run the functions on a group as soon as it ends, while other groups still decode."""
 
 
 @dataclass
@@ -116,6 +118,8 @@ class AlgorithmConfig:
     """Take the ratio against the trainer's own log-probabilities before the update, not the sampler's."""
     importance_cap: float | None = positive(None)
     """Recompute, and weight each token by its recomputed over its sampled probability, up to this."""
+    skip_zero_advantages: bool = True
+    """Without a KL or entropy term, compute nothing for a response whose advantage is zero."""
 
 
 @dataclass
@@ -192,6 +196,18 @@ class GenerationConfig:
     """`builtin`, `vllm`, or `auto`: vLLM for bfloat16 on GPUs, where it is installed and can serve."""
     python: str | None = None
     """The interpreter that has vLLM. By default `$REAL_HPC_VLLM_PYTHON`, or else the ranks' own."""
+    drafter: str | None = None
+    """vLLM: `ngram`, or the folder or Hub name of a model that drafts tokens for the actor to check."""
+    draft_tokens: int = positive(3)
+    """The tokens that the drafter proposes in each decode step."""
+    quantization: str | None = one_of("fp8", "fp8_per_block", default=None)
+    """vLLM: generate with `fp8` weights, which have a scale per tensor, or with `fp8_per_block`."""
+    cache_dtype: str | None = one_of("fp8", default=None)
+    """vLLM: keep the KV cache in `fp8`. By default it has the run's `dtype`."""
+
+    @property
+    def uses_fp8(self) -> bool:
+        return bool(self.quantization or self.cache_dtype)
 
 
 @dataclass
@@ -229,7 +245,9 @@ class RolloutConfig:
     max_rounds: int = positive(10)
     """With `drop_equal_rewards`, end the run if this many rounds of scoring do not fill a batch."""
     correct_stale_tokens: bool = True
-    """With any of the three settings above, `algorithm.importance_cap` is 2 unless it is set."""
+    """With the queue or with FP8, `algorithm.importance_cap` is 2 unless it is set."""
+    keep_cache: bool = False
+    """With `round_tokens`, an unfinished response keeps its KV cache across an update of the weights."""
 
     @property
     def uses_queue(self) -> bool:
@@ -404,6 +422,12 @@ class PlanConfig:
     """The tokens of a response that are expected to come from tools and the template."""
     tool_seconds: float | None = not_negative(None)
     """The time that a response is expected to wait for tools in all."""
+    keep_groups: bool = False
+    """`symmetric`: decode all of a group's responses on one replica, so that its prompt is cached once."""
+    accepted_tokens: float | None = positive(None)
+    """The tokens that a decode step is expected to give with a drafter; 1 until set or measured."""
+    equal_share: float | None = not_negative(None, at_most=1)
+    """The share of groups that are expected to have equal rewards; 0 until set or measured."""
 
     @property
     def needs_profile(self) -> bool:
@@ -550,7 +574,8 @@ class Config:
 
     @property
     def importance_cap(self) -> float | None:
-        corrects = self.rollout.uses_queue and self.rollout.correct_stale_tokens
+        is_off_policy = self.rollout.uses_queue or self.generation.uses_fp8
+        corrects = is_off_policy and self.rollout.correct_stale_tokens
         return self.algorithm.importance_cap or (STALE_IMPORTANCE_CAP if corrects else None)
 
     @property

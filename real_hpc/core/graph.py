@@ -44,6 +44,8 @@ class ModelFunctionCallDef:
     """Optimizer updates that a train call makes per iteration."""
     splits_groups: bool = False
     """Whether a train call's loss treats each response alone, so that a group may be split."""
+    skips_equal_groups: bool = False
+    """Whether the call computes nothing for a group with equal rewards. It changes only the estimate."""
 
 
 class DataflowGraph:

@@ -33,6 +33,12 @@ class Request:
     """A limit for this response that is lower than the sampling settings'."""
     turn_start: int = 0
     """Where in `response` the model's present turn begins. A stop string must lie within the turn."""
+    keeps_cache: bool = False
+    """Whether the response keeps its cache if it reaches `max_tokens`, for a later request with its key.
+
+    That cache outlives an update of the weights, and no other response shares it then. The engine evicts
+    it if others need the room. The later request then prefills what was lost, as any request does.
+    """
 
 
 class Output(NamedTuple):
@@ -44,6 +50,8 @@ class Output(NamedTuple):
     logprobs: Sequence[float]
     """One for each token. The tokens of a reply have 0."""
     awaits_reply: bool = False
+    checks: int = 0
+    """With a drafter, the decode steps in which the response has gained its sampled tokens."""
 
 
 class Response:
@@ -62,6 +70,8 @@ class Response:
         """The number of tokens that the response may still gain."""
         self.turn_start = self.prompt_length + request.turn_start
         """Where in `tokens` the model's present turn begins."""
+        self.keeps_cache = request.keeps_cache
+        self.checks = 0
 
     def add_sampled(self, tokens: list[int], logprobs: list[float]) -> bool:
         """Appends tokens up to the first that ends the turn. Returns whether the turn has ended."""
@@ -85,7 +95,7 @@ class Response:
 
     def output(self, *, awaits_reply: bool) -> Output:
         gained = self.tokens[len(self.tokens) - len(self.logprobs) :]
-        return Output(self.number, gained, self.logprobs[:], awaits_reply)
+        return Output(self.number, gained, self.logprobs[:], awaits_reply, self.checks)
 
 
 Reply = tuple[int, list[int]]
@@ -118,7 +128,10 @@ class Engine(Protocol):
         """Frees the device's memory until the next update. Unfinished responses lose only their cache."""
 
     def update_weights(self, stage: "Stage") -> None:
-        """Samples with these weights from now on. Put the engine to sleep before you change them."""
+        """Samples with these weights from now on. Put the engine to sleep before you change them.
+
+        An engine that is not busy may stay awake instead. Its kept caches then outlive the update.
+        """
 
     def close(self) -> None: ...
 

@@ -76,7 +76,7 @@ class Engines:
         dp = self.plan[call].layout.dp
         return Capacity(
             max(cache_tokens(workload, name, plan) for name, plan in plans.items()),
-            max(workload.decoding_prompts(name, dp) * calls[name].responses for name in plans),
+            max(workload.decoding_responses(name, dp) for name in plans),
             workload.lengths.max_prompt + workload.lengths.max_response,
         )
 

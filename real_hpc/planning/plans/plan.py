@@ -14,6 +14,7 @@ SMALL_CACHE_BYTES = 2**31
 # This holds each stored key's least value, which is also its default unless the key is optional.
 _LEAST = Layout()._asdict() | {"micro_batches": 1}
 _LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1, "micro_batch_tokens": 1}
+_LEAST |= {"keep_groups": False}
 _OPTIONAL = ("cache_tokens", "micro_batch_tokens")
 
 
@@ -31,6 +32,8 @@ class CallPlan:
     """The size of one generation replica's KV cache. Without it, `micro_batches` sets the size."""
     micro_batch_tokens: int | None = None
     """The most packed tokens per micro-batch. Without it, groups stay whole and on their own replica."""
+    keep_groups: bool = False
+    """Whether a generate call decodes each group on one replica, and does not assign responses singly."""
 
 
 Plan = dict[str, CallPlan]
@@ -44,6 +47,7 @@ def _call_to_json(call: CallPlan) -> dict[str, Any]:
     stored = call.layout._asdict()
     stored |= {"micro_batches": call.micro_batches, "recompute": call.recompute, "offload": call.offload}
     optional = {"cache_tokens": call.cache_tokens, "micro_batch_tokens": call.micro_batch_tokens}
+    optional |= {"keep_groups": call.keep_groups or None}
     return stored | {key: value for key, value in optional.items() if value is not None}
 
 

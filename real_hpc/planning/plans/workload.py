@@ -73,6 +73,8 @@ class Workload:
     """Whether the algorithm is the user's own, whose generate calls may also infer."""
     top_k: int = 0
     top_p: float = 1.0
+    scores_early: bool = False
+    """Whether the reward's functions score each group as soon as it ends, while others still decode."""
 
     @property
     def world_size(self) -> int:
@@ -144,6 +146,10 @@ class Workload:
     def decoding_prompts(self, call: str, dp: Any) -> Any:
         """The most prompts that a generation replica works on at once, with those of earlier rounds."""
         return self.replica_prompts(call, dp) * -(-self.lengths.max_response // self.round_tokens(call))
+
+    def decoding_responses(self, call: str, dp: Any) -> Any:
+        """The most responses that a generation replica works on at once."""
+        return self.decoding_prompts(call, dp) * self.graph.calls[call].responses
 
     def batches_per_iteration(self, call: str) -> float:
         """The batches that a call handles per iteration. Dropped groups are generated and scored too."""
