@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.common import print_table
 from real_hpc.backend.traits import CPU, CUDA
 from real_hpc.core.limits import Paging
+from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Copy, Decode, Prefill
 from real_hpc.generation.interface import Request
@@ -50,7 +51,8 @@ def scheduled(lengths: np.ndarray, prompt: int, limit: int, cache_tokens: int, p
     """Counts all that the device would do: padding rows, steps past a stop, copies and repeated prefills."""
     prompts = [(number + 1,) * prompt for number in range(len(lengths))]
     requests = [Request(prompts[key // lengths.shape[1]], key) for key in range(lengths.size)]
-    scheduler = Scheduler(Sampling(limit, stop_tokens=(STOP,)), paging, cache_tokens // paging.page_tokens)
+    pool = PagePool(cache_tokens // paging.page_tokens, paging.page_tokens)
+    scheduler = Scheduler(Sampling(limit, stop_tokens=(STOP,)), paging, pool)
     for number, request in enumerate(requests):
         scheduler.add(number, request)
     ends = lengths.flatten().tolist()

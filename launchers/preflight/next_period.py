@@ -46,6 +46,7 @@ PERIOD_KEYS = (
     "rollout.round_tokens",
     "rollout.drop_equal_rewards",
     "rollout.correct_stale_tokens",
+    "rollout.keep_cache",
     "evaluation.temperature",
     "evaluation.responses",
 )

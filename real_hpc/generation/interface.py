@@ -125,7 +125,7 @@ class Engine(Protocol):
         """Forgets an unfinished response, which gets no further output."""
 
     def sleep(self) -> None:
-        """Frees the device's memory until the next update. Unfinished responses lose only their cache."""
+        """Frees the device's memory until the next update. Responses lose only their caches."""
 
     def update_weights(self, stage: "Stage") -> None:
         """Samples with these weights from now on. Put the engine to sleep before you change them.

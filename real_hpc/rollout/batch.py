@@ -93,11 +93,15 @@ class BatchTrajectories:
         fresh = np.full(response.shape, np.nan, np.float32)
         for row, member, ids in _responses(response):
             source, shared = _closest(groups[row], member, ids)
-            if source:
+            if source and not self._has_older_cache(source, version):
                 # NaN marks a token that is not compared, so a sampler's own NaN becomes a large gap.
                 logprobs = np.where(np.isnan(source.logprobs), -np.inf, source.logprobs)
                 fresh[row, member, :shared] = np.where(source.versions == version, logprobs, np.nan)[:shared]
         return torch.from_numpy(fresh).to(response.device)
+
+    def _has_older_cache(self, trajectory: Trajectory, version: int) -> bool:
+        """With a kept cache, even a response's newest tokens depend on the weights that began it."""
+        return self._config.rollout.keep_cache and bool((trajectory.versions[:1] != version).any())
 
     def matching(self, response: Tensor) -> list[list[Trajectory]]:
         """Each response's trajectory, by row. A response that the model did not sample gets an empty one."""

@@ -133,13 +133,13 @@ class Driver:
             if self.dialogue:
                 self.dialogue.reset(self._episodes(groups, current.split))
             groups = self._share_leaders_groups(groups)
-        requests, trajectories = _requests(groups, round_tokens)
+        requests, trajectories = _requests(groups, round_tokens, self.experiment.config.rollout.keep_cache)
         episodes = self._episodes(groups, current.split) if self.dialogue else []
         engine = self.engine()
         for number, request in enumerate(requests):
             engine.submit(number, request, settings)
         while engine.is_busy:
-            for number, ids, logprobs, awaits_reply in engine.step(self._replies):
+            for number, ids, logprobs, awaits_reply, _ in engine.step(self._replies):
                 # The engine repeats all that the response has gained since it was submitted.
                 trajectory = trajectories[number]
                 known = len(trajectory.ids) - len(requests[number].response)
@@ -182,7 +182,9 @@ def reaches_end(trajectory: Trajectory, settings: Sampling) -> bool:
     return len(trajectory.ids) >= trajectory.limit or settings.stops(trajectory.ids.data)
 
 
-def _requests(groups: list[Group], round_tokens: int | None) -> tuple[list[Request], list[Trajectory]]:
+def _requests(
+    groups: list[Group], round_tokens: int | None, keep_cache: bool
+) -> tuple[list[Request], list[Trajectory]]:
     """A request for each unfinished response, and that response's trajectory."""
     requests = []
     trajectories = []
@@ -192,6 +194,9 @@ def _requests(groups: list[Group], round_tokens: int | None) -> tuple[list[Reque
             if each.has_ended:
                 continue
             most = min(each.limit, len(each.ids) + (round_tokens or each.limit))
-            requests.append(Request(prompt, each.key, tuple(each.ids.tolist()), most, each.turn_start))
+            keeps_cache = keep_cache and most < each.limit
+            requests.append(
+                Request(prompt, each.key, tuple(each.ids.tolist()), most, each.turn_start, keeps_cache)
+            )
             trajectories.append(each)
     return requests, trajectories

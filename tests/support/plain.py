@@ -118,8 +118,11 @@ class Plain:
         return known[ids]
 
     def next_token(self, prompt, response, name, model):
+        return self.draw(self.logits_after(model, (*prompt, *response)), prompt, response, name)
+
+    def draw(self, logits, prompt, response, name):
         """Greedy without a name."""
-        logits = self.logits_after(model, (*prompt, *response)).double() / self.temperature
+        logits = logits.double() / self.temperature
         if top_k := self.config.generation.top_k:
             logits[logits < logits.topk(top_k).values[-1]] = -math.inf
         if name:

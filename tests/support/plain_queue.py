@@ -4,6 +4,7 @@ import copy
 import math
 
 import torch
+import transformers
 
 from tests.support.plain import Plain
 
@@ -36,13 +37,29 @@ class PlainQueue(Plain):
         for item in (item for group in self.unfinished for item in group):
             prompt, start = item["ids"]
             most = self.config.rollout.round_tokens or math.inf
-            item["ids"] = prompt, self.generate(prompt, item["name"], model, start, most)
-            item["old"] = torch.cat([item["old"], self.logprobs(model, *item["ids"])[len(item["old"]) :]])
+            if self.config.rollout.keep_cache:
+                self.go_on_with_cache(item, model, most)
+            else:
+                item["ids"] = prompt, self.generate(prompt, item["name"], model, start, most)
+                item["old"] = torch.cat([item["old"], self.logprobs(model, *item["ids"])[len(item["old"]) :]])
             item["versions"] += [version] * (len(item["old"]) - len(item["versions"]))
         groups, self.unfinished = self.unfinished, []
         for group in groups:
             has_ended = all(self.has_ended(item["ids"][1]) for item in group)
             (self.unscored if has_ended else self.unfinished).append(group)
+
+    def go_on_with_cache(self, item, model, most):
+        """Transformers' own cache stays with the response, whichever weights filled it."""
+        prompt, response = item["ids"]
+        cache = item.setdefault("cache", transformers.DynamicCache())
+        for _ in range(most):
+            if self.has_ended(response):
+                return
+            unseen = torch.tensor([(prompt + response)[cache.get_seq_length() :]])
+            logits = model(unseen, past_key_values=cache, use_cache=True).logits[0, -1]
+            response.append(self.draw(logits, prompt, response, item["name"]))
+            logprob = (logits / self.temperature).log_softmax(0)[response[-1]]
+            item["old"] = torch.cat([item["old"], logprob[None]])
 
     @torch.no_grad()
     def rollouts(self, rows):

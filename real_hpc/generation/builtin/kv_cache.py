@@ -15,6 +15,7 @@ class KVCache:
     def __init__(self, stage: Stage, pages: int, page_tokens: int) -> None:
         self._stage = stage
         self._page_tokens = page_tokens
+        self.last_page = pages - 1
         layers_by_size: dict[tuple[int, int], list[int]] = {}
         for layer, mixer in stage.mixers.items():
             size = mixer.kv_heads_per_rank(stage.layout), mixer.head_dim

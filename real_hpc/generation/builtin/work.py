@@ -21,6 +21,12 @@ class Sequence(Response):
         self.cached = 0
         """How many tokens have their keys and values in `pages`. A decode step needs all but the last."""
         self.is_aborted = False
+        self.is_resumed = False
+        """Whether the sequence came with a kept cache, and has not started since."""
+
+    @property
+    def prompt_bytes(self) -> bytes:
+        return self.tokens[: self.prompt_length].tobytes()
 
     def __lt__(self, other: "Sequence") -> bool:
         return self.arrival < other.arrival
