@@ -34,6 +34,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.rollout.batch import BatchTrajectories, padded_responses
 from real_hpc.rollout.driver import Driver
+from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.texts import decode_groups
 from real_hpc.training.packing import pack
@@ -85,7 +86,9 @@ def _rank(rank: int, replicas: int, path: Path, ids: list[int]) -> None:
     ranks = known(GroupFactory(CPU).groups(Layout(0, replicas, 1, 1)))
     store = RowStore(experiment.folder.rows("train"), None)
     engine: Any = InstantEngine(ids)
-    driver = Driver(experiment, CALL, ranks, lambda: engine, None, {"train": store}, CPU)
+    driver = Driver(
+        experiment, CALL, Replicas(ranks, CPU, keeps_groups=False), lambda: engine, None, {"train": store}
+    )
     pool = FunctionPool(config.reward)
     pool.descriptions()  # waits until its processes have started
     positions = list(range(config.batch_size))

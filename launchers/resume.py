@@ -72,6 +72,7 @@ _MAY_CHANGE = (
     "reward.concurrency",
     "reward.retries",
     "reward.trial",
+    "reward.score_early",
     "rollout.max_rounds",
     "tools.timeout_seconds",
     "tools.workers",

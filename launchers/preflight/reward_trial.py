@@ -153,13 +153,15 @@ def _refuse_coding_errors(
     pool: FunctionPool, groups: list[DecodedGroup], place: str, state: dict[str, Any], references: list[str]
 ) -> None:
     """`reward.error_score` is for errors on some responses. It must not hide an error on all responses."""
-    first = {call.function: outcome for call, outcome in pool.call_all(groups[:1], state, only_first=True)}
+    outcomes = pool.outcomes([pool.begin(groups[0], state, only_first=True)])
+    first = {call.function: outcome for _, call, outcome in outcomes}
     suspects = {
         function
         for function, description in enumerate(pool.descriptions())
         if _is_coding_error(first[function], _lacks_column(description, groups[0]["cells"]))
     }
-    for call, outcome in pool.call_all(groups[1:] if suspects else [], state, only_first=True):
+    later = [pool.begin(group, state, only_first=True) for group in groups[1:] if suspects]
+    for _, call, outcome in pool.outcomes(later):
         earlier = first[call.function]
         # A KeyError that names another key each time comes from the response.
         alike = outcome.error == earlier.error or "KeyError" not in earlier.error_types

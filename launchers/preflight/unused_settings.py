@@ -23,7 +23,8 @@ Unread = Iterator[tuple[str, str]]
 _READ_BY_THE_RUNTIME = ("name", "file", "options", "overlong_tokens", "overlong_penalty")
 _HINTS = {"algorithm.beta": " (TRL's beta is our kl_coef)"}
 _SYMMETRIC_KEYS = (
-    "plan.tp plan.pp plan.micro_batches plan.recompute plan.cache_tokens plan.micro_batch_tokens"
+    "plan.tp plan.pp plan.micro_batches plan.recompute plan.cache_tokens plan.micro_batch_tokens "
+    "plan.keep_groups"
 )
 _SLURM_KEYS = (
     "cluster.partition cluster.cpu_partition cluster.account cluster.qos cluster.constraint "
@@ -136,6 +137,8 @@ def _by_algorithm(experiment: Experiment) -> Unread:
         yield "algorithm.kl_horizon", "there is no algorithm.kl_target"
     if settings.kl_coef == 0:
         yield "algorithm.kl_target algorithm.kl_horizon", "it adapts algorithm.kl_coef by a factor, from 0"
+    if settings.kl_coef or settings.entropy_coef:
+        yield "algorithm.skip_zero_advantages", "a KL or entropy term gives every response a gradient"
     if settings.clip_mode == "weight" and settings.clip_high is not None:
         yield "algorithm.clip", "algorithm.clip_mode=weight caps the ratio by algorithm.clip_high alone"
 
@@ -164,7 +167,7 @@ def _by_rewards(experiment: Experiment) -> Unread:
     reward = None if "reward" in experiment.graph.trainers else experiment.inputs.models.get("reward")
     if not (reward and config.reward.function):
         keys = "reward.timeout_seconds reward.workers reward.trial reward.concurrency reward.reward_kwargs "
-        keys += "reward.retries plan.reward_seconds"
+        keys += "reward.retries reward.score_early plan.reward_seconds"
         if not config.tools.environment_reward:
             keys += " reward.error_score"
         yield keys, "no reward function runs"
@@ -184,7 +187,7 @@ def _by_sampling(experiment: Experiment) -> Unread:
         yield keys, "no response is sampled"
     if not graph.generates:
         keys = "generation. logging.samples runtime.logprob_gap_limit "
-        keys += "plan.cache_tokens plan.tool_turns plan.tool_tokens plan.tool_seconds"
+        keys += "plan.cache_tokens plan.keep_groups plan.tool_turns plan.tool_tokens plan.tool_seconds"
         yield keys, "the algorithm generates nothing"
     if config.generation.engine == "builtin":
         yield "generation.python", "the built-in engine generates"
@@ -195,8 +198,8 @@ def _by_sampling(experiment: Experiment) -> Unread:
         yield keys, "there is no tools.functions or tools.environment"
     if not config.rollout.drop_equal_rewards:
         yield "rollout.max_rounds plan.dropped_share", "rollout.drop_equal_rewards is off"
-    if not config.rollout.uses_queue:
-        yield "rollout.correct_stale_tokens", "the run has no rollout queue"
+    if not (config.rollout.uses_queue or config.generation.uses_fp8):
+        yield "rollout.correct_stale_tokens", "the run has no rollout queue and no FP8"
 
 
 def _by_data(experiment: Experiment) -> Unread:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,13 @@ from real_hpc.core.config import AlgorithmConfig, Config
 from real_hpc.core.errors import UserError
 from real_hpc.core.graph import LOSS_MASK_KEY, ModelFunctionCallDef
 from real_hpc.core.interface import Batch, Context, Model
+
+
+class RewardAdvantages(NamedTuple):
+    """An algorithm's advantages [prompts, responses]. Without a KL penalty they follow from the rewards."""
+
+    compute: Callable[[Batch, Context], Tensor]
+    inputs: tuple[str, ...] = ("reward",)
 
 
 def generate_call(responses: int) -> ModelFunctionCallDef:
@@ -33,7 +42,12 @@ def infer_call(name: str, model_name: str, reads: str, writes: str, responses: i
 
 
 def rollout_calls(
-    config: Config, responses: int, *, reference: bool, reward: bool = True
+    config: Config,
+    responses: int,
+    *,
+    reference: bool,
+    reward: bool = True,
+    advantages: RewardAdvantages | None = None,
 ) -> list[ModelFunctionCallDef]:
     calls = [generate_call(responses)]
     if reward:
@@ -42,8 +56,25 @@ def rollout_calls(
         calls.append(infer_call("reference_infer", "reference", "response", "reference_logprobs", responses))
     # The first minibatch's own forward pass gives its old log-probabilities.
     if config.recomputes_logprobs and config.algorithm.minibatches > 1:
-        calls.append(infer_call("actor_infer", "actor", "response", "recomputed_logprobs", responses))
+        call = infer_call("actor_infer", "actor", "response", "recomputed_logprobs", responses)
+        calls.append(_skipping(call, advantages) if advantages and skips_zero_advantages(config) else call)
     return calls
+
+
+def _skipping(call: ModelFunctionCallDef, advantages: RewardAdvantages) -> ModelFunctionCallDef:
+    """The call without the responses that training will skip. It then has to wait for the rewards."""
+
+    def infer(model: Model, batch: Batch, context: Context) -> Batch:
+        skip = advantages.compute(batch, context) == 0
+        return {"recomputed_logprobs": model.infer(batch["prompt"], batch["response"], skip=skip)}
+
+    return replace(call, interface=infer, inputs=[*call.inputs, *advantages.inputs], skips_equal_groups=True)
+
+
+def skips_zero_advantages(config: Config) -> bool:
+    """A KL or entropy term has a gradient whatever the reward is."""
+    settings = config.algorithm
+    return settings.skip_zero_advantages and not (settings.kl_coef or settings.entropy_coef)
 
 
 def train_call(
@@ -54,13 +85,14 @@ def train_call(
     responses: int,
     *,
     splits_groups: bool = False,
+    skips: bool = False,
 ) -> ModelFunctionCallDef:
     name = f"{model_name}_train"
     minibatches = config.algorithm.minibatches
     if config.tools.are_on and "response" in inputs:
         inputs = [*inputs, LOSS_MASK_KEY]
     return ModelFunctionCallDef(
-        name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups
+        name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups, skips
     )
 
 

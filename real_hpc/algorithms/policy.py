@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from real_hpc.algorithms.common import sampled_tokens
+from real_hpc.algorithms.common import sampled_tokens, skips_zero_advantages
 from real_hpc.core.config import AlgorithmConfig
 from real_hpc.core.interface import Batch, Context, Model
 
@@ -18,14 +18,19 @@ def train_policy(
     mask = sampled_tokens(batch)
     weights, count = _token_weights(mask, settings.loss_mean)
     entropy_coefs = _entropy_coefs(mask, context)
+    skip = None
+    if skips_zero_advantages(context.config):
+        # `count` stays as it is, so the other responses' gradients do too.
+        skip = (advantages == 0).all(2)
+        weights.masked_fill_(skip[..., None], 0)
 
     def loss(logprobs: Tensor, data: Batch) -> Batch:
         is_first = context.minibatch == 0
         tokens = data["weights"] > 0
-        sampled = data["old_logprobs"]
+        sampled = data["old_logprobs"].where(tokens, 0)
         old = sampled
         if context.config.recomputes_logprobs:
-            old = logprobs.detach() if is_first else data["recomputed_logprobs"]
+            old = logprobs.detach() if is_first else data["recomputed_logprobs"].where(tokens, 0)
         log_ratio = logprobs - old
         if settings.ratio == "sequence":
             log_ratio = log_ratio.sum(2, keepdim=True) / tokens.sum(2, keepdim=True).clamp(min=1)
@@ -48,13 +53,10 @@ def train_policy(
 
     read = ["old_logprobs", "recomputed_logprobs", *(["reference_logprobs"] if kl_in_loss else [])]
     data = {"advantages": advantages, "weights": weights} | {key: batch[key] for key in read if key in batch}
-    metrics = model.train(batch["prompt"], batch["response"], loss, data, count, entropy=True)
+    metrics = model.train(batch["prompt"], batch["response"], loss, data, count, entropy=True, skip=skip)
     divisors = {"entropy": metrics.pop("tokens"), "logprob_gap": metrics.pop("first_tokens")}
-    weight_sum = metrics.pop("weights")
-    if settings.loss_mean == "constant":  # Otherwise the sum of the weights is 1.
-        divisors |= {
-            name: weight_sum for name in ("ratio", "clipped", "importance_weight") if name in metrics
-        }
+    weighted = [name for name in ("ratio", "clipped", "importance_weight") if name in metrics]
+    divisors |= dict.fromkeys(weighted, metrics.pop("weights"))
     context.log(**metrics | {name: metrics[name] / (by or math.nan) for name, by in divisors.items()})
 
 
@@ -74,7 +76,7 @@ def _token_weights(mask: Tensor, loss_mean: str) -> tuple[Tensor, Tensor]:
     weights = mask.float()
     if loss_mean == "token":
         return weights, mask.sum((1, 2))
-    divisor = weights.sum(2, keepdim=True) if loss_mean == "sequence" else mask.shape[2]
+    divisor = weights.sum(2, keepdim=True).clamp(min=1) if loss_mean == "sequence" else mask.shape[2]
     return weights / divisor, mask.any(2).sum(1)
 
 

@@ -1,11 +1,15 @@
 """ReMax (Li et al., 2023): the greedy response's reward is the baseline."""
 
+from torch import Tensor
+
 from real_hpc.algorithms.common import (
+    RewardAdvantages,
     clipped_reward,
     infer_call,
     keys_of,
     penalised_reward,
     rollout_calls,
+    skips_zero_advantages,
     train_call,
 )
 from real_hpc.algorithms.policy import train_policy
@@ -18,25 +22,30 @@ def generate_greedy(model: Model, batch: Batch, context: Context) -> Batch:
     return {"greedy_response": model.generate(batch["prompt"], greedy=True)[0]}
 
 
+def advantages_of(batch: Batch, context: Context) -> Tensor:
+    greedy = batch["greedy_reward"]
+    advantages = penalised_reward(batch, context) - clipped_reward(greedy, context.config.algorithm)
+    return advantages.masked_fill(batch["reward"].isnan() | greedy.isnan(), 0)
+
+
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
     greedy = batch["greedy_reward"]
     context.log(greedy_reward=context.mean(greedy[~greedy.isnan()]))
-    advantages = penalised_reward(batch, context) - clipped_reward(greedy, context.config.algorithm)
-    unscored = batch["reward"].isnan() | greedy.isnan()
-    train_policy(model, batch, context, advantages.masked_fill(unscored, 0)[..., None])
+    train_policy(model, batch, context, advantages_of(batch, context)[..., None])
 
 
 @auto
 def remax(config: Config) -> list[ModelFunctionCallDef]:
     responses = config.algorithm.group_size
-    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0)
+    advantages = RewardAdvantages(advantages_of, ("reward", "greedy_reward"))
+    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0, advantages=advantages)
+    inputs = [*keys_of(calls), "greedy_reward"]
+    skips = skips_zero_advantages(config)
     return [
         *calls,
         ModelFunctionCallDef(
             "actor_generate_greedy", "actor", "generate", generate_greedy, ["prompt"], ["greedy_response"]
         ),
         infer_call("reward_infer_greedy", "reward", "greedy_response", "greedy_reward", 1),
-        train_call(
-            "actor", actor_train, config, [*keys_of(calls), "greedy_reward"], responses, splits_groups=True
-        ),
+        train_call("actor", actor_train, config, inputs, responses, splits_groups=True, skips=skips),
     ]

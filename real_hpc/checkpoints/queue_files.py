@@ -3,6 +3,7 @@
 import itertools
 import json
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from real_hpc.core.config import Config
-from real_hpc.core.trajectory import NOT_SAMPLED, Group, Trajectory, read_groups
+from real_hpc.core.trajectory import NOT_SAMPLED, Group, Trajectory, join_parts, read_groups
 from real_hpc.models.tensor_files import Streamed, open_tensors
 from real_hpc.rollout.driver import Driver, reaches_end
 
@@ -19,22 +20,35 @@ FORMAT_1_FILE = "queue.safetensors"
 
 
 def queue_tensors(groups: list[Group]) -> dict[str, Streamed]:
+    """A tensor's name has its responses' numbers, so that a replica need not read the others' tokens."""
     tensors = {}
     for group in groups:
-        parts = [torch.from_numpy(part) for part in group.to_words()]
-        tensors[str(group.position)] = Streamed((sum(map(len, parts)),), parts)
+        arrays = [torch.from_numpy(array) for array in group.to_words()]
+        name = " ".join(map(str, [group.position, *group.by_member()]))
+        tensors[name] = Streamed((sum(map(len, arrays)),), arrays)
     return tensors
 
 
 def restore_queue(driver: Driver, paths: list[Path], config: Config) -> None:
-    """Reads the groups that this replica owns, whichever layout saved them."""
+    """Reads the responses that this replica decodes, whichever layout saved them."""
+    parts: dict[int, list[Group]] = defaultdict(list)
     for path in paths:
         file = open_tensors(path)
-        if path.name == FORMAT_1_FILE:
-            driver.store.keep(list(_format_1_groups(file, driver, config)))
-            continue
-        for position in filter(driver.store.owns, map(int, file.keys())):
-            driver.store.keep(list(read_groups(file.get_tensor(str(position)).numpy())))
+        is_format_1 = path.name == FORMAT_1_FILE
+        for group in _format_1_groups(file, driver, config) if is_format_1 else _wanted_parts(file, driver):
+            own = [each for each in driver.store.own_members(group.position) if each in group.by_member()]
+            if own:
+                parts[group.position].append(group.part(own))
+    driver.store.keep([join_parts(each) for each in parts.values()])
+
+
+def _wanted_parts(file: Any, driver: Driver) -> Iterator[Group]:
+    """A name without responses' numbers stands for a whole group."""
+    for name in file.keys():  # noqa: SIM118, because the file is no mapping
+        position, *members = map(int, name.split())
+        own = set(driver.store.own_members(position))
+        if own.intersection(members or own):
+            yield from read_groups(file.get_tensor(name).numpy())
 
 
 def _format_1_groups(file: Any, driver: Driver, config: Config) -> Iterator[Group]:
@@ -66,8 +80,7 @@ def _format_1_groups(file: Any, driver: Driver, config: Config) -> Iterator[Grou
                 _add_conversation(trajectory, conversation)
             else:
                 trajectory.has_ended = reaches_end(trajectory, driver.settings("train"))
-        if driver.store.owns(position):
-            yield group
+        yield group
 
 
 def _token_versions(

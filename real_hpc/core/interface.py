@@ -24,10 +24,13 @@ class Model(Protocol):
     def generate(self, prompt: Tensor, *, greedy: bool = False) -> tuple[Tensor, Tensor]:
         """Returns token ids and their log-probabilities, both [prompts, responses, tokens]."""
 
-    def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
+    def infer(
+        self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False, skip: Tensor | None = None
+    ) -> Tensor:
         """Returns log-probabilities or values [prompts, responses, tokens], or scores [prompts, responses].
 
         A response that no reward function scored gets its group's mean, or NaN with `mark_unscored`.
+        A response that `skip` [prompts, responses] marks is not computed, and gets 0.
         """
 
     def train(
@@ -39,12 +42,16 @@ class Model(Protocol):
         count: Tensor,
         *,
         entropy: bool = False,
+        skip: Tensor | None = None,
     ) -> dict[str, float]:
         """Updates the model once per minibatch, and returns the mean of each of the loss's sums.
 
         `count` [prompts] is the number of terms that each prompt adds to the sums. A minibatch's
         sums are divided by its count over all replicas. With `entropy`, the loss also gets each
         token's entropy as `data["entropy"]`, and may differentiate it.
+
+        A response that `skip` [prompts, responses] marks is not computed. The loss either does not
+        get it, or gets 0 for it, and must then add nothing for it.
         """
 
 

@@ -1,12 +1,15 @@
 """A response and all that is known about it, from the engine to the loss. docs/formats.md has its bytes."""
 
 import copy
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+
+from real_hpc.core.errors import UserError
 
 NOT_SAMPLED = -1
 """The version of a token that no weights sampled, such as a tool's output."""
@@ -109,7 +112,7 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
 
 
 class Group(msgspec.Struct, eq=False, omit_defaults=True):
-    """The responses that one use of `model.generate` gave to one prompt."""
+    """The responses that one use of `model.generate` gave to one prompt, or a replica's part of them."""
 
     call: str
     position: int
@@ -119,6 +122,20 @@ class Group(msgspec.Struct, eq=False, omit_defaults=True):
     trajectories: list[Trajectory]
     observed_prompt: list[Any] | None = None
     """The prompt's messages, if an environment has added an observation to them."""
+    members: list[int] | None = None
+    """In a part of a group, each trajectory's number in the whole group."""
+
+    def by_member(self) -> dict[int, Trajectory]:
+        return dict(zip(self.members or itertools.count(), self.trajectories))
+
+    def part(self, members: Sequence[int]) -> "Group":
+        by_member = self.by_member()
+        trajectories = [by_member[member] for member in members]
+        return msgspec.structs.replace(self, trajectories=trajectories, members=list(members))
+
+    @property
+    def has_ended(self) -> bool:
+        return all(each.has_ended for each in self.trajectories)
 
     def copy(self) -> "Group":
         """Sampling can extend the copy while a save reads the original."""
@@ -141,6 +158,24 @@ class Group(msgspec.Struct, eq=False, omit_defaults=True):
         text = json.dumps(msgspec.to_builtins(self, enc_hook=describe)).encode()
         header = np.frombuffer(bytearray(text + b" " * (-len(text) % 4)), np.int32)
         return [np.array([len(header)], np.int32), header, *arrays]
+
+
+def join_parts(parts: list[Group]) -> Group:
+    first = parts[0]
+    if any(part.observed_prompt != first.observed_prompt for part in parts):
+        raise two_tasks_error(f"the prompt at position {first.position} of the run's data")
+    by_member = {member: each for part in parts for member, each in part.by_member().items()}
+    members = sorted(by_member)
+    return msgspec.structs.replace(
+        first, trajectories=[by_member[member] for member in members], members=members
+    )
+
+
+def two_tasks_error(place: str) -> UserError:
+    return UserError(
+        f"the environment's reset gave two tasks for {place}, and a group needs one. "
+        "Draw it with `random` or `numpy.random`, or give reset a `seed` parameter"
+    )
 
 
 def read_groups(words: np.ndarray) -> Iterator[Group]:

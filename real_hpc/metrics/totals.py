@@ -52,7 +52,7 @@ class FinishedStep(NamedTuple):
 
 
 def total_metrics(finished: list[FinishedStep]) -> dict[str, float]:
-    """The metrics of a training iteration. The rounds that scored ahead count as one round."""
+    """The metrics of a training iteration. The rounds that sampled or scored ahead count as one round."""
     metrics: dict[str, float] = {}
     for _, _, result in finished:
         for name, value in result.metrics.items():
@@ -61,7 +61,8 @@ def total_metrics(finished: list[FinishedStep]) -> dict[str, float]:
     if skipped and not any(name.endswith("skipped_updates") for name in metrics):
         metrics["skipped_updates"] = skipped  # A custom call need not log them.
     metrics["peak_memory_bytes"] = peak_memory(finished)
-    return metrics | _combined_metrics([each for each in finished if each.round.part == Part.SCORING])
+    ahead = [each for each in finished if each.round.part in (Part.SAMPLING, Part.SCORING)]
+    return metrics | _combined_metrics(ahead)
 
 
 def _combined_metrics(finished: list[FinishedStep]) -> dict[str, float]:

@@ -91,6 +91,9 @@ class Layout(NamedTuple):
         """The rows of a batch that one replica works on."""
         return range(-(-dp * batch_size // self.dp), -(-(dp + 1) * batch_size // self.dp))
 
+    def replica_of_row(self, row: int, batch_size: int) -> int:
+        return row * self.dp // batch_size
+
 
 ONE_RANK = Layout()
 FIRST_PLACE = Place()

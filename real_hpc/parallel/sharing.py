@@ -5,7 +5,7 @@ Everything here is an all-reduce, because sends between pairs would open NCCL li
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.parallel.groups import ProcessGroups
+from real_hpc.parallel.placement import overlap
 
 Json = TypeVar("Json")
 
@@ -71,12 +72,57 @@ def share_words(
     return words
 
 
+def exchange_words(
+    outgoing: Mapping[int, np.ndarray], group: dist.ProcessGroup, device: torch.device
+) -> np.ndarray:
+    """Sends int32 arrays to some of a group's ranks. Returns those that this rank was sent, joined.
+
+    All words pass through each rank's device, a bucket at a time, but its host copies only its own.
+    """
+    rank = group.rank()
+    lengths = np.zeros((group.size(), group.size()), np.int32)  # [receiver, sender]
+    for receiver, words in outgoing.items():
+        lengths[receiver, rank] = len(words)
+    _sum_in_place(lengths.reshape(-1), [group], device)
+    stops = lengths.cumsum(dtype=np.int64).reshape(lengths.shape)
+    starts = stops - lengths
+    received = np.empty(lengths[rank].sum(), np.int32)
+    total = int(stops[-1, -1])
+    for start in range(0, total, BUCKET_BYTES // 4):
+        span = range(start, min(total, start + BUCKET_BYTES // 4))
+        bucket = torch.zeros(len(span), dtype=torch.int32, device=device)
+        for receiver, words in outgoing.items():
+            on_host, in_bucket = _common_words(words, int(starts[receiver, rank]), bucket, span)
+            in_bucket.copy_(on_host)
+        all_reduce(bucket, group)
+        on_host, in_bucket = _common_words(received, int(starts[rank, 0]), bucket, span)
+        on_host.copy_(in_bucket)
+    return received
+
+
+def _common_words(words: np.ndarray, start: int, bucket: Tensor, span: range) -> tuple[Tensor, Tensor]:
+    """Two views of the same words. Among all ranks' words, `words` is at `start` and `bucket` at `span`."""
+    common = overlap(range(start, start + len(words)), span)
+    on_host = torch.from_numpy(words)[common.start - start :][: len(common)]
+    return on_host, bucket[common.start - span.start :][: len(common)]
+
+
+def exchange_json(outgoing: Mapping[int, Json], group: dist.ProcessGroup, device: torch.device) -> list[Json]:
+    """As `exchange_words`, for one value per receiver."""
+    words = {receiver: _words_of(json.dumps(value).encode() + b"\n") for receiver, value in outgoing.items()}
+    return [json.loads(line) for line in exchange_words(words, group, device).tobytes().splitlines()]
+
+
+def _words_of(text: bytes) -> np.ndarray:
+    """Up to three spaces are put before the text, to fill its words."""
+    return np.frombuffer(bytearray(b" " * (-len(text) % 4) + text), np.int32)
+
+
 def share_lines(
     own: bytes, slot: int, slots: int, groups: Sequence[dist.ProcessGroup], device: torch.device
 ) -> bytes:
-    """As `share_words`, for text. Up to three spaces are put before each rank's text, to fill its words."""
-    words = np.frombuffer(b" " * (-len(own) % 4) + own, np.int32)
-    return share_words(words, slot, slots, groups, device).tobytes()
+    """As `share_words`, for text that may gain spaces at its start."""
+    return share_words(_words_of(own), slot, slots, groups, device).tobytes()
 
 
 def gather_json(value: Json, groups: ProcessGroups, device: torch.device) -> list[Json]:

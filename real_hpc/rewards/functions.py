@@ -1,10 +1,13 @@
 """Scores groups of responses with the weighted sum of the reward functions."""
 
+import functools
+import itertools
 import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +15,8 @@ from real_hpc.core.config import RewardConfig
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.retries import LASTING_ERRORS, growing_pauses
 from real_hpc.rewards.signatures import DecodedGroup, function_names, request_for
-from real_hpc.user_code.pool import Outcome, ProcessPool
+from real_hpc.user_code.background import BackgroundPool, Result, Task
+from real_hpc.user_code.pool import Call, Outcome, ProcessPool
 
 # The clients of httpx, aiohttp and the model providers have exceptions of their own.
 _PASSING_ERROR = re.compile(
@@ -45,9 +49,20 @@ def trainer_state(updates_done: int, all_updates: int, epoch: float, epochs: flo
 
 class FunctionCall(NamedTuple):
     function: int
-    row: int
     members: range
-    """The row's responses that the call scores."""
+    """The group's responses that the call scores."""
+    request: Any
+    outcome: Future[Outcome]
+
+
+class CallResult(NamedTuple):
+    """What a call gave. It may travel to another replica as JSON."""
+
+    function: int
+    first_member: int
+    scored: dict[str, Any]
+    """A `signatures.Scored`. If the call failed, it has only `scores`."""
+    has_failed: bool
 
 
 @dataclass
@@ -61,6 +76,8 @@ class Scores:
     """Each function's unweighted scores under NAME, and its dicts' other values under NAME/KEY."""
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     """What functions gave to `log_extra`, by row and response."""
+    seconds_per_response: float | None = None
+    """The time that the functions took in one process, if they ran while groups still decoded."""
 
 
 class FunctionPool:
@@ -75,116 +92,140 @@ class FunctionPool:
             concurrency=settings.concurrency,
             timeout_seconds=settings.timeout_seconds,
         )
+        self._background = BackgroundPool(self._pool)
+        self._scored_responses = 0.0
+        self._taken_totals = 0.0, 0.0
 
     def close(self) -> None:
-        self._pool.close()
+        self._background.close()
+
+    @functools.cached_property
+    def _descriptions(self) -> list[dict[str, Any]]:
+        def describe() -> Task[list[dict[str, Any]]]:
+            yield []
+            return self._pool.descriptions()
+
+        return _result_of(self._background.start(describe()))
 
     def descriptions(self) -> list[dict[str, Any]]:
         """Each function's `RewardFunction.description`."""
-        try:
-            return self._pool.descriptions()
-        except UserError as error:
-            raise UserError(f"reward.function: {error}") from None
+        return self._descriptions
 
     @property
     def takes_queries(self) -> bool:
         return any(description["takes_queries"] for description in self.descriptions())
 
-    def call_all(
-        self,
-        groups: list[DecodedGroup],
-        state: dict[str, Any],
-        *,
-        only_first: bool = False,
-        skipped: Collection[int] = (),
-    ) -> Iterator[tuple[FunctionCall, Outcome]]:
-        """Calls every function on every response, or once per group. Yields the calls as they end."""
-        calls = []
-        requests = []
-        try:
-            for function, description in enumerate(self._pool.descriptions()):
-                for row, group in enumerate(groups):
-                    if row in skipped:
-                        continue
-                    size = 1 if description["per_response"] else len(group["texts"])
-                    for start in range(0, 1 if only_first else len(group["texts"]), size):
-                        part = request_for(group, slice(start, start + size))
-                        calls.append(FunctionCall(function, row, range(start, start + size)))
-                        requests.append((function, [part, state]))
-            for number, outcome in self._run_with_retries(requests):
-                if outcome.timed_out and self._settings.function[calls[number].function] == "math":
-                    # A tower of powers can stall math-verify, and TRL then gives 0 too.
-                    outcome = Outcome({"scores": [0.0]})
-                yield calls[number], outcome
-        except UserError as error:
-            raise UserError(f"reward.function: {error}") from None
+    def take_busy_seconds(self) -> tuple[float, float]:
+        """The workers' busy seconds since this was last asked, and the responses that they scored."""
+        totals = self._pool.busy_seconds, self._scored_responses
+        seconds, responses = (now - earlier for now, earlier in zip(totals, self._taken_totals))
+        self._taken_totals = totals
+        return seconds, responses
 
-    def _run_with_retries(self, requests: list[tuple[int, Any]]) -> Iterator[tuple[int, Outcome]]:
-        waiting = list(range(len(requests)))
+    def begin(
+        self, group: DecodedGroup, state: dict[str, Any], *, only_first: bool = False
+    ) -> list[FunctionCall]:
+        """Starts every function on every response, or once on the group. Any thread may call this.
+
+        `state` comes from `trainer_state`.
+        """
+        calls = []
+        for function, description in enumerate(self.descriptions()):
+            size = 1 if description["per_response"] else len(group["texts"])
+            for start in range(0, 1 if only_first else len(group["texts"]), size):
+                request = [request_for(group, slice(start, start + size)), state]
+                calls.append(self._start(function, range(start, start + size), request))
+        return calls
+
+    def _start(self, function: int, members: range, request: Any) -> FunctionCall:
+        def task() -> Task[Outcome]:
+            [outcome] = yield [Call(function, request)]
+            self._scored_responses += len(members) / len(self._weights)
+            if outcome.timed_out and self._settings.function[function] == "math":
+                # A tower of powers can stall math-verify, and TRL then gives 0 too.
+                return Outcome({"scores": [0.0]})
+            return outcome
+
+        return FunctionCall(function, members, request, self._background.start(task()))
+
+    def outcomes(self, groups: Sequence[list[FunctionCall]]) -> Iterator[tuple[int, FunctionCall, Outcome]]:
+        """Yields each call with its group's index as soon as it ends. Passing errors are tried again."""
+        waiting = [(index, call) for index, calls in enumerate(groups) for call in calls]
         pauses = growing_pauses(1, 60, factor=2)
         for retries_left in reversed(range(self._settings.retries + 1)):
-            failed = {}
-            for index, outcome in self._pool.run([requests[number] for number in waiting]):
+            failed = []
+            by_future = {call.outcome: (index, call) for index, call in waiting}
+            ended = [future for future in by_future if future.done()]  # `as_completed` would shuffle these
+            for future in itertools.chain(ended, as_completed(by_future.keys() - ended)):
+                outcome = _result_of(future)
                 if retries_left and _may_pass(outcome):
-                    failed[waiting[index]] = outcome.error
+                    failed.append(by_future[future])
                 else:
-                    yield waiting[index], outcome
-            waiting = sorted(failed)
-            if not waiting:
+                    yield *by_future[future], outcome
+            if not failed:
                 return
             pause = next(pauses)
-            warn(f"{len(waiting)} reward calls will be tried again in {pause:g} s: {failed[waiting[0]]}")
+            error = failed[0][1].outcome.result().error
+            warn(f"{len(failed)} reward calls will be tried again in {pause:g} s: {error}")
             time.sleep(pause)
+            waiting = [(at, self._start(call.function, call.members, call.request)) for at, call in failed]
 
-    def score(
-        self,
-        groups: list[DecodedGroup],
-        places: list[str],
-        state: dict[str, Any],
-        *,
-        skipped: Collection[int] = (),
-    ) -> Scores:
-        """`places` name the rows, and `state` comes from `trainer_state`. `skipped` rows get no score."""
-        scores = Scores()
-        results = {}
-        for call, outcome in self.call_all(groups, state, skipped=skipped):
-            results[call] = outcome.result or {"scores": [outcome.error] * len(call.members)}
+    def results(self, groups: Sequence[list[FunctionCall]], places: Sequence[str]) -> list[list[CallResult]]:
+        """Waits for each group's calls, and reports those that fail. `places` name the groups' rows."""
+        results: list[list[CallResult]] = [[] for _ in groups]
+        for index, call, outcome in self.outcomes(groups):
             if cause := failure_of(outcome):
-                scores.failed_calls += 1
                 reference = self._settings.function[call.function]
-                error_score(self._settings, failure_message(reference, places[call.row], cause))
+                error_score(self._settings, failure_message(reference, places[index], cause))
+            scored = outcome.result or {"scores": [outcome.error] * len(call.members)}
+            results[index].append(CallResult(call.function, call.members.start, scored, bool(cause)))
+        return results
+
+    def score(self, groups: list[DecodedGroup], places: list[str], state: dict[str, Any]) -> Scores:
+        results = self.results([self.begin(group, state) for group in groups], places)
+        return self.total(dict(enumerate(results)), places, [len(group["texts"]) for group in groups])
+
+    def total(self, results: dict[int, list[CallResult]], places: list[str], sizes: list[int]) -> Scores:
+        """`places` and `sizes` describe all rows. A row that is not in `results` gets no score."""
+        scores = Scores()
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
         names = function_names(self.descriptions())
         # The order is fixed, so that timing cannot change the rounding.
-        for call in sorted(results, key=lambda call: (call.function, call.row, call.members.start)):
-            own_name = names[call.function]
-            for member, value in zip(call.members, results[call]["scores"]):
+        ordered = [(row, result) for row, own in results.items() for result in own]
+        ordered.sort(key=lambda pair: (pair[1].function, pair[0], pair[1].first_member))
+        for row, (function, first_member, scored, has_failed) in ordered:
+            scores.failed_calls += has_failed
+            members = range(first_member, first_member + len(scored["scores"]))
+            for member, value in zip(members, scored["scores"]):
                 value = self._settings.error_score if isinstance(value, str) else value
                 if value is not None:
-                    terms[call.row, member].append(self._weights[call.function] * value)
-                    scores.parts.setdefault(own_name, []).append(value)
-            for name, value in results[call].get("details", []):
+                    terms[row, member].append(self._weights[function] * value)
+                    scores.parts.setdefault(names[function], []).append(value)
+            for name, value in scored.get("details", []):
                 if math.isfinite(value):
-                    scores.parts.setdefault(f"{own_name}/{name}", []).append(value)
-            for name, value in results[call].get("metrics", []):
+                    scores.parts.setdefault(f"{names[function]}/{name}", []).append(value)
+            for name, value in scored.get("metrics", []):
                 if not math.isnan(value):
                     scores.metrics.setdefault(name, []).append(value)
-            for name, values in results[call].get("extras", {}).items():
-                for member, value in zip(call.members, values):
-                    scores.extras.setdefault((call.row, member), {})[name] = value
+            for name, values in scored.get("extras", {}).items():
+                for member, value in zip(members, values):
+                    scores.extras.setdefault((row, member), {})[name] = value
         scores.totals = [
-            [sum(terms[row, member] or [math.nan]) for member in range(len(group["texts"]))]
-            for row, group in enumerate(groups)
+            [sum(terms[row, member] or [math.nan]) for member in range(size)]
+            for row, size in enumerate(sizes)
         ]
-        unscored = [
-            places[row]
-            for row, totals in enumerate(scores.totals)
-            if row not in skipped and any(map(math.isnan, totals))
-        ]
+        unscored = [places[row] for row in sorted(results) if any(map(math.isnan, scores.totals[row]))]
         if unscored and not self._has_unscored:
             warn(f"every reward function returned None for {unscored[0]}; reward_unscored counts these")
             self._has_unscored = True
         return scores
+
+
+def _result_of(future: Future[Result]) -> Result:
+    try:
+        return future.result()
+    except UserError as error:
+        raise UserError(f"reward.function: {error}") from None
 
 
 def error_score(settings: RewardConfig, failure: str) -> float:

@@ -60,6 +60,13 @@ class BatchTrajectories:
         for group in groups:
             self._groups[group.position].append(group)
 
+    def select(self, rows: list[int]) -> "BatchTrajectories":
+        positions = list(self._groups)
+        positions = [positions[row] for row in rows]
+        selected = BatchTrajectories(self._config, positions, [self._rows[row] for row in rows])
+        selected.add(group for position in positions for group in self._groups[position])
+        return selected
+
     def groups_of(self, call: str) -> list[list[Group]]:
         """For each row, the groups that one call has generated."""
         return [[group for group in groups if group.call == call] for groups in self._groups.values()]

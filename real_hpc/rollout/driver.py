@@ -1,20 +1,21 @@
 """Turns prompts into trajectories. A synchronous run uses the same driver, with an empty store."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from real_hpc.core.trajectory import Group, Trajectory, join_groups, read_groups
 from real_hpc.data.store import RowStore
 from real_hpc.experiment import Experiment
-from real_hpc.generation.interface import Engine, Request
+from real_hpc.generation.interface import Engine, Output, Request
 from real_hpc.generation.sampling import Sampling, sequence_keys
-from real_hpc.parallel.groups import ProcessGroups
-from real_hpc.parallel.sharing import gather_json, share_words
+from real_hpc.parallel.sharing import Mean, gather_json, share_words
+from real_hpc.rollout.early_scoring import EarlySender
 from real_hpc.rollout.queue import check_request_ahead
+from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.store import GroupStore
 from real_hpc.rollout.texts import stop_strings
@@ -33,19 +34,25 @@ class Driver:
 
     experiment: Experiment
     call: str
-    ranks: ProcessGroups
+    replicas: Replicas
     engine: Callable[[], Engine]
     """The driver calls this only when it samples, because the layout may have no weights in other steps."""
     dialogue: Dialogue | None
     """Only a replica's leading rank has a dialogue, and only in a run with tools."""
     rows: dict[str, RowStore]
     """The rows of each split."""
-    device: torch.device
+    early: EarlySender | None = None
+    """Only a replica's leading rank has this, and only if groups are scored as soon as they end."""
 
     def __post_init__(self) -> None:
-        self._all_members = range(self.experiment.graph.calls[self.call].responses)
+        responses = self.experiment.graph.calls[self.call].responses
+        self._all_members = range(responses)
         self._has_tools = self.experiment.config.tools.are_on
-        self.store = GroupStore(self.ranks, self.experiment.config.batch_size, self.device)
+        self.ranks = self.replicas.ranks
+        self.device = self.replicas.device
+        self.store = GroupStore(self.replicas, self.experiment.config.batch_size, responses)
+        self._drafted_tokens = 0
+        self._checks = 0
 
     def has_sampled_ahead(self, current: Round) -> bool:
         return current.split == "train" and self.call in self.experiment.workload.queued_calls
@@ -67,20 +74,40 @@ class Driver:
         noise = self._noise(number, current.split, earlier_uses)
         members = self.members(current)
         groups = [self._new_group(position, ids, noise, members) for position, ids in zip(positions, prompts)]
-        return self._advance(groups, current, self.settings(current.split, greedy=greedy), None)
+        parts = self.replicas.scatter(groups, current.positions)
+        parts = self._advance(parts, current, self.settings(current.split, greedy=greedy), None)
+        if self.early:
+            self.early.flush()
+        return self.replicas.gather(parts, current.positions)
 
     def sample_ahead(self, current: Round) -> list[int]:
         """Starts or continues the round's groups. Returns the positions of the finished groups."""
         self.store.begin(current)
-        groups = [
-            self.store.copy_of(position) or self.new_queued_group(position, current.number)
-            for position in filter(self.store.owns, current.positions)
+        parts = [
+            self.store.copy_of(position) or self.new_queued_group(position, current.number).part(members)
+            for position in current.positions
+            if (members := self.store.own_members(position))
         ]
         round_tokens = self.experiment.config.rollout.round_tokens
-        groups = self._advance(groups, current, self.settings("train"), round_tokens)
-        self.store.keep(groups)
-        finished = [group.position for group in groups if all(each.has_ended for each in group.trajectories)]
-        return [position for own in gather_json(finished, self.ranks, self.device) for position in own]
+        parts = self._advance(parts, current, self.settings("train"), round_tokens)
+        self.store.keep(parts)
+        unfinished = gather_json(
+            [part.position for part in parts if not part.has_ended], self.ranks, self.device
+        )
+        finished = sorted(set(current.positions).difference(*unfinished))
+        if self.early:
+            self.early.end_round(current, finished, parts)
+        return finished
+
+    def draft_metrics(self) -> dict[str, Mean]:
+        """What the drafter has gained since this was last asked."""
+        if not self.experiment.config.generation.drafter:
+            return {}
+        by_replica = gather_json((self._drafted_tokens, self._checks), self.ranks, self.device)
+        tokens, checks = map(sum, zip(*by_replica))
+        self._drafted_tokens = 0
+        self._checks = 0
+        return {"accepted_tokens": Mean(tokens / checks, checks)} if checks else {}
 
     def new_queued_group(self, position: int, round_number: int) -> Group:
         [row] = self.rows["train"].take([position])
@@ -133,24 +160,43 @@ class Driver:
             if self.dialogue:
                 self.dialogue.reset(self._episodes(groups, current.split))
             groups = self._share_leaders_groups(groups)
-        requests, trajectories = _requests(groups, round_tokens, self.experiment.config.rollout.keep_cache)
+        unfinished = [(group, each) for group in groups for each in group.trajectories if not each.has_ended]
+        keep_cache = self.experiment.config.rollout.keep_cache
+        requests = list(_requests(groups, round_tokens, keep_cache))
         episodes = self._episodes(groups, current.split) if self.dialogue else []
         engine = self.engine()
         for number, request in enumerate(requests):
             engine.submit(number, request, settings)
+        unsent = {group.position: group for group, _ in unfinished}
+        decoding = Counter(group.position for group, _ in unfinished)
         while engine.is_busy:
-            for number, ids, logprobs, awaits_reply, _ in engine.step(self._replies):
-                # The engine repeats all that the response has gained since it was submitted.
-                trajectory = trajectories[number]
-                known = len(trajectory.ids) - len(requests[number].response)
-                trajectory.extend(ids[known:], logprobs[known:], current.version)
-                if self.dialogue and awaits_reply:
-                    self.dialogue.answer(number, episodes[number])
+            for output in engine.step(self._replies):
+                group, trajectory = unfinished[output.number]
+                self._record(output, requests[output.number], trajectory, current.version)
+                if self.dialogue and output.awaits_reply:
+                    self.dialogue.answer(output.number, episodes[output.number])
                 elif not self._has_tools:
                     trajectory.has_ended = reaches_end(trajectory, settings)
+                decoding[group.position] -= not output.awaits_reply
+                if not decoding[group.position] and group.has_ended:
+                    self._send_ended(current, [unsent.pop(group.position)])
         if self.dialogue:
             self.dialogue.end_at_limit(episodes)
+            self._send_ended(current, [group for group in unsent.values() if group.has_ended])
         return self._share_leaders_groups(groups) if self._has_tools else groups
+
+    def _record(self, output: Output, request: Request, trajectory: Trajectory, version: int) -> None:
+        # The engine repeats all that the response has gained since it was submitted.
+        known = len(trajectory.ids) - len(request.response)
+        trajectory.extend(output.tokens[known:], output.logprobs[known:], version)
+        if output.checks and not output.awaits_reply:
+            self._drafted_tokens += int(trajectory.mask[len(request.response) :].sum())
+            self._checks += output.checks
+
+    def _send_ended(self, current: Round, parts: list[Group]) -> None:
+        if self.early:
+            for part in parts:
+                self.early.send(current, part, len(self.members(current)))
 
     def _replies(self, wait: bool) -> list[tuple[int, list[int]]]:
         """The engine calls this only on a replica's leading rank, and only in a run with tools."""
@@ -182,21 +228,12 @@ def reaches_end(trajectory: Trajectory, settings: Sampling) -> bool:
     return len(trajectory.ids) >= trajectory.limit or settings.stops(trajectory.ids.data)
 
 
-def _requests(
-    groups: list[Group], round_tokens: int | None, keep_cache: bool
-) -> tuple[list[Request], list[Trajectory]]:
-    """A request for each unfinished response, and that response's trajectory."""
-    requests = []
-    trajectories = []
+def _requests(groups: list[Group], round_tokens: int | None, keep_cache: bool) -> Iterator[Request]:
+    """A request for each unfinished response."""
     for group in groups:
         prompt = tuple(group.prompt_ids.tolist())
         for each in group.trajectories:
-            if each.has_ended:
-                continue
-            most = min(each.limit, len(each.ids) + (round_tokens or each.limit))
-            keeps_cache = keep_cache and most < each.limit
-            requests.append(
-                Request(prompt, each.key, tuple(each.ids.tolist()), most, each.turn_start, keeps_cache)
-            )
-            trajectories.append(each)
-    return requests, trajectories
+            if not each.has_ended:
+                most = min(each.limit, len(each.ids) + (round_tokens or each.limit))
+                keeps_cache = keep_cache and most < each.limit
+                yield Request(prompt, each.key, tuple(each.ids.tolist()), most, each.turn_start, keeps_cache)

@@ -156,22 +156,32 @@ class RolloutQueue:
                 if len(state.unscored) >= self._size:
                     self._score()
                 elif state.unfinished or self._next_row < self._end_row:
-                    self._sample()
+                    self._sample(first_iteration)
                 else:
                     return
 
-    def _sample(self) -> None:
+    def _sample(self, next_batch: int) -> None:
+        """`next_batch` is the iteration that will train on the first ready groups."""
         state = self._state
         rows = range(self._next_row, min(self._next_row + self._size, self._end_row))
         state.unfinished += self._experiment.period.positions(rows)
         self._next_row += len(rows)
         finished = set(state.unfinished)
         if self._samples_ahead:
-            finished = set(self._run_part(Part.SAMPLING, state.unfinished, number=state.next_round).finished)
+            details = {"number": state.next_round, "scored_in": self._scoring_iterations(next_batch)}
+            finished = set(self._run_part(Part.SAMPLING, state.unfinished, **details).finished)
         following = state.unscored if self._settings.drop_equal_rewards else state.ready
         following += sorted(finished)
         state.unfinished = [position for position in state.unfinished if position not in finished]
         state.next_round += 1
+
+    def _scoring_iterations(self, next_batch: int) -> list[int]:
+        state = self._state
+        if self._settings.drop_equal_rewards:  # The rewards decide whether this iteration scores more.
+            return [self._iteration] * (self._size - len(state.unscored))
+        places = range(len(state.ready), len(state.ready) + len(state.unfinished))
+        iterations = (next_batch + place // self._size for place in places)
+        return [iteration for iteration in iterations if iteration <= self._experiment.iterations]
 
     def _score(self) -> None:
         """Groups are scored a whole batch at a time, so that every transfer has the planned shape."""

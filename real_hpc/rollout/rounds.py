@@ -27,6 +27,11 @@ class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     """The round's number among the rounds that sample for the queue. It seeds the noise of new groups."""
     scores: list[list[float | None]] | None = None
     """The batch's rewards, if it was scored ahead. None marks an unscored response."""
+    scored_in: list[int] = []
+    """For the first, second and later groups that end in a sampling round, the iteration that scores them.
+
+    The list stops where that is not known yet, and at the run's end.
+    """
 
     @property
     def version(self) -> int:

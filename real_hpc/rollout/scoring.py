@@ -12,19 +12,19 @@ from real_hpc.backend.collectives import all_reduce
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.trajectory import Trajectory
 from real_hpc.data.columns import BadRow
-from real_hpc.data.store import Row
+from real_hpc.data.store import RowStore
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.sharing import Mean, gather_json
 from real_hpc.planning.plans.batching import Batching
-from real_hpc.rewards.functions import FunctionPool, Scores, error_score, trainer_state
+from real_hpc.rewards.functions import Scores, error_score
 from real_hpc.rewards.retokenize import Retokenizer
-from real_hpc.rewards.signatures import DecodedGroup
 from real_hpc.rollout.batch import BatchTrajectories
+from real_hpc.rollout.function_scoring import SECONDS_METRIC, FunctionScorer
 from real_hpc.rollout.rounds import Round
-from real_hpc.rollout.texts import decode_groups, parse_replies
+from real_hpc.rollout.texts import decode_groups
 from real_hpc.user_code.loading import split_reference
 
 _OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes", "tokens", "response_length"}
@@ -33,6 +33,7 @@ _OUR_METRICS |= {"ratio", "clipped", "grad_norm", "lr", "skipped_updates", "gree
 _OUR_METRICS |= {"entropy", "truncated", "equal_rewards", "logprob_gap", "importance_weight"}
 _OUR_METRICS |= {"tokens_per_second", "overlong_penalty", "rounds", "token_age", "oldest_token_age"}
 _OUR_METRICS |= {"queued_groups", "scored_groups", "dropped_groups", "reward_before_dropping"}
+_OUR_METRICS |= {"trained_tokens", "accepted_tokens", SECONDS_METRIC}
 
 
 class Responses(NamedTuple):
@@ -61,7 +62,9 @@ class Rewards(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, experiment: Experiment, hosted: RewardModel, device: torch.device) -> None:
+    def __init__(
+        self, experiment: Experiment, hosted: RewardModel, rows: dict[str, RowStore], device: torch.device
+    ) -> None:
         self._experiment = experiment
         self._hosted = hosted
         self._device = device
@@ -70,14 +73,14 @@ class Scorer:
         inputs = experiment.inputs
         self._model_reads_text = inputs.data["train"].chat or inputs.models["reward"].own_tokenizer
         runs_functions = any(groups.place.leads_replica for groups in hosted.groups.values())
-        self._pool = None
+        self.functions = None
         if self._settings.function and runs_functions:
-            self._pool = FunctionPool(self._settings, experiment.config.data.label_key)
+            self.functions = FunctionScorer(experiment, rows, device)
         self._has_warned = False
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
+        if self.functions:
+            self.functions.close()
 
     @functools.cached_property
     def _retokenizer(self) -> Retokenizer:
@@ -85,25 +88,21 @@ class Scorer:
         return Retokenizer(load_tokenizer(self._experiment.folder.tokenizer("reward" if own else "actor")))
 
     def score(
-        self, layout: Layout, current: Round, trajectories: BatchTrajectories, responses: Responses
+        self, call: str, layout: Layout, current: Round, trajectories: BatchTrajectories, responses: Responses
     ) -> Rewards:
         groups = self._hosted.groups[layout]
         rows = trajectories.rows
         summary = self._experiment.inputs.data[current.split]
         places = [summary.place(row) for row in rows]
-        decoded = []
-        if self._settings.function or self._model_reads_text:
-            with_queries = bool(self._pool and self._pool.takes_queries)
-            decoded = decode_groups(
-                self._experiment, trajectories, responses.response, with_queries=with_queries
-            )
         matching = trajectories.matching(responses.response) if trajectories.has_tools else []
         unscorable = torch.zeros(responses.response.shape[:2], dtype=torch.bool)
         for row, members in enumerate(matching):
             unscorable[row] = torch.tensor([not each.can_be_scored for each in members])
         if self._model_reads_text:
             responses = responses._replace(
-                retokenized=functools.partial(self._retokenize, decoded, rows, places, unscorable)
+                retokenized=functools.partial(
+                    self._retokenize, trajectories, responses.response, places, unscorable
+                )
             )
         scores = self._hosted.score(layout, responses) * self._settings.model_weight
         not_finite = (~scores.isfinite()).any(1).nonzero().flatten().tolist()
@@ -112,9 +111,13 @@ class Scorer:
         own = Scores()
         if self._settings.function or self._experiment.config.tools.environment_reward:
             added = torch.zeros_like(scores)
-            if groups.place.leads_replica and rows:
-                own = self._code_scores(current, trajectories, matching, decoded, places)
-                added = torch.tensor(own.totals, device=self._device)
+            if groups.place.leads_replica:
+                own.totals = [[math.nan] * len(members) for members in matching]
+                if self.functions:
+                    own = self.functions.score(call, groups, current, trajectories, responses.response)
+                if self._experiment.config.tools.environment_reward:
+                    self._add_environment_rewards(own, matching, places)
+                added = torch.tensor(own.totals, device=self._device).view_as(scores)
                 if self._experiment.models["reward"].parameters:
                     added = added.nan_to_num()  # The model scores every response.
             for process_group in (groups.tp, groups.pp):
@@ -126,26 +129,6 @@ class Scorer:
         scores = scores.masked_fill(unscorable.to(scores.device), math.nan)
         unscored = int(scores.isnan().sum()) if groups.place.leads_replica else 0
         return Rewards(scores, self._metrics(groups, own, unscored), own.extras)
-
-    def _code_scores(
-        self,
-        current: Round,
-        trajectories: BatchTrajectories,
-        matching: list[list[Trajectory]],
-        decoded: list[DecodedGroup],
-        places: list[str],
-    ) -> Scores:
-        """The scores of the functions and the environment. Functions do not see a group that was dropped."""
-        scores = Scores(totals=[[math.nan] * len(members) for members in matching])
-        if self._pool:
-            parse_replies(self._experiment, trajectories, decoded)
-            for group in decoded:
-                group["cells"] = self._experiment.inputs.data[current.split].all_cells(group["cells"])
-            dropped = {row for row, group in enumerate(matching) if any(each.is_dropped for each in group)}
-            scores = self._pool.score(decoded, places, self._trainer_state(current), skipped=dropped)
-        if self._experiment.config.tools.environment_reward:
-            self._add_environment_rewards(scores, matching, places)
-        return scores
 
     def _add_environment_rewards(
         self, scores: Scores, matching: list[list[Trajectory]], places: list[str]
@@ -160,18 +143,6 @@ class Scorer:
                 if reward is not None:
                     totals[member] = reward + (0.0 if math.isnan(totals[member]) else totals[member])
                     scores.parts.setdefault(name, []).append(reward)
-
-    def _trainer_state(self, current: Round) -> dict[str, Any]:
-        experiment = self._experiment
-        done = current.iteration - 1 if current.split == "train" else current.iteration
-        minibatches = experiment.config.algorithm.minibatches
-        rows = experiment.inputs.data["train"].rows
-        return trainer_state(
-            updates_done=experiment.updates_before(done + 1, minibatches),
-            all_updates=experiment.updates_before(experiment.iterations + 1, minibatches),
-            epoch=experiment.batch_positions(done + 1).start / rows,
-            epochs=experiment.batch_positions(experiment.iterations + 1).start / rows,
-        )
 
     def _metrics(self, groups: ProcessGroups, own: Scores, unscored: int) -> dict[str, float]:
         """The metrics of the whole batch."""
@@ -188,14 +159,16 @@ class Scorer:
             metrics[name] = Mean(math.fsum(totals) / count, count)
         if self._settings.error_score is not None:
             metrics["reward_errors"] = sum(failed)
+        if own.seconds_per_response is not None:
+            metrics[SECONDS_METRIC] = own.seconds_per_response
         if sum(missing):
             metrics["reward_unscored"] = sum(missing)
         return metrics
 
     def _retokenize(
         self,
-        decoded: list[DecodedGroup],
-        rows: list[Row],
+        trajectories: BatchTrajectories,
+        response: Tensor,
         places: list[str],
         unscorable: Tensor,
         max_tokens: int,
@@ -203,7 +176,8 @@ class Scorer:
     ) -> list[list[int]]:
         """A response that the chat template rejects gets a placeholder, and is marked in `unscorable`."""
         sequences = []
-        for number, (group, row) in enumerate(zip(decoded, rows)):
+        decoded = decode_groups(self._experiment, trajectories, response)
+        for number, (group, row) in enumerate(zip(decoded, trajectories.rows)):
             for member, ids in enumerate(group["ids"]):
                 try:
                     tokens = self._retokenizer.tokens(

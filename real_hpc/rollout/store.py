@@ -1,38 +1,33 @@
-"""The groups that wait in the rollout queue. Each stays in the host memory of the replica that owns it."""
+"""The groups that wait in the rollout queue. A response stays on the host of the replica that decodes it."""
 
 import threading
 
 import numpy as np
-import torch
 
-from real_hpc.core.trajectory import Group, join_groups, read_groups
-from real_hpc.parallel.groups import ProcessGroups
-from real_hpc.parallel.sharing import gather_json, share_words
+from real_hpc.core.trajectory import Group
+from real_hpc.parallel.sharing import gather_json
+from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
-
-LENT_AT_ONCE = 8
-"""A lent group passes through every replica's memory, so only this many travel together."""
 
 
 class GroupStore:
-    """A stored group is never edited, so a save can read the group while sampling goes on."""
+    """This replica's part of each group. A stored part is never edited, so a save can read it at any time."""
 
-    def __init__(self, ranks: ProcessGroups, batch_size: int, device: torch.device) -> None:
-        self.ranks = ranks
-        self._device = device
-        layout = ranks.layout
-        self._replica_of_row = [dp for dp in range(layout.dp) for _ in layout.rows(dp, batch_size)]
+    def __init__(self, replicas: Replicas, batch_size: int, responses: int) -> None:
+        self.ranks = replicas.ranks
+        self._replicas = replicas
+        self._batch_size = batch_size
+        self._responses = responses
         self._groups: dict[int, Group] = {}
         self._iteration = -1
         self._after_previous_iteration: dict[int, dict[int, Group]] = {}
         self._lock = threading.Lock()
 
-    def owns(self, position: int) -> bool:
-        return self._owner(position) == self.ranks.place.dp
-
-    def _owner(self, position: int) -> int:
-        """Unless groups are delayed or dropped, the owner is the replica that gets the group's batch row."""
-        return self._replica_of_row[position % len(self._replica_of_row)]
+    def own_members(self, position: int) -> list[int]:
+        """Which of a group's responses this replica decodes. The group's row in a batch is not known yet."""
+        size = self._batch_size
+        by_replica = self._replicas.members_by_replica(position % size, size, self._responses)
+        return by_replica.get(self.ranks.place.dp, [])
 
     def begin(self, current: Round) -> None:
         """Forgets the groups that the queue no longer needs."""
@@ -56,21 +51,10 @@ class GroupStore:
             return None if groups is None else list(groups.values())
 
     def take(self, current: Round) -> list[Group]:
-        """The groups of this replica's rows in a batch. It borrows the groups of other owners."""
+        """The whole groups of this replica's rows in a batch."""
         self.begin(current)
-        layout = self.ranks.layout
-        replica = self.ranks.place.dp
-        at_hand = dict(self._groups)
-        for borrower in range(layout.dp):
-            wanted = [current.positions[row] for row in layout.rows(borrower, len(current.positions))]
-            missing = [position for position in wanted if self._owner(position) != borrower]
-            for start in range(0, len(missing), LENT_AT_ONCE):
-                owned = filter(self.owns, missing[start : start + LENT_AT_ONCE])
-                lent = join_groups([self._groups[position] for position in owned])
-                words = share_words(lent, replica, layout.dp, [self.ranks.dp], self._device)
-                if borrower == replica:
-                    at_hand.update((group.position, group) for group in read_groups(words))
-        return [at_hand[position] for position in current.own_positions(self.ranks)]
+        parts = [self._groups[position] for position in current.positions if self.own_members(position)]
+        return self._replicas.gather(parts, current.positions)
 
     def age_metrics(self, own: list[Group], version: int) -> dict[str, float]:
         """A token's age is the number of iterations that have trained the weights since it was sampled."""
@@ -82,5 +66,6 @@ class GroupStore:
             total += int(ages.sum(dtype=np.int64))
             count += len(ages)
             oldest = max(oldest, int(ages.max(initial=0)))
-        totals, counts, oldest_ages = zip(*gather_json((total, count, oldest), self.ranks, self._device))
+        by_replica = gather_json((total, count, oldest), self.ranks, self._replicas.device)
+        totals, counts, oldest_ages = zip(*by_replica)
         return {"token_age": sum(totals) / max(1, sum(counts)), "oldest_token_age": max(oldest_ages)}

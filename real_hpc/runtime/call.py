@@ -165,19 +165,26 @@ class RunningCall:
         self.trajectories.add(groups)
         if self._was_sampled_ahead:
             self.context.log(**self.driver.store.age_metrics(groups, self.current.version))
+        elif self.call.name == self.experiment.graph.sampling_call:
+            self.context.log(**self.driver.draft_metrics())
         responses = len(self.driver.members(self.current))
         response, logprobs = padded_responses(groups, responses, self.experiment.new_tokens)
         return response.to(prompt.device), logprobs.to(prompt.device)
 
-    def infer(self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False) -> Tensor:
+    def infer(
+        self, prompt: Tensor, response: Tensor, *, mark_unscored: bool = False, skip: Tensor | None = None
+    ) -> Tensor:
         self._require("infer", prompt)
+        self._check_skip(response, skip)
         prompt = self.trajectories.observed(prompt)
         if self.scorer is None:
-            output = self._infer_tokens(prompt, response)
+            output = self._infer_tokens(prompt, response, skip)
             return output.where(self.trajectories.loss_mask(response), 0) if self._masks_output else output
+        if skip is not None:
+            raise UserError(f"{self.call.name}: the reward scores every response, so it takes no `skip`")
         responses = Responses(response, self._batching, lambda: self._infer_tokens(prompt, response))
         scores, metrics, self.sample_extras = self.scorer.score(
-            self.plan.layout, self.current, self.trajectories, responses
+            self.call.name, self.plan.layout, self.current, self.trajectories, responses
         )
         if self.experiment.overlong_tokens and self.current.split == "train":
             penalty = self._overlong_penalty(response)
@@ -202,17 +209,25 @@ class RunningCall:
         excess = (response >= 0).sum(2) - (self.experiment.new_tokens - tokens)
         return self.experiment.config.algorithm.overlong_penalty * excess.clamp(min=0) / tokens
 
-    def _infer_tokens(self, prompt: Tensor, response: Tensor) -> Tensor:
-        rows = Rows.of_groups(prompt, response, first=self._own_rows.start)
+    def _check_skip(self, response: Tensor, skip: Tensor | None) -> None:
+        if skip is not None and (skip.dtype != torch.bool or skip.shape != response.shape[:2]):
+            raise UserError(f"{self.call.name}: `skip` must be booleans of the shape [prompts, responses]")
+
+    def _infer_tokens(self, prompt: Tensor, response: Tensor, skip: Tensor | None = None) -> Tensor:
+        rows = Rows.of_groups(prompt, response, first=self._own_rows.start, skip=skip)
+        batching = self._batching
         if self.call.kind == "generate":
             # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
             tokens = self.experiment.workload.paging.prefill_tokens
-            output = self._pipeline.infer(rows.split_groups(), Batching(1, Budget(tokens, tokens, math.inf)))
-        elif self._batching.budget is None:
-            output = self._pipeline.infer(rows, self._batching)
+            batching = Batching(1, Budget(tokens, tokens, math.inf))
+        rows = rows.split_groups() if batching.budget else rows
+        needed = rows.select(rows.needed)
+        if batching.budget is None or self.call.kind == "generate":
+            output = self._pipeline.infer(needed, batching)
         else:
-            balancer = self._balancer(rows.split_groups(), response.shape[1])
-            output = balancer.returned(self._pipeline.infer(balancer.assigned_rows(), self._batching))
+            balancer = self._balancer(needed, response.shape[1])
+            output = balancer.returned(self._pipeline.infer(balancer.assigned_rows(), batching))
+        output = rows.with_zeros_for_skipped(output)
         return output.view(*response.shape[:2], *output.shape[2:])
 
     def _balancer(self, rows: Rows, rows_per_prompt: int, minibatches: int = 1) -> Balancer:
@@ -225,10 +240,18 @@ class RunningCall:
         rows = rows.select(chosen)
         count = count[upload(torch.tensor(chosen, dtype=torch.long), count.device)]
         if self._batching.budget is None:
-            return Minibatch(rows, count)
+            return Minibatch(rows.select(rows.needed), count)
         rows_per_prompt = rows.response.shape[1] if self.call.splits_groups else 1
         rows = rows.split_groups() if self.call.splits_groups else rows
-        return Minibatch(self._balancer(rows, rows_per_prompt, self.call.minibatches).assigned_rows(), count)
+        balancer = self._balancer(rows.select(rows.needed), rows_per_prompt, self.call.minibatches)
+        return Minibatch(balancer.assigned_rows(), count)
+
+    def _log_trained_tokens(self, rows: Rows) -> None:
+        """As in `tokens`, a prompt counts once for each of its responses."""
+        lengths = (rows.response >= 0).sum(2)
+        per_row = (lengths + (rows.prompt >= 0).sum(1, keepdim=True) * (lengths > 0)).sum(1)
+        mean = self.context.mean(upload(per_row, self._pipeline.stage.device))
+        self.context.log(trained_tokens=round(mean * len(self.current.positions)))
 
     def train(
         self,
@@ -239,8 +262,10 @@ class RunningCall:
         count: Tensor,
         *,
         entropy: bool = False,
+        skip: Tensor | None = None,
     ) -> dict[str, float]:
         self._require("train", prompt)
+        self._check_skip(response, skip)
         if entropy and (HEADS[self.call.model] != "lm" or "entropy" in data):
             raise UserError(f"{self.call.name}: entropy=True needs a language model, and no data['entropy']")
         if self._masks_output:
@@ -253,8 +278,10 @@ class RunningCall:
         if is_checked:
             sampler = str(self.experiment.graph.sampling_call)
             expected = self.trajectories.fresh_logprobs(sampler, self.current.version, prompt, response)
+            if skip is not None:
+                expected.masked_fill_(skip[..., None], math.nan)
             loss, data = with_gap(loss, data, expected)
-        rows = Rows.of_groups(prompt, response, data, self._own_rows.start)
+        rows = Rows.of_groups(prompt, response, data, self._own_rows.start, skip)
         minibatches = self.call.minibatches
         batching = self._batching
         pipeline = self._pipeline
@@ -264,6 +291,8 @@ class RunningCall:
             terms = self.context.mean(count) * len(self.current.positions)
             means = measure_loss(pipeline, Minibatch(rows, count, entropy), loss, batching)
             return {name: Mean(value, terms) for name, value in means.items()}
+        if self.call.model == self.experiment.graph.exported_model:
+            self._log_trained_tokens(rows)
         adam = self._sharded.adam
         settings = self.experiment.config.optimizer
         peak = settings.peak_lr(self.call.model)

@@ -86,6 +86,17 @@ def signing_key(identity: RankIdentity) -> bytes:
     return bytes.fromhex(read_record(_Address, identity.address_file).key)
 
 
+def own_host(identity: RankIdentity) -> str:
+    """This node's address on the network through which it reaches rank 0."""
+    if identity.on_one_host:
+        return LOOPBACK
+    address = read_record(_Address, identity.address_file)
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect((address.host, address.port))  # This sends nothing.
+        host = route.getsockname()[0]
+    return address.host if host.startswith("127.") else host
+
+
 def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
     deadline = time.monotonic() + timeout.total_seconds()
     pauses = growing_pauses(0.05, 2.0, factor=1.2)

@@ -38,7 +38,9 @@ from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.steps import Step, iteration_steps, loading_steps
 from real_hpc.rollout.batch import BatchTrajectories
 from real_hpc.rollout.driver import Driver
+from real_hpc.rollout.early_scoring import EarlySender, scoring_calls
 from real_hpc.rollout.queue import saved_queue
+from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.scoring import Scorer
 from real_hpc.rollout.store import GroupStore
@@ -50,6 +52,7 @@ from real_hpc.runtime.control import NO_TIMEOUT
 from real_hpc.runtime.engines import Engines
 from real_hpc.runtime.hosted import ShardedModel, host_model
 from real_hpc.runtime.messages import Channel, LastOrder, Order, Report
+from real_hpc.runtime.post import TcpPost
 
 
 @dataclass
@@ -135,8 +138,12 @@ class Worker:
         self._models = {name: host_model(name, experiment, plan, factory, device) for name in graph.models}
         sharded = {name: model for name, model in self._models.items() if isinstance(model, ShardedModel)}
         self._engines = Engines(experiment, plan, identity, sharded, device)
+        seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
+        self._stores = {
+            split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
+        }
         scored = "reward" in self._models and "reward" not in graph.trainers
-        self._scorer = Scorer(experiment, self._models["reward"], device) if scored else None
+        self._scorer = Scorer(experiment, self._models["reward"], self._stores, device) if scored else None
         self._dialogue = self._new_dialogue()
         for step in iteration_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
@@ -144,19 +151,16 @@ class Worker:
         for step in loading_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
                 self.take(step, Round(0), checkpoint)
-        seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
-        self._stores = {
-            split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
-        }
+        senders = self._early_senders()
         self._drivers = {
             name: Driver(
                 experiment,
                 name,
-                ranks,
+                Replicas(ranks, device, plan[name].keep_groups),
                 functools.partial(self._engines.of, name),
                 self._dialogue if ranks.place.leads_replica else None,
                 self._stores,
-                device,
+                senders.get(name) if ranks.place.leads_replica else None,
             )
             for name, ranks in self._generating_ranks().items()
         }
@@ -177,6 +181,20 @@ class Worker:
             name: self._models[call.model].groups[self._plan[name].layout]
             for name, call in self._experiment.graph.calls.items()
             if call.kind == "generate" and self._identity.rank in self._plan[name].layout.ranks
+        }
+
+    def _early_senders(self) -> dict[str, EarlySender]:
+        experiment = self._experiment
+        scorers = scoring_calls(experiment)
+        if not scorers:
+            return {}
+        functions = self._scorer.functions if self._scorer else None
+        post = TcpPost(self._identity, self._device, functions.early.receive if functions else None)
+        queued = experiment.workload.queued_calls
+        has_rounds = bool(experiment.config.rollout.round_tokens)
+        return {
+            name: EarlySender(name, name in queued, has_rounds, self._plan[scorer].layout, post)
+            for name, scorer in scorers.items()
         }
 
     def _new_dialogue(self) -> Dialogue | None:
@@ -261,9 +279,7 @@ class Worker:
             release_cached_memory(self._device)
         match step.kind:
             case "call" if current.part == Part.SAMPLING:
-                finished = self._drivers[step.call].sample_ahead(current)
-                peak = self._peak_memory(model.groups[layout])
-                return StepResult(finished=finished, peak_memory_bytes=peak)
+                return self._sample_ahead(self._drivers[step.call], current)
             case "call" | "take":
                 return self._run_call(step.call, model, current)
             case "data":
@@ -292,6 +308,16 @@ class Worker:
             case _:
                 raise NotImplementedError(step.kind)
         return StepResult()
+
+    def _sample_ahead(self, driver: Driver, current: Round) -> StepResult:
+        finished = driver.sample_ahead(current)
+        means = driver.draft_metrics()
+        return StepResult(
+            finished=finished,
+            metrics={name: float(mean) for name, mean in means.items()},
+            counts={name: mean.count for name, mean in means.items()},
+            peak_memory_bytes=self._peak_memory(driver.ranks),
+        )
 
     def _run_call(self, name: str, model: Any, current: Round) -> StepResult:
         experiment = self._experiment

@@ -26,18 +26,44 @@ class Rows:
     """[rows]: the same number for rows with one prompt."""
     data: Batch = field(default_factory=dict)
     """The tensors that the loss reads."""
+    may_skip: bool = False
+    """Whether a row whose responses are all empty needs no pass."""
 
     @staticmethod
-    def of_groups(prompt: Tensor, response: Tensor, data: Batch | None = None, first: int = 0) -> "Rows":
+    def of_groups(
+        prompt: Tensor,
+        response: Tensor,
+        data: Batch | None = None,
+        first: int = 0,
+        skip: Tensor | None = None,
+    ) -> "Rows":
         """One row per prompt. `first` is the first prompt's index in the whole batch."""
-        return Rows(prompt.cpu(), response.cpu(), torch.arange(first, first + len(prompt)), data or {})
+        if skip is not None:
+            response = response.cpu().masked_fill(skip.cpu()[..., None], -1)
+        group = torch.arange(first, first + len(prompt))
+        return Rows(prompt.cpu(), response.cpu(), group, data or {}, may_skip=skip is not None)
+
+    @property
+    def needed(self) -> list[int]:
+        if not self.may_skip:
+            return list(range(len(self.prompt)))
+        return (self.response[:, :, 0] >= 0).any(1).nonzero().flatten().tolist()
+
+    def with_zeros_for_skipped(self, values: Tensor) -> Tensor:
+        """Takes a value for each needed row, and returns one for each row."""
+        if len(values) == len(self.prompt):
+            return values
+        index = upload(torch.tensor(self.needed, dtype=torch.long), values.device)
+        return values.new_zeros(len(self.prompt), *values.shape[1:]).index_copy_(0, index, values)
 
     def select(self, rows: list[int]) -> "Rows":
+        if rows == list(range(len(self.prompt))):
+            return self
         index = torch.tensor(rows, dtype=torch.long)
         devices = {value.device for value in self.data.values()}
         on_devices = {device: upload(index, device) for device in devices}
         data = {key: value[on_devices[value.device]] for key, value in self.data.items()}
-        return Rows(self.prompt[index], self.response[index], self.group[index], data)
+        return Rows(self.prompt[index], self.response[index], self.group[index], data, self.may_skip)
 
     def split_groups(self) -> "Rows":
         """One row per response."""
@@ -54,7 +80,7 @@ class Rows:
         prompt = self.prompt.repeat_interleave(count, 0)
         group = self.group.repeat_interleave(count, 0)
         data = {key: per_response(key, value) for key, value in self.data.items()}
-        return Rows(prompt, self.response.flatten(0, 1).unsqueeze(1), group, data)
+        return Rows(prompt, self.response.flatten(0, 1).unsqueeze(1), group, data, self.may_skip)
 
     def lengths(self, shape: ModelShape) -> Tensor:
         """A table with each row's group, its prompt's length, and each response's packed length."""

@@ -52,6 +52,7 @@ class _Call:
     runs_alone: bool
     submitted: float
     is_retry: bool = False
+    sent: float = 0.0
 
 
 class _Worker:
@@ -129,6 +130,8 @@ class ProcessPool:
         self._most_workers = most_workers
         self._numbers = itertools.count()
         self._reserved: set[int] = set()
+        self.busy_seconds = 0.0
+        """How long the workers have taken for the calls that ended. Async calls share their workers."""
 
     def close(self) -> None:
         """An idle worker exits as plain Python does, so it flushes its files and runs `atexit` handlers."""
@@ -231,6 +234,7 @@ class ProcessPool:
 
     def _send(self, worker: _Worker, call: _Call) -> None:
         worker.calls[call.number] = call
+        call.sent = time.monotonic()
         worker.unsent += json.dumps([call.number, call.given.function, call.given.request]).encode() + b"\n"
         self._extend_deadline(worker, call)
 
@@ -245,6 +249,8 @@ class ProcessPool:
             self._descriptions = reply["functions"]
             return []
         call = worker.calls.pop(reply["number"])
+        share = len(self._workers) / self._concurrency if call.concurrent else 1.0
+        self.busy_seconds += share * (time.monotonic() - call.sent)
         self._extend_deadline(worker, call)
         outcome = Outcome(reply.get("result"), reply.get("error"), tuple(reply.get("types", ())))
         return [(call.number, self._timed_out if "timed_out" in reply else outcome)]

@@ -127,9 +127,11 @@ def test_a_resume_with_work_in_the_queue_gives_the_same_bits_and_takes_a_new_pla
     queue = read_json(together.saved_checkpoints()[1] / "manifest.json")["queue"]
     assert queue["unfinished"] and queue["ready"]
     files = sorted(together.saved_checkpoints()[1].glob("queue-*"))
-    first, second = (set(map(int, load_file(file))) for file in files)
-    assert first and second and not first & second  # each replica holds only its own groups
-    assert first | second >= {*queue["unfinished"], *queue["unscored"], *queue["ready"]}
+    names = [[list(map(int, name.split())) for name in load_file(file)] for file in files]
+    first, second = ({(at, member) for at, *members in own for member in members} for own in names)
+    assert first and second and not first & second  # each replica holds only its own responses
+    positions = [*queue["unfinished"], *queue["unscored"], *queue["ready"]]
+    assert first | second >= {(at, member) for at in positions for member in range(3)}
     prepare_resume([same := stopped_copy(together, tmp_path / "same", 2)], [])
     assert_same_run(finish(same), together, exactly=True)
 

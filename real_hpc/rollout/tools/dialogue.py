@@ -10,14 +10,15 @@ import numpy as np
 
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
-from real_hpc.core.trajectory import Group
+from real_hpc.core.trajectory import Group, two_tasks_error
 from real_hpc.data.messages import Message
 from real_hpc.data.store import Row
 from real_hpc.experiment import Experiment
 from real_hpc.generation.interface import Reply
 from real_hpc.rollout.tools.chat_format import ChatFormat, Turn, with_observation
-from real_hpc.rollout.tools.toolbox import Episode, Output, Task, Toolbox, seed_of
+from real_hpc.rollout.tools.toolbox import Episode, Output, Toolbox, seed_of
 from real_hpc.rollout.tools.user_tools import LONGEST_OUTPUT, shortened
+from real_hpc.user_code.background import Task
 
 SHORT_OUTPUT = 200
 """An output of at most this many characters, such as an error, is never shortened to save room."""
@@ -59,10 +60,7 @@ class Dialogue:
             observation = future.result()
             position = episode.group.position
             if observation != observations.setdefault(position, observation):
-                raise UserError(
-                    f"the environment's reset gave two tasks for {episode.place}, and a group needs one. "
-                    "Draw it with `random` or `numpy.random`, or give reset a `seed` parameter"
-                )
+                raise two_tasks_error(episode.place)
             if position not in fits:
                 fits[position] = not observation or self._observe(episode, observation)
             if not fits[position]:

@@ -1,0 +1,112 @@
+"""Runs the reward's functions on a batch, on the rank that leads one of the reward's replicas."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from real_hpc.core.trajectory import Group
+from real_hpc.data.store import RowStore
+from real_hpc.experiment import Experiment
+from real_hpc.parallel.groups import ProcessGroups
+from real_hpc.parallel.sharing import exchange_json, gather_json
+from real_hpc.rewards.functions import CallResult, FunctionCall, FunctionPool, Scores, trainer_state
+from real_hpc.rollout.batch import BatchTrajectories, padded_responses
+from real_hpc.rollout.early_scoring import EarlyReceiver
+from real_hpc.rollout.rounds import Round
+from real_hpc.rollout.texts import decode_groups, parse_replies
+
+SECONDS_METRIC = "seconds_per_score"
+
+
+class FunctionScorer:
+    def __init__(self, experiment: Experiment, rows: dict[str, RowStore], device: torch.device) -> None:
+        self._experiment = experiment
+        self._rows = rows
+        self._device = device
+        self._pool = FunctionPool(experiment.config.reward, experiment.config.data.label_key)
+        self.early = EarlyReceiver(self._begin_group)
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def score(
+        self,
+        call: str,
+        ranks: ProcessGroups,
+        current: Round,
+        trajectories: BatchTrajectories,
+        response: Tensor,
+    ) -> Scores:
+        """The scores of this replica's rows. Functions do not see a group that was dropped."""
+        is_early = self._experiment.workload.scores_early
+        begun: dict[int, list[FunctionCall]] = {}
+        begun_anywhere: set[int] = set()
+        if is_early:
+            [sampler] = self._experiment.graph.parents[call]
+            begun = self.early.take(sampler, current)
+            begun_anywhere.update(*gather_json(list(begun), ranks, self._device))
+        own_rows = current.own_rows(ranks)
+        late = [at for at, row in enumerate(own_rows) if row not in begun_anywhere]
+        if trajectories.has_tools:
+            matching = trajectories.matching(response)
+            late = [at for at in late if not any(each.is_dropped for each in matching[at])]
+        calls = self._begin(trajectories.select(late), response.cpu()[late], current.split, current.iteration)
+        begun.update(zip((own_rows[at] for at in late), calls))
+        summary = self._experiment.inputs.data[current.split]
+        rows = self._rows[current.split].take([current.positions[row] for row in begun])
+        results = dict(zip(begun, self._pool.results(list(begun.values()), list(map(summary.place, rows)))))
+        if is_early:
+            results = self._to_rows_replicas(results, ranks, current)
+        own = {row - own_rows.start: each for row, each in results.items()}
+        places = list(map(summary.place, trajectories.rows))
+        scores = self._pool.total(own, places, [response.shape[1]] * len(places))
+        if is_early:  # The call's own seconds then no longer show what the functions cost.
+            by_replica = gather_json(self._pool.take_busy_seconds(), ranks, self._device)
+            seconds, responses = map(sum, zip(*by_replica))
+            scores.seconds_per_response = seconds / responses if responses else None
+        return scores
+
+    def _to_rows_replicas(
+        self, results: dict[int, list[CallResult]], ranks: ProcessGroups, current: Round
+    ) -> dict[int, list[CallResult]]:
+        """A group is scored before its row in the batch is known, and so on any replica."""
+        outgoing: dict[int, list[Any]] = defaultdict(list)
+        for row, own in results.items():
+            outgoing[ranks.layout.replica_of_row(row, len(current.positions))].append((row, own))
+        incoming = exchange_json(outgoing, ranks.dp, self._device)
+        return {row: [CallResult(*each) for each in own] for rows in incoming for row, own in rows}
+
+    def _begin_group(self, group: Group, split: str, iteration: int) -> list[FunctionCall]:
+        rows = self._rows[split].take([group.position])
+        trajectories = BatchTrajectories(self._experiment.config, [group.position], rows)
+        trajectories.add([group])
+        longest = max(len(each.ids) for each in group.trajectories)
+        response, _ = padded_responses([group], len(group.trajectories), longest)
+        [calls] = self._begin(trajectories, response, split, iteration)
+        return calls
+
+    def _begin(
+        self, trajectories: BatchTrajectories, response: Tensor, split: str, iteration: int
+    ) -> list[list[FunctionCall]]:
+        experiment = self._experiment
+        if not len(response):
+            return []
+        groups = decode_groups(experiment, trajectories, response, with_queries=self._pool.takes_queries)
+        parse_replies(experiment, trajectories, groups)
+        for group in groups:
+            group["cells"] = experiment.inputs.data[split].all_cells(group["cells"])
+        state = self._trainer_state(iteration - 1 if split == "train" else iteration)
+        return [self._pool.begin(group, state) for group in groups]
+
+    def _trainer_state(self, iterations_done: int) -> dict[str, Any]:
+        experiment = self._experiment
+        minibatches = experiment.config.algorithm.minibatches
+        rows = experiment.inputs.data["train"].rows
+        return trainer_state(
+            updates_done=experiment.updates_before(iterations_done + 1, minibatches),
+            all_updates=experiment.updates_before(experiment.iterations + 1, minibatches),
+            epoch=experiment.batch_positions(iterations_done + 1).start / rows,
+            epochs=experiment.batch_positions(experiment.iterations + 1).start / rows,
+        )
