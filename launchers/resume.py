@@ -42,7 +42,7 @@ from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.preflight.tools import compare_schemas, load_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
-from real_hpc.launchers.status import ACTIVE, run_status
+from real_hpc.launchers.status import is_active
 from real_hpc.models.fingerprints import restamped
 from real_hpc.planning.plans.document import Estimate, PlanDocument, plan_checksum
 from real_hpc.planning.plans.plan import read_plan
@@ -243,7 +243,7 @@ def prepare_resume(
     reward_trials = set[str]()
     queued = queue_for(folders)
     for folder in folders:
-        if run_status(folder, queued)["state"] in ACTIVE:
+        if is_active(folder, queued):
             if len(folders) == 1:
                 raise UserError(
                     f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"

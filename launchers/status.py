@@ -109,6 +109,11 @@ def _job_statuses(folder: RunFolder, queue: list[QueuedJob]) -> dict[str, _JobSt
     return jobs
 
 
+def is_active(folder: RunFolder, queue: list[QueuedJob]) -> bool:
+    """Reads only the jobs' states, so that a damaged log cannot keep a run from being cancelled."""
+    return any(job.state in ACTIVE for job in _job_statuses(folder, queue).values())
+
+
 def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[str, Any]:
     """What `status --json` prints."""
     jobs = _job_statuses(folder, queue_for([folder]) if queue is None else queue)
@@ -180,7 +185,7 @@ def cancel(path: Path) -> int:
     """Cancels a run, a sweep or one point of a sweep."""
     folders = list(runs_in(path).values())
     queue = queue_for(folders)
-    active = [folder for folder in folders if run_status(folder, queue)["state"] in ACTIVE]
+    active = [folder for folder in folders if is_active(folder, queue)]
     for folder in active:
         folder.cancelled.touch()  # Ranks and successor jobs look for this file.
     # The other points of a sweep still need its profiling and its launcher.

@@ -187,7 +187,9 @@ def test_cancel_reaches_neither_a_copy_s_original_nor_the_other_points(capsys):
 def test_status_says_why_a_job_waits_and_cancel_ends_it(capsys):
     in_process("experiment=smoke", *ONE_RANK, "+cluster.profile.directives.begin=now+1hour", "run_dir=run")
     wait_until(lambda: run_status(RunFolder("run"))["stages"]["profile"]["reason"] == "BeginTime", pause=0.5)
+    RunFolder("run").metrics.write_text("a damaged line\n")
     in_process("cancel", "run")
+    RunFolder("run").metrics.unlink()
     wait_for_queue(20)
     assert run_status(RunFolder("run"))["state"] == "cancelled"
 
