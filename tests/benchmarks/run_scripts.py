@@ -141,6 +141,22 @@ def test_overheads(script):
     assert [row[0] for row in batches] == ["8", "80"]
 
 
+def test_wasted_work(script):
+    from benchmarks.wasted_work import ASSIGNMENT, SCORING, SKIPPING
+
+    singly, whole, skipping, late, early, *learning = script(
+        MODEL="model@actor=tiny",
+        ASSIGNMENT=f"{ASSIGNMENT} batch_size=4 lengths.mean_response=12 iterations=1",
+        SKIPPING=f"{SKIPPING} generation.max_new_tokens=4 iterations=3",
+        SCORING=f"{SCORING} generation.max_new_tokens=32 lengths.mean_response=8 iterations=2",
+        DEMO="model@actor=tiny model@reward=tiny batch_size=2 generation.max_new_tokens=12 iterations=1",
+        SEEDS=(0,),
+        run=quick_run,
+    )
+    assert 1 <= number(singly[1]) < number(whole[1])
+    assert min(map(number, [*skipping, *late[1:], *early[1:]])) > 0 and len(learning) == 2
+
+
 def test_saving(script):
     job = "algorithm=sft model@actor=tiny data=synthetic batch_size=2 context_length=16"
     [row] = script(
