@@ -41,11 +41,14 @@ def test_metrics_and_validation_follow_from_the_samples(validated, assets, tmp_p
     folder = run(tmp_path / "run", validated, calls=SPREAD, ranks=4)
     [line], samples = lines_of(folder.metrics, 1), lines_of(folder.samples, 1)
     model, responses, entropies = load_reference(assets / "actor"), [s["response_ids"] for s in samples], []
-    for each in samples:
+    pairs = zip(samples[::2], samples[1::2])
+    trained = [each for pair in pairs if pair[0]["reward"] != pair[1]["reward"] for each in pair]
+    for each in trained:
         logits = model(torch.tensor([each["prompt_ids"] + each["response_ids"]])).logits[0, 1:-1]
         entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
     expected = {
         "entropy": statistics.mean(entropies),
+        "trained_tokens": sum(len(each["prompt_ids"] + each["response_ids"]) for each in trained),
         "truncated": statistics.mean(ids[-1] not in STOP_TOKENS for ids in responses),
         "longest_response": max(map(len, responses)),
         "equal_rewards": statistics.mean(
