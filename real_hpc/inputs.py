@@ -13,6 +13,7 @@ from real_hpc.core.retries import retried
 from real_hpc.core.run_folder import FORMAT, RunFolder
 from real_hpc.core.stored import Omissible, read_record
 from real_hpc.data.summary import Summary
+from real_hpc.generation.vllm.drafters import Drafter
 from real_hpc.models.adapters import AdapterSource, with_adapters
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.spec import ModelShape, UnshardedModel
@@ -45,20 +46,6 @@ class ModelSource(Struct):
     @property
     def reads_actor_tokens(self) -> bool:
         return self.unsharded is None and not self.own_tokenizer
-
-
-class Drafter(Struct):
-    """What `generation.drafter` names."""
-
-    method: str
-    """vLLM's name for the kind of drafter, such as `ngram`, `draft_model` or `eagle3`."""
-    folder: str | None = None
-    config: dict[str, Any] = {}
-    parameters: int = 0
-    """The parameters that the drafter adds to the actor's."""
-    layers: int = 0
-    cache_width: int = 0
-    """The values that a cached token takes in all the drafter's layers."""
 
 
 class Inputs(Struct):

@@ -11,7 +11,8 @@ from real_hpc.core.identity import RankIdentity
 from real_hpc.experiment import Experiment
 from real_hpc.generation.builtin.engine import BuiltinEngine
 from real_hpc.generation.interface import Capacity, Engine
-from real_hpc.generation.vllm.engine import Placement, VllmEngine
+from real_hpc.generation.vllm.drafters import naming_drafter, with_checked_weights
+from real_hpc.generation.vllm.engine import Placement, Speedups, VllmEngine
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.plan import Plan, cache_tokens
 from real_hpc.runtime.control import master_host
@@ -20,6 +21,14 @@ from real_hpc.runtime.hosted import ShardedModel
 
 def vllm_python(experiment: Experiment) -> str:
     return experiment.config.generation.python or sys.executable
+
+
+def _speedups(experiment: Experiment) -> Speedups:
+    """The drafter's files are checked again, because they may have changed since the launch."""
+    generation = experiment.config.generation
+    with naming_drafter(generation.drafter):
+        drafter = experiment.inputs.drafter and with_checked_weights(experiment.inputs.drafter)
+    return Speedups(drafter, generation.draft_tokens, generation.quantization, generation.cache_dtype)
 
 
 @dataclass
@@ -50,9 +59,8 @@ class Engines:
         capacity = capacity._replace(sequence_tokens=max(capacity.sequence_tokens, room))
         dtype = DTYPES[str(experiment.config.dtype)]
         placement = self._placement(call, layout.replica(groups.place.dp))
-        engine = VllmEngine(
-            experiment.workload.shape_of(call), groups, self.device, dtype, capacity, placement
-        )
+        shape = experiment.workload.shape_of(call)
+        engine = VllmEngine(shape, groups, self.device, dtype, capacity, placement, _speedups(experiment))
         engine.sleep()
         self._engines[model, layout] = engine
 

@@ -30,7 +30,14 @@ def speed_up_the_interpreter():
     numpy_kernels.install()
 
 
-def store(key, value, key_cache, value_cache, slots, *_, **__):
+def to_fp8(values, scale):
+    return (values / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **options):
+    if key_cache.dtype == torch.uint8:
+        key = to_fp8(key, options["k_scale"]).view(torch.uint8)
+        value = to_fp8(value, options["v_scale"]).view(torch.uint8)
     rows = (slots >= 0).nonzero()[:, 0]
     pages, places = slots[rows] // key_cache.shape[2], slots[rows] % key_cache.shape[2]
     key_cache[pages, :, places] = key[rows]
@@ -47,6 +54,9 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, sca
         if options["sliding_window"] > 0:
             is_seen &= distance < options["sliding_window"]
         q, k, v = (each.transpose(0, 1) for each in (query[first:end], key_cache[slots], value_cache[slots]))
+        if key_cache.dtype == torch.uint8:
+            k = k.view(torch.float8_e4m3fn).to(q.dtype) * options["k_scale"]
+            v = v.view(torch.float8_e4m3fn).to(q.dtype) * options["v_scale"]
         result = F.scaled_dot_product_attention(q, k, v, is_seen, scale=scale, enable_gqa=True)
         output[first:end] = result.transpose(0, 1)
 
@@ -65,6 +75,32 @@ def replace_compiled_operators():
     topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
 
 
+class Fp8Matmul:
+    """Stands for the FP8 kernels. It uses the weights that vLLM has quantised, and rounds no input."""
+
+    def process_weights_after_loading(self, layer):
+        pass
+
+    def apply_weights(self, layer, x, bias):
+        weight = layer.weight.float()
+        if layer.weight_block_size:
+            scales = layer.weight_scale_inv.repeat_interleave(128, 0).repeat_interleave(128, 1)
+            weight = weight * scales[: weight.shape[0], : weight.shape[1]]
+        else:
+            weight = weight.T * layer.weight_scale
+        return F.linear(x, weight.to(x.dtype), bias)
+
+
+def emulate_fp8():
+    from vllm.model_executor.layers.quantization.online import fp8
+    from vllm.v1.attention.backends import cpu_attn
+
+    fp8.init_fp8_linear_kernel = lambda **_: Fp8Matmul()
+    fp8.ops.scaled_fp8_quant = lambda weight, scale: (to_fp8(weight, scale), scale)
+    cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)
+    cpu_attn._get_attn_isa = lambda *_, **__: "vec"
+
+
 def behave_as_on_a_gpu():
     """A step's tokens come one step late, and sleep loses what a GPU would unmap."""
     from vllm.platforms.cpu import CpuPlatform
@@ -75,8 +111,11 @@ def behave_as_on_a_gpu():
         config.scheduler_config.async_scheduling = True
 
     def sleep(worker, level=1):
-        lost = [*worker.model_runner.kv_caches, *(worker.get_model().parameters() if level == 2 else [])]
-        for tensor in lost:
+        model = worker.get_model()
+        discarded = worker._discardable_parameters(model) if level == 2 else ()
+        parameters = worker._get_sleep_parameters(model).values()
+        lost = [each for each in parameters if each.untyped_storage().data_ptr() in discarded]
+        for tensor in [*worker.model_runner.kv_caches, *lost]:
             tensor.data.fill_(7)
 
     CpuPlatform.check_and_update_config = staticmethod(configure)
@@ -123,6 +162,7 @@ if __name__ == "__main__":
     gc.disable()  # the imports make millions of objects, and little garbage
     speed_up_the_interpreter()
     replace_compiled_operators()
+    emulate_fp8()
     behave_as_on_a_gpu()
     start_without_compiling()
     if sys.argv[1] == "--forks":

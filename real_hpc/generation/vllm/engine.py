@@ -1,17 +1,20 @@
 """The rank's side of the vLLM engine. It keeps each response's tokens, and decides where turns end."""
 
+import bisect
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.errors import UserError
 from real_hpc.core.limits import MOST_ROWS, VLLM_SPARE_PAGES
 from real_hpc.generation.interface import Capacity, CollectReplies, Output, Request, Response
 from real_hpc.generation.replica_link import ReplicaLink
 from real_hpc.generation.sampling import Sampling
-from real_hpc.generation.vllm.messages import Progress, Sleep, Start, Step, Submission
+from real_hpc.generation.vllm.drafters import Drafter, drafter_config, drafter_files
+from real_hpc.generation.vllm.messages import Drafts, Progress, Sleep, Start, Step, Submission
 from real_hpc.generation.vllm.process import Child
 from real_hpc.generation.vllm.support import LORA_RANKS, model_config, most_positions
 from real_hpc.generation.vllm.weights import send_weights
@@ -31,6 +34,33 @@ class Placement(NamedTuple):
     """This node's address, if the replica spans nodes."""
 
 
+class Speedups(NamedTuple):
+    """The settings under `generation` that only vLLM has."""
+
+    drafter: Drafter | None = None
+    draft_tokens: int = 0
+    quantization: str | None = None
+    cache_dtype: str | None = None
+
+    @property
+    def uses_fp8(self) -> bool:
+        return bool(self.quantization or self.cache_dtype)
+
+
+NO_SPEEDUPS = Speedups()
+
+
+def _drafts(speedups: Speedups, sequence_tokens: int) -> Drafts | None:
+    if (drafter := speedups.drafter) is None:
+        return None
+    files = [str(path) for path in drafter_files(drafter.folder)] if drafter.folder else []
+    return Drafts(drafter.method, speedups.draft_tokens, drafter_config(drafter, sequence_tokens), files)
+
+
+def _seed(key: int) -> int:
+    return key % 2**63  # vLLM takes -1 for no seed
+
+
 class VllmEngine:
     """The engine starts without weights. All ranks of a replica create it together, on a lasting thread."""
 
@@ -42,7 +72,11 @@ class VllmEngine:
         dtype: torch.dtype,
         capacity: Capacity,
         placement: Placement,
+        speedups: Speedups = NO_SPEEDUPS,
     ) -> None:
+        if speedups.uses_fp8:
+            check_fp8_runs_on(device)
+        self._has_drafter = speedups.drafter is not None
         self._shape = shape
         self._paging = TRAITS[device.type].vllm_paging
         self._link = ReplicaLink(groups, device)
@@ -50,15 +84,22 @@ class VllmEngine:
         self._responses: dict[int, Response] = {}
         self._parked: set[int] = set()
         self._outputs: list[Output] = []
-        # The next step sends these submissions and aborts to the child.
+        self._holding: set[int] = set()
+        """The responses whose cache the child keeps between their turns."""
+        self._kept_keys: set[int] = set()
+        # The next step sends these submissions, aborts and trims to the child.
         self._submitted: dict[int, Submission] = {}
         self._aborted: list[int] = []
+        self._trimmed: list[tuple[int, int]] = []
         self._has_base = False
         self.child = Child(placement.python, groups.place.tp, device, dtype, placement.address)
         paging = self._paging
         lora = shape.lora
         pages = paging.pages_for(max(capacity.cache_tokens, self._sequence_tokens - 1)) + VLLM_SPARE_PAGES
-        token_bytes = shape.cache_width(groups.layout) * dtype.itemsize
+        token_values = shape.cache_width(groups.layout)
+        if speedups.drafter:
+            token_values += speedups.drafter.cache_width // groups.layout.tp
+        token_bytes = token_values * (1 if speedups.cache_dtype else dtype.itemsize)
         lora_config = None
         if lora:
             targets = [module for module, parts in linear_modules(shape).items() if parts in lora.targets]
@@ -76,6 +117,9 @@ class VllmEngine:
             sequence_tokens=self._sequence_tokens,
             lora_rank=min(rank for rank in LORA_RANKS if rank >= lora.rank) if lora else None,
             lora_config=lora_config,
+            drafts=_drafts(speedups, self._sequence_tokens),
+            quantization=speedups.quantization,
+            cache_dtype=speedups.cache_dtype,
         )
         self.child.call(start)
 
@@ -92,11 +136,18 @@ class VllmEngine:
                 "or set generation.engine=builtin"
             )
         self._responses[number] = response
+        # A cache of older weights is in no prefix cache, so it must also be kept while a tool runs.
+        if request.keeps_cache or request.key in self._kept_keys:
+            self._holding.add(number)
+            self._kept_keys.discard(request.key)
         self._submit_rest(number)
 
     def abort(self, number: int) -> None:
         self._outputs = [output for output in self._outputs if output.number != number]
-        self._responses.pop(number, None)
+        response = self._responses.pop(number, None)
+        if response and number in self._holding:
+            self._holding.remove(number)
+            self._trimmed.append((_seed(response.key), 0))
         self._parked.discard(number)
         self._submitted.pop(number, None)
         self._aborted.append(number)
@@ -106,19 +157,21 @@ class VllmEngine:
             is_idle = len(self._parked) == len(self._responses)
             for number, tokens in self._link.share_replies(lambda: collect_replies(is_idle)):
                 self._insert_reply(number, tokens)
-        order = Step(self._aborted, list(self._submitted.values()), self._paging.burst_steps)
-        self._aborted = []
+        submitted = list(self._submitted.values())
         self._submitted = {}
-        for progress in self.child.call(order).progress:
+        for progress in self._order_steps(submitted, self._paging.burst_steps):
             self._record(progress)
         outputs = self._outputs
         self._outputs = []
         return outputs
 
     def sleep(self) -> None:
+        self._order_steps([], 0)
+        self._kept_keys.clear()
         self.child.call(Sleep())
 
     def update_weights(self, stage: Stage) -> None:
+        self._order_steps([], 0)  # the child keeps its caches only if no request is running
         if not (self._shape.lora and self._has_base):
             send_weights(self.child, stage, adapters=False)
             self._has_base = True
@@ -128,17 +181,23 @@ class VllmEngine:
     def close(self) -> None:
         self.child.close()
 
+    def _order_steps(self, submitted: list[Submission], most_steps: int) -> list[Progress]:
+        order = Step(self._aborted, submitted, most_steps, self._trimmed)
+        self._aborted = []
+        self._trimmed = []
+        return self.child.call(order).progress
+
     def _submit_rest(self, number: int) -> None:
         """The noise follows a token's position, so a response can go on as a new request."""
         response = self._responses[number]
         if response.remaining <= 0:
-            self._report(number, awaits_reply=False)
+            self._end(number, has_stopped=False)
             return
         settings = response.settings
         self._submitted[number] = Submission(
             number,
             response.tokens.tolist(),
-            seed=response.key % 2**63,  # vLLM takes -1 for no seed
+            seed=_seed(response.key),
             max_tokens=response.remaining,
             # vLLM's own greedy decoding would report log-probabilities at temperature 1.
             temperature=settings.temperature,
@@ -146,16 +205,22 @@ class VllmEngine:
             top_p=settings.top_p,
             stop_tokens=tuple(token for token in settings.stop_tokens if token < self._shape.vocab),
             with_adapters=settings.with_adapters,
+            keeps_cache=number in self._holding,
         )
 
     def _record(self, progress: Progress) -> None:
         response = self._responses[progress.number]
         settings = response.settings
+        earlier_length = len(response.tokens)
         has_stopped = response.add_sampled(progress.tokens, progress.logprobs)
+        if self._has_drafter:
+            response.checks += bisect.bisect_left(progress.step_starts, len(response.tokens) - earlier_length)
         if has_stopped and settings.stop_strings:  # vLLM knows no stop strings, and would sample on
             self._aborted.append(progress.number)
-        if has_stopped or response.remaining <= 0:
-            self._report(progress.number, awaits_reply=has_stopped and settings.takes_replies)
+        if has_stopped and settings.takes_replies:
+            self._park(progress.number)
+        elif has_stopped or response.remaining <= 0:
+            self._end(progress.number, has_stopped)
 
     def _insert_reply(self, number: int, tokens: list[int]) -> None:
         if number not in self._parked:  # it was aborted meanwhile
@@ -165,11 +230,20 @@ class VllmEngine:
         if tokens:
             self._submit_rest(number)
         else:
-            self._report(number, awaits_reply=False)
+            self._end(number, has_stopped=True)
 
-    def _report(self, number: int, *, awaits_reply: bool) -> None:
-        self._outputs.append(self._responses[number].output(awaits_reply=awaits_reply))
-        if awaits_reply:
-            self._parked.add(number)
-        else:
-            del self._responses[number]
+    def _park(self, number: int) -> None:
+        response = self._responses[number]
+        self._outputs.append(response.output(awaits_reply=True))
+        self._parked.add(number)
+        if number in self._holding:
+            self._trimmed.append((_seed(response.key), len(response.tokens) - 1))
+
+    def _end(self, number: int, has_stopped: bool) -> None:
+        response = self._responses.pop(number)
+        self._outputs.append(response.output(awaits_reply=False))
+        if response.keeps_cache and not has_stopped:
+            self._kept_keys.add(response.key)
+        elif number in self._holding:
+            self._trimmed.append((_seed(response.key), 0))
+        self._holding.discard(number)

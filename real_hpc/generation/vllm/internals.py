@@ -1,13 +1,14 @@
-"""All that we know of vLLM's own code, private parts included. It runs in the child, for one pinned version.
+"""Drives vLLM's own code, private parts included. It runs in the child, for one pinned version.
 
 Most settings here replace a default that silently gives a wrong result. `tests/vllm` shows each case.
 """
 
+import contextlib
 import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,18 @@ import torch.distributed as dist
 from torch import Tensor
 from vllm import LLM
 from vllm.lora.request import LoRARequest, _TensorLoRARequest
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils import flashinfer
 
-from real_hpc.generation.vllm.messages import Progress, Start, Step, Submission
+from real_hpc.generation.vllm.kept_caches import KeptCaches
+from real_hpc.generation.vllm.messages import Drafts, Progress, Start, Step, Submission
 
 ADAPTER = ("policy", 1, "in memory")
 """The name, number and path by which vLLM knows our one adapter."""
+QUANTIZATIONS = {"fp8": "fp8_per_tensor", "fp8_per_block": "fp8_per_block"}
+"""vLLM's names for the methods that quantise weights as they arrive."""
 
 
 def _options(start: Start) -> dict[str, Any]:
@@ -48,7 +54,25 @@ def _options(start: Start) -> dict[str, Any]:
         options["disable_custom_all_reduce"] = True  # it would ask for GPUs that this task cannot see
     if start.lora_rank:
         options |= {"enable_lora": True, "max_lora_rank": start.lora_rank}
+    if start.quantization:
+        options["quantization"] = QUANTIZATIONS[start.quantization]
+    if start.cache_dtype:
+        options["kv_cache_dtype"] = start.cache_dtype
+    if start.drafts:
+        options["speculative_config"] = _draft_options(start.drafts)
+        options["sleep_preserve_parameter_names"] = ["draft.*"]  # no update would bring them back
+        # A row takes its last token, its drafts, and one more place in a draft model's input.
+        options["max_num_batched_tokens"] = max(start.prefill_tokens, start.rows * (start.drafts.tokens + 2))
     return options
+
+
+def _draft_options(drafts: Drafts) -> dict[str, Any]:
+    options: dict[str, Any] = {"method": drafts.method, "num_speculative_tokens": drafts.tokens}
+    if not drafts.config:
+        return options | {"prompt_lookup_min": 2, "prompt_lookup_max": 5}  # the longest match is taken
+    # Left to itself, the drafter would get dummy weights as the actor does.
+    folder = _config_folder(drafts.config, drafts.files)
+    return options | {"model": folder, "draft_load_config": {"load_format": "auto"}}
 
 
 def _keep_logits_whole(sampler: Any) -> None:
@@ -70,6 +94,69 @@ def _keep_logits_whole(sampler: Any) -> None:
     sampler._sample_random = draw_from_copy
 
 
+def _accept_equal_drafts(rejection_sampler: Any) -> None:
+    """Samples every position as without drafts, and accepts the drafts that equal those samples.
+
+    A draft is accepted with its probability, as under vLLM's own rule. But that rule draws other noise for
+    a position that has a draft, so tokens would change whenever a response is preempted or goes on later.
+    It would also report log-probabilities after top-k and top-p.
+    """
+    most_drafts = rejection_sampler.num_speculative_steps
+
+    def verify(
+        logits: Tensor,
+        _draft_logits: None,
+        inputs: Tensor,
+        positions: Tensor,
+        edges: Tensor,
+        requests: Tensor,
+        requests_on_host: Any,
+        request_of_row: Tensor,
+        place_of_row: Tensor,
+        longest: Any,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """A request's rows lie between two `edges`. Their inputs are its last token and then its drafts."""
+        tokens, whole_logits = rejection_sampler.sampler.sample(
+            logits, request_of_row, requests, requests_on_host, positions, inputs, place_of_row, longest, True
+        )
+        rows = edges[:-1, None] + torch.arange(most_drafts + 1, device=edges.device)
+        is_own = rows < edges[1:, None]
+        rows = rows.clamp(max=len(tokens) - 1)
+        sampled = tokens[rows]
+        agrees = is_own[:, 1:] & (inputs[rows[:, 1:]] == sampled[:, :-1])
+        return whole_logits, sampled, 1 + agrees.cumprod(1).sum(1, dtype=torch.int32)
+
+    rejection_sampler._verify = verify
+
+
+def _refuse_missing(names: list[str]) -> None:
+    if names:
+        raise RuntimeError(f"the update left out values of {', '.join(names[:4])}, or they are NaN")
+
+
+def _unfinished_layers(model: torch.nn.Module) -> list[str]:
+    """The layers that a quantising update has not filled. vLLM would take their missing values for zeros."""
+    return [
+        name
+        for name, layer in model.named_modules()
+        if get_layerwise_info(layer).can_load()
+        and list(layer.parameters(recurse=False))
+        and not isinstance(layer, VocabParallelEmbedding)  # no update fills its padding, or a tied head
+    ]
+
+
+def _parameters_with_nan(model: torch.nn.Module) -> list[str]:
+    named = _wide_parameters(model)
+    has_nan = torch.stack([parameter.max().isnan() for parameter in named.values()]).tolist()
+    return [name for name, is_missing in zip(named, has_nan) if is_missing]
+
+
+def _wide_parameters(model: torch.nn.Module) -> dict[str, Tensor]:
+    """All parameters but the FP8 matrices, whose scales stand for them."""
+    named = model.named_parameters()
+    return {name: each for name, each in named if each.is_floating_point() and each.element_size() > 1}
+
+
 class Vllm:
     def __init__(self, start: Start) -> None:
         # This probe of NVIDIA's server ignores vLLM's switches for working offline.
@@ -80,20 +167,29 @@ class Vllm:
         store = dist.FileStore(start.store_file, start.tp) if start.tp > 1 else dist.HashStore()
         backend = "nccl" if start.device == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=start.tp)
+        # Only a layerwise update can quantise. A direct one needs no copies, and writes into our NaNs.
+        os.environ["VLLM_RELOAD_MODE"] = "layerwise" if start.quantization else "direct"
         self._llm = LLM(_config_folder(start.model_config), **_options(start))
         self._llm.init_weight_transfer_engine({"init_info": {}})
         self._engine = self._llm.llm_engine
         [self._model] = self._llm.apply_model(lambda model: model)
-        [sampler] = self._llm.collective_rpc(lambda worker: worker.model_runner.sampler)
-        _keep_logits_whole(sampler)
+        [runner] = self._llm.collective_rpc(lambda worker: worker.model_runner)
+        _keep_logits_whole(runner.sampler)
+        if start.drafts:
+            _accept_equal_drafts(runner.rejection_sampler)
+        self._kept = KeptCaches(self._engine.engine_core.engine_core.scheduler)
+        self._salt = 0
+        """Requests share pages of the prefix cache only if they were added with the same salt."""
         self.device = next(self._model.parameters()).device
         self._lora_config = start.lora_config
+        self._is_quantised = start.quantization is not None
         self._sleeping: set[str] = set()
 
     def sleep(self) -> None:
         if "weights" in self._sleeping:
             return
         self._wake("kv_cache")  # vLLM's allocator must not be put to sleep twice
+        self._kept.evict_all()
         # Level 2 discards the weights, and level 1 keeps a frozen base on the host. The default mode would
         # drop the running responses and report nothing.
         self._llm.sleep(level=1 if self._lora_config else 2, mode="keep")
@@ -107,15 +203,17 @@ class Vllm:
     def load_weights(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         """vLLM's own check misses the first update, and a part of a fused matrix. NaN shows both."""
         self._wake("weights")
-        self._llm.start_weight_update()
-        for parameter in self._model.parameters():
+        for parameter in _wide_parameters(self._model).values():
             parameter.data.fill_(torch.nan)
+        self._llm.start_weight_update()
         self._llm.update_weights({"update_info": {"weights": tensors}})
-        named = dict(self._model.named_parameters())
-        has_nan = torch.stack([parameter.max().isnan() for parameter in named.values()]).tolist()
-        if missing := [name for name, is_missing in zip(named, has_nan) if is_missing]:
-            raise RuntimeError(f"the update left out values of {', '.join(missing[:4])}, or they are NaN")
-        self._llm.finish_weight_update()
+        if self._is_quantised:
+            _refuse_missing(_unfinished_layers(self._model))
+            self._llm.finish_weight_update()  # until now, the model holds stand-ins for some parameters
+            _refuse_missing(_parameters_with_nan(self._model))
+        else:
+            _refuse_missing(_parameters_with_nan(self._model))
+            self._llm.finish_weight_update()
         self._forget_cache()
 
     def load_adapter(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -128,14 +226,24 @@ class Vllm:
 
     def _forget_cache(self) -> None:
         """The prefix cache would outlive the weights that filled it."""
+        if self._kept and not self._engine.has_unfinished_requests():
+            self._salt += 1  # vLLM cannot empty the prefix cache while any page is in use
+            return
+        self._kept.evict_all()
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("the earlier weights' cache is still in use")
 
     def step(self, order: Step) -> list[Progress]:
+        for number in order.aborted:
+            # vLLM would free several in an order that differs between tp ranks, as would later evictions.
+            self._engine.abort_request([str(number)])
+        for seed, most_tokens in order.trimmed:
+            self._kept.trim(seed, most_tokens)
+        if not order.most_steps:
+            return []
         if "weights" in self._sleeping:
             raise RuntimeError("the engine is asleep, and needs its weights before it can step")
         self._wake("kv_cache")  # until now, the rank may have needed the room for its own weights
-        self._engine.abort_request([str(number) for number in order.aborted])
         for submission in order.submitted:
             self._add(submission)
         progress: dict[str, Progress] = {}
@@ -146,7 +254,8 @@ class Vllm:
                 [new] = output.outputs
                 if new.finish_reason not in (None, "stop", "length"):
                     raise RuntimeError(f"vLLM ended a response with the reason {new.finish_reason!r}")
-                own = progress.setdefault(output.request_id, Progress(int(output.request_id), [], []))
+                own = progress.setdefault(output.request_id, Progress(int(output.request_id), [], [], []))
+                own.step_starts.append(len(own.tokens))
                 own.tokens += new.token_ids
                 own.logprobs += [entry[token].logprob for entry, token in zip(new.logprobs, new.token_ids)]
         return list(progress.values())
@@ -166,15 +275,19 @@ class Vllm:
             output_kind=RequestOutputKind.DELTA,
         )
         adapter = LoRARequest(*ADAPTER) if self._lora_config and submission.with_adapters else None
-        prompt = {"type": "token", "prompt_token_ids": submission.tokens}
-        self._engine.add_request(str(submission.number), prompt, settings, lora_request=adapter)
+        prompt = {"type": "token", "prompt_token_ids": submission.tokens, "cache_salt": str(self._salt)}
+        request_id = self._engine.add_request(str(submission.number), prompt, settings, lora_request=adapter)
+        self._kept.begin(request_id, submission)
 
 
-def _config_folder(config: dict[str, Any]) -> str:
+def _config_folder(config: dict[str, Any], weight_files: Sequence[str] = ()) -> str:
     """vLLM reads a config only from a folder. Equal configs share a folder, so that caches are reused."""
     text = json.dumps(config, sort_keys=True)
-    folder = Path.home() / "models" / hashlib.sha256(text.encode()).hexdigest()[:16]
+    folder = Path.home() / "models" / hashlib.sha256("".join([text, *weight_files]).encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
+    for path in map(Path, weight_files):
+        with contextlib.suppress(FileExistsError):
+            (folder / path.name).symlink_to(path)
     with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
         file.write(text)
     os.replace(file.name, folder / "config.json")

@@ -10,6 +10,15 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Drafts(msgspec.Struct, array_like=True):
+    method: str
+    tokens: int
+    config: dict[str, Any]
+    """The contents of the drafter's config.json, if it is a model."""
+    files: list[str]
+    """The files that hold its weights."""
+
+
 class Start(Message):
     model_config: dict[str, Any]
     """The contents of a config.json."""
@@ -26,6 +35,9 @@ class Start(Message):
     lora_rank: int | None
     lora_config: dict[str, Any] | None
     """The adapter's settings, as in PEFT's adapter_config.json."""
+    drafts: Drafts | None
+    quantization: str | None
+    cache_dtype: str | None
 
 
 class Update(Message):
@@ -61,12 +73,17 @@ class Submission(msgspec.Struct, array_like=True):
     top_p: float
     stop_tokens: tuple[int, ...]
     with_adapters: bool
+    keeps_cache: bool
+    """Whether the cache stays under the seed when the request ends or is aborted."""
 
 
 class Step(Message):
     aborted: list[int]
     submitted: list[Submission]
     most_steps: int
+    """With 0, the child may be asleep."""
+    trimmed: list[tuple[int, int]] = []
+    """Seeds, and the most tokens that each one's cache keeps. This comes after aborts, before submissions."""
 
 
 class Sleep(Message):
@@ -77,6 +94,8 @@ class Progress(msgspec.Struct, array_like=True):
     number: int
     tokens: list[int]
     logprobs: list[float]
+    step_starts: list[int]
+    """Where in `tokens` each decode step's tokens begin."""
 
 
 class Done(Message):

@@ -31,7 +31,6 @@ _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
     "FLASHINFER_NO_DOWNLOAD": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would compile at the start, and seeded requests never use it
-    "VLLM_RELOAD_MODE": "direct",  # with LoRA it would load into new tensors, and escape our check
     "TRITON_F32_DEFAULT": "ieee",  # its attention would round float32 to 10 bits
     "VLLM_PLUGINS": "",
     "VLLM_LOGGING_LEVEL": "ERROR",
