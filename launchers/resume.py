@@ -24,7 +24,8 @@ from real_hpc.launchers.folders import remove_entry
 from real_hpc.launchers.job_list import jobs_for
 from real_hpc.launchers.launch_record import queue_for
 from real_hpc.launchers.preflight.code_copy import renew_copy
-from real_hpc.launchers.preflight.engine import choose_engine
+from real_hpc.launchers.preflight.drafter import find_drafter
+from real_hpc.launchers.preflight.engine import choose_engine, require_vllm, vllm_only_keys
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.next_period import (
     PERIOD_KEYS,
@@ -78,6 +79,8 @@ _MAY_CHANGE = (
     "tools.workers",
     "tools.trial",
 )
+# These settings change what vLLM takes of a device.
+_ENGINE_SIZES = {"generation.draft_tokens", "generation.quantization", "generation.cache_dtype"}
 _FIXED = ("algorithm.name", "algorithm.file")
 
 
@@ -129,6 +132,19 @@ def _new_config(stored: Experiment, overrides: list[str], keys: set[str], config
     return config
 
 
+def _renew_drafter(stored: Experiment, config: Config, inputs: Inputs) -> bool:
+    """Returns whether it is another drafter. New weights in its folder are taken: they change no token."""
+    earlier = inputs.drafter
+    if vllm_only_keys(config) and stored.graph.generates:
+        require_vllm(config)
+    has_same_name = config.generation.drafter == stored.config.generation.drafter
+    tokenizer = load_tokenizer(str(stored.folder.tokenizer())) if config.generation.drafter else None
+    inputs.drafter = find_drafter(
+        config, stored.graph, inputs.models, tokenizer, earlier if has_same_name else None
+    )
+    return inputs.drafter != earlier
+
+
 def _changed_experiment(
     stored: Experiment, config: Config, inputs: Inputs, keys: set[str], code_changes: Changes
 ) -> tuple[Experiment, bool]:
@@ -139,6 +155,10 @@ def _changed_experiment(
     replan = bool(plan_keys) or _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster)
     if replan and "plan.file" not in plan_keys:
         config.plan.file = None
+    if _renew_drafter(stored, config, inputs) or _ENGINE_SIZES & set(changed):
+        replan = True
+        inputs.memory_cap_bytes = None
+        inputs.measured_accepted_tokens = None
     other_changes = code_changes | changes_after_short_batch(stored, config)
     if other_changes or period_changes(stored.config, config):
         replan |= begin_period(stored, config, inputs, keys, other_changes)

@@ -1,13 +1,20 @@
 """Chooses the generation engine, and checks that it can serve the run."""
 
+import contextlib
+import io
 import os
 import shutil
 import sys
 from pathlib import Path
 
+import torch
+
+from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
+from real_hpc.core.graph import DataflowGraph
 from real_hpc.experiment import Experiment
+from real_hpc.generation.vllm.drafters import Drafter
 from real_hpc.generation.vllm.support import (
     LEAST_TEMPERATURE,
     PYTHON_VARIABLE,
@@ -15,7 +22,11 @@ from real_hpc.generation.vllm.support import (
     installation_problem,
     model_problem,
 )
+from real_hpc.launchers.preflight.drafter import check_drafter_serves, find_drafter, generating_models
+from real_hpc.launchers.preflight.fetch import find_models
+from real_hpc.models.spec import ModelShape
 from real_hpc.planning.plans.plan import read_plan
+from real_hpc.planning.plans.vllm_splits import split_problem
 
 INSTALL_ADVICE = (
     f"Install it with `pip install vllm=={VERSION}`, or name an interpreter that has it in generation.python"
@@ -45,6 +56,68 @@ def is_hidden(config: Config) -> bool:
     return cluster.launcher == "slurm" and bool(is_elsewhere)
 
 
+def vllm_only_keys(config: Config) -> list[str]:
+    """The user's settings that the built-in engine lacks."""
+    names = ("drafter", "quantization", "cache_dtype")
+    return [f"generation.{name}" for name in names if getattr(config.generation, name)]
+
+
+def require_vllm(config: Config, *, only_planning: bool = False) -> None:
+    """With a setting that only vLLM has, `auto` means vLLM. Refuses what is known without any model."""
+    if not (keys := " and ".join(vllm_only_keys(config))):
+        return
+    generation = config.generation
+    cluster = config.cluster
+    if generation.engine == "builtin":
+        raise UserError(
+            f"only vLLM has {keys}, and the engine is the built-in one; set generation.engine=vllm"
+        )
+    generation.engine = "vllm"
+    if config.dtype != "bfloat16" and (
+        generation.quantization or (generation.cache_dtype and cluster.device == "cuda")
+    ):
+        raise UserError("vLLM's FP8 kernels need dtype=bfloat16")
+    if only_planning:
+        return
+    resolve_python(config)
+    if not is_hidden(config) and (problem := setup_problem(config)):
+        raise UserError(f"only vLLM has {keys}, and {problem}. {INSTALL_ADVICE}")
+    if generation.uses_fp8 and cluster.launcher == "local":
+        check_fp8_runs_on(torch.device(cluster.device))
+
+
+def refuse_before_download(config: Config, graph: DataflowGraph) -> None:
+    """Checks drafts and FP8 against the models' configs, so that no weights are fetched in vain."""
+    if not (graph.generates and vllm_only_keys(config)):
+        return
+    require_vllm(config)
+    with contextlib.redirect_stderr(io.StringIO()):  # The warnings come when the weights are found.
+        models = find_models(config, graph, for_planning=True, weights=False, only=generating_models(graph))
+    drafter = find_drafter(config, graph, models)
+    tp = config.plan.tp if config.plan.name == "symmetric" and not config.plan.file else 1
+    for name, source in models.items():
+        _check_split(config, drafter, source.shape(name), tp)
+
+
+def _check_split(config: Config, drafter: Drafter | None, shape: ModelShape, tp: int) -> None:
+    if problem := split_problem(
+        shape, tp, drafter.shape if drafter else None, config.generation.quantization
+    ):
+        raise UserError(problem)
+
+
+def _check_speedups(experiment: Experiment) -> None:
+    config = experiment.config
+    workload = experiment.workload
+    drafter = experiment.inputs.drafter
+    longest = workload.lengths.max_prompt + workload.lengths.max_response
+    for name in _generate_calls(experiment):
+        shape = workload.shape_of(name)
+        _check_split(config, drafter, shape, 1)  # A plan's own tp is checked with the plan.
+        if drafter:
+            check_drafter_serves(config, drafter, shape, longest)
+
+
 def choose_engine(
     experiment: Experiment, *, only_planning: bool = False, said: set[str] | None = None
 ) -> Experiment:
@@ -59,13 +132,16 @@ def choose_engine(
             generation.engine = "builtin"
         return experiment
     resolve_python(config)
+    require_vllm(config, only_planning=only_planning)
     reason = None
     if generation.engine == "auto":
         reason = _reason_against_vllm(experiment)
         generation.engine = "builtin" if reason else "vllm"
     elif generation.engine == "vllm":
         if problem := _serving_problem(experiment):
-            raise UserError(f"generation.engine=vllm: {problem}; use generation.engine=builtin")
+            without = "".join(f" {key}=null" for key in vllm_only_keys(config))
+            raise UserError(f"generation.engine=vllm: {problem}; use generation.engine=builtin{without}")
+        _check_speedups(experiment)
         if not (only_planning or is_hidden(config)) and (problem := setup_problem(config)):
             raise UserError(f"generation.engine=vllm: {problem}. {INSTALL_ADVICE}")
         if config.runtime.deterministic and config.cluster.device == "cuda":

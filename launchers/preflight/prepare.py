@@ -17,7 +17,8 @@ from real_hpc.data.turns import TurnFinder
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.code_copy import fill_copy
-from real_hpc.launchers.preflight.engine import choose_engine
+from real_hpc.launchers.preflight.drafter import find_drafter
+from real_hpc.launchers.preflight.engine import choose_engine, refuse_before_download
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.job_limits import ask_for_host_memory, check_time_limit
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, tool_load_from_run
@@ -72,12 +73,14 @@ def prepare_run(
         if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
             warn(f"algorithm={config.algorithm.name} does not use reward.function")
         response_shape = resolve_expected_lengths(config, graph, has_rows=not config.data.synthetic)
+        refuse_before_download(config, graph)
         inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
         inputs.tools = schemas
         inputs.earlier_tools = tool_load_from_run(config)
         add_adapters(config, graph, inputs.models)
         describe_machines(config, inputs, contact_slurm=contact_slurm, listings=known.node_listings)
         tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)
+        inputs.drafter = find_drafter(config, graph, inputs.models, tokenizer)
         experiment = Experiment(folder, config, inputs)
         inputs.data = prepare_data(experiment, tokenizer)
         if inputs.data["train"].chat and (config.tools.are_on or not graph.generates):

@@ -1,15 +1,22 @@
 """Which engine the launch takes. None of this needs vLLM: only its package's metadata is there."""
 
+import json
+import os
 import sys
 import venv
 from pathlib import Path
 
 import pytest
+import torch
 
+from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import write_atomically
-from real_hpc.generation.vllm.support import VERSION
-from tests.support.models import save_model
+from real_hpc.experiment import Experiment
+from real_hpc.generation.vllm.support import PYTHON_VARIABLE, VERSION
+from real_hpc.launchers.preflight import drafter, fetch, hub
+from tests.support.drafters import save_eagle
+from tests.support.models import VOCAB, save_model, word_tokenizer
 from tests.support.planning import experiment_of
 from tests.support.runs import call, prepare, tiny, write_plan
 
@@ -76,3 +83,120 @@ def test_a_plan_that_generates_on_a_pipeline_is_refused(assets, tmp_path):
     calls = {"actor_generate": call(pp=2), "reward_infer": call(), "actor_train": call()}
     with pytest.raises(UserError, match="vLLM generates only with pp=1"):
         prepare(tmp_path / "run", [*overrides, python_with(f"{VERSION}+cpu")], calls=calls, ranks=2)
+
+
+@pytest.fixture(scope="module")
+def drafters(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drafters")
+    save_model(folder / "small", num_hidden_layers=1, num_key_value_heads=1)
+    save_model(folder / "wide", num_hidden_layers=1, vocab_size=128)
+    save_model(folder / "windowed", "mistral", num_hidden_layers=1)
+    save_model(folder / "learned", "gpt2", n_layer=1, n_positions=8)
+    save_model(folder / "classifier", num_hidden_layers=1, score=True)
+    word_tokenizer(range(VOCAB)[::-1]).save_pretrained(save_model(folder / "foreign", num_hidden_layers=1))
+    (save_model(folder / "weightless", num_hidden_layers=1) / "model.safetensors").unlink()
+    (folder / "empty").mkdir()
+    save_eagle(folder / "eagle")
+    save_eagle(folder / "narrow", target_hidden_size=16)
+    save_eagle(folder / "deep", eagle_aux_hidden_state_layer_ids=None)
+    save_eagle(folder / "unmapped", without=["d2t"])
+    save_eagle(folder / "misdescribed", intermediate_size=64)
+    save_eagle(folder / "dflash", as_speculators=True, speculators_model_type="dflash")
+    return folder
+
+
+@pytest.fixture
+def launch(assets, tmp_path, monkeypatch):
+    """Prepares a run with an interpreter that only answers the probe. Records whose weights are fetched."""
+    python = tmp_path / "python"
+    python.write_text(f"#!/bin/sh\necho {VERSION} cpu True\n")
+    python.chmod(0o755)
+
+    def local_folder(key, name, patterns):
+        if "*.safetensors" in patterns:
+            launch.fetched.add(key)
+        return hub.local_folder(key, name, patterns)
+
+    def launch(*settings, **options):
+        overrides = [*tiny(assets, "grpo"), "algorithm.kl_coef=0", f"generation.python={python}", *settings]
+        return Experiment.load(prepare(tmp_path / "run", overrides, **options))
+
+    launch.fetched = set()
+    monkeypatch.delenv(PYTHON_VARIABLE, raising=False)
+    for module in (fetch, drafter):
+        monkeypatch.setattr(module, "local_folder", local_folder)
+    return launch
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ("generation.drafter=ngram generation.engine=builtin", "only vLLM has generation.drafter"),
+        ("generation.cache_dtype=fp8 generation.python=null", "cache_dtype, and vLLM is not"),
+        ("generation.quantization=fp8", "need dtype=bfloat16"),
+        ("generation.quantization=fp8_per_block dtype=bfloat16", "a multiple of 128 columns"),
+        ("generation.drafter=@/wide", "vocab_size is 128, and vLLM needs the actor's 67"),
+        ("generation.drafter=@/windowed", "sliding window differs"),
+        ("generation.drafter=@/classifier", "neither a language model nor"),
+        ("generation.drafter=@/empty", "has no config.json"),
+        ("generation.drafter=@/absent", "is not a folder"),
+        ("generation.drafter=@/narrow", "hidden states of size 16, and the actor's have 32"),
+        ("generation.drafter=@/deep", r"layers \[2, 2, 2\]"),
+        ("generation.drafter=@/dflash", "only EAGLE-3"),
+        ("generation.drafter=@/small plan.tp=2", "for the drafter, tp=2 does not divide"),
+    ],
+)
+def test_drafts_and_fp8_are_refused_before_any_weights_are_fetched(settings, message, launch, drafters):
+    with pytest.raises(UserError, match=message):
+        launch(*settings.replace("@", str(drafters)).split())
+    assert not launch.fetched
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("foreign", "its tokenizer has only 1%"),
+        ("weightless", "has no model.safetensors"),
+        ("learned", "past the model's 8 positions"),
+        ("unmapped", "lack d2t"),
+        ("misdescribed", "gate_proj.weight has the shape"),
+    ],
+)
+def test_a_drafter_with_unfit_files_is_refused_at_launch(name, message, launch, drafters):
+    with pytest.raises(UserError, match=f"generation.drafter={drafters / name}: .*{message}"):
+        launch(f"generation.drafter={drafters / name}")
+
+
+def test_a_drafter_makes_auto_mean_vllm_and_is_stored_with_its_sizes(launch, drafters):
+    experiment = launch(f"generation.drafter={os.path.relpath(drafters / 'eagle')}")
+    stored = experiment.inputs.drafter
+    tensors = torch.load(drafters / "eagle/pytorch_model.bin")
+    assert experiment.config.generation.engine == "vllm"
+    assert Path(stored.folder).is_absolute()
+    assert (stored.method, stored.layers, stored.cache_width) == ("eagle3", 1, 2 * 2 * 8)
+    assert stored.parameters == sum(tensor.numel() for name, tensor in tensors.items() if name != "t2d")
+
+
+def test_a_plan_file_with_a_tp_that_the_drafter_lacks_is_refused(launch, drafters):
+    calls = {"actor_generate": call(tp=2), "reward_infer": call(), "actor_train": call()}
+    with pytest.raises(UserError, match="actor_generate: for the drafter, tp=2"):
+        launch(f"generation.drafter={drafters / 'small'}", calls=calls, ranks=2)
+
+
+def test_planning_takes_a_drafter_s_config_alone_and_only_its_tp_values():
+    config = {"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 896, "intermediate_size": 4864}
+    config |= {"num_hidden_layers": 24, "num_attention_heads": 14, "num_key_value_heads": 2}
+    write_atomically(Path("drafter/config.json"), json.dumps(config | {"tie_word_embeddings": True}))
+    experiment = experiment_of(
+        *ON_GPUS, "generation.drafter=drafter", "generation.quantization=fp8_per_block"
+    )
+    assert experiment.inputs.drafter.parameters == 494_032_768 + 128 * 896  # Qwen2.5-0.5B, with more rows
+    assert [split.tp for split in experiment.workload.splits("actor_generate")] == [1, 2]
+    assert max(split.tp for split in experiment.workload.splits("actor_train")) == 4
+
+
+def test_a_gpu_without_fp8_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A100")
+    with pytest.raises(UserError, match=r"A100 has compute capability 8\.0, and FP8 needs 8\.9"):
+        check_fp8_runs_on(torch.device("cuda"))

@@ -14,6 +14,7 @@ from real_hpc.generation.vllm.support import PYTHON_VARIABLE, VERSION
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.planning.profiling.cache import all_units, unit_path
 from real_hpc.rollout.queue import saved_queue
+from tests.support.models import save_model
 from tests.support.runs import ROOT, finish, metrics_of, prepare, run, tiny
 
 
@@ -107,3 +108,27 @@ def test_tokens_queued_at_another_temperature_do_not_trip_the_sampler_s_check(wi
     prepare_resume([folder], ["iterations=2", "generation.temperature=0.3", "runtime.logprob_gap_limit=1e-4"])
     assert metrics_of(finish(folder), "token_age")[1] == 0
     assert metrics_of(folder, "logprob_gap")[1] < 1e-4
+
+
+def test_a_resume_sets_checks_again_and_removes_a_drafter(assets, tmp_path):
+    folder = prepare(tmp_path / "run", tiny(assets, "grpo"))
+    drafter = save_model(tmp_path / "drafter", num_hidden_layers=1)
+    with pytest.raises(UserError, match="set generation.engine=vllm"):
+        prepare_resume([folder], ["generation.drafter=drafter"])
+    [first] = prepare_resume(
+        [folder], ["generation.drafter=drafter", "generation.engine=vllm", interpreter("first")]
+    )
+    assert (first.inputs.drafter.folder, count_plans(folder)) == (str(drafter), 2)
+
+    save_model(drafter, num_hidden_layers=1, seed=1)  # other weights change no token, and no memory
+    prepare_resume([folder], [])
+    assert count_plans(folder) == 2
+    save_model(drafter, num_hidden_layers=2)
+    [deeper] = prepare_resume([folder], [])
+    assert (deeper.inputs.drafter.layers, count_plans(folder)) == (2, 3)
+
+    shutil.rmtree(drafter)
+    with pytest.raises(UserError, match="generation.drafter: .* is not a folder"):
+        prepare_resume([folder], [])
+    [last] = prepare_resume([folder], ["generation.drafter=null"])
+    assert (last.inputs.drafter, count_plans(folder)) == (None, 4)
