@@ -3,7 +3,7 @@
 python -m benchmarks.gpu [--only NAME ...] [--small]
 
 It takes eight minutes at most. If this interpreter has vLLM, or the one in $REAL_HPC_VLLM_PYTHON does, it
-tries both engines, and takes 24 minutes at most.
+tries both engines, drafts and FP8, and takes 37 minutes at most.
 
 Each check runs in a process of its own, so one that fails or hangs does not stop the rest. The exit
 status is 1 if a check failed. Speeds are reported beside their targets, and never fail.
@@ -38,7 +38,9 @@ CHECKS = {
     "bfloat16": Check("gpu_numerics", 20),
     "graphs": Check("gpu_numerics", 20),
     "engines": Check("gpu_numerics", 20, 180),
-    "decode": Check("gpu_speed", 70, 180),
+    "drafts": Check("gpu_numerics", 0, 360),
+    "fp8": Check("gpu_numerics", 0, 240),
+    "decode": Check("gpu_speed", 70, 360),
     "training": Check("gpu_speed", 50),
     "grpo": Check("gpu_run", 215),
     "grpo_vllm": Check("gpu_run", 0, 600),

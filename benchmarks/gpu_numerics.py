@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.common import known
-from real_hpc.backend.device import claim_device
+from real_hpc.backend.device import check_fp8_runs_on, claim_device
+from real_hpc.core.errors import UserError
 from real_hpc.generation.vllm.engine import Placement
 from real_hpc.generation.vllm.support import PYTHON_VARIABLE, installation_problem
 from real_hpc.parallel.groups import GroupFactory, ProcessGroups
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.profiling.self_check import SmallModel, check_bfloat16, gaps, try_engines
+from real_hpc.planning.profiling.self_check import SmallModel, check_bfloat16, gaps, try_engines, try_speedups
 
 
 def one_gpu() -> tuple[ProcessGroups, torch.device]:
@@ -57,6 +58,26 @@ def bfloat16(small: bool) -> Iterator[str]:
 def engines(small: bool) -> Iterator[str]:
     groups, device = one_gpu()
     yield from try_engines(groups, device, torch.bfloat16, vllm_placement(device))
+
+
+def drafts(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    for method in ("ngram", "draft_model", "eagle3"):
+        yield try_speedups(groups, device, torch.bfloat16, known(vllm_placement(device)), drafter=method)
+
+
+def fp8(small: bool) -> Iterator[str]:
+    groups, device = one_gpu()
+    try:
+        check_fp8_runs_on(device)
+    except UserError as error:
+        yield f"Not tried: {error}"
+        return
+    placement = known(vllm_placement(device))
+    yield try_speedups(groups, device, torch.bfloat16, placement, quantization="fp8")
+    yield try_speedups(
+        groups, device, torch.bfloat16, placement, quantization="fp8_per_block", cache_dtype="fp8"
+    )
 
 
 def graphs(small: bool) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,13 +11,15 @@ import torch
 import transformers
 import yaml
 
+from benchmarks.common import known
 from benchmarks.gpu_numerics import one_gpu, vllm_placement
-from real_hpc.backend.device import release_cached_memory
+from real_hpc.backend.device import check_fp8_runs_on, release_cached_memory
 from real_hpc.core.config import OptimizerConfig
+from real_hpc.core.errors import UserError
 from real_hpc.generation.builtin.engine import BuiltinEngine
 from real_hpc.generation.interface import Capacity, Engine, Request, run_requests
 from real_hpc.generation.sampling import Sampling
-from real_hpc.generation.vllm.engine import VllmEngine
+from real_hpc.generation.vllm.engine import NO_SPEEDUPS, Speedups, VllmEngine
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import ProcessGroups
@@ -109,6 +111,15 @@ def _engine_step_seconds(engine: Engine, prompts: list[list[int]], steps: int) -
     return _step_seconds(lambda count: run_requests(engine, requests, Sampling(count)), steps)
 
 
+def _vllm_variants(device: torch.device) -> dict[str, Speedups]:
+    """FP8 is compared with the same limit as bfloat16, so it may be under it."""
+    variants = {"vLLM": NO_SPEEDUPS}
+    with suppress(UserError):
+        check_fp8_runs_on(device)
+        variants["vLLM in FP8"] = Speedups(quantization="fp8", cache_dtype="fp8")
+    return variants
+
+
 def decode(small: bool) -> Iterator[str]:
     groups, device = one_gpu()
     vllm = vllm_placement(device)
@@ -141,15 +152,17 @@ def decode(small: bool) -> Iterator[str]:
     engine: Engine = BuiltinEngine(stage, groups, Capacity(capacity.cache_tokens))
     ours = _engine_step_seconds(engine, ids.tolist(), steps)
     yield describe("The built-in engine", ours, engine)
-    if vllm:
+    for name, speedups in _vllm_variants(device).items() if vllm else []:
         release_cached_memory(device)
-        with closing(VllmEngine(shape, groups, device, stage.dtype, capacity, vllm)) as engine:
+        with closing(
+            VllmEngine(shape, groups, device, stage.dtype, capacity, known(vllm), speedups)
+        ) as engine:
             engine.sleep()
             began = time.perf_counter()
             engine.update_weights(stage)
             update_seconds = time.perf_counter() - began
             seconds = _engine_step_seconds(engine, ids.tolist(), steps)
-            yield f"{describe('vLLM', seconds, engine)}. It took its weights in {update_seconds:.2f} s"
+            yield f"{describe(name, seconds, engine)}. It took its weights in {update_seconds:.2f} s"
     engine = stage = cast(Any, None)  # to free their memory
     model = _peer(config, device)
     ids = ids.to(device)

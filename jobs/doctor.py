@@ -92,7 +92,7 @@ def _try_engines(attempt: Attempt, groups: "ProcessGroups", device: "torch.devic
     from real_hpc.backend.device import DTYPES, check_device_supports
     from real_hpc.generation.vllm.engine import Placement
     from real_hpc.generation.vllm.support import installation_problem
-    from real_hpc.planning.profiling.self_check import try_engines
+    from real_hpc.planning.profiling.self_check import try_engines, try_speedups
 
     wanted = read_record(EngineRequest, attempt.folder.engine_request)
     check_device_supports(device.type, wanted.dtype)
@@ -108,11 +108,16 @@ def _try_engines(attempt: Attempt, groups: "ProcessGroups", device: "torch.devic
         return [*try_engines(groups, device, dtype, None), f"vLLM was not tried, because {reason}"]
     store_file = attempt.folder.state.absolute() / f"vllm-{groups.layout.first_rank}"
     # This job has no supervisor that would notice a vLLM process that hangs.
-    error = UserError(f"vLLM did not get through its trial in {ENGINE_SECONDS} s")
-    timer = threading.Timer(ENGINE_SECONDS, fail, (attempt, error, WorkerState(), attempt.job_type))
+    seconds = ENGINE_SECONDS * (2 if wanted.speedups else 1)
+    error = UserError(f"vLLM did not get through its trial in {seconds} s")
+    timer = threading.Timer(seconds, fail, (attempt, error, WorkerState(), attempt.job_type))
     timer.start()
     try:
-        return list(try_engines(groups, device, dtype, Placement(python, store_file)))
+        lines = list(try_engines(groups, device, dtype, Placement(python, store_file)))
+        if not wanted.speedups:
+            return [*lines, "Drafts and FP8 were not tried, because no setting asks for them"]
+        placement = Placement(python, store_file.with_suffix(".again"))
+        return [*lines, try_speedups(groups, device, dtype, placement, **wanted.speedups)]
     finally:
         timer.cancel()
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from packaging.requirements import Requirement
 from safetensors.torch import load_file
@@ -24,7 +25,15 @@ from real_hpc.jobs.files import DoctorReport, EngineRequest
 from real_hpc.launchers import local
 from real_hpc.launchers.compose import Point, compose_points
 from real_hpc.launchers.folders import new_folders
-from real_hpc.launchers.preflight.engine import INSTALL_ADVICE, is_hidden, resolve_python, setup_problem
+from real_hpc.launchers.preflight.drafter import read_drafter
+from real_hpc.launchers.preflight.engine import (
+    INSTALL_ADVICE,
+    is_hidden,
+    require_vllm,
+    resolve_python,
+    setup_problem,
+    vllm_only_keys,
+)
 from real_hpc.launchers.preflight.prepare import prepare_run
 from real_hpc.launchers.preflight.settings import JOB_TYPES, resolve_defaults
 from real_hpc.launchers.slurm import submission
@@ -170,6 +179,7 @@ def _run_trials(config: Config, first: RunFolder, second: RunFolder) -> None:
 def _engine_request(config: Config) -> EngineRequest:
     """A launch chooses vLLM if the login node has it, so the compute nodes must then have vLLM too."""
     resolve_python(config)
+    require_vllm(config)
     engine = config.generation.engine
     if engine != "builtin" and not is_hidden(config):
         problem = setup_problem(config)
@@ -177,7 +187,20 @@ def _engine_request(config: Config) -> EngineRequest:
             raise UserError(f"generation.engine=vllm: {problem}. {INSTALL_ADVICE}")
         if not problem:
             engine = "vllm"
-    return EngineRequest(engine, config.generation.python, str(config.dtype))
+    return EngineRequest(engine, config.generation.python, str(config.dtype), _speedups_to_try(config))
+
+
+def _speedups_to_try(config: Config) -> dict[str, Any]:
+    """The user's drafter would not fit the trial's small model, so the job makes one of its kind."""
+    if not vllm_only_keys(config):
+        return {}
+    generation = config.generation
+    return {
+        "drafter": generation.drafter and read_drafter(generation.drafter).method,
+        "draft_tokens": generation.draft_tokens,
+        "quantization": generation.quantization,
+        "cache_dtype": generation.cache_dtype,
+    }
 
 
 def _describe_kernels(config: Config, folder: RunFolder) -> str:

@@ -10,12 +10,14 @@ import torch
 
 from benchmarks import gpu_numerics, gpu_speed
 from real_hpc.core.errors import UserError
+from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.vllm.engine import Placement
 from real_hpc.generation.vllm.support import PYTHON_VARIABLE
 from real_hpc.launchers.cli import dispatch
 from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.profiling.self_check import try_engines
+from real_hpc.planning.profiling import self_check
+from real_hpc.planning.profiling.self_check import try_engines, try_speedups
 from tests.support.ranks import on_ranks
 from tests.support.runs import in_process
 
@@ -27,6 +29,20 @@ GAP = re.compile(
 KEEP_THE_PREFIX_CACHE = """
 from vllm.v1.core.sched.scheduler import Scheduler
 Scheduler.reset_prefix_cache = lambda *_, **__: True
+"""
+DISCARD_THE_DRAFTER = """
+from vllm import LLM
+
+def start(llm, *arguments, start=LLM.__init__, **options):
+    start(llm, *arguments, **options | {"sleep_preserve_parameter_names": []})
+
+LLM.__init__ = start
+"""
+DOUBLE_THE_SCALES = """
+from vllm.model_executor.layers.quantization.online import fp8
+
+quantise = fp8.ops.scaled_fp8_quant
+fp8.ops.scaled_fp8_quant = lambda weight, scale: quantise(weight, scale * 2)
 """
 LACK_A_COMPILER = """
 from vllm import LLM
@@ -40,12 +56,14 @@ LLM.__init__ = start
 
 def test_doctor_shows_both_engines(python, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv(PYTHON_VARIABLE, python)
-    in_process("doctor", "cluster.devices_per_node=2", "dtype=float32", f"profile.cache_dir={tmp_path}")
+    settings = ["cluster.devices_per_node=2", "dtype=float32", "generation.cache_dtype=fp8"]
+    in_process("doctor", *settings, f"profile.cache_dir={tmp_path}")
     said = capsys.readouterr().out
     gaps = dict(GAP.findall(said))
     assert list(gaps) == ["built-in engine", "vLLM"], said
     assert max(map(float, gaps.values())) < 1e-4
     assert "sleeps and wakes" in said
+    assert "vLLM with cache_dtype=fp8: on average within" in said
 
 
 def test_doctor_fails_if_the_vllm_that_was_asked_for_is_missing(tmp_path, capsys):
@@ -96,5 +114,36 @@ def test_the_gpu_benchmark_s_checks_of_vllm_run_on_a_cpu(python):
     assert re.findall(r"^(.+): \S+ ms per step", said, re.MULTILINE) == [
         "The built-in engine",
         "vLLM",
+        "vLLM in FP8",
         "Transformers' generate",
     ]
+
+
+def _trial_of(device, python, dtype, settings):
+    groups = GroupFactory(device).groups(Layout(0, 1, 1, 1))
+    # The small model's usual trial would take a minute with interpreted kernels.
+    with patch.multiple(self_check, RESPONSES=1, SAMPLING=Sampling(6)):
+        try:
+            return try_speedups(groups, device, dtype, Placement(python, Path()), **settings)
+        except UserError as error:
+            return f"refused: {error}"
+
+
+@pytest.mark.parametrize(
+    "planted, dtype, settings, words",
+    [
+        ("", torch.float32, {"drafter": "draft_model"}, "drafts 3.0 greedy tokens per step"),
+        (DISCARD_THE_DRAFTER, torch.float32, {"drafter": "draft_model"}, "refused: .* lost its drafter's"),
+        (
+            "",
+            torch.bfloat16,
+            {"drafter": "eagle3", "quantization": "fp8_per_block", "cache_dtype": "fp8"},
+            "^vLLM with drafter=eagle3 .* on average within",
+        ),
+        (DOUBLE_THE_SCALES, torch.bfloat16, {"quantization": "fp8"}, "refused: with its first weights"),
+    ],
+    ids=["drafts", "lost drafter", "fp8", "wrong scales"],
+)
+def test_the_trial_of_drafts_and_fp8_fails_only_on_a_fault(planted, dtype, settings, words, forked_python):
+    [said] = on_ranks(1, "cpu", _trial_of, forked_python(planted), dtype, settings, timeout=400)
+    assert re.search(words, said), said

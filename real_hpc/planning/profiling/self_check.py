@@ -1,12 +1,16 @@
 """Runs a small random model through generation and training, to test a device's kernels and engines."""
 
+import dataclasses
 import math
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from real_hpc.backend.device import measure_memory
@@ -15,13 +19,15 @@ from real_hpc.core.errors import EngineDied, UserError
 from real_hpc.generation.builtin.engine import BuiltinEngine
 from real_hpc.generation.interface import Capacity, Engine, Request, run_requests
 from real_hpc.generation.sampling import Sampling, sequence_keys
-from real_hpc.generation.vllm.engine import Placement, VllmEngine
+from real_hpc.generation.vllm.drafters import NGRAM, Drafter, drafter_from_config, eagle_tensors
+from real_hpc.generation.vllm.engine import Placement, Speedups, VllmEngine
 from real_hpc.generation.vllm.support import VERSION
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.families.llama import read_decoder
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.stage import Stage
-from real_hpc.models.weights import RandomWeights
+from real_hpc.models.tensor_names import stored_as
+from real_hpc.models.weights import RandomWeights, Reader
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.training.optimizer import ShardedAdam
@@ -54,6 +60,9 @@ CAPACITY = Capacity(
 )
 GAP_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 """The largest error allowed in a log-probability. Wrong weights or a stale cache give more than 1."""
+FP8_GAP_LIMIT = 0.3
+"""The largest mean error allowed with FP8. Emulation gives about 0.1 here, and doubled scales 0.7."""
+SHORT_TOKENS = 12
 
 
 def generate_groups(
@@ -69,6 +78,12 @@ def generate_groups(
         logprobs[row, : len(output.tokens)] = torch.tensor(output.logprobs)
     size = (*keys.shape, settings.max_new_tokens)
     return response.view(size).to(prompt.device), logprobs.view(size).to(prompt.device)
+
+
+def _random_weights(seed: int) -> Reader:
+    """At the usual scale attention would be nearly uniform, and would hide a wrong key."""
+    read = RandomWeights(seed)
+    return lambda parameter, span: read(parameter, span) * (4 if parameter.shape[1:] else 1)
 
 
 class Scored(NamedTuple):
@@ -91,9 +106,11 @@ class SmallModel:
         self._prompt = ids.masked_fill(torch.arange(300) >= torch.tensor(PROMPT_LENGTHS)[:, None], -1)
 
     def draw_weights(self, seed: int) -> None:
-        """At the usual scale attention would be nearly uniform, and would hide a wrong key."""
-        read = RandomWeights(seed)
-        self.stage.load(lambda parameter, span: read(parameter, span) * (4 if parameter.shape[1:] else 1))
+        self.stage.load(_random_weights(seed))
+
+    @property
+    def prompts(self) -> list[tuple[int, ...]]:
+        return [tuple(row[row >= 0].tolist()) for row in self._prompt]
 
     def generate(self, engine: Engine | None = None) -> tuple[Tensor, Tensor]:
         engine = engine or BuiltinEngine(self.stage, self._pipeline.groups, Capacity(CACHE_TOKENS))
@@ -177,9 +194,100 @@ def _try_vllm(model: SmallModel, groups: ProcessGroups, placement: Placement) ->
     return line
 
 
-def _try_engine(name: str, engine: Engine, model: SmallModel) -> str:
+def try_speedups(
+    groups: ProcessGroups,
+    device: torch.device,
+    dtype: torch.dtype,
+    placement: Placement,
+    *,
+    drafter: str | None = None,
+    draft_tokens: int = 3,
+    quantization: str | None = None,
+    cache_dtype: str | None = None,
+) -> str:
+    """Tries vLLM as `try_engines` does, with FP8, or with a drafter of this method that fits our model."""
+    named = {"drafter": drafter, "quantization": quantization, "cache_dtype": cache_dtype}
+    name = "vLLM with " + " ".join(f"{key}={value}" for key, value in named.items() if value)
+    model = SmallModel(groups, device, dtype, ENGINE_SHAPE)
+    with tempfile.TemporaryDirectory() as folder:
+        made = _make_drafter(drafter, Path(folder)) if drafter else None
+        speedups = Speedups(made, draft_tokens, quantization, cache_dtype)
+        try:
+            with closing(
+                VllmEngine(ENGINE_SHAPE, groups, device, dtype, CAPACITY, placement, speedups)
+            ) as engine:
+                line = f"{name}: {_try_engine(name, engine, model, speedups.uses_fp8)}"
+                if drafter == "draft_model" and not speedups.uses_fp8:
+                    line += f"; {_try_own_copy(name, engine, model)}"
+        except (RuntimeError, EngineDied) as error:
+            raise UserError(f"{name} fails here: {error}") from None
+    return line
+
+
+def _make_drafter(method: str, folder: Path) -> Drafter:
+    """A draft model is a copy of the last weights that `_try_engine` draws. An EAGLE-3 head is random."""
+    if method == NGRAM:
+        return Drafter(NGRAM)
+    if method == "eagle3":
+        config = _CONFIG | {"num_hidden_layers": 1, "draft_vocab_size": ENGINE_SHAPE.vocab}
+        config["eagle_aux_hidden_state_layer_ids"] = [1, 2]
+        generator = torch.Generator().manual_seed(0)
+        sizes = eagle_tensors(config)
+        tensors = {name: 0.1 * torch.randn(size, generator=generator) for name, size in sizes.items()}
+    else:
+        config = _CONFIG
+        read = _random_weights(seed=1)
+        tensors = {
+            stored_as(ENGINE_SHAPE, each).name: read(each, range(each.shape[each.dim]))
+            for each in ENGINE_SHAPE.stage_parameters()
+        }
+    save_file(tensors, folder / "model.safetensors")
+    return drafter_from_config(str(folder), config)
+
+
+def _try_own_copy(name: str, engine: Engine, model: SmallModel) -> str:
+    """A drafter that has lost its weights gives right tokens, only slowly. A copy of the model shows it."""
+    requests = [Request(prompt, key) for key, prompt in enumerate(model.prompts)]
+    outputs = run_requests(engine, requests, Sampling(SHORT_TOKENS, greedy=True))
+    accepted = len(outputs) * SHORT_TOKENS / sum(output.checks for output in outputs)
+    found = f"a copy of the model drafts {accepted:.1f} greedy tokens per step"
+    if accepted < 1.4:
+        raise UserError(f"{name} has lost its drafter's weights or cache: {found}")
+    return found
+
+
+def _generate_across_update(engine: Engine, model: SmallModel) -> tuple[Tensor, Tensor]:
+    """The update brings the same weights, so it must leave the kept caches as good as new ones."""
+    settings = Sampling(SHORT_TOKENS)
+    requests = [
+        Request(prompt, key, max_tokens=SHORT_TOKENS // 2, keeps_cache=True)
+        for key, prompt in enumerate(model.prompts)
+    ]
+    starts = run_requests(engine, requests, settings)
+    engine.update_weights(model.stage)
+    requests = [
+        dataclasses.replace(request, response=tuple(start.tokens), max_tokens=None, keeps_cache=False)
+        for request, start in zip(requests, starts)
+    ]
+    halves = list(zip(starts, run_requests(engine, requests, settings)))
+    response = torch.tensor([[[*start.tokens, *end.tokens]] for start, end in halves])
+    return response, torch.tensor([[[*start.logprobs, *end.logprobs]] for start, end in halves])
+
+
+def _try_engine(name: str, engine: Engine, model: SmallModel, is_fp8: bool = False) -> str:
     """The second weights get the same prompts, which exposes anything kept from the first weights."""
-    limit = GAP_LIMITS[model.stage.dtype]
+    limit = FP8_GAP_LIMIT if is_fp8 else GAP_LIMITS[model.stage.dtype]
+
+    def checked_gap(moment: str, response: Tensor, logprobs: Tensor) -> float:
+        errors = (logprobs - model.logprobs(response))[response >= 0].abs()
+        gap = float(errors.mean() if is_fp8 else errors.max())
+        if not gap <= limit:
+            raise UserError(
+                f"{moment}, {name} gives log-probabilities that are {'on average' if is_fp8 else 'up to'} "
+                f"{gap:.2g} from the trainer's, and rounding explains {limit:g} at most"
+            )
+        return gap
+
     gaps = []
     for seed, moment in enumerate(("with its first weights", "after a sleep and an update")):
         engine.sleep()
@@ -188,11 +296,7 @@ def _try_engine(name: str, engine: Engine, model: SmallModel) -> str:
         began = time.perf_counter()
         response, logprobs = model.generate(engine)
         tokens_per_second = int((response >= 0).sum()) / (time.perf_counter() - began)
-        gap = float((logprobs - model.logprobs(response)).abs().max())
-        if not gap <= limit:
-            raise UserError(
-                f"{moment}, {name} gives log-probabilities that are up to {gap:.2g} from the "
-                f"trainer's, and rounding explains {limit:g} at most"
-            )
-        gaps.append(gap)
-    return f"within {max(gaps):.2g} of the trainer's log-probabilities, {tokens_per_second:,.0f} tokens/s"
+        gaps.append(checked_gap(moment, response, logprobs))
+    gaps.append(checked_gap("with a cache kept across an update", *_generate_across_update(engine, model)))
+    within = "on average within" if is_fp8 else "within"
+    return f"{within} {max(gaps):.2g} of the trainer's log-probabilities, {tokens_per_second:,.0f} tokens/s"
