@@ -25,7 +25,7 @@ from tests.support.models import load_reference, save_adapter, save_model
 from tests.support.plain import assert_matches_plain
 from tests.support.plain_queue import PlainQueue
 from tests.support.ranks import on_ranks
-from tests.support.runs import run, tiny
+from tests.support.runs import metrics_of, run, tiny
 from tests.vllm.serving import ROOMY, drafts_from, serve, swap_weights
 
 pytestmark = pytest.mark.vllm
@@ -210,3 +210,4 @@ def test_a_whole_run_with_drafts_matches_plain_torch(assets, with_vllm, tmp_path
     overrides += [f"generation.drafter={assets}/actor", "plan.cache_tokens=1024"]
     folder = run(tmp_path / "run", overrides, ranks=2)
     assert_matches_plain(folder, PlainQueue(assets, folder.read_config()).run())
+    assert all(1 <= accepted <= 3 for accepted in metrics_of(folder, "accepted_tokens"))
