@@ -23,6 +23,8 @@ class EngineRequest(Struct):
     """With `vllm`, a node that lacks vLLM fails. With `auto`, vLLM is tried if every node has it."""
     python: str | None
     dtype: str
+    speedups: dict[str, Any] = {}
+    """The arguments of `try_speedups`, if the user has set a drafter or FP8."""
 
 
 class DoctorReport(Struct):

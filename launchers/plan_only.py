@@ -18,6 +18,7 @@ from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.job_list import jobs_for
+from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.lengths import (
@@ -74,6 +75,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     inputs.node_memory_bytes = node_memory_bytes(config)
     inputs.earlier_tools = tool_load_from_run(config)
     add_adapters(config, graph, inputs.models)
+    inputs.drafter = find_drafter(config, graph, inputs.models)
     if config.data.path:
         inputs.planned_data, inputs.planned_eval_rows = measure_data(
             config, graph, data_settings(config, schemas)

@@ -93,6 +93,8 @@ class Experiment:
             self._tool_load() if self._plans_for_tools else None,
             engine="vllm" if config.generation.engine == "vllm" else "builtin",
             is_custom=config.algorithm.file is not None,
+            drafter_shape=self.inputs.drafter.shape if self.inputs.drafter else None,
+            quantization=config.generation.quantization,
             top_k=config.generation.top_k,
             top_p=config.generation.top_p,
             scores_early=self._scores_early,

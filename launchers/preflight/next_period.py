@@ -50,7 +50,12 @@ PERIOD_KEYS = (
     "evaluation.temperature",
     "evaluation.responses",
 )
-_KEYS_WITHOUT_EFFECT = {"generation.python", "generation.plain_sampling"}
+_KEYS_WITHOUT_EFFECT = {
+    "generation.python",
+    "generation.plain_sampling",
+    "generation.drafter",
+    "generation.draft_tokens",
+}
 """These keys match `PERIOD_KEYS`, but change no result."""
 _REWARD_MODEL_KEYS = {"reward.path", "reward.config", "reward.label"}
 

@@ -93,6 +93,8 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     for model in (config.actor, config.reference, config.critic, config.reward):
         model.path = _absolute_if_local(model.path)
     config.lora.path = _absolute_if_local(config.lora.path)
+    if config.generation.drafter != "ngram":
+        config.generation.drafter = _absolute_if_local(config.generation.drafter)
     if config.optimizer.lr is None:
         config.optimizer.lr = default_lr(config, starts_from_adapter=actor_is_adapter(config))
     data = config.data

@@ -191,6 +191,8 @@ def _by_sampling(experiment: Experiment) -> Unread:
         yield keys, "the algorithm generates nothing"
     if config.generation.engine == "builtin":
         yield "generation.python", "the built-in engine generates"
+    if not (config.generation.drafter or config.plan.accepted_tokens):
+        yield "generation.draft_tokens", "there is no generation.drafter"
     if config.generation.temperature == 0 and not config.evaluation.temperature:
         yield "generation.top_k generation.top_p", "generation.temperature=0 takes the likeliest token"
     if not config.tools.are_on:

@@ -15,6 +15,7 @@ from real_hpc.backend.cpu.setup import claim_cpu
 from real_hpc.backend.cuda.graphs import StepGraphs
 from real_hpc.backend.cuda.setup import check_gpu_supports, claim_gpu, make_gpu_deterministic, start_driver
 from real_hpc.backend.faults import lacks_memory_outside_torch
+from real_hpc.core.errors import UserError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 SIDE_COPY_BYTES = 2**24
@@ -27,6 +28,16 @@ def claim_device(kind: str, local_rank: int) -> torch.device:
 def check_device_supports(kind: str, dtype: str) -> None:
     if kind == "cuda":
         check_gpu_supports(dtype)
+
+
+def check_fp8_runs_on(device: torch.device) -> None:
+    """On a CPU, vLLM's own start decides."""
+    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < (8, 9):
+        raise UserError(
+            f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}, "
+            "and FP8 needs 8.9 or more (L40, H100 and later). Leave generation.quantization and "
+            "generation.cache_dtype out"
+        )
 
 
 def make_deterministic(device: torch.device) -> None:

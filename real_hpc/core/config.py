@@ -197,11 +197,11 @@ class GenerationConfig:
     python: str | None = None
     """The interpreter that has vLLM. By default `$REAL_HPC_VLLM_PYTHON`, or else the ranks' own."""
     drafter: str | None = None
-    """vLLM: `ngram`, or the folder or Hub name of a model that drafts tokens for the actor to check."""
+    """vLLM: `ngram`, or the folder or Hub name of a small model or an EAGLE-3 head that drafts tokens."""
     draft_tokens: int = positive(3)
     """The tokens that the drafter proposes in each decode step."""
     quantization: str | None = one_of("fp8", "fp8_per_block", default=None)
-    """vLLM: generate with `fp8` weights, which have a scale per tensor, or with `fp8_per_block`."""
+    """vLLM: generate with FP8 matrices. `fp8` has one scale for each, and `fp8_per_block` per 128 x 128."""
     cache_dtype: str | None = one_of("fp8", default=None)
     """vLLM: keep the KV cache in `fp8`. By default it has the run's `dtype`."""
 

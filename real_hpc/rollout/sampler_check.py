@@ -11,6 +11,8 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.interface import Batch, Loss
 
 DEFAULT_LIMITS = {"float32": 0.005, "bfloat16": 0.25}
+FP8_LIMIT = 0.5
+"""Three times the gap that `benchmarks.fp8_gap` finds with FP8 weights and an FP8 cache."""
 _EXPECTED = "the sampler's log-probabilities"
 _GAP = "the gap to the sampler"
 _TOKENS = "the compared tokens"
@@ -35,14 +37,16 @@ def check_gap(config: Config, is_first_update: bool, metrics: dict[str, float]) 
     tokens = metrics.pop(_TOKENS)
     limit = config.runtime.logprob_gap_limit
     if limit is None:
+        limit = FP8_LIMIT if config.generation.uses_fp8 else DEFAULT_LIMITS[str(config.dtype)]
         # A low temperature magnifies the logits' rounding.
-        limit = DEFAULT_LIMITS[str(config.dtype)] / min(1.0, config.generation.temperature or 1.0)
+        limit /= min(1.0, config.generation.temperature or 1.0)
     # A NaN from the trainer passes this check, because the optimizer then skips the update.
     if is_first_update and limit and tokens and limit < total / tokens:
+        fp8 = ". FP8 may also be too coarse for this model" if config.generation.uses_fp8 else ""
         raise UserError(
             f"the sampler and the trainer disagree: with the same weights, their log-probabilities differ by "
             f"{total / tokens:.3g} per token, and runtime.logprob_gap_limit is {limit:.3g}. So the "
             f"{config.generation.engine} engine sampled with stale or wrong weights, a stale prefix cache, "
-            "or a faulty kernel. This update was not applied. `real-hpc doctor` tests the kernels, and "
+            f"or a faulty kernel{fp8}. This update was not applied. `real-hpc doctor` tests the kernels, and "
             "`real-hpc resume` with the other generation.engine goes on from the last iteration"
         )

@@ -21,6 +21,7 @@ from tests.support.ranks import Execution
 CANNOT_RUN = {
     "adaptation": "It measures a profile twice, which takes minutes at any size.",
     "faults": "It needs root and minutes of waiting on Slurm. tests/supervision plants the same faults.",
+    "fp8_gap": "It needs SmolLM2, and a minute for its four variants.",
     "full_size": "It needs the stand-in driver, and takes minutes for its smallest plan.",
     "generation": "Its peers load SmolLM2 in processes of their own, and one is a build of llama.cpp.",
     "gpu": "It needs CUDA. `make test-cuda` runs it with --small.",

@@ -98,7 +98,9 @@ def check_plan(plan: Plan, workload: Workload) -> None:
                 f"{name} uses ranks {layout.first_rank} to {layout.ranks[-1]}, but the cluster has "
                 f"{workload.world_size}; change the plan, cluster.nodes or cluster.devices_per_node"
             )
-        if reason := workload.model_of(name).split_error(layout):
+        if reason := workload.model_of(name).split_error(layout) or workload.vllm_split_problem(
+            name, layout.tp
+        ):
             raise UserError(f"{name}: {reason}")
         if layout.pp > 1 and workload.uses_vllm(name):
             raise UserError(

@@ -14,6 +14,7 @@ from real_hpc.models.spec import AnyModel, ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
+from real_hpc.planning.plans.vllm_splits import split_problem
 
 
 class Evaluation(NamedTuple):
@@ -71,6 +72,9 @@ class Workload:
     engine: str = "builtin"
     is_custom: bool = False
     """Whether the algorithm is the user's own, whose generate calls may also infer."""
+    drafter_shape: ModelShape | None = None
+    quantization: str | None = None
+    """These two only rule out some tp values for vLLM."""
     top_k: int = 0
     top_p: float = 1.0
     scores_early: bool = False
@@ -181,7 +185,13 @@ class Workload:
         """The layouts that one replica of the call may have."""
         model = self.graph.calls[call].model
         stages = 1 if self.uses_vllm(call) else min(self.models[model].depth, self.world_size)
-        return [Layout(tp=tp, pp=pp) for tp in self.tensor_degrees(model) for pp in range(1, stages + 1)]
+        degrees = [tp for tp in self.tensor_degrees(model) if not self.vllm_split_problem(call, tp)]
+        return [Layout(tp=tp, pp=pp) for tp in degrees for pp in range(1, stages + 1)]
+
+    def vllm_split_problem(self, call: str, tp: int) -> str | None:
+        if not self.uses_vllm(call):
+            return None
+        return split_problem(self.shape_of(call), tp, self.drafter_shape, self.quantization)
 
     def replica_counts(self, split: Layout) -> list[int]:
         """The dp values with which a split fills some mesh."""

@@ -137,7 +137,8 @@ def _heuristic(space: Space) -> Table | None:
         """The call's matching options, ordered from the fastest to the smallest."""
         options = space.options_of(call, world)
         pp = 1 if workload.uses_vllm(graph.order[call]) else pp
-        options = options[(options.tp == max(workload.tensor_degrees(models[call]))) & (options.pp == pp)]
+        tp = max(split.tp for split in workload.splits(graph.order[call]))
+        options = options[(options.tp == tp) & (options.pp == pp)]
         return options[options.offload == (offload and options.offload.any())]
 
     def fit(choices: list[Table]) -> tuple[tuple[float, float], Table]:
