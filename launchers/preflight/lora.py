@@ -18,6 +18,8 @@ from real_hpc.models.adapters import (
     CONFIG,
     WEIGHTS,
     AdapterSource,
+    is_passed_through,
+    peft_names,
     peft_tensors,
     targeted_modules,
     with_adapters,
@@ -135,7 +137,8 @@ def _stored_adapter(settings: LoraConfig, shape: ModelShape) -> AdapterSource:
         file = open_tensors(folder / WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise UserError(f"cannot read {folder / WEIGHTS}: {error}") from None
-    found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    names = _text_model_tensors(folder, file, shape)
+    found = {name: tuple(file.get_slice(in_file).get_shape()) for name, in_file in names.items()}
     modules = [
         module for module in linear_modules(shape) if any(f".{module}.lora_A" in name for name in found)
     ]
@@ -152,7 +155,7 @@ def _stored_adapter(settings: LoraConfig, shape: ModelShape) -> AdapterSource:
                 f"{folder} is not a plain LoRA of every layer of this model: {name} has the shape "
                 f"{found.get(name)}, and {expected.get(name)} is expected. Merge it with PEFT first"
             )
-    _check_values(folder / WEIGHTS, file)
+    _check_values(folder / WEIGHTS, file, list(names.values()))
     given = settings.rank, settings.alpha, settings.targets and _modules(settings, shape)
     for key, value, own in zip(("rank", "alpha", "targets"), given, (rank, alpha, modules)):
         if value and value != own:
@@ -161,9 +164,21 @@ def _stored_adapter(settings: LoraConfig, shape: ModelShape) -> AdapterSource:
     return adapter
 
 
-def _check_values(path: Path, file: Any) -> None:
+def _text_model_tensors(folder: Path, file: Any, shape: ModelShape) -> dict[str, str]:
+    """PEFT also adapts a vision tower. Training on text leaves its B at zero, and then it can be dropped."""
+    names = peft_names(shape, file.keys())
+    outside = {name for name in names if is_passed_through(shape, name)}
+    for name in sorted(outside):
+        if ".lora_A" not in name and file.get_tensor(names[name]).any():
+            raise UserError(
+                f"{folder} changes {name}, which is outside the text model. Merge it with PEFT first"
+            )
+    return {name: in_file for name, in_file in names.items() if name not in outside}
+
+
+def _check_values(path: Path, file: Any, names: list[str]) -> None:
     is_all_zero = True
-    for name in file.keys():  # noqa: SIM118
+    for name in names:
         values = file.get_tensor(name)
         if not values.isfinite().all():
             raise UserError(f"{path}: {name} holds values that are not finite")

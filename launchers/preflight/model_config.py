@@ -4,21 +4,33 @@ import math
 from typing import Any
 
 from real_hpc.core.errors import UserError, suggestion, warn
-from real_hpc.models.families import shape_from_config
-from real_hpc.models.family import Settings, ignored_rotary_keys
+from real_hpc.models.families import family_of, shape_from_config
+from real_hpc.models.family import (
+    FULL,
+    LAYER_KINDS,
+    SLIDING,
+    TEXT_CONFIG,
+    Settings,
+    ignored_rotary_keys,
+    rotary_settings_per_kind,
+)
 
 _ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
 _WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers")
 _COUNTS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"),
     *("max_position_embeddings", "n_layer", "n_embd", "n_head", "n_positions"),
+    *("sliding_window_pattern", "no_rope_layer_interval"),
 )
 _OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers", "n_inner")
 _AMOUNTS = (
     *("rms_norm_eps", "layer_norm_epsilon", "rope_theta", "original_max_position_embeddings", "factor"),
     *("low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"),
+    *("rope_local_base_freq", "query_pre_attn_scalar"),
 )
 _SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+_LISTS = ("layer_types", "no_rope_layers")
+_KEYS_OF_A_WRAPPER = ("model_type", "tie_word_embeddings", "normalize_reward")
 
 
 class _RecordsReads(dict[str, Any]):
@@ -38,7 +50,11 @@ class _RecordsReads(dict[str, Any]):
 def _check_types(overrides: Settings) -> None:
     """Checks the types. A text such as "no" would count as true, and other mistakes would fail much later."""
     for key, value in overrides.items():
-        if key in ("rope_scaling", "rope_parameters"):
+        if key == TEXT_CONFIG and not isinstance(value, dict):
+            raise UserError(f"config.{key} must be a mapping, not {value!r}")
+        if key in _LISTS and not isinstance(value, list | None):
+            raise UserError(f"{key} must be a list with an entry for each layer, not {value!r}")
+        if key in ("rope_scaling", "rope_parameters", *LAYER_KINDS):
             if not isinstance(value, dict | None):
                 raise UserError(f"config.{key} must be a mapping, as in {{rope_type: yarn, factor: 4}}")
             _check_types({name: each for name, each in (value or {}).items() if each is not None})
@@ -53,18 +69,22 @@ def _check_types(overrides: Settings) -> None:
 
 
 def effective_config(name: str, stored: Settings, overrides: Settings) -> Settings:
-    """`stored` is the checkpoint's or a preset's config, and `overrides` are the user's keys."""
+    """`stored` is the checkpoint's or a preset's config, and `overrides` are the user's keys.
+
+    The keys are applied in such a way that Transformers reads the result as we do.
+    """
     _check_types(overrides)
-    settings = _with_overrides(stored, overrides)
-    given_scaling = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
-    if given_scaling.keys() - {"rope_theta", "rope_type", "type"} and not settings["rope_scaling"]:
-        raise UserError(f"the rotary scaling {given_scaling} needs a rope_type, such as yarn")
-    if ignored := ignored_rotary_keys(settings):
-        # Some engines do read such keys, and would then serve a model that differs from the trained model.
-        warn(f"the {name}'s rotary scaling leaves out {', '.join(ignored)}, which Transformers ignores")
-        settings = _without_rotary_keys(settings, ignored)
+    family = family_of(stored | overrides)
+    if family.text_family:
+        text = {"model_type": family.text_family} | (stored.get(TEXT_CONFIG) or {})
+        overrides, text_overrides = _split_at_wrapper(stored, text, overrides)
+        settings = stored | overrides | {TEXT_CONFIG: effective_config(name, text, text_overrides)}
+    elif family.sliding_theta_key:
+        settings = _with_overrides_per_kind(name, stored, overrides, family.sliding_theta_key)
+    else:
+        settings = _with_overrides(name, stored, overrides)
     recorded = _RecordsReads(settings)
-    if shape_from_config(recorded).rotaries:
+    if shape_from_config(recorded).rotaries and not family.text_family:
         recorded.read_keys.update(_ROTARY_KEYS)
     for key in sorted(overrides.keys() - recorded.read_keys - {"normalize_reward"}):
         hint = "" if key in stored else suggestion(key, recorded.read_keys)
@@ -72,8 +92,16 @@ def effective_config(name: str, stored: Settings, overrides: Settings) -> Settin
     return settings
 
 
-def _with_overrides(stored: Settings, overrides: Settings) -> Settings:
-    """Applies the user's keys in such a way that Transformers reads the result as we do."""
+def _split_at_wrapper(stored: Settings, text: Settings, overrides: Settings) -> tuple[Settings, Settings]:
+    """The user's keys for the wrapper, and for its text model. The latter may lack `text_config.`."""
+    own_keys = (stored.keys() - text.keys()) | set(_KEYS_OF_A_WRAPPER)
+    plain = {key: value for key, value in overrides.items() if key != TEXT_CONFIG}
+    own = {key: value for key, value in plain.items() if key in own_keys}
+    for_text = {key: value for key, value in plain.items() if key not in own_keys}
+    return own, for_text | overrides.get(TEXT_CONFIG, {})
+
+
+def _with_overrides(name: str, stored: Settings, overrides: Settings) -> Settings:
     settings = stored | overrides
     # Transformers 5 stores the `layer_types` that these keys imply, and would prefer that list to new values.
     if overrides.keys() & _WINDOW_KEYS and "layer_types" not in overrides:
@@ -82,7 +110,49 @@ def _with_overrides(stored: Settings, overrides: Settings) -> Settings:
     if has_both_spellings or overrides.keys() & _ROTARY_KEYS:
         theta = _theta(overrides) or _theta(stored)
         settings = _with_rotary(settings, theta, _merged_scaling(stored, overrides))
+    given_scaling = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
+    if given_scaling.keys() - {"rope_theta", "rope_type", "type"} and not settings["rope_scaling"]:
+        raise UserError(f"the rotary scaling {given_scaling} needs a rope_type, such as yarn")
+    if ignored := ignored_rotary_keys(settings):
+        # Some engines do read such keys, and would then serve a model that differs from the trained model.
+        warn(f"the {name}'s rotary scaling leaves out {', '.join(ignored)}, which Transformers ignores")
+        settings = _without_rotary_keys(settings, ignored)
     return settings
+
+
+def _with_overrides_per_kind(
+    name: str, stored: Settings, overrides: Settings, sliding_theta_key: str
+) -> Settings:
+    """For a family whose full and sliding layers each have their own rotary settings."""
+    settings = stored | overrides
+    if "sliding_window_pattern" in overrides and "layer_types" not in overrides:
+        settings.pop("layer_types", None)
+    rotary_keys = {*_ROTARY_KEYS, sliding_theta_key}
+    views = rotary_settings_per_kind(stored, sliding_theta_key)
+    if not (overrides.keys() & rotary_keys or any(map(ignored_rotary_keys, views.values()))):
+        return settings
+    given = _rotary_overrides_per_kind(overrides, sliding_theta_key)
+    nested = {}
+    for kind, view in views.items():
+        own = _with_overrides(name, view, given[kind])
+        nested[kind] = {"rope_type": "default"} | _scaling(own)
+        if theta := _theta(own):
+            nested[kind]["rope_theta"] = theta
+    others = {key: value for key, value in settings.items() if key not in rotary_keys}
+    return others | {"rope_parameters": nested}
+
+
+def _rotary_overrides_per_kind(overrides: Settings, sliding_theta_key: str) -> dict[str, Settings]:
+    """As in Transformers, a scaling that names no kind of layer is for the full layers."""
+    full = {key: overrides[key] for key in _ROTARY_KEYS if key in overrides}
+    sliding = {"rope_theta": overrides.get(sliding_theta_key)}
+    nested = overrides.get("rope_parameters") or {}
+    if nested.keys() & LAYER_KINDS:
+        if flat := sorted(nested.keys() - set(LAYER_KINDS)):
+            raise UserError(f"config.rope_parameters.{flat[0]} must be under {FULL} or {SLIDING}")
+        full["rope_parameters"] = nested.get(FULL, {})
+        sliding["rope_parameters"] = nested.get(SLIDING, {})
+    return {FULL: full, SLIDING: sliding}
 
 
 def _with_rotary(settings: Settings, theta: float | None, scaling: Settings) -> Settings:

@@ -1,6 +1,7 @@
 """RMSNorm, rotary embeddings and SwiGLU: fused kernels on CUDA, and a few torch operations elsewhere."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from real_hpc.backend.cuda import fused
 from real_hpc.core.errors import warn
 
+Pool = Callable[[Tensor], Tensor]
+"""Replaces each row's mean [..., 1] with the mean over all the rows that are normalised together."""
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if not x.is_cpu:
@@ -17,6 +21,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if torch.is_grad_enabled():
         return _RMSNorm.apply(x, weight, eps)
     return (x * _inverse_rms(x, eps)).to(x.dtype).mul_(weight)
+
+
+def float32_rms_norm(x: Tensor, gain: Tensor, eps: float, pool: Pool | None = None) -> Tensor:
+    """RMSNorm over the last dimension with a float32 gain. Only the result is rounded to x's dtype."""
+    return _Float32RMSNorm.apply(x, gain, eps, pool or (lambda means: means))
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -54,9 +63,13 @@ def _plain_swiglu_backward(x: Tensor, gradient: Tensor) -> Tensor:
     return result
 
 
-def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+def _mean_square(x: Tensor) -> Tensor:
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    return norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return norm.square_().div_(x.shape[-1])
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return _mean_square(x).add_(eps).rsqrt_()
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -76,6 +89,28 @@ class _RMSNorm(torch.autograd.Function):
         along_unit = (product @ weight.float()).view_as(scale) / x.shape[-1]
         x_gradient = unit.mul_(-along_unit).addcmul_(gradient, weight).mul_(scale)
         return x_gradient.to(x.dtype), product.sum(0).to(weight.dtype), None
+
+
+class _Float32RMSNorm(torch.autograd.Function):
+    """torch's fused norm needs a weight of the input's dtype. Autograd would save two float32 copies."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float, pool: Pool) -> Tensor:
+        scale = pool(_mean_square(x)).add_(eps).rsqrt_()
+        ctx.pool = pool
+        ctx.save_for_backward(x, gain, scale)
+        return torch.mul(x * scale, gain, out=x.new_empty(x.shape))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, gain, scale = ctx.saved_tensors
+        unit = x * scale
+        product = gradient * unit
+        gain_gradient = product.sum_to_size(gain.shape)
+        along_unit = ctx.pool(product.mul_(gain).mean(-1, keepdim=True))
+        del product
+        unscaled = unit.mul_(-along_unit).addcmul_(gradient, gain)
+        return torch.mul(unscaled, scale, out=x.new_empty(x.shape)), gain_gradient, None, None
 
 
 class _FusedRotation(torch.autograd.Function):

@@ -26,7 +26,9 @@ def model_reader(experiment: Experiment, name: str, checkpoint: Checkpoint | Non
         return saved
     check_source(name, source, is_saved=saved is not None)
     shape = source.shape(name)
-    base: Reader = StoredWeights(Path(source.folder), shape) if source.folder else RandomWeights(seed)
+    base: Reader = RandomWeights(seed, zero_centered=shape.final_norm.zero_centered)
+    if source.folder:
+        base = StoredWeights(Path(source.folder), shape)
     if saved:
         return lambda parameter, span: (saved if shape.is_trained(parameter) else base)(parameter, span)
     return starting_reader(shape, source.adapter, base, seed) if source.adapter else base
@@ -34,7 +36,7 @@ def model_reader(experiment: Experiment, name: str, checkpoint: Checkpoint | Non
 
 def check_source(name: str, source: ModelSource, *, is_saved: bool) -> None:
     """Refuses changed files. With `is_saved`, a checkpoint has the model's trained weights."""
-    for folder, fingerprint in _folders_to_read(source, is_saved).items():
+    for folder, fingerprint in _folders_to_read(name, source, is_saved).items():
         change = find_change(folder, fingerprint)
         # Transformers builds a classifier from the folder's config, and we build other models from our copy.
         if not change and source.unsharded and read_json(Path(folder, "config.json")) != source.config:
@@ -51,7 +53,7 @@ def unchanged_source(experiment: Experiment, name: str, checkpoint: Checkpoint |
     """Wraps the reading of a model. Its files are mapped, so a write can change the weights at any time."""
     source = experiment.inputs.models[name]
     is_saved = _holds(checkpoint, name)
-    before = {folder: file_stamps(folder) for folder in _folders_to_read(source, is_saved)}
+    before = {folder: file_stamps(folder) for folder in _folders_to_read(name, source, is_saved)}
     check_source(name, source, is_saved=is_saved)
     try:
         yield
@@ -66,10 +68,15 @@ def _holds(checkpoint: Checkpoint | None, name: str) -> bool:
     return checkpoint is not None and name in checkpoint.manifest.models
 
 
-def _folders_to_read(source: ModelSource, is_saved: bool) -> dict[str, str | None]:
+def needs_source(name: str, source: ModelSource, *, is_saved: bool) -> bool:
+    """A checkpoint lacks an adapter's base, and the tensors that pass through to an export."""
+    return bool(not is_saved or source.adapter or source.shape(name).passed_through)
+
+
+def _folders_to_read(name: str, source: ModelSource, is_saved: bool) -> dict[str, str | None]:
     """The folders, each with its fingerprint."""
     folders = {}
-    if source.folder and (source.adapter or not is_saved):
+    if source.folder and needs_source(name, source, is_saved=is_saved):
         folders[source.folder] = source.fingerprint
     if source.adapter and source.adapter.folder and not is_saved:
         folders[source.adapter.folder] = source.adapter.fingerprint

@@ -1,5 +1,6 @@
 """LoRA's weights: which modules get them, their first values, PEFT's files, and the merged model."""
 
+import re
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,15 +69,25 @@ def peft_tensors(shape: ModelShape) -> dict[str, list[Parameter]]:
     return {_PREFIX + name: parts for name, parts in trained.items()}
 
 
+def peft_names(shape: ModelShape, stored_names: list[str]) -> dict[str, str]:
+    """Maps the names that `peft_tensors` uses to those in a file, which may be from an older Transformers."""
+    names = family_named(shape.family).tensors
+    return {names.respelled(name, len(_PREFIX)): name for name in stored_names}
+
+
+def is_passed_through(shape: ModelShape, peft_name: str) -> bool:
+    return peft_name.removeprefix(_PREFIX).startswith(shape.passed_through)
+
+
 def starting_reader(shape: ModelShape, source: AdapterSource, base: Reader, seed: int) -> Reader:
     """New adapters start as PEFT's do, with A uniform and B zero. The values do not depend on the layout."""
     file = open_tensors(Path(source.folder, WEIGHTS)) if source.folder else None
-    stored_names = set(file.keys()) if file else set()
+    stored_names = peft_names(shape, file.keys()) if file else {}
 
     def read(parameter: Parameter, span: range) -> Tensor:
         stored = stored_as(shape, parameter)
-        if file and _PREFIX + stored.name in stored_names:
-            whole = file.get_tensor(_PREFIX + stored.name).narrow(0, stored.first_row, parameter.shape[0])
+        if file and (name := stored_names.get(_PREFIX + stored.name)):
+            whole = file.get_tensor(name).narrow(0, stored.first_row, parameter.shape[0])
         elif not parameter.is_adapter:
             return base(parameter, span)
         elif parameter.name.endswith("lora_b"):
@@ -130,4 +141,6 @@ def write_adapter(folder: Path, shape: ModelShape, source: AdapterSource, read: 
         "fan_in_fan_out": family_named(shape.family).tensors.transposed,
         "inference_mode": True,
     }
+    if shape.passed_through:  # A vision tower has modules with the targets' names too.
+        settings["exclude_modules"] = f"({'|'.join(map(re.escape, shape.passed_through))}).*"
     write_json(folder / CONFIG, settings)

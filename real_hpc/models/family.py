@@ -1,8 +1,9 @@
 """What a file in `models/families/` states, and readers for the settings that many families share."""
 
+from collections import ChainMap
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from real_hpc.core.errors import UserError
 from real_hpc.models.blocks.attention import Rotary
@@ -10,6 +11,11 @@ from real_hpc.models.spec import ModelShape
 
 Settings = dict[str, Any]
 """The contents of a config.json."""
+TEXT_CONFIG = "text_config"
+"""A model that also reads images has its text model's settings under this key."""
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LAYER_KINDS = (FULL, SLIDING)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,15 @@ class TensorNames:
     """Whether a projection's weight is stored as [inputs, outputs]."""
     unused: tuple[str, ...] = ()
     """The last part of the name of each buffer that old checkpoints carry."""
+    other_spellings: dict[str, str] = field(default_factory=dict)
+    """Maps a prefix that some checkpoints have to the prefix of Transformers' module, which `body` uses."""
+
+    def respelled(self, name: str, start: int = 0) -> str:
+        """The name with the module's prefix. The prefix is looked for at the position `start`."""
+        for other, own in self.other_spellings.items():
+            if name.startswith(other, start):
+                return name[:start] + own + name[start + len(other) :]
+        return name
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,10 @@ class Family:
     """The Transformers class that loads an export with a value or score head."""
     vllm: InVllm | None = None
     """Without this, the family generates with the built-in engine only."""
+    sliding_theta_key: str | None = None
+    """A family with rotary settings per kind of layer names Transformers 4's key for the sliding base."""
+    text_family: str | None = None
+    """A wrapper names the family of its `text_config`. vLLM serves that model alone."""
 
 
 _ACTIVATIONS = {
@@ -70,6 +89,15 @@ _ROTARY_SETTINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
 }
 
 
+def text_settings(settings: Settings) -> Settings:
+    return settings.get(TEXT_CONFIG) or settings
+
+
+def with_defaults(settings: Settings, defaults: Settings) -> Settings:
+    """Gives a view and no copy, so that the launch can still tell which of the user's keys are read."""
+    return cast(Settings, ChainMap(settings, defaults))
+
+
 def require_settings(settings: Settings, supported: Settings) -> None:
     """Refuses a setting whose value differs from the only one that `supported` allows."""
     for key, value in supported.items():
@@ -82,6 +110,46 @@ def read_activation(settings: Settings, key: str, default: str) -> str:
     if name not in _ACTIVATIONS:
         raise UserError(f"{key}={name} is not supported; the choices are {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def read_layer_kinds(settings: Settings, default: list[str]) -> list[str]:
+    kinds = settings.get("layer_types") or default
+    if len(kinds) != len(default):
+        raise UserError(f"layer_types has {len(kinds)} entries for {len(default)} layers")
+    for kind in kinds:
+        if kind not in LAYER_KINDS:
+            raise UserError(f"layer_types has {kind}; the choices are {', '.join(LAYER_KINDS)}")
+    if SLIDING in kinds and not settings.get("sliding_window"):
+        raise UserError(f"layers of the kind {SLIDING} need a sliding_window")
+    return kinds
+
+
+def windows_of(settings: Settings, kinds: list[str]) -> list[int | None]:
+    return [settings["sliding_window"] if kind == SLIDING else None for kind in kinds]
+
+
+def full_in_every(period: int, depth: int) -> list[str]:
+    """The kinds of layer of a model in which each run of sliding layers ends with one full layer."""
+    return [SLIDING if (number + 1) % period else FULL for number in range(depth)]
+
+
+def rotary_settings_per_kind(settings: Settings, sliding_theta_key: str) -> dict[str, Settings]:
+    """For each kind of layer, the rotary keys of a config.json in which all layers are of that kind."""
+    nested = settings.get("rope_parameters") or {}
+    scaling = settings.get("rope_scaling") or {}
+    # Transformers would silently leave out the scaling in both of these cases.
+    if flat := sorted(nested.keys() - set(LAYER_KINDS)):
+        raise UserError(f"rope_parameters.{flat[0]} must be under {FULL} or {SLIDING} in config.json")
+    if "type" in scaling and "rope_type" not in scaling:
+        raise UserError("rope_scaling.type must be spelled rope_type in config.json")
+    full = {"rope_theta": settings.get("rope_theta")} | (nested.get(FULL) or {}) | scaling
+    sliding = {"rope_theta": settings.get(sliding_theta_key)} | (nested.get(SLIDING) or {})
+    return {FULL: {"rope_parameters": full}, SLIDING: {"rope_parameters": sliding}}
+
+
+def read_rotary_per_kind(settings: Settings, sliding_theta_key: str) -> dict[str, Rotary]:
+    views = rotary_settings_per_kind(settings, sliding_theta_key)
+    return {kind: read_rotary(view, settings["max_position_embeddings"]) for kind, view in views.items()}
 
 
 def _rotary_settings(settings: Settings) -> tuple[str, str, Settings]:

@@ -3,6 +3,7 @@
 The files besides the weights are copied from the source model, and changed only where needed.
 """
 
+import math
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 from real_hpc.core.files import read_json, write_json
-from real_hpc.models.families import architecture
+from real_hpc.models.families import architecture, family_named
+from real_hpc.models.family import FULL, SLIDING, TEXT_CONFIG, Settings, rotary_settings_per_kind
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.tensor_names import stacked_shape, stored_as, stored_tensors
-from real_hpc.models.weights import Reader
+from real_hpc.models.weights import Reader, StoredWeights
 from real_hpc.parallel.placement import Parameter, count_elements
 
 FILE_BYTES = 2**31
@@ -24,6 +26,7 @@ _COPIED = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
+    *("*processor_config.json", "chat_template.json"),  # a model with a vision tower needs these
 )
 
 
@@ -57,21 +60,40 @@ def make_readable_by_transformers_4(folder: Path) -> None:
 def _write_config(folder: Path, source: dict[str, Any], shape: ModelShape, dtype: str) -> None:
     config = {key: value for key, value in source.items() if key != "_name_or_path"}
     config |= {"architectures": [architecture(shape)], "dtype": dtype}
-    if "torch_dtype" in config:  # the name that Transformers read before 4.56
-        config["torch_dtype"] = dtype
+    family = family_named(shape.family)
+    text = config
+    if family.text_family:
+        text = config[TEXT_CONFIG] = dict(config.get(TEXT_CONFIG) or {})
+        if shape.head == "lm" and ("tie_word_embeddings" in text or not shape.tied):
+            text["tie_word_embeddings"] = shape.tied  # Transformers 4 reads it here
+    for part in (config, text):
+        # Transformers read the second name before 4.56.
+        part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
     if shape.head != "lm":
         config.pop("num_labels", None)
         config.pop("value_head_prefix", None)  # the export is read as Transformers does, not as OpenRLHF does
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     if shape.score_skips_token is not None:
-        config["pad_token_id"] = shape.score_skips_token
-    if rotary := config.get("rope_parameters"):
-        # Transformers 4 would silently use its default rotary settings.
-        scaling = {key: value for key, value in rotary.items() if key != "rope_theta"}
-        config.setdefault("rope_theta", next((each.theta for each in shape.rotaries), None))
-        if scaling.get("rope_type", "default") != "default":
-            config["rope_scaling"] = config.get("rope_scaling") or scaling
+        config["pad_token_id"] = text["pad_token_id"] = shape.score_skips_token
+    if text.get("rope_parameters"):
+        _add_rotary_of_transformers_4(text, shape, family.sliding_theta_key)
     write_json(folder / "config.json", config)
+
+
+def _add_rotary_of_transformers_4(config: Settings, shape: ModelShape, sliding_theta_key: str | None) -> None:
+    """Transformers 4 would silently use its default rotary settings in place of `rope_parameters`."""
+    rotary = config["rope_parameters"]
+    if sliding_theta_key:
+        views = rotary_settings_per_kind(config, sliding_theta_key)
+        rotary = views[FULL]["rope_parameters"]
+        thetas = {sliding_theta_key: views[SLIDING]["rope_parameters"]["rope_theta"]}
+        thetas["rope_theta"] = rotary["rope_theta"]
+        config |= {key: theta for key, theta in thetas.items() if theta}
+    else:
+        config.setdefault("rope_theta", next((each.theta for each in shape.rotaries), None))
+    scaling = {key: value for key, value in rotary.items() if key != "rope_theta"}
+    if scaling.get("rope_type", "default") != "default":
+        config["rope_scaling"] = config.get("rope_scaling") or scaling
 
 
 def _transposed(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -79,22 +101,39 @@ def _transposed(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
 
 
 class Export:
-    def __init__(self, shape: ModelShape, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> None:
-        """Adapters are left out. `merged_reader` can merge them into the weights."""
+    def __init__(
+        self, shape: ModelShape, dtype: torch.dtype, file_bytes: int = FILE_BYTES, source: Path | None = None
+    ) -> None:
+        """Adapters are left out. `merged_reader` can merge them into the weights.
+
+        The checkpoint in `source` gives the tensors that pass through, and the spelling of all names.
+        """
         shape = shape.with_lora(None)
         self._shape = shape
         self._dtype = dtype
-        files: list[dict[str, list[Parameter]]] = [{}]
+        self._source = source
+        self._trained = stored_tensors(shape, shape.stage_parameters())
+        if source:
+            stored = StoredWeights(source, shape)
+            self._trained = {stored.spelled(name): parts for name, parts in self._trained.items()}
+        sizes = {name: count_elements(parts) * dtype.itemsize for name, parts in self._trained.items()}
+        for name, tensor in self._passed_through().items():
+            sizes[name] = math.prod(tensor.shape) * (tensor.dtype or dtype).itemsize
+        self._total_bytes = sum(sizes.values())
+        files: list[list[str]] = [[]]
         filled = 0
-        for name, parts in stored_tensors(shape, shape.stage_parameters()).items():
-            size = count_elements(parts) * dtype.itemsize
+        for name, size in sizes.items():
             if files[-1] and filled + size > file_bytes:
-                files.append({})
+                files.append([])
                 filled = 0
-            files[-1][name] = parts
+            files[-1].append(name)
             filled += size
         pattern = "model.safetensors" if len(files) == 1 else "model-{:05}-of-{:05}.safetensors"
         self.files = {pattern.format(number, len(files)): file for number, file in enumerate(files, 1)}
+
+    def _passed_through(self) -> dict[str, Streamed]:
+        """Opens the source anew, because an open file keeps the pages that were read from it mapped."""
+        return StoredWeights(self._source, self._shape).passed_through() if self._source else {}
 
     def write_weights(self, folder: Path, file_name: str, read: Reader) -> None:
         def streamed(parts: list[Parameter]) -> Streamed:
@@ -104,13 +143,13 @@ class Export:
                 return Streamed(shape[::-1], _transposed(pieces))
             return Streamed(shape, pieces)
 
-        tensors = {name: streamed(parts) for name, parts in self.files[file_name].items()}
+        passed = self._passed_through()
+        tensors = {name: passed.get(name) or streamed(self._trained[name]) for name in self.files[file_name]}
         write_tensors(folder / file_name, tensors, self._dtype)
 
     def write_description(self, folder: Path, config: dict[str, Any]) -> None:
         _write_config(folder, config, self._shape, str(self._dtype).removeprefix("torch."))
         if len(self.files) > 1:
-            total = self._shape.parameters * self._dtype.itemsize
             weight_map = {name: file for file, tensors in self.files.items() for name in tensors}
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            index = {"metadata": {"total_size": self._total_bytes}, "weight_map": weight_map}
             write_json(folder / "model.safetensors.index.json", index)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, TransformerConfig, mappings
-from real_hpc.backend.pointwise import rms_norm, rotate, swiglu
+from real_hpc.backend.pointwise import float32_rms_norm, rms_norm, rotate, swiglu
 from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Matmul
 from real_hpc.models.blocks.layer import LayerSpec, Lora
@@ -145,31 +145,60 @@ def _linear(config: TransformerConfig, groups: ProcessGroups, lora: Lora | None,
     return linear
 
 
+def _float32_gain(weight: Tensor, spec: Norm) -> Tensor:
+    return weight.float() + 1 if spec.zero_centered else weight.float()
+
+
 class NormModule(nn.Module):
     def __init__(self, spec: Norm) -> None:
         super().__init__()
-        self.eps = spec.eps
+        self.spec = spec
         self.weight = nn.Parameter(torch.empty(spec.width))
         self.bias = nn.Parameter(torch.empty(spec.width)) if spec.layer_norm else None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.bias is not None:
-            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-        return rms_norm(x, self.weight, self.eps)
+            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.spec.eps)
+        if self.spec.zero_centered:
+            return float32_rms_norm(x, _float32_gain(self.weight, self.spec), self.spec.eps)
+        return rms_norm(x, self.weight, self.spec.eps)
+
+
+def _norm(spec: Norm | None) -> nn.Module:
+    return NormModule(spec) if spec else nn.Identity()
+
+
+class HeadGains(nn.Module):
+    """Gives a norm's float32 gain for each head. Megatron waits for new weights when a module is called."""
+
+    def __init__(self, spec: Norm, heads: int, has_weight_per_head: bool) -> None:
+        super().__init__()
+        self.spec = spec
+        self.heads = heads
+        self.weight = nn.Parameter(torch.empty(heads * spec.width if has_weight_per_head else spec.width))
+
+    def forward(self) -> Tensor:
+        return _float32_gain(self.weight, self.spec).view(-1, self.spec.width).expand(self.heads, -1)
 
 
 class AttentionModule(nn.Module):
     """Like `MlpModule`, this runs its own norm, so that the norm's output can be freed early."""
 
-    def __init__(self, spec: Attention, norm: Norm, number: int, layout: Layout, linear: MakeLinear) -> None:
+    def __init__(
+        self, spec: Attention, norm: Norm | None, number: int, groups: ProcessGroups, linear: MakeLinear
+    ) -> None:
         super().__init__()
         self.spec = spec
         self.number = number
-        self.heads = spec.heads_per_rank(layout)
-        self.kv_heads = spec.kv_heads_per_rank(layout)
-        self.attention_norm = NormModule(norm)
+        self.group = groups.tp
+        self.heads = spec.heads_per_rank(groups.layout)
+        self.kv_heads = spec.kv_heads_per_rank(groups.layout)
+        self.attention_norm = _norm(norm)
         self.qkv = linear(spec.matmuls["qkv"])
-        if spec.qk_norm:
+        if spec.qk_norm and spec.norms_in_float32:
+            self.q_norm: nn.Module = HeadGains(spec.qk_norm, self.heads, spec.pools_heads)
+            self.k_norm: nn.Module = HeadGains(spec.qk_norm, self.kv_heads, spec.pools_heads)
+        elif spec.qk_norm:
             self.q_norm = NormModule(spec.qk_norm)
             self.k_norm = NormModule(spec.qk_norm)
         self.out = linear(spec.matmuls["out"])
@@ -180,7 +209,11 @@ class AttentionModule(nn.Module):
     def _attend(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
         qkv = self.qkv(x).unflatten(1, (-1, self.spec.head_dim))
         qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
-        if self.spec.qk_norm:
+        if self.spec.qk_norm and self.spec.norms_in_float32:
+            gains = torch.cat([self.q_norm() * self.spec.query_gain, self.k_norm()])
+            pool = self._pool_heads if self.spec.pools_heads else None
+            qk = float32_rms_norm(qk, gains, self.spec.qk_norm.eps, pool)
+        elif self.spec.qk_norm:
             q, k = qk.split([self.heads, self.kv_heads], dim=1)
             qk = torch.cat([self.q_norm(q), self.k_norm(k)], dim=1)
         if angles is not None:
@@ -191,12 +224,19 @@ class AttentionModule(nn.Module):
         q, k = qk.split([self.heads, self.kv_heads], dim=1)
         return attend(self.number, q, k, v).flatten(1)
 
+    def _pool_heads(self, means: Tensor) -> Tensor:
+        """Averages over all query heads, and over all KV heads. One sum over the ranks serves both."""
+        parts = means.split([self.heads, self.kv_heads], dim=1)
+        pooled = torch.cat([part.mean(1, keepdim=True).expand_as(part) for part in parts], dim=1)
+        all_reduce(pooled, self.group)
+        return pooled.div_(self.group.size())
+
 
 class MlpModule(nn.Module):
-    def __init__(self, spec: Mlp, norm: Norm, linear: MakeLinear) -> None:
+    def __init__(self, spec: Mlp, norm: Norm | None, linear: MakeLinear) -> None:
         super().__init__()
         self.spec = spec
-        self.mlp_norm = NormModule(norm)
+        self.mlp_norm = _norm(norm)
         self.gate_up = linear(spec.matmuls["gate_up"])
         self.down = linear(spec.matmuls["down"])
 
@@ -220,8 +260,10 @@ class Layer(nn.Module):
         super().__init__()
         self.spec = spec
         linear = functools.partial(_linear, config, groups, spec.lora)
-        self.mixer = AttentionModule(spec.mixer, spec.mixer_norm, number, groups.layout, linear)
+        self.mixer = AttentionModule(spec.mixer, spec.mixer_norm, number, groups, linear)
+        self.attention_post_norm = _norm(spec.post_norm)
         self.mlp = MlpModule(spec.mlp, spec.mlp_norm, linear)
+        self.mlp_post_norm = _norm(spec.post_norm)
 
     def module_paths(self) -> dict[str, str]:
         """The submodule that stores each of the spec's norms and projections."""
@@ -231,5 +273,5 @@ class Layer(nn.Module):
         return paths
 
     def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
-        x = x + self.mixer(x, angles, attend)
-        return x + self.mlp(x)
+        x = x + self.attention_post_norm(self.mixer(x, angles, attend))
+        return x + self.mlp_post_norm(self.mlp(x))

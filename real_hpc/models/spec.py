@@ -65,6 +65,9 @@ class ModelShape:
     """Transformers reads a score at the last token that is not the pad token, and so do we."""
     padding_row: int | None = None
     """As in Transformers, this token's embedding gets no gradient from being an input."""
+    embedding_scale: float = 1.0
+    passed_through: tuple[str, ...] = ()
+    """The prefixes of stored tensors that we never compute with. An export copies them from the source."""
 
     @property
     def hidden(self) -> int:

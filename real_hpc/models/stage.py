@@ -66,6 +66,8 @@ class Stage(nn.Module):
         self.last = groups.place.pp == layout.pp - 1
         self.config = _megatron_config(shape, layout, dtype)
         self.vocab_span = shape.embedding.span(layout, groups.place)
+        # Transformers and vLLM both round this factor to the model's dtype.
+        self._embedding_scale = torch.tensor(shape.embedding_scale, dtype=dtype, device="cpu").item()
         specs = {number: shape.layers[number] for number in shape.stage_layers(layout.pp)[groups.place.pp]}
         self.mixers = {number: spec.mixer for number, spec in specs.items()}
         self._rotary_tables = {
@@ -142,6 +144,8 @@ class Stage(nn.Module):
             positions = positions.chunk(self.group.size())[self.group.rank()]
         else:
             all_reduce(x, self.group)
+        if self._embedding_scale != 1:
+            x = x * self._embedding_scale
         if self.shape.learned_positions:
             x = x + Embed.apply(self.tables["positions"], positions, range(self.shape.max_positions), None)
         return x

@@ -15,13 +15,24 @@ from torch import Tensor
 from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.core.retries import retried
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int32: "I32"}
+STORED_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "BOOL": torch.bool,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in STORED_DTYPES.items()}
 
 
 class Streamed(NamedTuple):
     shape: tuple[int, ...]
     parts: Iterable[Tensor]
     """The tensor's elements in order, on any device. Each part is read only when it is written."""
+    dtype: torch.dtype | None = None
+    """This replaces the file's dtype for this tensor."""
 
 
 def open_tensors(path: Path) -> Any:
@@ -33,21 +44,26 @@ def open_tensors(path: Path) -> Any:
 def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
     """Returns the file's CRC-32. The file is synced, and gets its folder's read and write permissions."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    dtypes = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
+    # Wider types come first, so that every tensor is aligned.
+    names = sorted(tensors, key=lambda name: -dtypes[name].itemsize)
     end = 0
-    for name, tensor in tensors.items():
+    for name in names:
+        shape = tensors[name].shape
         start = end
-        end += math.prod(tensor.shape) * dtype.itemsize
-        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+        end += math.prod(shape) * dtypes[name].itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtypes[name]], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # so that readers can map the data aligned
     opening = len(text).to_bytes(8, "little") + text
     checksum = zlib.crc32(opening)
     with path.open("wb") as file:
         file.write(opening)
-        for part in (part for tensor in tensors.values() for part in tensor.parts):
-            for piece in part.flatten().split(BUCKET_BYTES // dtype.itemsize):
+        for name in names:
+            step = BUCKET_BYTES // dtypes[name].itemsize
+            for piece in (piece for part in tensors[name].parts for piece in part.flatten().split(step)):
                 # The piece is copied, because memory that was shared with NumPy cannot be offloaded.
-                data = piece.to("cpu", dtype, copy=True).view(torch.uint8).numpy().data
+                data = piece.to("cpu", dtypes[name], copy=True).view(torch.uint8).numpy().data
                 file.write(data)
                 checksum = zlib.crc32(data, checksum)
         file.flush()

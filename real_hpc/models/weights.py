@@ -1,7 +1,7 @@
 """Reads slices of a model's weights: from Hugging Face safetensors files, or at random if it has none."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json
 from real_hpc.models.families import family_named
 from real_hpc.models.spec import ModelShape
-from real_hpc.models.tensor_files import open_tensors
+from real_hpc.models.tensor_files import STORED_DTYPES, Streamed, open_tensors
 from real_hpc.models.tensor_names import StoredAs, stored_as
 from real_hpc.parallel.placement import Parameter
 
@@ -27,13 +27,15 @@ _HEADS = ("lm_head.weight", "score.weight")
 class RandomWeights:
     """A Reader whose values depend on the seed and the parameter's name, never on the layout."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, *, zero_centered: bool = False) -> None:
+        """With `zero_centered`, the norms multiply by 1 + weight, and so their weights start at 0."""
         self._seed = seed
+        self._norm_weight = 0.0 if zero_centered else 1.0
         self._latest: dict[Parameter, Tensor] = {}
 
     def __call__(self, parameter: Parameter, span: range) -> Tensor:
         if len(parameter.shape) == 1:
-            return torch.full((len(span),), float(parameter.name.endswith("weight")))
+            return torch.full((len(span),), self._norm_weight if parameter.name.endswith("weight") else 0.0)
         # A parameter is drawn whole, and read in pieces.
         if parameter not in self._latest:
             self._latest.clear()
@@ -46,7 +48,7 @@ def head_outputs(folder: Path) -> int | None:
     """The number of outputs of a classifier's stored head."""
     if not any(folder.glob("*.safetensors")):
         return None
-    tensors = _open_tensors(folder, "model.")
+    tensors = {name.removeprefix("model."): tensor for name, tensor in _open_tensors(folder).items()}
     heads = ("score", "value_head", "classifier.out_proj", "classifier", "classification_head.out_proj")
     for head in heads:
         if f"{head}.weight" in tensors:
@@ -54,15 +56,14 @@ def head_outputs(folder: Path) -> int | None:
     return None
 
 
-def _open_tensors(folder: Path, prefix: str) -> dict[str, Any]:
-    """The prefix is dropped from all names, because a checkpoint of a model without a head lacks it."""
+def _open_tensors(folder: Path) -> dict[str, Any]:
     tensors: dict[str, Any] = {}
     for path in weight_files(folder):
         try:
             file = open_tensors(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}; fetch the checkpoint again") from None
-        tensors |= {name.removeprefix(prefix): file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        tensors |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     return tensors
 
 
@@ -76,6 +77,10 @@ def weight_files(folder: Path) -> list[Path]:
     raise UserError(f"{folder} has no model.safetensors; save the model with save_pretrained to get one")
 
 
+def _read_whole(tensor: Any) -> Iterator[Tensor]:
+    yield tensor[...]
+
+
 class StoredWeights:
     """A Reader that touches only the slices asked for."""
 
@@ -84,7 +89,15 @@ class StoredWeights:
         self._shape = shape
         self._names = family_named(shape.family).tensors
         self._prefix = f"{self._names.body}."
-        self._tensors = _open_tensors(folder, self._prefix)
+        stored = _open_tensors(folder)
+        self._passed = {name: each for name, each in stored.items() if name.startswith(shape.passed_through)}
+        # The prefix is dropped from all names, because a checkpoint of a model without a head lacks it.
+        self._tensors = {
+            self._names.respelled(name).removeprefix(self._prefix): tensor
+            for name, tensor in stored.items()
+            if name not in self._passed
+        }
+        self._has_other_spelling = any(self._names.respelled(name) != name for name in stored)
         self.has_openrlhf_head = "value_head.weight" in self._tensors and "score.weight" not in self._tensors
         if self.has_openrlhf_head:
             self._tensors["score.weight"] = self._tensors.pop("value_head.weight")
@@ -105,6 +118,20 @@ class StoredWeights:
         return head.get_shape() != embedding.get_shape() or not all(
             torch.equal(head[piece].float(), embedding[piece].float()) for piece in pieces
         )
+
+    def passed_through(self) -> dict[str, Streamed]:
+        """The tensors that an export copies, each with its stored name and dtype."""
+        return {
+            name: Streamed(tuple(tensor.get_shape()), _read_whole(tensor), STORED_DTYPES[tensor.get_dtype()])
+            for name, tensor in self._passed.items()
+        }
+
+    def spelled(self, name: str) -> str:
+        """A name from `stored_as`, with the prefix that this checkpoint would give it."""
+        for other, own in self._names.other_spellings.items():
+            if self._has_other_spelling and name.startswith(own):
+                return other + name.removeprefix(own)
+        return name
 
     def _find(self, parameter: Parameter) -> StoredAs:
         stored = stored_as(self._shape, parameter)
@@ -141,6 +168,9 @@ class StoredWeights:
                 raise UserError(
                     f"{self._folder}: {stored.name} is {found}, but config.json implies floats {expected}"
                 )
+        for name, tensor in self._passed.items():
+            if tensor.get_dtype() not in STORED_DTYPES:
+                raise UserError(f"{self._folder}: {name} is quantised to {tensor.get_dtype()}")
         others = self._tensors.keys() - {*known, *_HEADS}
         if unknown := sorted(name for name in others if not name.endswith(self._names.unused)):
             raise UserError(

@@ -198,9 +198,11 @@ def test_gradients_match_transformers_however_the_batch_is_split(families, devic
                     torch.nn.functional.cross_entropy(logits / 0.7, torch.tensor(ids), reduction="none")
                 )
         torch.cat(terms).mean().backward()
-        save_file({name: p.grad for name, p in model.named_parameters()}, "model.safetensors")
+        # A vision tower has no gradients.
+        gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+        save_file(gradients, "model.safetensors")
         expected = StoredWeights(Path(), shape_from_config(read_json(folder / "config.json")))
-        norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
+        norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
         for layout, _ in cases:
             for rank in layout.ranks:
                 pieces, own_norm = results[rank][folder.name, layout]
@@ -227,7 +229,7 @@ def check_exports(folders, file_bytes, tmp_path):
     for folder in folders:
         config, target = read_json(folder / "config.json"), tmp_path / folder.name
         shape = shape_from_config(config)
-        export = Export(shape, torch.float32, file_bytes)
+        export = Export(shape, torch.float32, file_bytes, source=folder)
         target.mkdir()
         for name in export.files:
             export.write_weights(target, name, StoredWeights(folder, shape))

@@ -1,5 +1,6 @@
 """Small random checkpoints, written by Transformers, and our shards of them."""
 
+import copy
 from pathlib import Path
 from unittest.mock import patch
 
@@ -34,6 +35,14 @@ _DECODER = {
     "eos_token_id": EOS,
 }
 _CONTEXT = {"original_max_position_embeddings": 32, "factor": 4.0, "rope_theta": 500.0}
+_GEMMA = _DECODER | {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 11,
+    "sliding_window": 5,
+    "sliding_window_pattern": 3,
+    "rope_local_base_freq": 50.0,
+}
+_TOWER = {"hidden_size": 6, "intermediate_size": 5, "num_hidden_layers": 1, "num_attention_heads": 2}
 CONFIGS = {
     "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),
     "llama2": (
@@ -83,10 +92,35 @@ CONFIGS = {
             "eos_token_id": EOS,
         },
     ),
+    "smollm3": ("smollm3", _DECODER | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "olmo3": (
+        "olmo3",
+        _DECODER
+        | {
+            "sliding_window": 5,
+            "rope_parameters": {
+                "full_attention": {"rope_type": "yarn", "attention_factor": 1.2, **_CONTEXT},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+            },
+        },
+    ),
+    "gemma3_text": ("gemma3_text", _GEMMA),
+    "gemma3": (
+        "gemma3",
+        {
+            "text_config": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+            "vision_config": _TOWER | {"image_size": 4, "patch_size": 2, "vision_use_head": False},
+            "mm_tokens_per_image": 4,
+        },
+    ),
 }
 NEW_CONFIGS = {
     "phi3": ("phi3", _DECODER | {"sliding_window": 6, "pad_token_id": None}),
-    "smollm3": ("smollm3", _DECODER | {"no_rope_layer_interval": 2, "pad_token_id": None}),
+    "ministral": (
+        "ministral",
+        _DECODER
+        | {"head_dim": 4, "sliding_window": 6, "layer_types": ["full_attention", *["sliding_attention"] * 4]},
+    ),
 }
 """Families that the package lacks. `add_new_families` gives it one file for each."""
 
@@ -107,7 +141,7 @@ def word_tokenizer(order=None):
 
 
 def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", **changes):
-    family, settings = (CONFIGS | NEW_CONFIGS)[name]
+    family, settings = copy.deepcopy((CONFIGS | NEW_CONFIGS)[name])
     config = transformers.AutoConfig.for_model(
         family, **settings | changes | ({"num_labels": 1} if score else {})
     )
@@ -116,7 +150,7 @@ def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", *
     ).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
-        is_scale = parameter.dim() == 1 and key.endswith("weight")
+        is_scale = parameter.dim() == 1 and key.endswith("weight") and not family.startswith("gemma")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_scale
     if not score:
         model.generation_config.eos_token_id = STOP_TOKENS

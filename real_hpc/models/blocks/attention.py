@@ -20,7 +20,7 @@ from real_hpc.models.blocks.block import (
     Projection,
     Work,
 )
-from real_hpc.models.blocks.norm import Norm
+from real_hpc.models.blocks.norm import FLOAT32_BACKWARD_COPIES, Norm, float32_norm_work
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.placement import Parameter, Sharding
 
@@ -68,6 +68,19 @@ class Attention(Block):
     out_bias: bool = False
     qk_norm: Norm | None = None
     """Normalises each head's queries and keys."""
+    pools_heads: bool = False
+    """Whether `qk_norm` takes one mean over all of a token's heads, and has a weight for each head."""
+    query_gain: float = 1.0
+    """A factor on the normalised queries, for scores that are not scaled by `head_dim ** -0.5`."""
+
+    @property
+    def norms_in_float32(self) -> bool:
+        """Whether the queries and the keys go through one `float32_rms_norm` together."""
+        return bool(self.qk_norm and (self.qk_norm.zero_centered or self.pools_heads or self.query_gain != 1))
+
+    def pooled_bytes(self, layout: Layout) -> int:
+        """The bytes per token that the tp ranks sum for `pools_heads`, in each direction."""
+        return self.pools_heads * (self.heads_per_rank(layout) + self.kv_heads_per_rank(layout)) * FLOAT32
 
     @property
     def _query_heads(self) -> Sharding:
@@ -104,7 +117,10 @@ class Attention(Block):
 
     def parameters(self) -> list[Parameter]:
         parameters = [parameter for each in self.matmuls["qkv"] for parameter in each.parameters()]
-        if self.qk_norm:
+        if self.pools_heads:
+            for name, heads in (("q_norm", self._query_heads), ("k_norm", self._kv_heads)):
+                parameters.append(Parameter(f"{name}.weight", (heads.units * self.head_dim,), heads))
+        elif self.qk_norm:
             parameters += self.qk_norm.parameters_of("q_norm") + self.qk_norm.parameters_of("k_norm")
         [out] = self.matmuls["out"]
         return parameters + out.parameters()
@@ -112,14 +128,14 @@ class Attention(Block):
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
         queries = self.query_width(layout) * value_bytes
         keys = self.key_width(layout) * value_bytes
-        normed = self.qk_norm is not None
+        normed = self.qk_norm is not None and (kind == "vllm_decode" or not self.norms_in_float32)
         rotation = 2 * (queries + keys)
         norms = normed * (queries + keys)
         biases = self.qkv_bias * (queries + KEY_AND_VALUE * keys)
         copied_values = 2 * keys
         cache_writes = 2 * KEY_AND_VALUE * keys
         rotation_and_joins = 6 * queries + 8 * keys
-        return {
+        work = {
             "forward": Work(
                 6 + 5 * normed + self.qkv_bias, rotation + copied_values + 4 * norms + 2 * biases
             ),
@@ -128,6 +144,17 @@ class Attention(Block):
             # vLLM launches two matmuls, the rotation, the cache write, attention and attention's join.
             "vllm_decode": Work(6 + normed, rotation + cache_writes),
         }[kind]
+        if normed or self.qk_norm is None:
+            return work
+        norm = float32_norm_work(kind, (queries + keys) / value_bytes, value_bytes)
+        if kind == "backward":
+            gain_kernels = 3 if self.pools_heads else 5  # a weight that heads share needs a sum over them
+        else:
+            gain_kernels = 6 if self.qk_norm.zero_centered else 4
+        pool_kernels = 4 * self.pools_heads
+        return Work(
+            work.kernels + norm.kernels + gain_kernels + pool_kernels, work.row_bytes + norm.row_bytes
+        )
 
     def mean_keys(self, prefix: Numbers, length: Numbers) -> Numbers:
         """The keys that a token sees, on average over `length` tokens that follow a prefix."""
@@ -152,7 +179,8 @@ class Attention(Block):
         queries = self.query_width(load.layout) * load.value_bytes
         keys = self.key_width(load.layout) * load.value_bytes
         if self._uses_flash(load):
-            query_copies = FLASH_QUERIES + (NORMED_QUERIES if self.qk_norm else 0)
+            is_joined_again = self.qk_norm and not self.norms_in_float32
+            query_copies = FLASH_QUERIES + (NORMED_QUERIES if is_joined_again else 0)
             attended = load.keys * KEY_AND_VALUE * keys
             rotated_and_output = tokens * (2 * queries + KEY_AND_VALUE * keys)
             # Gathered keys and values replace the plain values. The plain keys share the queries' tensor.
@@ -169,8 +197,17 @@ class Attention(Block):
             backward = 0
         before_qk_norm = queries + KEY_AND_VALUE * keys if self.qk_norm else 0
         softmax_sums = self.heads_per_rank(load.layout) * FLOAT32
+        forward = tokens * (query_copies * queries + FORWARD_KEYS * keys) + attended
+        if self.norms_in_float32:
+            normed = tokens * (queries + keys)
+            widened = normed * FLOAT32 / load.value_bytes
+            forward = np.maximum(forward, tokens * before_qk_norm + widened + normed)
+            # By then, the gradients of the queries and keys have taken the place of what attention saved.
+            backward = np.maximum(backward, FLOAT32_BACKWARD_COPIES * widened + normed)
+            inverse_roots = (self.heads_per_rank(load.layout) + self.kv_heads_per_rank(load.layout)) * FLOAT32
+            saved = saved + tokens * inverse_roots
         return Memory(
-            forward=tokens * (query_copies * queries + FORWARD_KEYS * keys) + attended,
+            forward=forward,
             saved=saved + tokens * (before_qk_norm + softmax_sums),
             backward=backward,
         )
@@ -203,7 +240,7 @@ class Attention(Block):
 
     def profile_key(self, layout: Layout) -> ProfileKey:
         """The window is left out, because the estimate derives its effect from the times without one."""
-        return {
+        key = {
             "heads": self.heads_per_rank(layout),
             "kv_heads": self.kv_heads_per_rank(layout),
             "head_dim": self.head_dim,
@@ -212,6 +249,7 @@ class Attention(Block):
             "out_bias": self.out_bias,
             "qk_norm": self.qk_norm is not None,
         }
+        return key | {"pools_heads": True} if self.pools_heads else key
 
     @staticmethod
     def from_profile_key(key: ProfileKey) -> "Attention":
@@ -223,5 +261,6 @@ class Attention(Block):
             rotary=Rotary() if key["rotary"] else None,
             qkv_bias=key["qkv_bias"],
             out_bias=key["out_bias"],
-            qk_norm=Norm(key["head_dim"]) if key["qk_norm"] else None,
+            qk_norm=Norm(key["head_dim"], zero_centered="zero_centered" in key) if key["qk_norm"] else None,
+            pools_heads="pools_heads" in key,
         )

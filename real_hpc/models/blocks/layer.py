@@ -1,4 +1,4 @@
-"""A layer's spec: a mixer and an MLP, each behind a norm, and any LoRA adapters on their projections."""
+"""A layer's spec: a mixer and an MLP, the norms around them, and any LoRA adapters on their projections."""
 
 import functools
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from real_hpc.parallel.placement import Parameter
 
 FORWARD_HIDDEN = 3
 """The hidden states that are alive at once: the layer's input, the residual and a norm's output."""
+BRANCHES = 2
+"""The mixer and the MLP each read the residual, and add their output to it."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,28 @@ class Lora:
 
 @dataclass(frozen=True)
 class LayerSpec(Block):
-    mixer_norm: Norm
+    mixer_norm: Norm | None
     mixer: Attention
     """The block that mixes information between tokens."""
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: Mlp
     lora: Lora | None = None
+    post_norm: Norm | None = None
+    """Each branch has one of these on its output, before the residual sum."""
+
+    @property
+    def _norms(self) -> dict[str, Norm]:
+        norms = {
+            "attention_norm": self.mixer_norm,
+            "mlp_norm": self.mlp_norm,
+            "attention_post_norm": self.post_norm,
+            "mlp_post_norm": self.post_norm,
+        }
+        return {name: norm for name, norm in norms.items() if norm}
 
     @property
     def _blocks(self) -> tuple[Block, ...]:
-        return self.mixer_norm, self.mixer, self.mlp_norm, self.mlp
+        return *self._norms.values(), self.mixer, self.mlp
 
     @functools.cached_property
     def matmuls(self) -> dict[str, Matmul]:
@@ -46,7 +60,7 @@ class LayerSpec(Block):
 
     def parameters(self) -> list[Parameter]:
         """Checkpoints store each parameter under its name here, prefixed with the layer's number."""
-        norms = self.mixer_norm.parameters_of("attention_norm") + self.mlp_norm.parameters_of("mlp_norm")
+        norms = [parameter for name, norm in self._norms.items() for parameter in norm.parameters_of(name)]
         return norms + self.mixer.parameters() + self.mlp.parameters() + self._adapter_parameters()
 
     def _adapter_parameters(self) -> list[Parameter]:
@@ -68,6 +82,7 @@ class LayerSpec(Block):
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
         parts = [block.work(kind, layout, value_bytes) for block in self._blocks]
+        parts += [self._residual_work(kind, layout, value_bytes)] * BRANCHES
         # LoRA's thin matmuls are limited by memory: A reads a layer's input, and B adds to its output.
         # Their bytes are worked out from the code, and no benchmark checks them.
         for parameter in self._adapter_parameters() * (2 if kind == "backward" else 1):
@@ -75,21 +90,30 @@ class LayerSpec(Block):
             parts.append(Work(1, (inputs if parameter.name.endswith("a") else 2 * outputs) * value_bytes))
         return Work(sum(part.kernels for part in parts), sum(part.row_bytes for part in parts))
 
+    def _residual_work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
+        row_bytes = self.mixer.hidden * value_bytes
+        if kind == "vllm_decode":  # vLLM's compiler fuses the sum with a norm
+            return Work(0, 2 * row_bytes)
+        return Work(1, 3 * row_bytes if kind == "decode" else 3 * row_bytes / layout.tp)
+
     def memory(self, load: Load) -> Memory:
         mixer = self.mixer.memory(load)
         mlp = self.mlp.memory(load)
-        parts = (self.mixer_norm.memory(load), mixer, self.mlp_norm.memory(load), mlp)
-        hidden_states = FORWARD_HIDDEN * load.tokens * self.mixer_norm.width * load.value_bytes
+        norms = [norm.memory(load) for norm in self._norms.values()]
+        parts = (*norms, mixer, mlp)
+        hidden_state = load.tokens * self.mixer.hidden * load.value_bytes
+        residuals = BRANCHES * hidden_state / load.layout.tp
         # Megatron makes a placeholder for the gradient of a weight whose outputs are split.
         placeholder = load.value_bytes * max(
             width * matmul[0].inputs for matmul, width in self._split_outputs(load.layout).items()
         )
         # By the time of the mixer's backward pass, what the MLP saved is gone.
-        backward = np.maximum(mlp.backward, mixer.backward - mlp.saved)
+        backward = [placeholder, mlp.backward, mixer.backward - mlp.saved, *(norm.backward for norm in norms)]
+        forward = functools.reduce(np.maximum, (part.forward for part in parts))
         return Memory(
-            forward=hidden_states + functools.reduce(np.maximum, (part.forward for part in parts)),
-            saved=sum(part.saved for part in parts) + self._saved_by_adapters(load),
-            backward=np.maximum(backward, placeholder),
+            forward=FORWARD_HIDDEN * hidden_state + forward,
+            saved=residuals + sum(part.saved for part in parts) + self._saved_by_adapters(load),
+            backward=functools.reduce(np.maximum, backward),
         )
 
     def _split_outputs(self, layout: Layout) -> dict[Matmul, int]:
@@ -113,6 +137,8 @@ class LayerSpec(Block):
         key: ProfileKey = {}
         for block in self._blocks:
             key |= block.profile_key(layout)
+        if self.post_norm:
+            key["norms"] = "around" if self.mixer_norm else "after"
         if self.lora:
             key["lora"] = {"rank": self.lora.rank, "targets": self.lora.targets}
         return key
@@ -124,4 +150,7 @@ class LayerSpec(Block):
         lora = None
         if stored := key.get("lora"):
             lora = Lora(stored["rank"], 1.0, tuple(map(tuple, stored["targets"])))
-        return LayerSpec(norm, Attention.from_profile_key(key), norm, Mlp.from_profile_key(key), lora)
+        before = None if key.get("norms") == "after" else norm
+        after = norm if "norms" in key else None
+        mixer = Attention.from_profile_key(key)
+        return LayerSpec(before, mixer, before, Mlp.from_profile_key(key), lora, after)

@@ -31,8 +31,11 @@ class Mlp(Block):
         return {"gate_up": (gate, up) if self.gated else (up,), "down": (down,)}
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
-        """The counts are SwiGLU's, which all large models use."""
+        """An MLP without a gate, which no large model has, gets SwiGLU's counts."""
         row_bytes = self._columns.units_per_rank(layout) * value_bytes
+        if self.gated and not self.is_swiglu and kind != "vllm_decode":
+            # The activation and the product are separate kernels.
+            return Work(10, 13 * row_bytes) if kind == "backward" else Work(4, 5 * row_bytes)
         return Work(7, 5 * row_bytes) if kind == "backward" else Work(3, 3 * row_bytes)
 
     def memory(self, load: Load) -> Memory:

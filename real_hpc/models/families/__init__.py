@@ -6,11 +6,10 @@ import pkgutil
 
 from real_hpc.core.errors import UserError
 from real_hpc.core.graph import Head
-from real_hpc.models.family import Family, Settings, require_settings
+from real_hpc.models.family import Family, Settings, require_settings, text_settings
 from real_hpc.models.spec import ModelShape
 
 _SUPPORTED_VALUES: Settings = {
-    "quantization_config": None,
     "auto_map": None,
     "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
@@ -26,21 +25,48 @@ def family_named(model_type: str) -> Family:
     return importlib.import_module(f"{__name__}.{model_type}").FAMILY
 
 
-def shape_from_config(settings: Settings, head: Head = "lm", pad_token: int | None = None) -> ModelShape:
-    """A score head skips trailing `pad_token`s. The default is the pad token of the config."""
+def refuse_quantised(settings: Settings) -> None:
+    for part in (settings, text_settings(settings)):
+        for key in ("quantization_config", "quantization"):  # MLX writes the second
+            if stated := part.get(key):
+                method = stated.get("quant_method") if isinstance(stated, dict) else stated
+                raise UserError(
+                    f"it is quantised ({key}{f' with {method}' if method else ''}), which is not supported; "
+                    "name the checkpoint that it was made from"
+                )
+
+
+def family_of(settings: Settings) -> Family:
+    """Refuses an unknown family and a quantised checkpoint."""
     model_type = settings.get("model_type")
     names = family_names()
     if model_type not in names:
-        raise UserError(f"model_type={model_type} is not supported; the choices are {', '.join(names)}")
+        kind = ", a model of images," if "vision_config" in settings or "image_size" in settings else ""
+        raise UserError(f"model_type={model_type}{kind} is not supported; the choices are {', '.join(names)}")
+    refuse_quantised(settings)
+    return family_named(settings["model_type"])
+
+
+def shape_from_config(settings: Settings, head: Head = "lm", pad_token: int | None = None) -> ModelShape:
+    """A score head skips trailing `pad_token`s. The default is the pad token of the config."""
+    family = family_of(settings)
+    text = text_settings(settings)
     require_settings(settings, _SUPPORTED_VALUES)
+    require_settings(text, _SUPPORTED_VALUES)
     try:
-        shape = family_named(settings["model_type"]).read_config(settings)
+        shape = family.read_config(settings)
     except KeyError as error:
         raise UserError(f"the setting {error.args[0]} is missing") from None
-    pad = settings.get("pad_token_id") if pad_token is None else pad_token
+    pad = text.get("pad_token_id", shape.padding_row) if pad_token is None else pad_token
     return dataclasses.replace(
         shape, head=head, tied=shape.tied and head == "lm", score_skips_token=pad if head == "score" else None
     )
+
+
+def text_model(shape: ModelShape) -> ModelShape:
+    """The model without its wrapper, if it has one."""
+    text_family = family_named(shape.family).text_family
+    return dataclasses.replace(shape, family=text_family, passed_through=()) if text_family else shape
 
 
 def architecture(shape: ModelShape) -> str:

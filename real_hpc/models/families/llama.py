@@ -2,11 +2,21 @@
 
 from collections.abc import Sequence
 
-from real_hpc.models.blocks.attention import Attention
+from real_hpc.models.blocks.attention import Attention, Rotary
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.blocks.mlp import Mlp
 from real_hpc.models.blocks.norm import Norm
-from real_hpc.models.family import Family, InVllm, Settings, TensorNames, read_activation, read_rotary
+from real_hpc.models.family import (
+    FULL,
+    LAYER_KINDS,
+    SLIDING,
+    Family,
+    InVllm,
+    Settings,
+    TensorNames,
+    read_activation,
+    read_rotary,
+)
 from real_hpc.models.spec import ModelShape
 
 TENSORS = TensorNames(
@@ -38,25 +48,28 @@ def read_decoder(
     head_dim: int | None = None,
     norm_eps: float = 1e-6,
     windows: Sequence[int | None] = (),
+    rotaries: Sequence[Rotary | None] = (),
+    activation_key: str = "hidden_act",
     qkv_bias: bool = False,
     out_bias: bool = False,
     mlp_bias: bool = False,
     qk_norm: bool = False,
 ) -> ModelShape:
-    """The arguments up to `norm_eps` are the family's defaults. `windows` has an entry for each layer."""
+    """The arguments up to `norm_eps` are the family's defaults. The next two have an entry per layer."""
+    depth = settings["num_hidden_layers"]
     hidden = settings["hidden_size"]
     heads = settings["num_attention_heads"]
     kv_heads = settings.get("num_key_value_heads", kv_heads) or heads
     head_dim = settings.get("head_dim", head_dim) or hidden // heads
     max_positions = settings.get("max_position_embeddings", max_positions)
-    rotary = read_rotary(settings, max_positions)
+    rotaries = rotaries or [read_rotary(settings, max_positions)] * depth
     norm = Norm(hidden, settings.get("rms_norm_eps", norm_eps))
     head_norm = Norm(head_dim, norm.eps) if qk_norm else None
-    activation = read_activation(settings, "hidden_act", "silu")
+    activation = read_activation(settings, activation_key, "silu")
     mlp = Mlp(hidden, settings["intermediate_size"], activation, bias=mlp_bias)
     mixers = (
         Attention(hidden, heads, kv_heads, head_dim, rotary, window, qkv_bias, out_bias, head_norm)
-        for window in windows or [None] * settings["num_hidden_layers"]
+        for rotary, window in zip(rotaries, windows or [None] * depth)
     )
     vocab = settings["vocab_size"]
     pad = settings.get("pad_token_id")
@@ -79,19 +92,29 @@ def _read_config(settings: Settings) -> ModelShape:
     )
 
 
-def vllm_problem(shape: ModelShape) -> str | None:
+def vllm_mlp_problem(shape: ModelShape) -> str | None:
     for layer in shape.distinct_layers:
         if not layer.mlp.is_swiglu:
             return f"vLLM has no gated MLP with {layer.mlp.activation}"
+    return None
+
+
+def vllm_problem(shape: ModelShape) -> str | None:
+    if problem := vllm_mlp_problem(shape):
+        return problem
     if len({layer.mixer.window for layer in shape.distinct_layers}) > 1:
         return "vLLM cannot serve this family with a sliding window in only some layers"
     return None
 
 
-def vllm_config(shape: ModelShape) -> Settings:
-    [layer] = shape.distinct_layers
-    [rotary] = shape.rotaries
+def _rope_parameters(rotary: Rotary) -> Settings:
     scaling = {name: int(value) if name.startswith("original") else value for name, value in rotary.settings}
+    return {"rope_type": rotary.kind, "rope_theta": rotary.theta, **scaling}
+
+
+def vllm_config(shape: ModelShape) -> Settings:
+    """Describes a model whose layers are all like its first."""
+    layer = shape.layers[0]
     return {
         "num_hidden_layers": shape.depth,
         "hidden_size": shape.hidden,
@@ -100,12 +123,28 @@ def vllm_config(shape: ModelShape) -> Settings:
         "num_key_value_heads": layer.mixer.kv_heads,
         "head_dim": layer.mixer.head_dim,
         "max_position_embeddings": shape.max_positions,
-        "rope_parameters": {"rope_type": rotary.kind, "rope_theta": rotary.theta, **scaling},
+        "rope_parameters": _rope_parameters(next(iter(shape.rotaries), Rotary())),
         "rms_norm_eps": shape.final_norm.eps,
         "hidden_act": layer.mlp.activation,
         "attention_bias": layer.mixer.out_bias,
         "mlp_bias": layer.mlp.bias,
         "sliding_window": layer.mixer.window,
+    }
+
+
+def vllm_layer_kinds(shape: ModelShape) -> Settings:
+    """The keys that say which layers have a sliding window."""
+    windows = [layer.mixer.window for layer in shape.layers]
+    return {
+        "layer_types": [SLIDING if window else FULL for window in windows],
+        "sliding_window": next(filter(None, windows), None),
+    }
+
+
+def vllm_rotary_per_kind(shape: ModelShape) -> Settings:
+    rotaries = {SLIDING if each.mixer.window else FULL: each.mixer.rotary for each in shape.distinct_layers}
+    return {
+        "rope_parameters": {kind: _rope_parameters(rotaries.get(kind) or Rotary()) for kind in LAYER_KINDS}
     }
 
 
