@@ -30,8 +30,9 @@ def refuse_quantised(settings: Settings) -> None:
         for key in ("quantization_config", "quantization"):  # MLX writes the second
             if stated := part.get(key):
                 method = stated.get("quant_method") if isinstance(stated, dict) else stated
+                sign = f"{key} with {method}" if method else key
                 raise UserError(
-                    f"it is quantised ({key}{f' with {method}' if method else ''}), which is not supported; "
+                    f"it is quantised ({sign}), which is not supported; "
                     "name the checkpoint that it was made from"
                 )
 
