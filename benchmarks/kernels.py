@@ -89,7 +89,7 @@ def _counted(results: list[Work]) -> Iterator[None]:
 
 def count(shape: ModelShape, device: torch.device) -> dict[str, Work]:
     """Counts the work of one layer and of the head, in bfloat16."""
-    [spec] = shape.distinct_layers
+    spec = shape.layers[0]
     stage = Stage(
         dataclasses.replace(shape, layers=(spec,)),
         ProcessGroups.of_one_rank(world_group()),
@@ -131,7 +131,7 @@ def compare(model: str, device: torch.device) -> list[tuple[str, Work, Work]]:
     shape = planned_experiment(f"model@actor={model}", "cluster=dgx_h100").workload.shape_of("actor_train")
     with standin.without_values(), patch("real_hpc.backend.pointwise.fused_kernels_work", return_value=True):
         counted = count(shape, device)
-    [layer] = shape.distinct_layers
+    layer = shape.layers[0]
     modelled = {}
     for kind in ("forward", "backward", "decode"):
         modelled[f"layer_{kind}"] = OUR_KERNELS.layer(layer, kind, ONE_RANK, 2)
@@ -144,7 +144,7 @@ def main() -> None:
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     rows = [
         [model, name, counted.kernels, modelled.kernels, counted.row_bytes / 1024, modelled.row_bytes / 1024]
-        for model in ("llama3_8b", "qwen2_5_7b", "qwen3_8b")
+        for model in ("llama3_8b", "qwen2_5_7b", "qwen3_8b", "olmo3_7b", "gemma3_4b")
         for name, counted, modelled in compare(model, device)
     ]
     print_table(["model", "pass", "kernels", "in the profile", "KiB per token", "in the profile"], rows)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from real_hpc.checkpoints.export import keep_earlier_model
-from real_hpc.checkpoints.model_readers import check_source
+from real_hpc.checkpoints.model_readers import check_source, needs_source
 from real_hpc.checkpoints.reading import lost_checkpoints_message
 from real_hpc.core.config import ClusterConfig, Config
 from real_hpc.core.errors import UserError, warn
@@ -95,7 +95,7 @@ def _report_changed_inputs(experiment: Experiment) -> None:
     for name, source in experiment.inputs.models.items():
         is_saved = name in experiment.graph.trainers and bool(experiment.folder.saved_checkpoints())
         fingerprint = source.fingerprint
-        if source.folder and (source.adapter or not is_saved):
+        if source.folder and needs_source(name, source, is_saved=is_saved):
             # With fresh stamps, the ranks need not hash files that were only copied or touched.
             fingerprint = restamped(source.folder, fingerprint)
         # This check comes last, so that it notices a change during the hashing.

@@ -38,6 +38,11 @@ class ModelSource(Struct):
     def shape(self, name: str) -> ModelShape:
         return with_adapters(shape_from_config(self.config, HEADS[name], self.pad_token), self.adapter)
 
+    @property
+    def vocab(self) -> int:
+        """A config.json may leave the size out, or have it in its `text_config`."""
+        return shape_from_config(self.config).vocab
+
     def folder_with(self, file_name: str) -> str | None:
         """A starting adapter's tokenizer and generation settings replace the base model's."""
         own = self.adapter.folder if self.adapter else None

@@ -1,6 +1,7 @@
 """Finds and checks the models on the login node."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 from real_hpc.core.config import Config, ModelConfig
@@ -8,9 +9,11 @@ from real_hpc.core.errors import UserError, warn
 from real_hpc.core.files import read_json
 from real_hpc.core.graph import HEADS, DataflowGraph
 from real_hpc.inputs import ModelSource
+from real_hpc.launchers.preflight.before_download import check_stored_config, refuse_images
 from real_hpc.launchers.preflight.hub import HUB_FILES, local_folder
 from real_hpc.launchers.preflight.model_config import effective_config
 from real_hpc.models.families import family_names, shape_from_config
+from real_hpc.models.family import text_settings
 from real_hpc.models.fingerprints import weights_fingerprint
 from real_hpc.models.spec import ModelShape, UnshardedModel
 from real_hpc.models.weights import StoredWeights, head_outputs
@@ -47,8 +50,11 @@ def find_models(
     earlier: dict[str, ModelSource] | None = None,
 ) -> dict[str, ModelSource]:
     """A model that defaults to one of the `earlier` ones gets the weights that the run began with."""
+    names = graph.models if only is None else only
+    if not for_planning:
+        _check_before_download(config, graph, names, earlier or {})
     sources = {}
-    for name in graph.models if only is None else only:
+    for name in names:
         named = named_model(config, graph, name, for_planning=for_planning)
         if named is None:
             sources[name] = ModelSource(unsharded=UnshardedModel())
@@ -77,6 +83,19 @@ def find_models(
             source.fingerprint = weights_fingerprint(source.folder)
         sources[name] = source
     return sources
+
+
+def _check_before_download(
+    config: Config, graph: DataflowGraph, names: Sequence[str], earlier: dict[str, ModelSource]
+) -> None:
+    named = dict(filter(None, (named_model(config, graph, name, for_planning=False) for name in names)))
+    models = {key: model for key, model in named.items() if model.path and key not in earlier}
+    configs = {
+        key: check_stored_config(key, model, is_frozen_reward=key == "reward" and key not in graph.trainers)
+        for key, model in models.items()
+    }
+    if not earlier:
+        refuse_images(config.data, graph.row_kind, list(models.values()), list(configs.values()))
 
 
 def _source_of(
@@ -142,7 +161,7 @@ def _check_transformer(
     stored.check()
     if (stored.has_openrlhf_head or "value_head_prefix" in source.config) and name == "reward":
         # OpenRLHF reads the score at the last token, even if that is padding.
-        source.config.pop("pad_token_id", None)
+        text_settings(source.config)["pad_token_id"] = None
         mean = source.config.get("mean", 0)
         deviation = source.config.get("std", 1)
         if source.config.get("normalize_reward") and (mean, deviation) != (0, 1):

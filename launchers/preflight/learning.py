@@ -45,7 +45,7 @@ def _greedy_key(experiment: Experiment) -> str | None:
         return "generation.temperature=0"
     if settings.top_k == 1:
         return "generation.top_k=1"
-    if settings.top_p * experiment.inputs.models["actor"].config["vocab_size"] <= 1:
+    if settings.top_p * experiment.inputs.models["actor"].vocab <= 1:
         return f"generation.top_p={settings.top_p}"
     return None
 

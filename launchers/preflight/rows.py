@@ -39,7 +39,7 @@ def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
     context = config.context_length
     kind = graph.row_kind
     readers = [source for source in experiment.inputs.models.values() if source.reads_actor_tokens]
-    vocab = min((source.config["vocab_size"] for source in readers), default=len(tokenizer))
+    vocab = min((source.vocab for source in readers), default=len(tokenizer))
     if settings.train_on != "all" and kind != "completion":
         warn(f"data.train_on is not used, because algorithm={config.algorithm.name} trains on no completions")
     if settings.synthetic:

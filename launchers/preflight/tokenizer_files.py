@@ -80,12 +80,10 @@ def match_tokenizers(tokenizer: Any, main: ModelSource, sources: dict[str, Model
                 limit = min(source.unsharded.max_tokens, other.model_max_length)
                 source.unsharded = dataclasses.replace(source.unsharded, max_tokens=limit)
     # Models of one family pad their vocabularies differently. A padding id gets a zero embedding.
-    needed = min(len(tokenizer), main.config["vocab_size"])
+    needed = min(len(tokenizer), main.vocab)
     for name, source in sources.items():
-        if source.reads_actor_tokens and source.config["vocab_size"] < needed:
-            raise UserError(
-                f"the {name} has {source.config['vocab_size']} tokens, and must read the actor's {needed}"
-            )
+        if source.reads_actor_tokens and source.vocab < needed:
+            raise UserError(f"the {name} has {source.vocab} tokens, and must read the actor's {needed}")
     return reward_tokenizer
 
 
@@ -131,6 +129,7 @@ def store_export_files(experiment: Experiment, tokenizer: Any) -> None:
     settings = target / "tokenizer_config.json"
     if experiment.config.data.chat_template:
         shutil.rmtree(target / "additional_chat_templates", ignore_errors=True)
+        (target / "chat_template.json").unlink(missing_ok=True)  # a processor would prefer it
         (target / "chat_template.jinja").write_text(tokenizer.chat_template, encoding="utf-8")
         if settings.exists() and "chat_template" in read_json(settings):
             update_json(settings, {"chat_template": tokenizer.chat_template})

@@ -18,6 +18,10 @@ class BadRow(Exception):
     """Says what is wrong with a row. The caller knows where the row is."""
 
 
+class NotText(BadRow):
+    """The row has an image, a video or a sound."""
+
+
 @functools.lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Column names match whatever their letter case and spacing."""

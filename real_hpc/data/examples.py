@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 
 from real_hpc.core.config import DataConfig
 from real_hpc.core.errors import warn
-from real_hpc.data.columns import CHAT_KEYS, MEDIA_KEYS, TEMPLATE_KEYS, BadRow, Choice, Columns, column_key
+from real_hpc.data.columns import (
+    CHAT_KEYS,
+    MEDIA_KEYS,
+    TEMPLATE_KEYS,
+    BadRow,
+    Choice,
+    Columns,
+    NotText,
+    column_key,
+)
 from real_hpc.data.literals import parse_literal
 from real_hpc.data.messages import (
     ASSISTANT_TURN,
@@ -48,6 +57,8 @@ class ExampleReader:
         """The keys of the columns that have gone into any row's text."""
         self.notes: list[str] = []
         """Warnings about the latest row."""
+        self.media: list[str] = []
+        """The latest row's columns of images, videos or sounds."""
 
     def read(self, row: Any) -> Example:
         cells = self._cells(row)
@@ -60,13 +71,12 @@ class ExampleReader:
         extras = {key: cells[key] for key in cells.keys() & _OPTIONAL_KEYS if not _is_empty(cells[key])}
         for key in (*choice.prompt, *choice.responses):
             extras.pop(key, None)
-        if extras.keys() & MEDIA_KEYS and (placeholder := _PLACEHOLDER.search(str([prompt, *responses]))):
-            raise BadRow(
+        self.media = [key for key in MEDIA_KEYS if key in extras]
+        if self.media and (placeholder := _PLACEHOLDER.search(str([prompt, *responses]))):
+            raise NotText(
                 f"the text refers to {placeholder[0]}, which these models cannot read; remove the row"
             )
-        self.notes += [
-            f"the column {key} is not used: only text is read" for key in MEDIA_KEYS if key in extras
-        ]
+        self.notes += [f"the column {key} is not used: only text is read" for key in self.media]
         if self._settings.chat or any(isinstance(text, list) for text in (prompt, *responses)):
             return self._chat(prompt, responses, extras)
         unused = [f"the column {key}" for key in TEMPLATE_KEYS if key in extras]

@@ -4,7 +4,7 @@ import contextlib
 import re
 from typing import Any
 
-from real_hpc.data.columns import BadRow, column_key
+from real_hpc.data.columns import BadRow, NotText, column_key
 from real_hpc.data.literals import parse_literal
 
 Message = dict[str, Any]
@@ -93,7 +93,7 @@ def _calls_of(value: Any, column: str) -> list[dict[str, Any]]:
 def _text_of_part(part: Any, column: str) -> str:
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
-        raise BadRow(
+        raise NotText(
             f"{column} has content that is not text, which these models cannot read: {str(part)[:80]}"
         )
     return text

@@ -252,6 +252,15 @@ def test_the_analytic_profile_has_the_counted_kernels_and_bytes(model):
 
 
 @pytest.mark.standin_only
+@pytest.mark.parametrize("model", ["olmo3_32b", "gemma3_27b"])
+def test_layers_with_float32_norms_have_the_counted_kernels_and_bytes(model):
+    passes = {name: works for name, *works in on_ranks(1, "cuda", _count_kernels, model)[0]}
+    for counted, modelled in (passes["layer_forward"], passes["layer_backward"]):
+        assert modelled.kernels == counted.kernels
+        assert modelled.row_bytes == pytest.approx(counted.row_bytes, rel=0.03)
+
+
+@pytest.mark.standin_only
 def test_offloading_pins_what_it_holds_and_no_power_of_two():
     x = torch.arange(33 * 2**18 + 7, device="cuda", dtype=torch.float32)
     expected, before = x.cpu(), standin.counters().pinned_bytes
@@ -267,10 +276,13 @@ def test_full_size_calls_stay_within_their_memory_estimates():
     """On torch's real allocator. Values are skipped above the limit, which only a new process can set."""
     program = """
 from benchmarks.memory import L8, claim_device, compare
+TRAIN = "actor_train", (4, 4, 1), 1, 0
 for case in [
     (L8, "bfloat16", 8192, 1, 4, "actor_train", (4, 4, 1), 1, 1),
     (L8, "bfloat16", 8192, 4, 1, "reference_infer", (1, 1, 1), 2, 0),
     (L8, "bfloat16", 1024, 8, 8, "actor_generate", (1, 2, 1), 2, 0),
+    ("model@actor=gemma3_27b actor.config.num_hidden_layers=6", "bfloat16", 8192, 1, 4, *TRAIN),
+    ("model@actor=olmo3_7b actor.config.num_hidden_layers=8", "bfloat16", 8192, 1, 4, *TRAIN),
 ]:
     traced, estimate = compare(case, claim_device("cuda", 0))
     assert traced <= estimate <= 1.15 * traced, (case, traced, estimate)

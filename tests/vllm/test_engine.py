@@ -23,9 +23,10 @@ from real_hpc.models.adapters import AdapterSource, starting_reader, with_adapte
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.models.tensor_names import linear_modules
-from real_hpc.models.weights import StoredWeights
+from real_hpc.models.weights import RandomWeights, StoredWeights
 from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
+from real_hpc.planning.profiling.cache import _vllm_units, shape_to_time
 from tests.support import engines
 from tests.support.engines import PROMPT, SETTINGS, alone, errors
 from tests.support.models import load_reference, load_shard, save_adapter, save_model
@@ -162,11 +163,30 @@ def _error(engine, stage, folder):
         ("qwen2", 1, {"max_window_layers": 0}),
         ("qwen3", 2, {}),
         ("gpt2", 2, {}),
+        ("smollm3", 2, {}),
+        ("olmo3", 2, {}),
+        ("gemma3", 2, {}),
         ("llama", 1, {"max_position_embeddings": 16}),
     ],
 )
 def test_each_family_gives_the_log_probabilities_of_transformers(name, tp, changes, python, tmp_path):
     assert max(with_engine(_error, python, save_model(tmp_path / name, name, **changes), tp)) < 1e-4
+
+
+def _start_as_profiled(device, python, folder, units):
+    groups = GroupFactory(device).groups(Layout())
+    for unit in units:
+        stage = Stage(shape_to_time(unit), groups, device, torch.float32)
+        stage.load(RandomWeights(0))
+        with closing(start(stage, groups, python, folder)) as engine:
+            assert len(alone(engine, 0, dataclasses.replace(SETTINGS, max_new_tokens=2)).tokens) == 2
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo3", "gemma3"])
+def test_it_serves_the_share_of_a_layer_that_a_profile_times(name, python, tmp_path):
+    shape = shape_from_config(read_json(save_model(tmp_path / name, name) / "config.json"))
+    units = _vllm_units(dataclasses.replace(shape, vocab=128), Layout(tp=2), python)
+    on_ranks(1, "cpu", _start_as_profiled, python, tmp_path, units[:1], timeout=400)
 
 
 def _adapters(device, python, base, adapter, merged):
@@ -193,7 +213,10 @@ def _adapters(device, python, base, adapter, merged):
         )
 
 
-@pytest.mark.parametrize("name, changes", [("llama", {}), ("qwen2", {"use_sliding_window": False})])
+@pytest.mark.parametrize(
+    "name, changes",
+    [("llama", {}), ("qwen2", {"use_sliding_window": False}), ("smollm3", {}), ("olmo3", {}), ("gemma3", {})],
+)
 def test_only_adapters_are_sent_and_their_base_survives_sleep(name, changes, python, tmp_path):
     import peft
 

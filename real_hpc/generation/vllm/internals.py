@@ -52,6 +52,9 @@ def _options(start: Start) -> dict[str, Any]:
     }
     if start.device == "cuda" and torch.cuda.device_count() < start.tp:
         options["disable_custom_all_reduce"] = True  # it would ask for GPUs that this task cannot see
+    if "sliding_attention" in start.model_config.get("layer_types", ()):
+        # The plan sizes the cache for every layer keeping every token. vLLM's padded groups may need more.
+        options["disable_hybrid_kv_cache_manager"] = True
     if start.lora_rank:
         options |= {"enable_lora": True, "max_lora_rank": start.lora_rank}
     if start.quantization:

@@ -4,7 +4,7 @@ import dataclasses
 import subprocess
 from typing import Any
 
-from real_hpc.models.families import architecture, family_named
+from real_hpc.models.families import architecture, family_named, text_model
 from real_hpc.models.spec import ModelShape
 
 VERSION = "0.36.0"
@@ -74,6 +74,7 @@ def most_positions(shape: ModelShape, wanted: int) -> int:
 
 def model_config(shape: ModelShape, sequence_tokens: int) -> dict[str, Any]:
     """A config.json made from the shape, so that vLLM acts on no key that the trainer ignores."""
+    shape = text_model(shape)
     in_vllm = family_named(shape.family).vllm
     assert in_vllm is not None
     lengthened = dataclasses.replace(shape, max_positions=most_positions(shape, sequence_tokens))

@@ -8,6 +8,7 @@ from torch import Tensor
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.generation.vllm.messages import Bucket, Piece, Update
 from real_hpc.generation.vllm.process import Child
+from real_hpc.models.families import text_model
 from real_hpc.models.stage import Slice, Stage
 from real_hpc.models.tensor_names import stored_as, stored_tensors
 from real_hpc.parallel.placement import overlap
@@ -42,9 +43,10 @@ def _fill(bucket: Tensor, pieces: Iterable[tuple[Piece, Tensor]]) -> Iterator[li
 
 def _pieces(stage: Stage, adapters: bool, most_values: int) -> Iterator[tuple[Piece, Tensor]]:
     sent = (part.parameter for part in stage.slices.values() if part.parameter.is_adapter == adapters)
-    for parameters in stored_tensors(stage.shape, sent).values():
+    served = text_model(stage.shape)
+    for parameters in stored_tensors(served, sent).values():
         for parameter in parameters:
-            name, shape, transposed, first_row = stored_as(stage.shape, parameter)
+            name, shape, transposed, first_row = stored_as(served, parameter)
             for start, values in _wanted_values(stage, stage.slices[parameter.name]):
                 corner = [first_row, 0][: len(shape)]
                 corner[parameter.dim] += start
@@ -56,19 +58,23 @@ def _pieces(stage: Stage, adapters: bool, most_values: int) -> Iterator[tuple[Pi
 def _wanted_values(stage: Stage, part: Slice) -> Iterator[tuple[int, Tensor]]:
     """Parts of vLLM's slice, each with its start along the split dimension.
 
-    vLLM's slice is the rank's own, unless vLLM pads the vocabulary. The ranks then share the table in pieces.
+    vLLM's slice is the rank's own, unless vLLM pads the vocabulary, or keeps a norm over all heads whole.
+    The ranks then share the parameter in pieces.
     """
     parameter = part.parameter
     tp = stage.group.size()
     vocabulary = stage.shape.vocab
     width = (vocabulary + -vocabulary % VOCABULARY_PADDING) // tp
-    if parameter.name not in ("embedding", "lm_head") or tp == 1 or width * tp == vocabulary:
+    is_padded = parameter.name in ("embedding", "lm_head") and width * tp != vocabulary
+    is_split_norm = parameter.sharding and parameter.name.endswith("_norm.weight")
+    if tp == 1 or not (is_padded or is_split_norm):
         yield part.span.start, part.tensor
         return
-    wanted = range(stage.group.rank() * width, (stage.group.rank() + 1) * width)
+    start = stage.group.rank() * width
+    wanted = range(start, start + width) if is_padded else parameter.whole
     if wanted.start >= vocabulary:  # the slice is all padding, which vLLM clears when it gets the tensor
         yield part.span.start, part.tensor[:1]
-    for span in parameter.pieces(range(vocabulary)):
+    for span in parameter.pieces(parameter.whole):
         shared = torch.zeros(parameter.shape_of(span), device=stage.device, dtype=stage.dtype)
         if own := overlap(span, part.span):
             shared.narrow(0, own.start - span.start, len(own)).copy_(part.view(own))

@@ -194,7 +194,7 @@ class ModelCost:
             context_seconds = own["attention_forward"](_squared_length(mixer, load.context) ** 0.5)
             attention = prompts * prompt_seconds + repeated_contexts * context_seconds
             matmuls = own["layer_prefill" if self._is_vllm else "layer_forward"](tokens / chunks)
-            return matmuls + attention / chunks + 2 * reduce
+            return matmuls + attention / chunks + 2 * reduce + self._engine_pooling(layer, tokens / chunks)
 
         prefill = self._to_next_stage(tokens / chunks) + self._stage_seconds(
             prefill_layer,
@@ -237,7 +237,7 @@ class ModelCost:
             reading = curves["attention_decode"](rows * per_response / lengths.mean_response)
         else:
             reading = curves["attention_decode_padded"](rows * (lengths.max_prompt + lengths.max_response))
-        return curves["layer_decode"](rows) + reading
+        return curves["layer_decode"](rows) + reading + self._engine_pooling(layer, rows)
 
     @property
     def _kept_tokens(self) -> int | None:
@@ -308,7 +308,22 @@ class ModelCost:
         # Each response costs a whole sequence's attention, minus the prompt's part, which is computed once.
         sequences = self.responses - (self.responses - 1) * prompt / whole
         attention = prompts * sequences * curves[f"attention_{direction}"](whole**0.5)
-        return curves[f"layer_{direction}"](self._tokens(prompts)) + attention
+        tokens = self._tokens(prompts)
+        return curves[f"layer_{direction}"](tokens) + attention + self._pooling(layer, tokens)
+
+    def _pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
+        """The sum over tp that a norm over all heads needs."""
+        if self.layout.tp == 1 or not layer.mixer.pools_heads:
+            return 0.0
+        return self.device[f"all_reduce/{self.layout.tp}"](tokens * layer.mixer.pooled_bytes(self.layout))
+
+    def _engine_pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
+        """For that norm, vLLM gathers all the queries, and then all the keys."""
+        mixer = layer.mixer
+        if not (self._is_vllm and mixer.pools_heads):
+            return self._pooling(layer, tokens)
+        widths = (heads * mixer.head_dim for heads in (mixer.heads, mixer.kv_heads))
+        return sum(self._over_tp("all_gather", tokens * width / self.shape.hidden) for width in widths)
 
     def _stage_seconds(
         self, per_layer: Callable[[LayerSpec], Numbers], first: Numbers, last: Numbers

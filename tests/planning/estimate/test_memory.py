@@ -8,7 +8,11 @@ from tests.support.ranks import CONTEXT
 
 SIZES = "hidden_size=256 intermediate_size=768 num_hidden_layers=4 vocab_size=4000 num_attention_heads=8"
 SMALL = " ".join(["model@actor=tiny", *(f"actor.config.{size}" for size in SIZES.split())])
+OLMO = f"{SMALL} actor.config.model_type=olmo3 actor.config.sliding_window=32"
+GEMMA = f"{SMALL} actor.config.model_type=gemma3_text actor.config.sliding_window=32 actor.config.head_dim=32"
 CASES = [
+    (OLMO, "float32", 128, 4, 1, "actor_train", (1, 2, 1), 1, 0),
+    (GEMMA, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
     (SMALL, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
     (SMALL, "float32", 128, 4, 4, "actor_train", (2, 2, 1), 2, 1),
     (SMALL, "bfloat16", 64, 6, 1, "critic_train", (1, 1, 2), 3, 0),

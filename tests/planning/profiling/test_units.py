@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from real_hpc.backend.collectives import world_group
@@ -18,7 +19,7 @@ from real_hpc.planning.profiling.cache import (
     store_unit,
 )
 from real_hpc.planning.profiling.compute import ComputeProfiler
-from tests.support.models import add_new_families, save_model
+from tests.support.models import save_model
 from tests.support.planning import experiment_of
 from tests.support.ranks import on_ranks
 
@@ -62,13 +63,20 @@ def _measure_once(device, units):
     return [list(profiler.measure(unit)) for unit in units]
 
 
+@pytest.mark.parametrize("name", ["olmo3", "gemma3"])
+def test_layers_with_other_norms_are_measured(name, tmp_path):
+    folder = save_model(tmp_path / "model", name)
+    experiment = experiment_of(*ONE_GPU, f"actor.path={folder}", "context_length=64")
+    timed = [unit for unit in all_units(experiment) if "shape" in unit]
+    assert on_ranks(1, "cpu", _measure_once, timed) == [[needed_curves(unit) for unit in timed]]
+
+
 def test_each_kind_of_layer_is_measured_and_priced_by_its_own_curves(tmp_path):
     folder = save_model(tmp_path / "model", "smollm3")  # two of its five layers have no rotary positions
-    with add_new_families():
-        experiment = experiment_of(
-            *ONE_GPU, f"actor.path={folder}", "context_length=64", f"profile.cache_dir={tmp_path}"
-        )
-        units = all_units(experiment)
+    experiment = experiment_of(
+        *ONE_GPU, f"actor.path={folder}", "context_length=64", f"profile.cache_dir={tmp_path}"
+    )
+    units = all_units(experiment)
     timed = [unit for unit in units if "shape" in unit]
     [measured] = on_ranks(1, "cpu", _measure_once, timed)
     assert measured == [needed_curves(unit) for unit in timed]
