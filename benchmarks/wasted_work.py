@@ -13,9 +13,7 @@ from real_hpc.core.files import read_lines
 from real_hpc.core.run_folder import RunFolder
 
 MODEL = "actor.path=HuggingFaceTB/SmolLM2-135M"
-COMMON = (
-    "plan=symmetric data=synthetic logging.tensorboard=false generation.engine=builtin"
-)
+COMMON = "plan=symmetric data=synthetic logging.tensorboard=false generation.engine=builtin"
 # The mean and the prompt are the same shares of the limit as in the long jobs.
 ASSIGNMENT = """model@actor=tiny cluster.device=cpu cluster.devices_per_node=4 batch_size=64
     algorithm.group_size=16 max_prompt_length=6 generation.max_new_tokens=512 lengths.mean_response=94
