@@ -18,8 +18,9 @@ COMMON = "plan=symmetric data=synthetic logging.tensorboard=false generation.eng
 ASSIGNMENT = """model@actor=tiny cluster.device=cpu cluster.devices_per_node=4 batch_size=64
     algorithm.group_size=16 max_prompt_length=6 generation.max_new_tokens=512 lengths.mean_response=94
     iterations=8"""
-SKIPPING = """cluster.devices_per_node=1 algorithm=grpo algorithm.kl_coef=0 batch_size=4 algorithm.group_size=8
-    max_prompt_length=32 generation.max_new_tokens=48 plan.micro_batch_tokens=512 iterations=7"""
+SKIPPING = """cluster.devices_per_node=1 algorithm=grpo algorithm.kl_coef=0 batch_size=4
+    algorithm.group_size=8 max_prompt_length=32 generation.max_new_tokens=48 plan.micro_batch_tokens=512
+    iterations=7"""
 SCORING = """cluster.devices_per_node=2 algorithm=generate batch_size=16 algorithm.group_size=4
     max_prompt_length=8 generation.max_new_tokens=128 lengths.mean_response=24 iterations=4"""
 DEMO = "experiment=demo plan=symmetric cluster.devices_per_node=1"
