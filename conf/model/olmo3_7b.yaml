@@ -11,3 +11,7 @@ config:
   max_position_embeddings: 65536
   tie_word_embeddings: false
   sliding_window: 4096
+  rope_scaling:
+    rope_type: yarn
+    factor: 8.0
+    original_max_position_embeddings: 8192

@@ -13,7 +13,7 @@ from real_hpc.launchers.preflight.before_download import check_stored_config, re
 from real_hpc.launchers.preflight.hub import HUB_FILES, local_folder
 from real_hpc.launchers.preflight.model_config import effective_config
 from real_hpc.models.families import family_names, shape_from_config
-from real_hpc.models.family import text_settings
+from real_hpc.models.family import Settings, text_settings
 from real_hpc.models.fingerprints import weights_fingerprint
 from real_hpc.models.spec import ModelShape, UnshardedModel
 from real_hpc.models.weights import StoredWeights, head_outputs
@@ -66,7 +66,7 @@ def find_models(
             overrides = overrides | (getattr(config, name).config or {})
         try:
             frozen_reward = name == "reward" and name not in graph.trainers
-            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source):
+            if frozen_reward and key == name and source.folder and not _is_sharded_reward(source, overrides):
                 if overrides:
                     raise UserError("it runs as Transformers loads it, so reward.config cannot change it")
                 _describe_classifier(source, config.reward.label)
@@ -95,7 +95,8 @@ def _check_before_download(
         for key, model in models.items()
     }
     if not earlier:
-        refuse_images(config.data, graph.row_kind, list(models.values()), list(configs.values()))
+        readers = [stored for key, stored in configs.items() if key != "reward" or key in graph.trainers]
+        refuse_images(config.data, graph.row_kind, list(models.values()), readers)
 
 
 def _source_of(
@@ -116,13 +117,26 @@ def _source_of(
     return ModelSource(str(folder), read_json(folder / "config.json"))
 
 
-def _is_sharded_reward(source: ModelSource) -> bool:
+def _is_sharded_reward(source: ModelSource, overrides: Settings) -> bool:
     settings = source.config
     classifies = any("SequenceClassification" in name for name in settings.get("architectures") or [])
     labels = len(settings["id2label"]) if "id2label" in settings else settings.get("num_labels", 2)
     if settings.get("model_type") not in family_names():
         return False
-    return not classifies or (head_outputs(Path(str(source.folder))) or labels) == 1
+    if not classifies:
+        return True
+    if (head_outputs(Path(str(source.folder))) or labels) != 1:
+        return False
+    # Transformers runs a classifier with a setting that our layers lack, unless that needs remote code.
+    return bool(overrides) or "auto_map" in settings or _has_shape(settings)
+
+
+def _has_shape(settings: Settings) -> bool:
+    try:
+        shape_from_config(settings)
+    except UserError:
+        return False
+    return True
 
 
 def check_positions(shape: ModelShape, name: str, context_length: int) -> None:
@@ -132,8 +146,8 @@ def check_positions(shape: ModelShape, name: str, context_length: int) -> None:
         raise UserError(f"the model has {shape.max_positions} positions; set context_length to at most that")
     positions = shape.max_positions
     for rotary in shape.rotaries:
-        # These scalings may be added without a new max_position_embeddings.
-        if rotary.kind in ("linear", "yarn"):
+        # These scalings may be added without a new max_position_embeddings. Gemma's is already counted there.
+        if rotary.kind == "yarn" or (rotary.kind == "linear" and len(shape.rotaries) == 1):
             scaling = dict(rotary.settings)
             original = scaling.get("original_max_position_embeddings", shape.max_positions)
             positions = max(positions, int(original * scaling["factor"]))
@@ -203,5 +217,6 @@ def _describe_classifier(source: ModelSource, label: str | None) -> None:
     if settings.num_labels > 1:
         source.label = settings.num_labels - 1 if label is None else labels[label.casefold()]
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    max_tokens = getattr(settings, "max_position_embeddings", 512)
-    source.unsharded = UnshardedModel(parameters, settings.hidden_size, max_tokens)
+    text = settings.get_text_config()
+    max_tokens = getattr(text, "max_position_embeddings", 512)
+    source.unsharded = UnshardedModel(parameters, text.hidden_size, max_tokens)

@@ -98,7 +98,10 @@ def _split_at_wrapper(stored: Settings, text: Settings, overrides: Settings) -> 
     plain = {key: value for key, value in overrides.items() if key != TEXT_CONFIG}
     own = {key: value for key, value in plain.items() if key in own_keys}
     for_text = {key: value for key, value in plain.items() if key not in own_keys}
-    return own, for_text | overrides.get(TEXT_CONFIG, {})
+    for_text |= overrides.get(TEXT_CONFIG, {})
+    if "tie_word_embeddings" in for_text:  # Only the wrapper's value counts.
+        own.setdefault("tie_word_embeddings", for_text["tie_word_embeddings"])
+    return own, for_text
 
 
 def _with_overrides(name: str, stored: Settings, overrides: Settings) -> Settings:

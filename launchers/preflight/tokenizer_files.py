@@ -13,7 +13,12 @@ from real_hpc.core.run_folder import RunFolder
 from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import ModelSource
-from real_hpc.models.hub_format import copy_tokenizer_files, make_readable_by_transformers_4, update_json
+from real_hpc.models.hub_format import (
+    PROCESSOR_FILES,
+    copy_tokenizer_files,
+    make_readable_by_transformers_4,
+    update_json,
+)
 
 # These settings of generation_config.json change the sampled tokens. Unsupported ones map to neutral values.
 _REPLACED_SAMPLING = ("temperature", "top_k", "top_p")
@@ -122,6 +127,9 @@ def store_export_files(experiment: Experiment, tokenizer: Any) -> None:
     copy_tokenizer_files(Path(folder) if folder else experiment.folder.tokenizer(), target)
     if not folder:
         make_readable_by_transformers_4(target)
+    for path in Path(source.folder).glob(PROCESSOR_FILES) if source.folder else []:
+        if not (target / path.name).exists():  # An adapter may bring a tokenizer without them.
+            shutil.copyfile(path, target / path.name)
     name = "generation_config.json"
     other = source.folder_with(name)
     if other and Path(other, name).exists():

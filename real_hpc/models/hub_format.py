@@ -22,11 +22,14 @@ from real_hpc.models.weights import Reader, StoredWeights
 from real_hpc.parallel.placement import Parameter, count_elements
 
 FILE_BYTES = 2**31
+PROCESSOR_FILES = "*processor_config.json"
+"""A model with a vision tower needs these."""
 _COPIED = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja", "generation_config.json"),
-    *("*processor_config.json", "chat_template.json"),  # a model with a vision tower needs these
+    "chat_template.json",
+    PROCESSOR_FILES,
 )
 
 

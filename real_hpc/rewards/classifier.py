@@ -32,7 +32,7 @@ class Classifier:
     @torch.no_grad()
     def score(self, sequences: list[list[int]]) -> Tensor:
         scores = torch.zeros(len(sequences), device=self._device)
-        pad = self.model.config.pad_token_id
+        pad = self.model.config.get_text_config().pad_token_id
         waiting = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
         while waiting:
             width = len(sequences[waiting[0]])

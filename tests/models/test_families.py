@@ -17,6 +17,7 @@ from real_hpc.data.store import padded
 from real_hpc.generation.builtin.engine import BuiltinEngine
 from real_hpc.generation.interface import Capacity
 from real_hpc.generation.sampling import Sampling, sequence_keys
+from real_hpc.inputs import read_inputs
 from real_hpc.launchers.preflight.model_config import effective_config
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.families import shape_from_config
@@ -27,6 +28,7 @@ from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import ONE_RANK, Layout
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.planning.profiling.self_check import generate_groups
+from real_hpc.rewards.classifier import Classifier
 from real_hpc.training.rows import Rows
 from tests.support.models import load_reference, load_shard, save_adapter, save_model
 from tests.support.plain import Plain
@@ -286,6 +288,18 @@ def test_ppo_trains_the_text_model_of_a_wrapper_and_exports_all_of_it(assets, tm
     shutil.rmtree(actor)
     with pytest.raises(UserError, match="actor is gone"):
         in_process("export", folder.path, "--to", "exported")
+
+
+def test_a_classifier_that_our_layers_cannot_compute_runs_in_transformers(assets, tmp_path):
+    capped = save_model(tmp_path / "capped", "gemma3", score=True)
+    settings = read_json(capped / "config.json")
+    settings["text_config"]["attn_logit_softcapping"] = 30.0
+    write_json(capped / "config.json", settings)
+    folder = prepare(tmp_path / "run", [*tiny(assets, "grpo"), f"reward.path={capped}"])
+    assert read_inputs(folder).models["reward"].unsharded.hidden == settings["text_config"]["hidden_size"]
+    scores = Classifier(str(capped), None, torch.device("cpu"), torch.float32).score([[5, 6, 7]])
+    expected = load_reference(capped, score=True)(torch.tensor([[5, 6, 7]])).logits[0].detach()
+    torch.testing.assert_close(scores, expected, atol=1e-3, rtol=0)
 
 
 def test_a_wrapper_of_a_language_model_is_exported_as_a_classifier(tmp_path):

@@ -69,6 +69,8 @@ def most_positions(shape: ModelShape, wanted: int) -> int:
         return shape.max_positions
     if yarns := [dict(rotary.settings) for rotary in shape.rotaries if rotary.kind == "yarn"]:
         return min(int(yarn["factor"] * yarn["original_max_position_embeddings"]) for yarn in yarns)
+    if any(rotary.kind == "linear" for rotary in shape.rotaries):
+        return wanted  # vLLM multiplies this table's length by the factor
     return max(shape.max_positions, wanted)
 
 
