@@ -26,6 +26,7 @@ from real_hpc.models.blocks.norm import Norm
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.cost import ModelCost
+from real_hpc.planning.estimate.generation import GenerationCost
 from real_hpc.planning.estimate.kernels import Kernels, logit_width
 from real_hpc.planning.estimate.roofline import CONSTANTS, Constants, Roofline
 from real_hpc.planning.plans.workload import Workload
@@ -115,9 +116,10 @@ def predict(
     workload = Workload(no_graph, {}, 0, Lengths(prompt, response, prompt, response), 2, 1, NODE_SIZE)
     # With context parallelism a GPU has a share of each sequence, and joins the gradient reduction.
     layout = Layout(dp=dp * cp, tp=tp, pp=pp)
-    cost = InterleavedCost(shape, curves, device, workload, 1, layout, chunks=row.get("virtual_pp") or 1)
     if row["kind"] == "generate":
-        return float(cost.generate(row["batch"] / dp, math.inf, round_tokens=response))
+        generation = GenerationCost(shape, curves, device, workload, 1, layout)
+        return float(generation.generate(row["batch"] / dp, math.inf, round_tokens=response))
+    cost = InterleavedCost(shape, curves, device, workload, 1, layout, chunks=row.get("virtual_pp") or 1)
     count = row["global_batch"] // (dp * row["micro_batch"])
     return float(cost.update(row["micro_batch"] / cp, count, False))
 

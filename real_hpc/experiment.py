@@ -18,12 +18,17 @@ from real_hpc.core.periods import Period, with_new_period
 from real_hpc.core.run_folder import FORMAT, RunFolder
 from real_hpc.core.stored import write_record
 from real_hpc.inputs import Inputs, code_of, read_inputs
-from real_hpc.models.spec import AnyModel
+from real_hpc.models.spec import AnyModel, ModelShape
 from real_hpc.planning.estimate.profile import Profile
+from real_hpc.planning.plans.drafts import Drafts, assumed_drafts
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.workload import Evaluation, Workload
 from real_hpc.user_code.loading import CodeCopy, using_copy
+
+
+def _first_known(*values: float | None) -> float | None:
+    return next((value for value in values if value is not None), None)
 
 
 @dataclass
@@ -76,6 +81,9 @@ class Experiment:
         dtype_bytes = 4 if config.dtype == "float32" else 2
         seconds = config.plan.reward_seconds
         function_seconds = None if seconds is None else seconds / config.reward.workers
+        inputs = self.inputs
+        uses_vllm = config.generation.engine == "vllm"
+        keeps_cache = config.rollout.keep_cache and config.rollout.round_tokens
         return Workload(
             self.graph,
             self.models,
@@ -91,14 +99,46 @@ class Experiment:
             Evaluation(held_out, settings.every, settings.at_start, settings.responses) if held_out else None,
             self._rollout(),
             self._tool_load() if self._plans_for_tools else None,
-            engine="vllm" if config.generation.engine == "vllm" else "builtin",
+            engine="vllm" if uses_vllm else "builtin",
             is_custom=config.algorithm.file is not None,
             drafter_shape=self.inputs.drafter.shape if self.inputs.drafter else None,
             quantization=config.generation.quantization,
             top_k=config.generation.top_k,
             top_p=config.generation.top_p,
             scores_early=self._scores_early,
+            equal_share=_first_known(
+                inputs.measured_equal_share, config.plan.equal_share, inputs.earlier_equal_share
+            )
+            or 0.0,
+            kept_cache_call=self.graph.sampling_call if keeps_cache else None,
+            drafts=self._drafts() if uses_vllm else None,
+            fp8_weights=uses_vllm and bool(config.generation.quantization),
+            fp8_cache=uses_vllm and bool(config.generation.cache_dtype),
         )
+
+    @property
+    def accepted_tokens(self) -> float:
+        """The tokens that a decode step is expected to give, if there is a drafter."""
+        inputs = self.inputs
+        given = self.config.plan.accepted_tokens
+        return max(1.0, inputs.measured_accepted_tokens or given or inputs.earlier_accepted_tokens or 1.0)
+
+    def _drafts(self) -> Drafts | None:
+        """Only a run that is just planned, and so has no data, may assume a drafter that is not named."""
+        generation = self.config.generation
+        accepted = self.accepted_tokens
+        tokens = generation.draft_tokens
+        if generation.drafter:
+            accepted = min(accepted, tokens + 1)
+            if drafter := self.inputs.drafter:
+                return Drafts(tokens, accepted, drafter.parameters, drafter.layers, drafter.cache_width)
+        elif self.inputs.data or accepted == 1:
+            return None
+        else:
+            # A drafter is not always right, so it drafts more than the `accepted - 1` tokens that it adds.
+            tokens = max(tokens, math.floor(accepted))
+        actor = self.models.get("actor")
+        return assumed_drafts(actor, tokens, accepted) if isinstance(actor, ModelShape) else None
 
     @property
     def _scores_early(self) -> bool:

@@ -15,6 +15,8 @@ LOG_NORMAL = tuple(np.exp(0.9 * SCORES).tolist())
 """The default shape: a log-normal distribution with a sigma of 0.9."""
 GROUP_SHARE = 2 / 3
 """The share of the variance that a prompt's responses have in common."""
+MOMENTS = (np.arange(32) + 0.5) / 32
+"""Evenly spaced shares, at which we look at a round or at a batch's groups."""
 
 _normal_score = np.vectorize(NormalDist().inv_cdf, otypes=[float])
 
@@ -22,6 +24,18 @@ _normal_score = np.vectorize(NormalDist().inv_cdf, otypes=[float])
 def expected_top_score(count: Any) -> Any:
     """The expected largest of `count` standard normal values, by Blom's formula."""
     return _normal_score((count - 0.375) / (count + 0.25))
+
+
+def _top_variance(count: Any) -> Any:
+    """The variance of the largest of `count` standard normal values, roughly."""
+    return 1 / (1 + 0.8 * np.log(count))
+
+
+def _group_top_score(responses: Any, group_score: Any) -> Any:
+    """The score of a group's longest response. It is roughly normal, and `group_score` places it."""
+    own = 1 - GROUP_SHARE
+    deviation = (GROUP_SHARE + own * _top_variance(responses)) ** 0.5
+    return own**0.5 * expected_top_score(responses) + deviation * group_score
 
 
 def shape_of_sample(lengths: Sequence[int]) -> list[float]:
@@ -57,13 +71,27 @@ class Distribution:
         """The mean of a function of the length."""
         return float(function(self._values) @ _WEIGHTS)
 
-    def longest(self, prompts: Any, responses: int) -> Any:
+    def longest(self, prompts: Any, responses: Any) -> Any:
         """The expected longest response of some groups."""
-        # A group's top score is roughly normal. The top of n values has a variance near 1 / (1 + 0.8 ln n).
-        own = 1 - GROUP_SHARE
-        deviation = (GROUP_SHARE + own / (1 + 0.8 * np.log(responses))) ** 0.5
-        score = own**0.5 * expected_top_score(responses) + deviation * expected_top_score(prompts)
+        score = _group_top_score(responses, expected_top_score(prompts))
         return np.maximum(self.mean, np.interp(score, SCORES, self._values))
+
+    def time_left_at_endings(self, responses: int, round_tokens: int) -> np.ndarray:
+        """The share of a round's time that is left when each of `MOMENTS` of its ending groups has ended."""
+        ends = np.interp(_group_top_score(responses, _normal_score(MOMENTS)), SCORES, self._values)
+        if round_tokens < self.limit:
+            return 1 - np.sort((ends - 1) % round_tokens + 1) / round_tokens
+        # Time is taken to pass as the cache is read, and a response reads the square of its length.
+        read = np.minimum(self._values, ends[:, None]) ** 2 @ _WEIGHTS
+        return 1 - read / (self._values**2 @ _WEIGHTS)
+
+    def in_flight(self, round_tokens: int) -> tuple[np.ndarray, np.ndarray]:
+        """The unfinished responses and their tokens at a round's `MOMENTS`, per response that it starts."""
+        steps = MOMENTS * min(round_tokens, self._values[-1])
+        lengths = np.arange(0, self.limit, round_tokens)[:, None] + steps
+        longer = np.append(np.cumsum(_WEIGHTS[::-1])[::-1], 0)
+        unfinished = longer[np.searchsorted(self._values, lengths)]
+        return unfinished.sum(0), (unfinished * lengths).sum(0)
 
     def shape_reaching(self, longest: float, prompts: int, responses: int) -> list[float]:
         """A shape that gives some groups this longest response: the present shape, or else a log-normal."""
@@ -94,15 +122,21 @@ class Distribution:
         parts = np.clip(self._values - starts, 0, round_tokens)
         return float(((parts - (parts @ _WEIGHTS)[:, None]) ** 2 @ _WEIGHTS).sum())
 
-    def imbalance(self, prompts: Any, responses: int, replicas: Any, round_tokens: int | None = None) -> Any:
-        """The busiest replica's tokens over the mean, if each replica takes `prompts` groups in order."""
+    def imbalance(
+        self, prompts: Any, responses: Any, replicas: Any, round_tokens: int | None = None, sharers: Any = 1
+    ) -> Any:
+        """The busiest replica's tokens over the mean, if each has `responses` of each of `prompts` groups.
+
+        A group is divided among `sharers` replicas. They differ only in what its responses do not share.
+        """
         variance = self.variance
         if round_tokens and round_tokens < self.limit:
             variance = self._variance_in_rounds(round_tokens)
-        variance = variance * (GROUP_SHARE + (1 - GROUP_SHARE) / responses) / prompts
-        return np.minimum(
-            1 + expected_top_score(replicas) * variance**0.5 / self.mean, self.limit / self.mean
-        )
+        common = variance * GROUP_SHARE / prompts
+        own = variance * (1 - GROUP_SHARE) / responses / prompts
+        excess = expected_top_score(sharers) * own**0.5
+        excess += expected_top_score(replicas / sharers) * (common + own * _top_variance(sharers)) ** 0.5
+        return np.minimum(1 + excess / self.mean, self.limit / self.mean)
 
     def draw(self, random: np.random.RandomState, responses: int) -> list[int]:
         """One group's lengths."""

@@ -22,6 +22,7 @@ from real_hpc.planning.estimate.drift import Mismatch, StepClock, StepSeconds, f
 from real_hpc.planning.estimate.simulator import simulate
 from real_hpc.planning.plans.changes import KEEP, PROFILE, SWITCH, PlanChange, read_changes
 from real_hpc.planning.plans.document import PlanDocument, plan_checksum
+from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of
 from real_hpc.planning.plans.steps import TimedStep
 from real_hpc.planning.plans.tool_load import tool_load_of, whole_length
 from real_hpc.planning.profiling.cache import all_units, cached_profile
@@ -141,8 +142,15 @@ class Adaptation:
             findings.longest_response = metrics.get("longest_response")
         if scored := metrics.get("scored_groups"):
             findings.dropped_share = metrics["dropped_groups"] / scored
+        if any(map(workload.may_skip, workload.graph.calls)):
+            findings.equal_share = equal_share_of([metrics])
+        findings.accepted_tokens = accepted_tokens_of([metrics])
+        if busy_seconds := metrics.get("reward_seconds"):
+            findings.function_seconds = busy_seconds / self._experiment.config.reward.workers
         for name in self._function_calls:
-            if name in steps and not workload.model_of(name).parameters:
+            # A call that has only functions shows their time too, unless they have worked ahead of it.
+            shows_time = not (busy_seconds or workload.scores_early or workload.model_of(name).parameters)
+            if name in steps and shows_time:
                 prompts = workload.replica_prompts(name, self._document.plan[name].layout.dp)
                 if scored and name in workload.queued_calls:
                     prompts *= scored / workload.batch_size
@@ -208,6 +216,8 @@ class Adaptation:
             longest_response=mean([each.longest_response for each in found]),
             function_seconds=mean([each.function_seconds for each in found]),
             dropped_share=mean([each.dropped_share for each in found]),
+            equal_share=mean([each.equal_share for each in found]),
+            accepted_tokens=mean([each.accepted_tokens for each in found]),
             tools=tool_load_of(each.metrics for each in self._recent),
         )
 
@@ -226,6 +236,10 @@ class Adaptation:
             facts.append(f"a response waits {tools.seconds:.2g} s for tools, in {tools.turns:.2g} turns")
         if findings.dropped_share is not None:
             facts.append(f"{findings.dropped_share:.0%} of the groups are dropped")
+        if findings.equal_share:
+            facts.append(f"training skips {findings.equal_share:.0%} of the tokens")
+        if findings.accepted_tokens:
+            facts.append(f"a decode step gives {findings.accepted_tokens:.2g} tokens")
         in_functions = sum(self._recent[-1].steps.get(name, 0.0) for name in self._function_calls)
         if findings.function_seconds and in_functions > LEAST_GAIN * self._recent[-1].seconds:
             facts.append(f"the reward functions take {findings.function_seconds:.2g} s per response")

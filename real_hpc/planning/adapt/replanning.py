@@ -50,6 +50,8 @@ class Findings(Struct):
     tools: ToolLoad | None = None
     memory_cap_bytes: int | None = None
     """The most that a plan may be estimated at, now that the memory outside torch has been measured."""
+    equal_share: float | None = None
+    accepted_tokens: float | None = None
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
@@ -57,6 +59,9 @@ class Findings(Struct):
         inputs.measured_function_seconds = self.function_seconds or inputs.measured_function_seconds
         inputs.measured_tools = self.tools or inputs.measured_tools
         inputs.memory_cap_bytes = self.memory_cap_bytes or inputs.memory_cap_bytes
+        inputs.measured_accepted_tokens = self.accepted_tokens or inputs.measured_accepted_tokens
+        if self.equal_share is not None:
+            inputs.measured_equal_share = self.equal_share
         if self.dropped_share is not None:
             inputs.measured_dropped_share = min(self.dropped_share, MOST_DROPPED_SHARE)
         if self.longest_response:

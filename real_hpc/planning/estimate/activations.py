@@ -117,17 +117,21 @@ class Activations:
             stages.append(saved + self.device.allocator_gaps * temporary + with_gradient * between_stages)
         return stages
 
-    def _prefill(self, prompts: Numbers, cache_tokens: Numbers, continues: bool) -> Numbers:
+    def _prefill(
+        self, prompts: Numbers, responses: Numbers, cache_tokens: Numbers, continues: bool
+    ) -> Numbers:
         lengths = self.lengths
         paging = self.device.paging
         longest = self._longest
         # A cache that can run out of pages has responses to prefill again.
-        all_pages = prompts * paging.pages_for_group(lengths.max_prompt, self.responses, lengths.max_response)
+        shared_pages = lengths.max_prompt // paging.page_tokens
+        own_pages = paging.pages_for_group(lengths.max_prompt, 1, lengths.max_response) - shared_pages
+        all_pages = prompts * shared_pages + responses * own_pages
         pauses = continues | (cache_tokens < all_pages * paging.page_tokens)
         span = np.where(pauses, longest, lengths.max_prompt)
         tokens = np.minimum(np.where(pauses, cache_tokens, prompts * span), paging.prefill_tokens)
         chunked = pauses | (prompts * span > paging.prefill_tokens)
-        most_gathered = np.minimum(prompts * self.responses * longest, max(GATHERED_TOKENS, longest))
+        most_gathered = np.minimum(responses * longest, max(GATHERED_TOKENS, longest))
         cached = np.where(pauses, most_gathered, np.where(chunked, span, 0))
         # Cached keys are gathered, and then copied again to join the new ones.
         load = self._load(tokens, tokens + 2 * cached)
@@ -143,18 +147,20 @@ class Activations:
             self.forward(tokens, tokens) + self.device.logit_elements * self.value_bytes
         )
 
-    def generate(self, prompts: Numbers, cache_tokens: Numbers, continues: bool = False) -> list[Numbers]:
-        """`prompts` is per replica. With `continues`, responses go on after a round or after a tool."""
+    def generate(
+        self, prompts: Numbers, responses: Numbers, cache_tokens: Numbers, continues: bool
+    ) -> list[Numbers]:
+        """The counts are per replica. With `continues`, responses go on after a round or after a tool."""
         layout = self.layout
         paging = self.device.paging
         cache_widths = self.shape.stages(layout).total(lambda layer: layer.mixer.cache_width(layout))
-        rows = np.minimum(-(-prompts * self.responses // layout.pp), cache_tokens // paging.page_tokens)
+        rows = np.minimum(-(-responses // layout.pp), cache_tokens // paging.page_tokens)
         rows = np.vectorize(lambda count: paging.bucket(int(count)))(np.minimum(rows, MOST_ROWS))
         load = self._load(rows, 0)
         decode = self._peak(
             lambda layer: layer.memory(load).forward + layer.mixer.decode_bytes(load, self._longest)
         )
-        prefill = self._prefill(prompts, cache_tokens, continues)
+        prefill = self._prefill(prompts, responses, cache_tokens, continues)
         sampling = np.minimum(rows, SAMPLED_ROWS) * self.shape.vocab * SAMPLED_LOGIT_BYTES
         stages = []
         for number, cache_width in enumerate(cache_widths):

@@ -7,6 +7,7 @@ from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate import cost, memory, vllm
+from real_hpc.planning.estimate.generation import generation_seconds
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.roofline import Roofline
 from real_hpc.planning.plans.plan import CallPlan
@@ -20,13 +21,19 @@ def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: Ca
     rows = call_rows(workload, name, plan)
     if isinstance(model, ModelShape):
         memory.fill_sharded_memory(rows, model, workload, name, plan)
-        if profile:
+        if profile and workload.graph.calls[name].kind == "generate":
+            rows.seconds = generation_seconds(workload, profile, name, plan)
+        elif profile:
             rows.seconds = cost.sharded_seconds(model, workload, profile, name, plan)
     else:
         memory.fill_unsharded_memory(rows, model, workload, name, plan)
         if profile:
             rows.seconds = cost.unsharded_seconds(model, workload, profile, name, plan)
     rows.seconds *= workload.batches_per_iteration(name)
+    if workload.runs_in_background(name):
+        rows.background_seconds = rows.seconds
+        last_group = workload.graph.calls[name].responses * (workload.function_seconds or 0.0)
+        rows.seconds = np.minimum(rows.seconds, last_group)
     if workload.uses_vllm(name):
         vllm.fill_engine_memory(rows, workload, name, plan)
         if profile:
@@ -35,10 +42,11 @@ def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: Ca
 
 
 def needed_bytes(rows: Table) -> Numbers:
-    """What each call needs on a device that it has to itself. vLLM's cache can replace our own weights."""
+    """What each call needs on a device of its own. A cache that vLLM frees can replace our weights."""
     engine = rows.engine_asleep_bytes + rows.engine_weight_bytes
     weights_or_cache = np.maximum(rows.weight_bytes, rows.engine_active_bytes)
-    return engine + weights_or_cache + rows.state_bytes + rows.active_bytes
+    both = rows.weight_bytes + rows.engine_active_bytes
+    return engine + np.where(rows.keeps_cache, both, weights_or_cache) + rows.state_bytes + rows.active_bytes
 
 
 def analytic_profile(workload: Workload, hardware: HardwareConfig, device_memory_bytes: int) -> Profile:

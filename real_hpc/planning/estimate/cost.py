@@ -1,4 +1,4 @@
-"""The time of one call under a plan, from a profile."""
+"""The time of an infer or train call under a plan, from a profile."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,18 +10,10 @@ from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.spec import ModelShape, Stages, UnshardedModel
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.estimate.decoding import decode_load
-from real_hpc.planning.estimate.kernels import (
-    CAPTURE_LAYER_SECONDS,
-    ENTROPY_COPY_BYTES,
-    TOP_K_COPY_BYTES,
-    TOP_P_COPY_BYTES,
-)
+from real_hpc.planning.estimate.kernels import ENTROPY_COPY_BYTES
 from real_hpc.planning.estimate.profile import Curves, Profile
 from real_hpc.planning.estimate.shares import expected_share
 from real_hpc.planning.plans.plan import CallPlan
-from real_hpc.planning.plans.rollout import QUEUED_TOKEN_BYTES
-from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.workload import Workload, divisors
 
 FUNCTION_SECONDS = 1e-4
@@ -31,8 +23,6 @@ MOVED_SHARE = 0.25
 MOVED_TOKEN_BYTES = 24
 MOVED_TENSORS = 6
 """A moved response's ids and the loss's data travel in this many tensors."""
-STALLED_BURSTS = 1.5
-"""The bursts that a turn loses: it ends within one burst, and its reply is taken after a later burst."""
 FROZEN_HEAD_SHARE = 2 / 3
 """A frozen head's backward pass leaves out the weight's gradient, which is one of its three matmuls."""
 
@@ -55,15 +45,12 @@ def sharded_seconds(
     call = workload.graph.calls[name]
     prompts = workload.replica_prompts(name, plan.layout.dp)
     curves = profile.models[call.model, plan.layout.tp]
-    if call.kind == "generate":
-        cost = ModelCost(shape, curves, profile.device, workload, call.responses, plan.layout)
-        seconds = cost.preparation() + cost.generate(prompts, plan.cache_tokens, workload.round_tokens(name))
-        return seconds + cost.lend_groups() if name in workload.queued_calls else seconds
     share = expected_share(workload, name, plan)
     cost = ModelCost(shape, curves, profile.device, workload, share.responses, plan.layout, share.largest)
     balancing = 0.0
     if plan.micro_batch_tokens is not None:
-        balancing = cost.balance(workload.replica_prompts(name, 1) * call.responses)
+        computed = workload.replica_prompts(name, 1) * workload.computed_share(name)
+        balancing = cost.balance(computed * call.responses)
     if call.kind == "train":
         with_entropy = name == workload.graph.checked_call  # every policy loss logs the entropy
         update = cost.update(share.prompts, share.micro_batches, plan.recompute, with_entropy)
@@ -72,7 +59,7 @@ def sharded_seconds(
     return balancing + cost.infer(share.prompts, share.micro_batches) + functions * prompts * call.responses
 
 
-def _squared_length(mixer: Attention, length: Numbers) -> Numbers:
+def squared_length(mixer: Attention, length: Numbers) -> Numbers:
     """The squared length at which attention without a window works as much as `mixer` on `length` tokens.
 
     Attention is profiled without a window, where its work grows with the square of the length.
@@ -93,7 +80,7 @@ class ModelCost:
     largest: Numbers = 1.0
     """The largest micro-batch's work over the mean one's. It sets the time to fill and drain a pipeline."""
 
-    def balance(self, responses: int) -> Numbers:
+    def balance(self, responses: float) -> Numbers:
         """The seconds to share the lengths of all replicas' responses, and to move some responses."""
         lengths = self.workload.lengths
         moved_bytes = MOVED_SHARE * responses * lengths.max_response * MOVED_TOKEN_BYTES
@@ -149,134 +136,6 @@ class ModelCost:
         step = self.device["zero"](4 * elements) + self.device["optimizer"](elements / layout.dp)
         return passes + reduce + step + self._over_dp("all_gather", self.workload.dtype_bytes * elements)
 
-    def lend_groups(self) -> Numbers:
-        """The seconds in which replicas lend each other a batch's groups from the rollout queue."""
-        tokens = self.workload.batch_size * self.responses * self.workload.lengths.mean_response
-        return self._over_dp("all_reduce", tokens * QUEUED_TOKEN_BYTES)
-
-    def generate(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> Numbers:
-        """The seconds for all of a replica's prompts. One batch (a lane) per stage is in flight."""
-        curves = self._engine_curves
-        lengths = self.workload.lengths
-        paging = self.workload.paging
-        lanes = np.minimum(self.layout.pp, prompts * self.responses)
-        load = decode_load(
-            lengths,
-            prompts,
-            self.responses,
-            lanes,
-            paging,
-            cache_tokens,
-            self.layout.dp,
-            round_tokens,
-            self._kept_tokens,
-        )
-
-        tools = self.workload.tools or ToolLoad()
-        responses = prompts * self.responses
-        inserted = min(tools.tokens, lengths.mean_response - 1)
-        own_steps = lengths.mean_response - inserted + tools.turns * STALLED_BURSTS * paging.burst_steps
-        steps = load.steps * own_steps / lengths.mean_response
-
-        tokens = prompts * lengths.mean_prompt + load.prefilled_again + responses * inserted
-        chunks = np.maximum(np.minimum(lanes, prompts), np.ceil(tokens / paging.prefill_tokens))
-        # Replies are prefilled as they come, in at most one pass per burst.
-        bursts = lanes * steps / paging.burst_steps
-        reply_passes = bursts * -np.expm1(-responses * tools.turns / bursts)
-        chunks = chunks + reply_passes
-        repeated_contexts = (load.prefilled_again + responses * inserted) / load.context
-        reduce = self._over_tp("all_reduce", tokens / chunks)
-
-        def prefill_layer(layer: LayerSpec) -> Numbers:
-            own = self._curves_of(layer, curves)
-            mixer = self._computed_mixer(layer)
-            prompt_seconds = own["attention_forward"](_squared_length(mixer, lengths.mean_prompt) ** 0.5)
-            context_seconds = own["attention_forward"](_squared_length(mixer, load.context) ** 0.5)
-            attention = prompts * prompt_seconds + repeated_contexts * context_seconds
-            matmuls = own["layer_prefill" if self._is_vllm else "layer_forward"](tokens / chunks)
-            return matmuls + attention / chunks + 2 * reduce + self._engine_pooling(layer, tokens / chunks)
-
-        prefill = self._to_next_stage(tokens / chunks) + self._stage_seconds(
-            prefill_layer,
-            curves["embed_forward"](tokens / chunks) + reduce,
-            0.0,
-        )
-
-        rows = load.rows
-        has_own_kernel = self._is_vllm and f"vllm_all_reduce/{self.layout.tp}" in self.device
-        reduce = self._over_tp("vllm_all_reduce" if has_own_kernel else "all_reduce", rows)
-        decode = self._to_next_stage(rows) + self._stage_seconds(
-            lambda layer: self._decode_layer(layer, self._curves_of(layer, curves), rows) + 2 * reduce,
-            reduce,
-            curves["head_decode"](rows)
-            + self._truncation(rows)
-            + self._over_tp("all_gather", rows * self.shape.vocab / self.shape.hidden),
-        )
-        step = np.maximum(decode.sum(0), lanes * decode.max(0))
-        if "host" in curves:
-            step = np.maximum(step, curves["host"](rows))
-        # A pass with replies is also a decode step, so the weights are read once for both.
-        reading_weights = self._stage_contents.total(
-            lambda layer: self._curves_of(layer, curves)["layer_decode"](np.ones_like(rows))
-        )
-        shared = reply_passes * np.minimum(reading_weights, prefill).max(0)
-
-        # Decoding goes on while a response waits. The last response is the longest, or waits longest.
-        decoding = np.maximum(
-            steps * step + tools.seconds, tools.longest_seconds + np.minimum(steps, own_steps) * step
-        )
-        return self.pipelined(prefill, chunks) + decoding - shared
-
-    def _decode_layer(self, layer: LayerSpec, curves: Curves, rows: Numbers) -> Numbers:
-        lengths = self.workload.lengths
-        if "attention_decode" in curves:
-            # A long response takes part in more steps, so it weighs more in the mean.
-            per_response = lengths.responses.expected(
-                lambda length: length * layer.mixer.mean_keys(lengths.mean_prompt, length)
-            )
-            reading = curves["attention_decode"](rows * per_response / lengths.mean_response)
-        else:
-            reading = curves["attention_decode_padded"](rows * (lengths.max_prompt + lengths.max_response))
-        return curves["layer_decode"](rows) + reading + self._engine_pooling(layer, rows)
-
-    @property
-    def _kept_tokens(self) -> int | None:
-        """vLLM frees the pages before a window that all layers have. The built-in engine keeps them."""
-        windows = {layer.mixer.window for layer in self.shape.distinct_layers}
-        return windows.pop() if self._is_vllm and len(windows) == 1 else None
-
-    @property
-    def _is_vllm(self) -> bool:
-        return self.workload.engine == "vllm"
-
-    @property
-    def _engine_curves(self) -> Curves:
-        """With vLLM, its curves take the places of the built-in engine's."""
-        if not self._is_vllm:
-            return self.curves
-        own = {
-            name.removeprefix("vllm_"): each for name, each in self.curves.items() if name.startswith("vllm_")
-        }
-        return self.curves | own
-
-    def _truncation(self, rows: Numbers) -> Numbers:
-        """What top-k and top-p add to a step. vLLM's kernel finds either threshold without a sort."""
-        workload = self.workload
-        if not workload.top_k and workload.top_p >= 1:
-            return 0.0
-        sorts = not workload.top_k and not self._is_vllm
-        logit_bytes = TOP_P_COPY_BYTES if sorts else TOP_K_COPY_BYTES
-        return self.device["copy"](rows * self.shape.vocab * logit_bytes)
-
-    def preparation(self) -> Numbers:
-        """The built-in engine packs its weights on a CPU, and captures its graphs on a GPU, in every call."""
-        if self._is_vllm:
-            return 0.0
-        if self.workload.device.replays_graphs:
-            return CAPTURE_LAYER_SECONDS * max(map(len, self.shape.stage_layers(self.layout.pp)))
-        weight_bytes = self.workload.dtype_bytes * max(self._stage_contents.elements)
-        return self.device["pack"](weight_bytes) if "pack" in self.device else 0.0
-
     @property
     def _stage_contents(self) -> Stages:
         return self.shape.stages(self.layout)
@@ -301,10 +160,8 @@ class ModelCost:
         curves = self._curves_of(layer, self.curves)
         mixer = self._computed_mixer(layer)
         lengths = self.workload.lengths
-        prompt = _squared_length(mixer, lengths.mean_prompt)
-        whole = lengths.responses.expected(
-            lambda length: _squared_length(mixer, lengths.mean_prompt + length)
-        )
+        prompt = squared_length(mixer, lengths.mean_prompt)
+        whole = lengths.responses.expected(lambda length: squared_length(mixer, lengths.mean_prompt + length))
         # Each response costs a whole sequence's attention, minus the prompt's part, which is computed once.
         sequences = self.responses - (self.responses - 1) * prompt / whole
         attention = prompts * sequences * curves[f"attention_{direction}"](whole**0.5)
@@ -316,14 +173,6 @@ class ModelCost:
         if self.layout.tp == 1 or not layer.mixer.pools_heads:
             return 0.0
         return self.device[f"all_reduce/{self.layout.tp}"](tokens * layer.mixer.pooled_bytes(self.layout))
-
-    def _engine_pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
-        """For that norm, vLLM gathers all the queries, and then all the keys."""
-        mixer = layer.mixer
-        if not (self._is_vllm and mixer.pools_heads):
-            return self._pooling(layer, tokens)
-        widths = (heads * mixer.head_dim for heads in (mixer.heads, mixer.kv_heads))
-        return sum(self._over_tp("all_gather", tokens * width / self.shape.hidden) for width in widths)
 
     def _stage_seconds(
         self, per_layer: Callable[[LayerSpec], Numbers], first: Numbers, last: Numbers

@@ -20,6 +20,8 @@ class DecodeLoad(NamedTuple):
     """Decode steps per lane. A pipeline keeps one lane (a batch) per stage in flight."""
     rows: Numbers
     """The mean number of rows per step."""
+    busy_rows: Numbers
+    """The rows of the step that samples the mean token. It exceeds `rows` if the steps differ in size."""
     context: float
     """The mean number of tokens before the one that a row samples."""
     prefilled_again: Numbers
@@ -28,40 +30,60 @@ class DecodeLoad(NamedTuple):
 def decode_load(
     lengths: Lengths,
     prompts: Numbers,
-    responses: int,
+    responses: Numbers,
     lanes: Numbers,
     paging: Paging,
     cache_tokens: Numbers,
     replicas: Numbers = 1,
     round_tokens: int | None = None,
-    kept_tokens: int | None = None,
+    window: int | None = None,
+    sharers: Numbers = 1,
+    keeps_cache: bool = False,
 ) -> DecodeLoad:
     """The load of the slowest of some replicas, which each start `prompts` prompts per round.
 
-    With `kept_tokens`, the engine frees all but that many of a response's latest tokens.
+    A replica has `responses` of each group, and `sharers` replicas have the whole group between them.
+    With a `window`, the engine frees all but that many of a response's latest tokens.
     """
     mean = lengths.mean_response
     limit = lengths.max_response
     page = paging.page_tokens
     distribution = lengths.responses
     round_tokens = round_tokens or limit
-    sampled = prompts * responses * mean * distribution.imbalance(prompts, responses, replicas, round_tokens)
-    longest = np.minimum(distribution.longest(prompts * replicas, responses), round_tokens)
+    imbalance = distribution.imbalance(prompts, responses, replicas, round_tokens, sharers)
+    started = prompts * responses * imbalance
+    sampled = started * mean
+    longest = distribution.longest(prompts * replicas / sharers, responses * sharers)
+    longest = np.minimum(longest, round_tokens)
     resumptions, resumed_tokens = distribution.resumed_tokens(round_tokens)
+    unfinished, unfinished_tokens = distribution.in_flight(round_tokens)
     # A long response takes part in more steps, so it weighs more in the mean.
     mean_generated = (mean + lengths.responses.variance / mean) / 2
     shared = lengths.mean_prompt // page * page
-    held = lengths.mean_prompt - shared + shared / responses + mean_generated + page / 2
+    beside_generated = lengths.mean_prompt - shared + shared / responses + page / 2
+    held = beside_generated + mean_generated
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
-    if kept_tokens is not None:
+    fullest = unfinished_tokens.argmax()
+    most_held = unfinished_tokens[fullest] + unfinished[fullest] * beside_generated
+    if window is not None:
         # A window starts and ends within a page.
-        held = min(held, kept_tokens + page)
-        full_length = np.minimum(full_length, prompts * responses * (kept_tokens + page))
+        held = np.minimum(held, window + page)
+        full_length = np.minimum(full_length, prompts * responses * (window + page))
+        most_held = np.minimum(most_held, unfinished.max() * (window + page))
     missing = np.maximum(0.0, 1 - cache_tokens / (full_length * (1 + resumptions)))
     tight = np.maximum(longest, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * longest))
+    # Cached tokens grow with the square of the lengths, so replicas differ more in those.
+    room = np.minimum(1.0, cache_tokens / (started * imbalance * most_held))
+    if round_tokens < limit:
+        # Rounds keep the cache about equally full, so it may have room although `tight` says otherwise.
+        tight = longest + (tight - longest) * np.minimum(1.0, 4 * (1 - room))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
     prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
-    # A new round has new weights, so it prefills the unfinished responses again.
-    prefilled_again += prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)
-    return DecodeLoad(steps, sampled / lanes / steps, lengths.mean_prompt + mean_generated, prefilled_again)
+    # A new round prefills the unfinished responses again, except for what a kept cache had room for.
+    lost = 1 - room if keeps_cache else 1.0
+    prefilled_again += lost * prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)
+    rows = sampled / lanes / steps
+    crowded = np.minimum(started * (unfinished**2).sum() / unfinished.sum(), cache_tokens / held)
+    busy_rows = np.maximum(rows, np.minimum(crowded / lanes, MOST_ROWS))
+    return DecodeLoad(steps, rows, busy_rows, lengths.mean_prompt + mean_generated, prefilled_again)

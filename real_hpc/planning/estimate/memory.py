@@ -11,6 +11,7 @@ from real_hpc.planning.estimate.activations import Activations
 from real_hpc.planning.estimate.shares import largest_micro_batch
 from real_hpc.planning.plans.batching import ASSIGNED_ROWS
 from real_hpc.planning.plans.plan import CallPlan
+from real_hpc.planning.plans.rollout import QUEUED_TOKEN_BYTES
 from real_hpc.planning.plans.tables import Table
 from real_hpc.planning.plans.workload import Workload
 
@@ -41,6 +42,14 @@ def _batch(workload: Workload, name: str, dp: Numbers) -> tuple[Numbers, Numbers
     return tokens, prompts * lengths.max_prompt * PROMPT_TOKEN_BYTES + tokens * RESPONSE_TOKEN_BYTES
 
 
+def _exchange_bytes(workload: Workload, name: str, plan: CallPlan) -> Numbers:
+    """The bucket in which a generate call's replicas share their prompts and responses."""
+    lengths = workload.lengths
+    group_tokens = lengths.max_prompt + workload.graph.calls[name].responses * lengths.max_response
+    bucket = min(BUCKET_BYTES, workload.batch_size * group_tokens * QUEUED_TOKEN_BYTES)
+    return bucket * (workload.exchanges_responses(name, plan.keep_groups) & (plan.layout.dp > 1))
+
+
 def fill_unsharded_memory(
     rows: Table, model: UnshardedModel, workload: Workload, name: str, plan: CallPlan
 ) -> None:
@@ -69,7 +78,11 @@ def fill_sharded_memory(
         stages = [activations.prefill_only() if workload.is_custom else 0.0]
     elif call.kind == "generate":
         continues = workload.tools is not None or workload.round_tokens(name) < lengths.max_response
-        stages = activations.generate(workload.decoding_prompts(name, dp), plan.cache_tokens, continues)
+        own = workload.assignment(name, dp, plan.keep_groups)
+        batches = workload.decoding_batches(name)
+        stages = activations.generate(
+            batches * own.prompts, batches * own.responses, plan.cache_tokens, continues
+        )
         packed_copy = value_bytes if workload.device.packs_weights else 0
     elif call.kind == "infer":
         stages = activations.infer(largest)
@@ -88,6 +101,8 @@ def fill_sharded_memory(
     ]
     fullest = np.max(stage_bytes, axis=0)
     response_tokens, batch_bytes = _batch(workload, name, dp)
+    if call.kind == "generate":
+        batch_bytes = batch_bytes + _exchange_bytes(workload, name, plan)
     split_prompts = 0
     if plan.micro_batch_tokens is not None:
         assigned = ASSIGNED_ROWS * workload.replica_prompts(name, dp) * call.responses * lengths.max_response
@@ -103,7 +118,11 @@ def fill_sharded_memory(
     rows.optimizer_bytes = most_trained * optimizer
     peak = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN
     rows.active_bytes = peak - rows.weight_bytes - rows.state_bytes
+    if workload.kept_cache_call and plan.cache_tokens is not None and workload.engine != "vllm":
+        rows.cache_bytes = plan.cache_tokens * workload.cache_token_bytes(name, plan.layout)
+        # The stage with the largest cache need not be the fullest one.
+        rows.active_bytes = np.maximum(rows.active_bytes, rows.cache_bytes + batch_bytes)
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
-    in_layers = (parameter for own in shape.layer_parameters.values() for parameter in own)
+    in_layers = (parameter for layer in shape.layer_parameters.values() for parameter in layer)
     matrix = FLOAT32 * max(math.prod(parameter.shape) for parameter in in_layers if parameter.dim)
     rows.host_bytes = response_tokens * HOST_TOKEN_BYTES + split_prompts + matrix + min(matrix, BUCKET_BYTES)

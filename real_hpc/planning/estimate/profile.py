@@ -27,6 +27,7 @@ Curves of the devices:
 """
 
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,11 @@ class Profile:
     device: Curves
     models: dict[tuple[str, int], Curves]
     """The curves for each model name and tp."""
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        """Whether the device has FP8 tensor cores. GPUs up to Ampere have none, and their names show it."""
+        return not re.search(r"\b(A\d+G?|V100|T4|RTX [23]0\d0)\b", self.device_name, re.IGNORECASE)
 
     def links(self, node_size: int) -> Links:
         curves = self.device

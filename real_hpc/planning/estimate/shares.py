@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from real_hpc.core.lengths import expected_top_score
 from real_hpc.models.blocks.block import Numbers
 from real_hpc.planning.plans.batching import BUDGET_SLACK, batching_of
 from real_hpc.planning.plans.plan import CallPlan
@@ -34,9 +35,12 @@ class LargestMicroBatch(NamedTuple):
     block_padding: float = 1.0
 
 
-def replica_units(workload: Workload, name: str, dp: Numbers) -> Numbers:
-    """A replica's count of units after balancing. A unit is a response, or a group if groups stay whole."""
-    responses = workload.replica_prompts(name, 1) * workload.graph.calls[name].responses
+def replica_units(workload: Workload, name: str, dp: Numbers, groups: int | None = None) -> Numbers:
+    """A replica's count of units after balancing. A unit is a response, or a group if groups stay whole.
+
+    `groups` is how many are computed, by default all.
+    """
+    responses = (groups or workload.replica_prompts(name, 1)) * workload.graph.calls[name].responses
     return -(-responses // (workload.unit_responses(name) * dp))
 
 
@@ -65,8 +69,12 @@ def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedSha
     dp = plan.layout.dp
     distribution = lengths.responses
     budget = batching_of(workload, name, plan).budget
+    computed = workload.computed_share(name)
     if budget is None:
         prompts = workload.replica_prompts(name, dp)
+        if computed < 1:  # by chance, some replica has fewer groups to skip
+            excess = expected_top_score(dp) * (prompts * computed * (1 - computed)) ** 0.5
+            prompts = np.clip(prompts * computed + excess, 1, prompts)
         count = np.minimum(plan.micro_batches, prompts)
         busiest = distribution.imbalance(prompts, group_size, dp)
         largest = distribution.imbalance(prompts / count, group_size, count)
@@ -75,10 +83,11 @@ def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedSha
     # No assignment can split the unit that has the longest response.
     unit = workload.unit_responses(name)
     work = workload.shape_of(name).sequence_work(workload.device, workload.dtype_bytes)
-    longest = distribution.longest(workload.replica_prompts(name, 1), group_size)
+    groups = max(1, round(workload.replica_prompts(name, 1) * computed))
+    longest = distribution.longest(groups, group_size)
     mean_work = distribution.expected(lambda response: work(lengths.mean_prompt, response))
     heaviest = work(lengths.mean_prompt, longest) / mean_work + unit - 1
-    units = replica_units(workload, name, dp)
+    units = replica_units(workload, name, dp, groups)
     responses = np.maximum(units * unit, heaviest)
     tokens = responses * (lengths.mean_prompt / group_size + lengths.mean_response)
     needs = (

@@ -7,21 +7,30 @@ from collections import Counter
 from real_hpc.planning.estimate.calls import priced_rows
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.simulation import new_simulation, play
-from real_hpc.planning.plans.document import AssumedLengths, CallEstimate, Estimate, RankMemory, plan_checksum
-from real_hpc.planning.plans.plan import Plan, cache_tokens
+from real_hpc.planning.plans.compiler import Kind
+from real_hpc.planning.plans.document import (
+    AssumedDrafts,
+    AssumedLengths,
+    CallEstimate,
+    Estimate,
+    RankMemory,
+    plan_checksum,
+)
+from real_hpc.planning.plans.plan import CallPlan, Plan, cache_tokens
 from real_hpc.planning.plans.steps import Step
 from real_hpc.planning.plans.tables import Table, join_tables
 from real_hpc.planning.plans.workload import Evaluation, Workload, evaluated_calls
 
 
+def priced_call(workload: Workload, profile: Profile | None, name: str, call: CallPlan) -> Table:
+    """A table with the call's one row."""
+    if workload.graph.calls[name].kind == "generate":
+        call = dataclasses.replace(call, cache_tokens=cache_tokens(workload, name, call))
+    return priced_rows(workload, profile, name, call)
+
+
 def plan_table(workload: Workload, profile: Profile | None, plan: Plan) -> Table:
-    rows = []
-    for name in workload.graph.order:
-        call = plan[name]
-        if workload.graph.calls[name].kind == "generate":
-            call = dataclasses.replace(call, cache_tokens=cache_tokens(workload, name, call))
-        rows.append(priced_rows(workload, profile, name, call))
-    return join_tables(rows)
+    return join_tables([priced_call(workload, profile, name, plan[name]) for name in workload.graph.order])
 
 
 def evaluation_seconds(workload: Workload, evaluation: Evaluation, profile: Profile, plan: Plan) -> float:
@@ -51,6 +60,8 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
     simulation = new_simulation(workload, profile, calls)
     outcome = play(simulation)
     rows = dict(zip(graph.order, calls))
+    steps = simulation.schedule.steps[outcome.loading_steps : simulation.schedule.length[0]]
+    seconds = {graph.order[step.call]: float(step.seconds) for step in steps[steps.kind == Kind.CALL.value]}
     segments = simulation.segments[: outcome.segment_count]
     # The ledger has played a whole iteration, so what is still in use is static.
     alike = itertools.groupby(segments, lambda each: (round(each.used_bytes), int(each.peak_bytes)))
@@ -68,7 +79,7 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
         tools=workload.tools,
         dropped_share=rollout.dropped_share if rollout and rollout.drops_groups else None,
         calls={
-            name: CallEstimate(float(rows[name].seconds) if profile else None, int(rows[name].peak_bytes))
+            name: CallEstimate(seconds[name] if profile else None, int(rows[name].peak_bytes))
             for name in plan
         },
         memory=[
@@ -76,16 +87,21 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
             for sizes, group in alike
         ],
     )
+    if any(map(workload.may_skip, graph.calls)):
+        estimate.equal_share = workload.equal_share
+    if drafts := workload.drafts:
+        estimate.drafts = AssumedDrafts(
+            drafts.tokens, drafts.accepted, drafts.parameters, not drafts.is_assumed
+        )
     if profile:
         estimate.iteration_seconds = float(outcome.iteration_seconds)
         estimate.profile_basis = profile.basis
         if rollout:
             batches = rollout.staleness + (rollout.rounds_per_response(lengths.max_response) > 1)
-            filling = batches * sum(float(rows[name].seconds) for name in workload.queued_calls)
+            filling = batches * sum(seconds[name] for name in workload.queued_calls)
             estimate.first_iteration_seconds = estimate.iteration_seconds + filling
         estimate.device_name = profile.device_name
         estimate.device_memory_bytes = profile.device_memory_bytes
-        steps = simulation.schedule.steps[outcome.loading_steps : simulation.schedule.length[0]]
         estimate.timeline = [
             Step.from_row(step, graph.order).timed(plan, start, start + float(step.seconds))
             for step, start in zip(steps, (steps.start - steps.start.min()).tolist())

@@ -12,6 +12,7 @@ from real_hpc.models.blocks.block import FLOAT32, PassKind, Work
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import Layout
+from real_hpc.parallel.placement import count_elements
 from real_hpc.planning.estimate.activations import Activations
 from real_hpc.planning.estimate.kernels import Kernels
 from real_hpc.planning.estimate.profile import Profile
@@ -33,6 +34,8 @@ HOST_ROW_SECONDS = 1.3e-5
 """The host's work per decode step, and per row of it. The device runs the previous step meanwhile."""
 UPDATE_PASSES = 2
 """An update copies each byte to the host, and from there into the child."""
+CHECKED_LOGITS = 2**28
+"""A check of drafts converts at most this many logits to float32 at once."""
 
 
 class VllmKernels(Kernels):
@@ -50,28 +53,56 @@ class VllmKernels(Kernels):
         return Work(16, shape.vocab * value_bytes * (5 + 2 * (layout.tp > 1)))
 
 
+def _weight_bytes(workload: Workload, shape: ModelShape, layout: Layout) -> float:
+    """The actor's weights on one rank. FP8 leaves the embedding and the head as they are."""
+    elements = shape.stages(layout).elements[0]
+    if not workload.fp8_weights:
+        return elements * workload.dtype_bytes
+    ends = count_elements(shape.end_parameters(first=True, last=True), layout)
+    return ends * workload.dtype_bytes + (elements - ends)
+
+
+def _drafter_bytes(workload: Workload, layout: Layout) -> float:
+    return workload.drafts.parameters * workload.dtype_bytes / layout.tp if workload.drafts else 0.0
+
+
+def _bytes_asleep_on_host(workload: Workload, shape: ModelShape, layout: Layout) -> float:
+    """No update sends a drafter, or the frozen base under adapters, so those sleep on the host."""
+    if not workload.device.own_memory:
+        return 0.0
+    return _drafter_bytes(workload, layout) + (_weight_bytes(workload, shape, layout) if shape.lora else 0)
+
+
 def fill_engine_memory(rows: Table, workload: Workload, name: str, plan: CallPlan) -> None:
     shape = workload.shape_of(name)
     layout = plan.layout
     value_bytes = workload.dtype_bytes
     device = workload.device
-    weights = shape.stages(layout).elements[0] * value_bytes
+    weights = _weight_bytes(workload, shape, layout) + _drafter_bytes(workload, layout)
     assert plan.cache_tokens is not None
     cache_tokens = plan.cache_tokens + VLLM_SPARE_PAGES * workload.paging.page_tokens
     cache = cache_tokens * workload.cache_token_bytes(name, layout)
-    responses = workload.decoding_prompts(name, layout.dp) * workload.graph.calls[name].responses
-    step_rows = np.minimum(responses, MOST_ROWS)
+    step_rows = np.minimum(workload.decoding_responses(name, layout.dp, plan.keep_groups), MOST_ROWS)
+    step_tokens = np.maximum(step_rows, workload.paging.prefill_tokens)
     activations = Activations(shape, workload.lengths, 1, layout, value_bytes, device)
-    prefill = activations.forward(np.maximum(step_rows, workload.paging.prefill_tokens), 0)
+    prefill = activations.forward(step_tokens, 0)
     # Logits are held before and after the gather, in float32, and in float32 again for top-k and top-p.
     logits = step_rows * shape.vocab * (2 * value_bytes + 2 * FLOAT32)
+    if workload.drafts:
+        checked = np.minimum(step_rows * (workload.drafts.tokens + 1), step_tokens) * shape.vocab
+        widened = np.minimum(checked, CHECKED_LOGITS)
+        logits = np.maximum(logits, checked * 2 * value_bytes + widened * 2 * FLOAT32)
     passes = device.allocator_gaps * np.maximum(prefill, logits)
     rows.update_bytes = 2 * value_bytes * max(math.prod(each.shape) for each in shape.stage_parameters())
+    if workload.fp8_weights:  # vLLM collects a layer's plain weights before it quantizes them
+        layers = (count_elements(parameters, layout) for parameters in shape.layer_parameters.values())
+        rows.update_bytes += value_bytes * max(layers)
     if device.own_memory:
         rows.engine_asleep_bytes = ASLEEP_BYTES
         rows.engine_weight_bytes = weights
         rows.engine_active_bytes = cache + passes
-        rows.engine_host_bytes = PROCESS_BYTES + device.driver_bytes + (weights if shape.lora else 0)
+        on_host = _bytes_asleep_on_host(workload, shape, layout)
+        rows.engine_host_bytes = PROCESS_BYTES + device.driver_bytes + on_host
     else:  # on a CPU, vLLM frees nothing when it sleeps
         rows.engine_asleep_bytes = weights + cache
         rows.engine_active_bytes = passes
@@ -81,9 +112,8 @@ def fill_engine_memory(rows: Table, workload: Workload, name: str, plan: CallPla
 def fill_engine_seconds(rows: Table, workload: Workload, profile: Profile, name: str, layout: Layout) -> None:
     shape = workload.shape_of(name)
     curves = profile.models[workload.graph.calls[name].model, layout.tp]
-    value_bytes = workload.dtype_bytes
-    sent = shape.stages(layout).trained_elements[0] * value_bytes
-    # With adapters, the frozen base sleeps on the host.
-    base = shape.stages(layout).elements[0] * value_bytes if shape.lora and workload.device.own_memory else 0
-    rows.sleep_seconds = curves["vllm_sleep"](1) + (profile.device["host_copy"](base) if base else 0)
-    rows.update_seconds = rows.sleep_seconds + curves["vllm_update"](sent)
+    on_host = _bytes_asleep_on_host(workload, shape, layout)
+    rows.sleep_seconds = curves["vllm_sleep"](1) + (profile.device["host_copy"](on_host) if on_host else 0)
+    rows.update_seconds = curves["vllm_update"](
+        shape.stages(layout).trained_elements[0] * workload.dtype_bytes
+    )

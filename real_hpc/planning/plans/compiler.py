@@ -37,7 +37,7 @@ class Kind(IntEnum):
     START_ENGINE = 9
     """Starts vLLM, and puts it to sleep."""
     UPDATE_ENGINE = 10
-    """Wakes vLLM, and sends it the weights on the call's layout."""
+    """Wakes vLLM if it sleeps, and sends it the weights on the call's layout."""
     SLEEP_ENGINE = 11
 
 
@@ -83,6 +83,8 @@ class Schedule(NamedTuple):
     """The sampler and the scorer are the calls that run ahead for the rollout queue. Each may be NO_CALL."""
     staleness: int
     queue_bytes: float
+    time_left_at_endings: np.ndarray
+    """For early scoring: the share of generation's time that is left as equal parts of its groups end."""
     order: np.ndarray
     """Scratch space in which `_add_levels` sorts the calls."""
     steps: Table
@@ -99,6 +101,10 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
     # Compiled code checks no bounds, so the table has ample room.
     steps = new_table(StepRow, len(names) * (len(names) + 4 * len(Kind)))
     queued = [names.index(name) for name in workload.queued_calls]
+    time_left = np.zeros(1)
+    if any(map(workload.runs_in_background, names)) and (sampler := workload.graph.sampling_call):
+        responses = workload.graph.calls[sampler].responses
+        time_left = workload.lengths.responses.time_left_at_endings(responses, workload.round_tokens(sampler))
     return Schedule(
         calls,
         input_bytes,
@@ -107,6 +113,7 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
         scorer=queued[1] if len(queued) > 1 else NO_CALL,
         staleness=workload.rollout.staleness if workload.rollout else 0,
         queue_bytes=float(workload.queue_bytes),
+        time_left_at_endings=time_left,
         order=np.zeros(len(names), int),
         steps=steps,
         length=np.zeros(1, int),
@@ -117,10 +124,11 @@ def add_loading(schedule: Schedule) -> None:
     """Append the steps of a job's start. What they leave on the devices stays there between iterations."""
     calls = schedule.calls
     for call, row in enumerate(calls):
+        row.resident_bytes = _resident_bytes(calls, call) if row.included and row.keeps_cache else 0.0
         # vLLM starts fully awake, so it goes first, while the devices are empty.
         if row.included and row.uses_vllm and not _is_loaded_earlier(calls, call, in_vllm=True):
             asleep, active = _engine_bytes(calls, call)
-            awake = row.engine_weight_bytes + active
+            awake = 0.0 if _keeps_cache(calls, call) else row.engine_weight_bytes + active
             _add(schedule, Kind.START_ENGINE, call, call, 0.0, asleep, awake, row.engine_host_bytes)
     for call, row in enumerate(calls):
         at_home = call == row.home
@@ -177,16 +185,7 @@ def _add_rollout(schedule: Schedule) -> None:
     no_calls = schedule.order[:0]
     row = schedule.calls[sampler]
     first = schedule.length[0]
-    _add(
-        schedule,
-        Kind.CALL,
-        sampler,
-        sampler,
-        row.seconds,
-        kept=_engine_bytes(schedule.calls, sampler)[1],
-        temporary=row.active_bytes,
-        host=schedule.queue_bytes / layout_of(row).dp,
-    )
+    _add_own_work(schedule, sampler, schedule.queue_bytes / layout_of(row).dp)
     first = _assign_part(schedule, first, Part.SAMPLING)
     if scorer != NO_CALL:
         _add(schedule, Kind.TAKE, sampler, sampler)
@@ -288,7 +287,7 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     if onloads:
         _add_onload(schedule, row.home)
     _add_engine_update(schedule, call)
-    _add(schedule, Kind.CALL, call, call, row.seconds, _engine_bytes(calls, call)[1], row.active_bytes)
+    _add_own_work(schedule, call, 0.0)
     _add_engine_sleep(schedule, call)
     if onloads:
         _add_offload(schedule, row.home)
@@ -297,19 +296,57 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
         _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 
+def _add_own_work(schedule: Schedule, call: int, host_bytes: float) -> None:
+    """Append the step in which the call itself runs."""
+    calls = schedule.calls
+    row = calls[call]
+    seconds = max(row.seconds, _scoring_left(schedule, call)) if row.background_seconds else row.seconds
+    kept = 0.0
+    temporary = row.active_bytes
+    if _keeps_cache(calls, call):
+        temporary -= row.cache_bytes
+    else:
+        kept = _engine_bytes(calls, call)[1]
+    _add(schedule, Kind.CALL, call, call, seconds, kept, temporary, host_bytes)
+
+
+def _scoring_left(schedule: Schedule, call: int) -> float:
+    """The seconds that reward functions still need when their call begins, if they score early."""
+    calls = schedule.calls
+    work = calls[call].background_seconds
+    if schedule.staleness and call != schedule.scorer:
+        # The groups ended an iteration ago, so the functions have worked beside all other calls since.
+        for other, row in enumerate(calls):
+            if other != call and not (other == schedule.sampler and _samples_beside_training(schedule)):
+                work -= row.seconds
+        return work
+    generation = 0.0
+    for producer in range(call):
+        if schedule.input_bytes[call, producer]:
+            generation = calls[producer].seconds
+    # Once some part of the groups has ended, the functions have no more pauses.
+    left = 0.0
+    parts = len(schedule.time_left_at_endings)
+    for ended, time_left in enumerate(schedule.time_left_at_endings):
+        left = max(left, work * (1 - ended / parts) - generation * time_left)
+    return left
+
+
 def _add_engine_update(schedule: Schedule, call: int) -> None:
     """vLLM wakes its cache only in the call, so the cache can take the place of our copy of the weights."""
     row = schedule.calls[call]
     if row.uses_vllm:
-        kept = row.engine_weight_bytes
-        _add(schedule, Kind.UPDATE_ENGINE, call, call, row.update_seconds, kept, row.update_bytes)
+        wakes = not _keeps_cache(schedule.calls, call)
+        seconds = row.update_seconds + wakes * row.sleep_seconds
+        kept = wakes * row.engine_weight_bytes
+        _add(schedule, Kind.UPDATE_ENGINE, call, call, seconds, kept, row.update_bytes)
         if _releases_early(schedule.calls, call):
             _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 
 def _add_engine_sleep(schedule: Schedule, call: int) -> None:
     row = schedule.calls[call]
-    if row.uses_vllm:
+    if row.uses_vllm and not _keeps_cache(schedule.calls, call):
         freed = row.engine_weight_bytes + _engine_bytes(schedule.calls, call)[1]
         _add(schedule, Kind.SLEEP_ENGINE, call, call, row.sleep_seconds, -freed)
 
@@ -388,6 +425,24 @@ def _engine_bytes(calls: Table, call: int) -> tuple[float, float]:
                 asleep = max(asleep, calls[other].engine_asleep_bytes)
                 active = max(active, calls[other].engine_active_bytes)
     return asleep, active
+
+
+def _keeps_cache(calls: Table, call: int) -> bool:
+    """Whether the call runs on the engine that keeps its cache. That engine never sleeps after its start."""
+    if calls[call].generates:
+        for other, row in enumerate(calls):
+            if row.keeps_cache and _shares_weights(calls, call, other):
+                return True
+    return False
+
+
+def _resident_bytes(calls: Table, call: int) -> float:
+    """What the call's engine holds while it is awake. A shared engine has the largest cache."""
+    cache = 0.0
+    for other, row in enumerate(calls):
+        if row.generates and _shares_weights(calls, call, other):
+            cache = max(cache, row.cache_bytes + row.engine_active_bytes)
+    return calls[call].engine_weight_bytes + cache
 
 
 def _offloads(calls: Table, home: int) -> bool:

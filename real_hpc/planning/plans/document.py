@@ -35,6 +35,14 @@ class AssumedLengths(Struct):
     max_response: int
 
 
+class AssumedDrafts(Struct):
+    draft_tokens: int
+    accepted_tokens: float
+    parameters: int
+    is_named: bool
+    """Whether the drafter is the one in `generation.drafter`."""
+
+
 class Estimate(Struct):
     """Without a profile, only memory is estimated."""
 
@@ -62,6 +70,9 @@ class Estimate(Struct):
     """The number of evaluations in the whole run."""
     tools: Omissible[ToolLoad] = None
     dropped_share: Omissible[float] = None
+    equal_share: Omissible[float] = None
+    """The share of groups that training is expected to skip, if it can skip any."""
+    drafts: Omissible[AssumedDrafts] = None
     first_iteration_seconds: Omissible[float] = None
     """The first iteration takes longer than the others if it also fills the rollout queue."""
 

@@ -109,6 +109,8 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             )
         if call.cache_tokens is not None:
             _check_cache(workload, name, call.cache_tokens)
+        if call.keep_groups and calls[name].kind != "generate":
+            raise UserError(f"{name} does not generate, so it takes no keep_groups")
         if call.micro_batch_tokens is not None:
             _check_budget(workload, name, call.micro_batch_tokens)
 
@@ -143,15 +145,15 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
 
     By default the cache holds one micro-batch per stage at full length.
     """
-    responses = workload.graph.calls[name].responses
     lengths = workload.lengths
     paging = workload.paging
     layout = plan.layout
-    prompts = -(-workload.batch_size // layout.dp)
-    most_pages = workload.useful_pages(name, workload.decoding_prompts(name, layout.dp), layout)
+    most_pages = int(workload.useful_pages(name, layout, plan.keep_groups))
     if plan.cache_tokens is not None:
         return min(most_pages, paging.pages_for(plan.cache_tokens)) * paging.page_tokens
-    in_flight = min(layout.pp, plan.micro_batches) * -(-prompts // plan.micro_batches) * responses
+    prompts, responses, _ = map(int, workload.assignment(name, layout.dp, plan.keep_groups))
+    micro_batch = -(-prompts // plan.micro_batches) * -(-responses // prompts)
+    in_flight = min(layout.pp, plan.micro_batches) * min(micro_batch, responses)
     tokens = in_flight * (lengths.max_prompt + lengths.max_response)
     if plan.micro_batches <= layout.pp:
         # A small cache gets spare pages, or responses would wait for pages that are only partly filled.

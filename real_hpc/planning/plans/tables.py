@@ -28,6 +28,7 @@ class CallRow:
     offload: bool
     cache_tokens: int
     micro_batch_tokens: int
+    keep_groups: bool
 
     included: bool
     """Steps are compiled for included calls only."""
@@ -45,9 +46,14 @@ class CallRow:
     uses_vllm: bool
     needs_own_weights: bool
     """With vLLM, whether the call may also run our own copy of the model."""
+    generates: bool
+    keeps_cache: bool
+    """Whether this is the call whose engine keeps its KV cache for the whole job."""
 
     # The estimate fills these in. Bytes are those of the call's fullest rank.
     seconds: float
+    background_seconds: float
+    """The work of reward functions that score early. `seconds` is then the least that the call waits."""
     weight_bytes: float
     moved_bytes: float
     """The part of the weights that a reallocation fills."""
@@ -57,6 +63,8 @@ class CallRow:
     """The part of the state whose values must survive between updates."""
     active_bytes: float
     """What the call adds to its weights and state while it runs."""
+    cache_bytes: float
+    """The part of `active_bytes` that the built-in engine's KV cache takes."""
     host_bytes: float
     """What the call adds to the host's memory while it runs, loads or saves."""
     engine_asleep_bytes: float
@@ -70,6 +78,11 @@ class CallRow:
     """The whole tensors from which vLLM takes its slices in an update."""
     update_seconds: float
     sleep_seconds: float
+    """Waking takes as long, and `update_seconds` does not include it."""
+
+    # The compiler fills this in.
+    resident_bytes: float
+    """What an engine that keeps its cache holds for the whole job, beyond `engine_asleep_bytes`."""
 
     # The ledger fills these in.
     first_segment: int
@@ -104,6 +117,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.offload = plan.offload
     rows.cache_tokens = 0 if plan.cache_tokens is None else plan.cache_tokens
     rows.micro_batch_tokens = 0 if plan.micro_batch_tokens is None else plan.micro_batch_tokens
+    rows.keep_groups = plan.keep_groups
     rows.included = True
     rows.level = [name in level for level in graph.levels].index(True)
     rows.home = graph.order.index(graph.homes[role])
@@ -114,6 +128,8 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.needs_home_tp = workload.needs_home_tp(name)
     rows.uses_vllm = workload.uses_vllm(name)
     rows.needs_own_weights = workload.is_custom and name not in workload.queued_calls
+    rows.generates = graph.calls[name].kind == "generate"
+    rows.keeps_cache = name == workload.kept_cache_call
     return rows
 
 
@@ -125,4 +141,5 @@ def plan_of(row: CallRow) -> CallPlan:
         bool(row.offload),
         int(row.cache_tokens) or None,
         int(row.micro_batch_tokens) or None,
+        bool(row.keep_groups),
     )

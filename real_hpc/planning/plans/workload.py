@@ -12,6 +12,7 @@ from real_hpc.core.lengths import Lengths
 from real_hpc.core.limits import Paging
 from real_hpc.models.spec import AnyModel, ModelShape
 from real_hpc.parallel.layout import Layout
+from real_hpc.planning.plans.drafts import Drafts
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.vllm_splits import split_problem
@@ -50,6 +51,16 @@ def _cut(count: int, size: int) -> list[range]:
     return [range(start, min(count, start + size)) for start in range(0, count, size)]
 
 
+class Assignment(NamedTuple):
+    """What the busiest generation replica decodes of one batch."""
+
+    prompts: Any
+    """The groups of which it has a response. It prefills and caches each one's prompt."""
+    responses: Any
+    sharers: Any
+    """The replicas among which a group is divided."""
+
+
 @dataclass(frozen=True)
 class Workload:
     graph: DataflowGraph
@@ -79,6 +90,14 @@ class Workload:
     top_p: float = 1.0
     scores_early: bool = False
     """Whether the reward's functions score each group as soon as it ends, while others still decode."""
+    equal_share: float = 0.0
+    """The expected or measured share of groups with equal rewards. It changes only the estimate."""
+    kept_cache_call: str | None = None
+    """The generate call whose engine keeps its KV cache for the whole job, even during an evaluation."""
+    drafts: Drafts | None = None
+    fp8_weights: bool = False
+    fp8_cache: bool = False
+    """Only vLLM has drafts and FP8."""
 
     @property
     def world_size(self) -> int:
@@ -91,7 +110,7 @@ class Workload:
     def uses_vllm(self, call: str) -> bool:
         return self.engine == "vllm" and self.graph.calls[call].kind == "generate"
 
-    def pages_for_group(self, responses: int) -> int:
+    def pages_for_group(self, responses: Any, drafted_tokens: int = 0) -> Any:
         """The most KV pages that a prompt and this many responses can fill."""
         lengths = self.lengths
         paging = self.paging
@@ -99,16 +118,27 @@ class Workload:
         prompts = range(max(1, lengths.max_prompt - paging.page_tokens), lengths.max_prompt + 1)
         if lengths.mean_prompt == lengths.max_prompt:
             prompts = prompts[-1:]
-        return int(paging.pages_for_group(np.array(prompts), responses, lengths.max_response).max())
+        longest = lengths.max_response + drafted_tokens
+        return paging.pages_for_group(np.array(prompts), np.expand_dims(responses, -1), longest).max(-1)
 
-    def useful_pages(self, call: str, prompts: Any, layout: Layout) -> Any:
+    def useful_pages(self, call: str, layout: Layout, keep_groups: Any) -> Any:
         """The pages that let a replica decode all its responses at once. Two stages may split a group."""
+        prompts, responses, _ = self.assignment(call, layout.dp, keep_groups)
+        fewest, larger_groups = divmod(responses, prompts)
+        drafted = self.drafts.tokens if self.drafts else 0
+        batch_pages = (prompts - larger_groups) * self.pages_for_group(fewest, drafted)
+        batch_pages += larger_groups * self.pages_for_group(fewest + 1, drafted)
         split_prompt_pages = (layout.pp - 1) * (self.lengths.max_prompt // self.paging.page_tokens)
-        return prompts * self.pages_for_group(self.graph.calls[call].responses) + split_prompt_pages
+        return self.decoding_batches(call) * batch_pages + split_prompt_pages
+
+    @property
+    def cache_value_bytes(self) -> int:
+        return 1 if self.fp8_cache else self.dtype_bytes
 
     def cache_token_bytes(self, call: str, layout: Layout) -> int:
-        """The bytes of one cached token on a rank of the fullest stage."""
-        return self.shape_of(call).cache_width(layout) * self.dtype_bytes
+        """The bytes of one cached token on a rank of the fullest stage, with the drafter's part."""
+        in_drafter = -(-self.drafts.cache_width // layout.tp) if self.drafts else 0
+        return (self.shape_of(call).cache_width(layout) + in_drafter) * self.cache_value_bytes
 
     def keeps_copies(self, model: str) -> bool:
         """With trained adapters, each layout keeps the frozen base, and only the adapters move."""
@@ -147,13 +177,39 @@ class Workload:
         rollout = self.rollout
         return min(limit, rollout.round_tokens or limit) if rollout and call in self.queued_calls else limit
 
-    def decoding_prompts(self, call: str, dp: Any) -> Any:
-        """The most prompts that a generation replica works on at once, with those of earlier rounds."""
-        return self.replica_prompts(call, dp) * -(-self.lengths.max_response // self.round_tokens(call))
+    def assignment(self, call: str, dp: Any, keep_groups: Any) -> Assignment:
+        """The replicas take a batch's responses in turn, or with `keep_groups` its whole groups."""
+        group_size = self.graph.calls[call].responses
+        unit = 1 + keep_groups * (group_size - 1)
+        units = -(-self.batch_size * group_size // (unit * dp))
+        prompts = np.minimum(self.batch_size, units)
+        return Assignment(prompts, units * unit, np.minimum(dp, group_size // unit))
 
-    def decoding_responses(self, call: str, dp: Any) -> Any:
+    def exchanges_responses(self, call: str, keep_groups: Any) -> Any:
+        """Whether a response may decode on another replica than the one that has its row of the batch."""
+        return np.logical_not(keep_groups) | (call in self.queued_calls)
+
+    def decoding_batches(self, call: str) -> int:
+        """The most batches that a generate call works on at once, with those of earlier rounds."""
+        return -(-self.lengths.max_response // self.round_tokens(call))
+
+    def decoding_responses(self, call: str, dp: Any, keep_groups: Any) -> Any:
         """The most responses that a generation replica works on at once."""
-        return self.decoding_prompts(call, dp) * self.graph.calls[call].responses
+        return self.assignment(call, dp, keep_groups).responses * self.decoding_batches(call)
+
+    def may_skip(self, call: str) -> bool:
+        """Whether the call skips groups with equal rewards. Dropping them leaves none to skip."""
+        drops = self.rollout is not None and self.rollout.drops_groups
+        return self.graph.calls[call].skips_equal_groups and not drops
+
+    def computed_share(self, call: str) -> float:
+        """The share of a batch's groups that the call computes."""
+        return 1 - self.equal_share if self.may_skip(call) else 1.0
+
+    def runs_in_background(self, call: str) -> bool:
+        """Whether the call is priced as waiting only for what early scoring has left of its work."""
+        is_scorer = self.scores_early and call == self.graph.producers.get("reward")
+        return is_scorer and bool(self.function_seconds)
 
     def batches_per_iteration(self, call: str) -> float:
         """The batches that a call handles per iteration. Dropped groups are generated and scored too."""

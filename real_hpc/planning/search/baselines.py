@@ -57,11 +57,22 @@ def best_baseline(name: str, space: Space) -> Table | None:
 
 def best_split(space: Space, *, evenly: bool = False) -> Table | None:
     """The best plan that gives generation, and any scoring that runs ahead with it, ranks of its own."""
-    ahead = space.workload.queued_calls
-    rules = Rules(
-        lambda call: int(call.kind != "generate" and call.name not in ahead), lambda _: True, evenly
-    )
-    return _best_under(rules, space)
+    return _best_under(_split_rules(space.workload, evenly), space)
+
+
+def rough_starts(space: Space) -> list[Table]:
+    """A colocated plan, and a split one where staleness makes that worthwhile. Neither is polished."""
+    rollout = space.workload.rollout
+    kinds = [RULES["verl"]]
+    if rollout and rollout.staleness:
+        kinds.append(_split_rules(space.workload, evenly=False))
+    starts = (_best_under(rules, space, polishing_moves=1) for rules in kinds)
+    return [start for start in starts if start is not None]
+
+
+def _split_rules(workload: Workload, evenly: bool) -> Rules:
+    ahead = workload.queued_calls
+    return Rules(lambda call: int(call.kind != "generate" and call.name not in ahead), lambda _: True, evenly)
 
 
 def _splits(workload: Workload, parts: int, evenly: bool) -> Iterator[list[int]]:
@@ -97,7 +108,7 @@ def _numbered(labels: list[Hashable]) -> np.ndarray:
     return np.array([distinct.index(label) for label in labels])
 
 
-def _best_under(rules: Rules, space: Space) -> Table | None:
+def _best_under(rules: Rules, space: Space, polishing_moves: int = 30000) -> Table | None:
     workload = space.workload
     calls = [workload.graph.calls[name] for name in workload.graph.order]
     groups = _numbered([rules.group(call) for call in calls])
@@ -119,7 +130,9 @@ def _best_under(rules: Rules, space: Space) -> Table | None:
             chains.append(anneal(space, start, 3000, 0.1, 0, (ties, max_pp)))
     finalists = sorted(chains, key=lambda chain: chain.score)[:3]
     polished = [
-        anneal(space, each.best, 30000, 0.1, seed, (ties, max_pp)) for each in finalists for seed in (1, 2)
+        anneal(space, each.best, polishing_moves, 0.1, seed, (ties, max_pp))
+        for each in finalists
+        for seed in (1, 2)
     ]
     return min(polished, key=lambda chain: chain.score).best if polished else None
 

@@ -40,6 +40,7 @@ def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
             recompute=settings.recompute and call.kind == "train",
             cache_tokens=settings.cache_tokens if call.kind == "generate" else None,
             micro_batch_tokens=settings.micro_batch_tokens if workload.takes_budget(name) else None,
+            keep_groups=settings.keep_groups and call.kind == "generate",
         )
     check_plan(plan, workload)
     return plan

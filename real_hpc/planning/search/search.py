@@ -8,8 +8,10 @@ import psutil
 
 from real_hpc.planning.estimate.calls import needed_bytes
 from real_hpc.planning.plans.document import SearchEffort
+from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.tables import Table, join_tables
 from real_hpc.planning.search.annealing import Chain, Evaluator, anneal, evaluate
+from real_hpc.planning.search.baselines import rough_starts
 from real_hpc.planning.search.space import Space
 
 CHAINS = 8
@@ -17,6 +19,7 @@ CHAINS = 8
 TEMPERATURES = (0.03, 0.1, 0.01, 0.05)
 LEAST_MOVES = 6_400_000
 MOST_IDLE_ROUNDS = 32
+SHORT_MOVES = 10_000
 
 
 def _smallest_plan(space: Space) -> Table:
@@ -34,11 +37,35 @@ def compile_search(space: Space) -> None:
     evaluate(Evaluator.of(space, anneal(space, _smallest_plan(space), 1, 0.1, 0).best))
 
 
-def short_search(space: Space, starts: list[Table]) -> float | None:
-    """The best seconds per iteration that one chain from each start finds, if any plan fits."""
-    chains = [anneal(space, start, _moves_per_chain(space) // 2, TEMPERATURES[0], 0) for start in starts]
-    outcomes = [evaluate(Evaluator.of(space, chain.best)) for chain in chains]
-    return min((seconds for seconds, overflow in outcomes if not overflow), default=None)
+def _nearest_plan(space: Space, plan: Plan) -> Table | None:
+    """Each call's option that is most like its own in `plan`. A call that `plan` lacks follows its home."""
+    graph = space.workload.graph
+    rows = []
+    for call, name in enumerate(graph.order):
+        wanted = plan.get(name) or plan[graph.homes[graph.calls[name].model]]
+        options = space.options_of(call, wanted.layout.size)
+        if not len(options):
+            return None
+        # The last key counts most.
+        differences = (
+            abs(options.cache_tokens - (wanted.cache_tokens or 0)),
+            abs(options.micro_batches - wanted.micro_batches),
+            options.recompute != wanted.recompute,
+            options.offload != wanted.offload,
+            (options.tp != wanted.layout.tp) | (options.pp != wanted.layout.pp),
+        )
+        rows.append(options[np.lexsort(differences)[:1]])
+        rows[-1].first_rank = wanted.layout.first_rank
+    return join_tables(rows)
+
+
+def short_search(space: Space, similar: Plan) -> float:
+    """A good plan's seconds per iteration, or infinity if none fits. `similar` is a similar job's plan."""
+    nearest = _nearest_plan(space, similar)
+    starts = [*rough_starts(space), _smallest_plan(space) if nearest is None else nearest]
+    chains = [anneal(space, start, SHORT_MOVES, TEMPERATURES[0], 0) for start in starts]
+    seconds, overflow = evaluate(Evaluator.of(space, min(chains, key=lambda chain: chain.score).best))
+    return np.inf if overflow else seconds
 
 
 def simplify(space: Space, best: Table, baselines: list[Table], noise: float, seed: int) -> Table:

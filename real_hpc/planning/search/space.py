@@ -5,6 +5,7 @@ The search builds a plan's table from one option per call, and sets their first 
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,53 +48,76 @@ def _micro_batch_counts(pp: int, most: int) -> list[int]:
     return sorted({count for count in counts if count < most} | {most})
 
 
-def _cache_sizes(workload: Workload, name: str, prompts: int, split: Layout, limit_bytes: float) -> list[int]:
+def _cache_sizes(
+    workload: Workload, name: str, layout: Layout, keep_groups: bool, limit_bytes: float
+) -> list[int]:
     """The cache sizes to try, in tokens: from one response's worth to all that the responses can fill."""
     page = workload.paging.page_tokens
     least = workload.pages_for_group(1)
-    most = workload.useful_pages(name, prompts, split)
-    step = limit_bytes / CACHE_SHARES / (page * workload.cache_token_bytes(name, split))
+    most = workload.useful_pages(name, layout, keep_groups)
+    step = limit_bytes / CACHE_SHARES / (page * workload.cache_token_bytes(name, layout))
     pages = {int(step * share) for share in (1 / 64, 1 / 16, 1 / 4, 1 / 2, *range(1, CACHE_SHARES))}
     return [
         count * page for count in sorted({least, most} | {count for count in pages if least < count < most})
     ]
 
 
+def _group_choices(workload: Workload, name: str, replicas: int) -> list[bool]:
+    """The values of `keep_groups` that are worth trying."""
+    if replicas == 1:
+        return [False]
+    # A group of one response gains nothing from leaving its row's replica.
+    return [True] if workload.graph.calls[name].responses == 1 else [False, True]
+
+
 def _price_split(workload: Workload, profile: Profile, name: str, split: Layout, limit_bytes: float) -> Table:
-    """The options with one split, except those for which another on their layout is faster and smaller."""
+    """All options with one split."""
     kind = workload.graph.calls[name].kind
     grid: list[tuple[int, ...]] = []
     for replicas in workload.replica_counts(split):
         if kind == "generate":
-            prompts = workload.decoding_prompts(name, replicas)
-            caches = _cache_sizes(workload, name, prompts, split, limit_bytes)
-            grid += itertools.product([replicas], [1], [0], caches)
+            for keeps in _group_choices(workload, name, replicas):
+                caches = _cache_sizes(workload, name, split._replace(dp=replicas), keeps, limit_bytes)
+                grid += itertools.product([replicas], [1], [0], caches, [keeps])
         else:
             recomputing = [0, 1] if kind == "train" else [0]
             units = replica_units(workload, name, replicas) if workload.takes_budget(name) else 1
-            grid += itertools.product([replicas], _micro_batch_counts(split.pp, units), recomputing, [0])
-    dp, micro_batches, recompute, cache_tokens = np.array(grid).T
+            grid += itertools.product([replicas], _micro_batch_counts(split.pp, units), recomputing, [0], [0])
+    dp, micro_batches, recompute, cache_tokens, keep_groups = np.array(grid).T
     budget = budget_for(workload, name, dp, micro_batches) if workload.takes_budget(name) else None
-    plans = CallPlan(split._replace(dp=dp), micro_batches, recompute, False, cache_tokens, budget)
-    options = priced_rows(workload, profile, name, plans)
+    plans = CallPlan(
+        split._replace(dp=dp), micro_batches, recompute, False, cache_tokens, budget, keep_groups
+    )
+    return priced_rows(workload, profile, name, plans)
+
+
+def best_options(options: Table) -> Table:
+    """Drops each option for which another on its layout is faster and smaller, and sorts the rest."""
     sizes = options.active_bytes + options.engine_active_bytes + options.engine_asleep_bytes
-    order = np.lexsort((sizes, options.seconds, options.dp))
-    options = options[order]
+    order = np.lexsort((sizes, options.seconds, options.dp, options.pp, options.tp))
+    layouts = options[list(Layout._fields)][order].tolist()
     kept = []
-    previous_dp = 0
+    previous_layout = None
     smallest = np.inf
-    for number, (replicas, active) in enumerate(zip(options.dp.tolist(), sizes[order].tolist())):
-        if replicas != previous_dp or active < smallest:
+    for number, layout, size in zip(order.tolist(), layouts, sizes[order].tolist()):
+        if layout != previous_layout or size < smallest:
             kept.append(number)
-            previous_dp = replicas
-            smallest = active
-    return options[kept]
+            previous_layout = layout
+            smallest = size
+    options = options[kept]
+    return options[np.lexsort((options.seconds, layout_of(options).size))]
 
 
-def _price_call(workload: Workload, profile: Profile, name: str, limit_bytes: float) -> Table:
+def price_call(
+    workload: Workload, profile: Profile, name: str, limit_bytes: float, most_stages: float = math.inf
+) -> Table:
+    """A call's options, in the order of `Space.options`."""
     model = workload.graph.calls[name].model
-    splits = [split for split in workload.splits(name) if workload.replica_counts(split)]
+    splits = [
+        split for split in workload.splits(name) if split.pp <= most_stages and workload.replica_counts(split)
+    ]
     options = join_tables([_price_split(workload, profile, name, split, limit_bytes) for split in splits])
+    options = best_options(options)
     # When nothing fits even alone, the smallest option stays, so that the search can say by how much.
     options = options[needed_bytes(options) <= max(limit_bytes, needed_bytes(options).min())]
     if workload.graph.homes[model] == name and workload.device.own_memory and options[0].weight_bytes:
@@ -102,15 +126,14 @@ def _price_call(workload: Workload, profile: Profile, name: str, limit_bytes: fl
     return options[np.lexsort((options.offload, options.seconds, layout_of(options).size))]
 
 
-def build_space(workload: Workload, profile: Profile, limit_bytes: float, like: Space | None = None) -> Space:
-    """`like` is a space with other rollout settings. Its prices are reused for calls that are not queued."""
-    names = workload.graph.order
-    known = {}
-    if like and like.workload.graph.levels == workload.graph.levels:
-        changed = {*like.workload.queued_calls, *workload.queued_calls}
-        known = {name: like.options_of(call) for call, name in enumerate(names) if name not in changed}
+def build_space(
+    workload: Workload, profile: Profile, limit_bytes: float, known: dict[str, Table] | None = None
+) -> Space:
+    """`known` has the options of calls that are priced already."""
+    known = known or {}
     tables = [
-        known[name] if name in known else _price_call(workload, profile, name, limit_bytes) for name in names
+        known[name] if name in known else price_call(workload, profile, name, limit_bytes)
+        for name in workload.graph.order
     ]
     offsets = np.cumsum([0, *map(len, tables)])
     sizes = np.arange(workload.world_size + 2)
