@@ -1,13 +1,11 @@
 """`real-hpc plan` runs only the search. It uses a measured profile if one exists, or else a data sheet."""
 
-import itertools
 import os
-from dataclasses import replace
 
 from rich.console import Console
 
 from real_hpc.algorithms import build_graph
-from real_hpc.core.config import Config, RolloutConfig
+from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.core.stored import write_record
@@ -23,7 +21,7 @@ from real_hpc.launchers.preflight.engine import choose_engine
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.lengths import (
     resolve_expected_lengths,
-    tool_load_from_run,
+    take_earlier_figures,
     warn_of_unused_context,
 )
 from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
@@ -33,24 +31,18 @@ from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tools import data_settings, load_tools
 from real_hpc.launchers.preflight.unused_settings import warn_of_unplanned_settings
+from real_hpc.launchers.setting_gains import setting_gains
 from real_hpc.planning.estimate.calls import analytic_profile
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.document import PlanDocument
-from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.workload import Workload
 from real_hpc.planning.profiling.cache import cached_profile, load_profile
-from real_hpc.planning.search.baselines import best_baseline, best_split
 from real_hpc.planning.search.feasibility import NoFit, check_anything_fits
 from real_hpc.planning.search.planner import describe_plan, fixed_plan, make_plan
 from real_hpc.planning.search.remedies import with_remedies
-from real_hpc.planning.search.search import short_search
-from real_hpc.planning.search.space import build_space
 from real_hpc.report.html import write_reports
-from real_hpc.report.tables import Table, rollout_table
-from real_hpc.report.terminal import print_plan, print_rollout_gains, print_sweep
+from real_hpc.report.terminal import print_gains, print_plan, print_sweep
 from real_hpc.supervision.state import Failure
-
-ROUNDS_PER_LIMIT = 4
 
 
 def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
@@ -73,13 +65,17 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
     if measures_here or cluster.launcher == "slurm":
         describe_machines(config, inputs, contact_slurm=False)
     inputs.node_memory_bytes = node_memory_bytes(config)
-    inputs.earlier_tools = tool_load_from_run(config)
+    take_earlier_figures(config, inputs)
     add_adapters(config, graph, inputs.models)
     inputs.drafter = find_drafter(config, graph, inputs.models)
     if config.data.path:
         inputs.planned_data, inputs.planned_eval_rows = measure_data(
             config, graph, data_settings(config, schemas)
         )
+    generation = config.generation
+    asks_for_vllm = generation.drafter or generation.uses_fp8 or (config.plan.accepted_tokens or 1) > 1
+    if generation.engine == "auto" and graph.generates and asks_for_vllm:
+        generation.engine = "vllm"  # `auto` would need it to be installed
     return choose_engine(Experiment(folder, config, inputs), only_planning=True)
 
 
@@ -164,48 +160,10 @@ def plan_points(points: list[Point]) -> int:
     print(_what_was_planned(experiment.workload, experiment.config))
     document = PlanDocument.read(experiment.folder.plan)
     print_plan(document)
-    if document.search and (gains := rollout_gains(experiment, profile, document.estimate.iteration_seconds)):
-        print_rollout_gains(gains, experiment.config.plan.dropped_share)
     print(f"Written: {write_reports(root)} and {experiment.folder.plan}")
+    if document.search:
+        with Console(stderr=True).status("pricing other settings"):
+            gains = setting_gains(experiment, profile, document)
+        if gains:
+            print_gains(gains)
     return 0
-
-
-def _rollout_choices(experiment: Experiment) -> list[RolloutConfig]:
-    """The settings to compare, with the synchronous choice first. A value that the user gave is kept."""
-    own = experiment.config.rollout
-    staleness = own.staleness or 1
-    tokens = own.round_tokens or -(-experiment.new_tokens // ROUNDS_PER_LIMIT)
-    choices = [
-        replace(own, staleness=each_staleness, round_tokens=round_tokens)
-        for round_tokens, each_staleness in itertools.product((None, tokens), (0, staleness))
-    ]
-    if Rollout(drops_groups=True).refusal(experiment.graph) is None:
-        choices.append(replace(choices[0], drop_equal_rewards=not own.drop_equal_rewards))
-    return choices
-
-
-def _rollout_label(settings: RolloutConfig) -> str:
-    parts = [f"staleness={settings.staleness}"] if settings.staleness else []
-    parts += [f"round_tokens={settings.round_tokens}"] if settings.round_tokens else []
-    parts += ["drop_equal_rewards=true"] if settings.drop_equal_rewards else []
-    return " ".join(parts) or "none"
-
-
-def rollout_gains(experiment: Experiment, profile: Profile, own_seconds: float | None) -> Table | None:
-    """Runs a short search for each rollout setting to find its gain. Returns None if no queue can be used."""
-    if Rollout().refusal(experiment.graph) or not own_seconds:
-        return None
-    config = experiment.config
-    limit_bytes = experiment.memory_limit_bytes(profile) or 0
-    space = None
-    seconds = dict[str, float | None]()
-    for settings in _rollout_choices(experiment):
-        if settings == config.rollout:
-            seconds[_rollout_label(settings)] = own_seconds
-            continue
-        variant = Experiment(experiment.folder, replace(config, rollout=settings), experiment.inputs)
-        space = build_space(variant.workload, profile, limit_bytes, like=space)
-        baselines = [best_baseline("verl", space), best_split(space)]
-        starts = [start for start in baselines if start is not None]
-        seconds[_rollout_label(settings)] = short_search(space, starts)
-    return rollout_table(seconds, own_seconds)

@@ -11,7 +11,9 @@ from real_hpc.core.graph import DataflowGraph
 from real_hpc.core.lengths import shape_of_sample
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.experiment import Experiment
-from real_hpc.planning.plans.tool_load import ToolLoad, tool_load_of, whole_length
+from real_hpc.inputs import Inputs
+from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of
+from real_hpc.planning.plans.tool_load import tool_load_of, whole_length
 
 RECENT_ITERATIONS = 10
 MOST_SAMPLES = 4096
@@ -21,6 +23,7 @@ UNUSED_SHARE = 0.2
 
 def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: bool) -> list[float] | None:
     """Fills in the means from `lengths.from_run`. Returns that run's spread, if it kept enough samples."""
+    _check_accepted_tokens(config)
     given = config.lengths
     prompt_limit = config.max_prompt_length or config.context_length // 2
     response_limit = (
@@ -60,10 +63,35 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
     return shape_of_sample(lengths) if len(lengths) >= FEWEST_SAMPLES else None
 
 
-def tool_load_from_run(config: Config) -> ToolLoad | None:
+def _check_accepted_tokens(config: Config) -> None:
+    accepted = config.plan.accepted_tokens or 1
+    drafted = config.generation.draft_tokens
+    if accepted < 1:
+        raise UserError(
+            f"plan.accepted_tokens={accepted:g} must be at least 1, which every decode step gives"
+        )
+    if config.generation.drafter and accepted > drafted + 1:
+        raise UserError(
+            f"plan.accepted_tokens={accepted:g} is more than the {drafted + 1} that a decode step can give "
+            f"with generation.draft_tokens={drafted}; lower the one or raise the other"
+        )
+
+
+def take_earlier_figures(config: Config, inputs: Inputs) -> None:
+    """Stores what `lengths.from_run` has measured besides lengths. It replaces this run's own figures."""
     if config.lengths.from_run is None:
-        return None
-    return tool_load_of(deque(read_lines(RunFolder(config.lengths.from_run).metrics), RECENT_ITERATIONS))
+        return
+    recent = deque(read_lines(RunFolder(config.lengths.from_run).metrics), RECENT_ITERATIONS)
+    if tools := tool_load_of(recent):
+        inputs.earlier_tools = tools
+        inputs.measured_tools = None
+    # A run that skipped nothing may have had no right to skip, so its share of 0 says nothing.
+    if share := equal_share_of(recent):
+        inputs.earlier_equal_share = share
+        inputs.measured_equal_share = None
+    if accepted := accepted_tokens_of(recent):
+        inputs.earlier_accepted_tokens = accepted
+        inputs.measured_accepted_tokens = None
 
 
 def warn_of_unused_context(experiment: Experiment) -> None:

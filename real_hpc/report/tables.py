@@ -1,5 +1,6 @@
 """The tables and sentences that the terminal and the HTML report share, as plain text."""
 
+import math
 from typing import Any, NamedTuple
 
 from real_hpc.parallel.layout import AXES
@@ -13,6 +14,24 @@ SHOWN_ITERATIONS = 100
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
+
+
+class Gain(NamedTuple):
+    """A job's seconds per iteration without and with one setting. They are infinite if no plan fits."""
+
+    setting: str
+    is_on: bool
+    without_seconds: float
+    with_seconds: float
+
+
+class Gains(NamedTuple):
+    rows: list[Gain]
+    overrides: str
+    """What to add to the command for the fastest settings. It is empty if the job has them already."""
+    own_seconds: float
+    fastest_seconds: float
+    notes: list[str]
 
 
 def _number(value: float | None, form: str = ".3g", unit: float = 1) -> str:
@@ -32,6 +51,7 @@ def call_table(document: PlanDocument) -> Table:
         layout = call.layout
         own = document.estimate.calls.get(name, CallEstimate())
         options = [option for option in ("recompute", "offload") if getattr(call, option)]
+        options += ["whole groups"] if call.keep_groups else []
         options += [f"{call.cache_tokens:,} cached tokens"] if call.cache_tokens else []
         options += [f"{call.micro_batch_tokens:,} tokens"] if call.micro_batch_tokens else []
         counts = map(str, (*layout.degrees.values(), call.micro_batches))
@@ -50,12 +70,25 @@ def baseline_table(document: PlanDocument) -> Table:
     return Table(["baseline placement", "seconds", "of this plan's time", "GiB"], rows)
 
 
-def rollout_table(seconds: dict[str, float | None], own_seconds: float) -> Table:
+def gain_table(gains: Gains) -> Table:
     rows = []
-    for settings, each in seconds.items():
-        time = [_number(each), f"{own_seconds / each:.2f}x"] if each else ["does not fit", "-"]
-        rows.append([settings, *time])
-    return Table(["rollout.* settings", "seconds", "of this plan's speed"], rows)
+    for gain in gains.rows:
+        times = gain.without_seconds, gain.with_seconds
+        cells = [_number(seconds) if math.isfinite(seconds) else "no fit" for seconds in times]
+        ratio = f"{gain.without_seconds / gain.with_seconds:.2f}x" if math.isfinite(max(times)) else "-"
+        rows.append([gain.setting, "on" if gain.is_on else "off", *cells, ratio])
+    return Table(["setting, simulated one at a time", "now", "s without", "s with", "gain"], rows)
+
+
+def gain_summary(gains: Gains) -> list[str]:
+    sentences = ["The generation.* and rollout.* settings change results, so the search never sets them."]
+    if gains.overrides:
+        seconds = gains.fastest_seconds
+        outcome = f"{_number(seconds)} s, {gains.own_seconds / seconds:.2f}x this plan's speed"
+        sentences += [f"For the fastest settings (simulated: {outcome}), add:", f"  {gains.overrides}"]
+    else:
+        sentences.append("No other settings are simulated to be faster than this job's own.")
+    return [*sentences, *gains.notes]
 
 
 def estimate_summary(estimate: Estimate) -> list[str]:
@@ -75,6 +108,18 @@ def estimate_summary(estimate: Estimate) -> list[str]:
     if estimate.dropped_share is not None:
         sentences.append(
             f"Assumed: {estimate.dropped_share:.0%} of the groups are dropped (plan.dropped_share)."
+        )
+    if estimate.equal_share is not None:
+        sentences.append(
+            f"Assumed: {estimate.equal_share:.0%} of the groups have equal rewards, "
+            "and training skips them (plan.equal_share)."
+        )
+    if drafts := estimate.drafts:
+        size = f"{drafts.parameters / 1e9:.2g}B parameters"
+        drafter = "the drafter" if drafts.is_named else f"a drafter like EAGLE-3 (one layer, {size})"
+        sentences.append(
+            f"Assumed: {drafter} drafts {drafts.draft_tokens} tokens, "
+            f"and a decode step gives {drafts.accepted_tokens:.3g} (plan.accepted_tokens)."
         )
     if seconds := estimate.iteration_seconds:
         tokens = estimate.tokens_per_iteration

@@ -14,10 +14,13 @@ from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.plans.steps import Step
 from real_hpc.report.progress import read_estimate, scaling_advice, sweep_rows
 from real_hpc.report.tables import (
+    Gains,
     Table,
     baseline_table,
     call_table,
     estimate_summary,
+    gain_summary,
+    gain_table,
     profile_note,
     rank_span,
     sweep_table,
@@ -75,13 +78,11 @@ def print_plan(document: PlanDocument) -> None:
     console.print(*estimate_summary(document.estimate), sep="\n")
 
 
-def print_rollout_gains(table: Table, dropped_share: float) -> None:
+def print_gains(gains: Gains) -> None:
     console = _console()
-    _print_table(console, table)
-    note = "These settings change results, so the search never sets them; see docs/rollouts.md."
-    if any("drop" in row[0] for row in table.rows):
-        note += f" Dropping is priced at {dropped_share:.0%} of the groups."
-    console.print(note)
+    _print_table(console, gain_table(gains))
+    # The overrides stay on one line, so that they can be pasted.
+    console.print(*gain_summary(gains), sep="\n", soft_wrap=True)
 
 
 def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
