@@ -10,6 +10,7 @@ docs/about/performance-summary.md). Nothing is tuned toward either.
 from typing import Any
 
 from benchmarks.common import known, planned_experiment, print_table
+from real_hpc.experiment import Experiment
 from real_hpc.launchers.plan_only import profile_to_plan_with
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.search.planner import make_plan
@@ -26,16 +27,20 @@ JOBS = [
 UPDATE_STEPS = ("reallocate", "update_engine", "sleep_engine")
 
 
-def planned_job(job: tuple[Any, ...], *more: str) -> PlanDocument:
+def job_experiment(job: tuple[Any, ...], *more: str) -> Experiment:
     model, gpus, prompts, responses, prompt, mean, limit, source, _ = job
     # The simulation has no reference model. NeMo-RL has one, and four minibatches.
     recipe = "algorithm.kl_coef=0" if source == "simulated" else "algorithm.minibatches=4"
     overrides = f"""
-        algorithm=grpo {recipe} model@actor={model} reward.function=gsm8k cluster=dgx_h100 plan.seconds=5
+        algorithm=grpo {recipe} model@actor={model} reward.function=gsm8k cluster=dgx_h100 plan.seconds=2
         cluster.nodes={gpus // 8} batch_size={prompts} algorithm.group_size={responses}
         context_length={prompt + limit} max_prompt_length={prompt} generation.max_new_tokens={limit}
         lengths.mean_response={mean} generation.engine=vllm"""
-    experiment = planned_experiment(*overrides.split(), *more)
+    return planned_experiment(*overrides.split(), *more)
+
+
+def planned_job(job: tuple[Any, ...], *more: str) -> PlanDocument:
+    experiment = job_experiment(job, *more)
     profile = profile_to_plan_with(experiment)
     limit_bytes = known(experiment.memory_limit_bytes())
     return make_plan(experiment.config.plan, experiment.workload, profile, limit_bytes)
