@@ -1,6 +1,6 @@
 """The search's speed and quality, on analytic H100 profiles.
 
-python -m benchmarks.search [--long-seconds 600] [--gpus 8 128 1024]
+python -m benchmarks.search [--long-seconds 600] [--gpus 8 128 1024] [--grpo]
 """
 
 import argparse
@@ -18,11 +18,17 @@ from real_hpc.planning.search.space import build_space
 # For each number of GPUs: the actor, the batch and the search's budget in seconds.
 CASES = {8: ("8b", 512, 4.3), 128: ("70b", 4096, 8.0), 1024: ("70b", 32768, 28.0)}
 SEEDS = {8: 10, 128: 5, 1024: 3}
+GRPO = """algorithm=grpo algorithm.kl_coef=0 algorithm.group_size=16 reward.function=gsm8k
+    context_length=17408 max_prompt_length=1024 generation.max_new_tokens=16384 lengths.mean_response=3000
+    plan.equal_share=0.3 plan.accepted_tokens=2.8 plan.reward_seconds=0.1 generation.cache_dtype=fp8
+    generation.engine=vllm rollout.staleness=1 rollout.round_tokens=2000 rollout.keep_cache=true"""
+"""With `--grpo`, this job with every speed-up replaces PPO. It has as many responses as PPO has prompts."""
 
 
-def measure(gpus: int, long_seconds: float) -> list[Any]:
+def measure(gpus: int, long_seconds: float, is_grpo: bool) -> list[Any]:
     actor, batch, budget = CASES[gpus]
-    workload, profile, limit = paper_setting(actor, gpus, f"batch_size={batch}")
+    job = [*GRPO.split(), f"batch_size={batch // 16}"] if is_grpo else [f"batch_size={batch}"]
+    workload, profile, limit = paper_setting(actor, gpus, *job)
     space = build_space(workload, profile, limit)
     make_plan(PlanConfig(seconds=0.01), workload, profile, limit)  # compiles, once for an installation
     began = time.process_time()
@@ -64,6 +70,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--long-seconds", type=float, default=600)
     parser.add_argument("--gpus", type=int, nargs="+", default=list(CASES), choices=list(CASES))
+    parser.add_argument("--grpo", action="store_true")
     options = parser.parse_args()
     header = [
         "GPUs",
@@ -73,7 +80,7 @@ def main() -> None:
         "seeds that reach it",
     ]
     header += ["best baseline / ours", "ours / lower bound", "process GB"]
-    print_table(header, [measure(gpus, options.long_seconds) for gpus in options.gpus])
+    print_table(header, [measure(gpus, options.long_seconds, options.grpo) for gpus in options.gpus])
 
 
 if __name__ == "__main__":

@@ -34,6 +34,8 @@ SAMPLER = "actor_generate"
 SKIPPING = ["plan.equal_share=0.3"]
 DRAFTS = ["plan.accepted_tokens=2.8"]
 FP8 = ["generation.quantization=fp8", "generation.cache_dtype=fp8"]
+ROOMY = "cluster.device_memory_gb=400"
+"""No such H100 exists. This shows how much of the time of short rounds is due to a full cache."""
 POOL_PARTS = (1, 2, 3, 4, 6, 8)
 """A peer that streams has no more responses under way than it wants. It is priced as if it sampled
 each batch in this many rounds, which all keep their cache."""
@@ -107,6 +109,7 @@ def contestants(job: Job) -> dict[str, Priced]:
         "and staleness, rounds and a kept cache": ours(job, *SKIPPING, *DRAFTS, *rounds),
         "and FP8": ours(job, *SKIPPING, *DRAFTS, *rounds, *FP8),
         "The fastest settings that `plan` finds": ours(job, *SKIPPING, *DRAFTS, *fastest),
+        "The kept cache's row, if a GPU had 400 GiB": ours(job, *SKIPPING, *DRAFTS, *rounds, ROOMY),
     }
 
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from real_hpc.core.errors import UserError
+from real_hpc.core.graph import DataflowGraph
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.engine import choose_engine
 from real_hpc.planning.estimate.profile import Profile
@@ -74,6 +75,7 @@ class Variants:
         self._limit_bytes = experiment.memory_limit_bytes(profile) or 0
         self._plan = document.plan
         self._seconds = {"": document.estimate.iteration_seconds or math.inf}
+        self._graphs: dict[Hashable, DataflowGraph] = {}
         self._options: dict[Hashable, Table] = {}
 
     def changes(self, settings: Settings) -> Settings:
@@ -91,7 +93,17 @@ class Variants:
         for key, value in settings.items():
             section, name = key.split(".")
             setattr(config, section, dataclasses.replace(getattr(config, section), **{name: value}))
-        return Experiment(self.own.folder, config, copy.copy(self.own.inputs))
+        inputs = copy.copy(self.own.inputs)
+        if not config.generation.drafter:
+            inputs.drafter = None
+        variant = Experiment(self.own.folder, config, inputs)
+        variant.models = self.own.models
+        # Building a graph runs the user's algorithm file, so it is done only where a lever can change it.
+        graph_key = config.recomputes_logprobs, config.algorithm.skip_zero_advantages
+        if graph_key not in self._graphs:
+            self._graphs[graph_key] = variant.graph
+        variant.graph = self._graphs[graph_key]
+        return variant
 
     def is_served(self, settings: Settings) -> bool:
         """Whether a launch would accept these settings for vLLM."""
@@ -136,13 +148,15 @@ def _exact_levers(variants: Variants) -> Iterator[Lever]:
         yield scoring
 
 
+def _is_bfloat16_on_gpus(experiment: Experiment) -> bool:
+    return experiment.config.cluster.device == "cuda" and experiment.config.dtype == "bfloat16"
+
+
 def _can_price_vllm(variants: Variants) -> bool:
     config = variants.own.config
     if config.generation.engine == "vllm":
         return True
-    suits = (
-        config.cluster.device == "cuda" and config.dtype == "bfloat16" and not config.runtime.deterministic
-    )
+    suits = _is_bfloat16_on_gpus(variants.own) and not config.runtime.deterministic
     # A profile that was measured for the built-in engine has no times of vLLM.
     return suits and variants.profile.basis == "analytic" and variants.is_served({})
 
@@ -154,9 +168,10 @@ def _vllm_levers(variants: Variants) -> Iterator[Lever]:
     if (accepted := variants.own.accepted_tokens) > 1:
         drafts = {"generation.drafter": generation.drafter, "plan.accepted_tokens": accepted}
         yield Lever(f"generation.drafter, at {accepted:.3g} tokens per step", VLLM | NO_DRAFTS, VLLM | drafts)
+    has_fp8 = _is_bfloat16_on_gpus(variants.own) and variants.profile.multiplies_fp8
     for name, own in (("quantization", generation.quantization), ("cache_dtype", generation.cache_dtype)):
         key = f"generation.{name}"
-        if own or (variants.profile.multiplies_fp8 and variants.is_served({key: "fp8"})):
+        if own or (has_fp8 and variants.is_served({key: "fp8"})):
             yield _switch(key, None, own or "fp8", VLLM)
 
 

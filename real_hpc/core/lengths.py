@@ -76,11 +76,9 @@ class Distribution:
         score = _group_top_score(responses, expected_top_score(prompts))
         return np.maximum(self.mean, np.interp(score, SCORES, self._values))
 
-    def time_left_at_endings(self, responses: int, round_tokens: int) -> np.ndarray:
-        """The share of a round's time that is left when each of `MOMENTS` of its ending groups has ended."""
+    def time_left_at_endings(self, responses: int) -> np.ndarray:
+        """The share of generation's time that is left when each of `MOMENTS` of the groups has ended."""
         ends = np.interp(_group_top_score(responses, _normal_score(MOMENTS)), SCORES, self._values)
-        if round_tokens < self.limit:
-            return 1 - np.sort((ends - 1) % round_tokens + 1) / round_tokens
         # Time is taken to pass as the cache is read, and a response reads the square of its length.
         read = np.minimum(self._values, ends[:, None]) ** 2 @ _WEIGHTS
         return 1 - read / (self._values**2 @ _WEIGHTS)

@@ -13,19 +13,21 @@ from real_hpc.core.stored import to_json
 from real_hpc.data.summary import Summary
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.resume import prepare_resume
+from real_hpc.parallel.layout import Layout
 from real_hpc.planning.adapt import adaptation
 from real_hpc.planning.adapt.replanning import Comparison, Findings
 from real_hpc.planning.estimate.drift import TRANSFERS, StepClock
 from real_hpc.planning.estimate.simulator import simulate
 from real_hpc.planning.plans.changes import read_changes
 from real_hpc.planning.plans.document import PlanDocument, plan_checksum
+from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.steps import TimedStep
 from real_hpc.planning.search.planner import describe_plan, make_plan
 from real_hpc.report.html import write_reports
 from real_hpc.report.progress import iterations_done
 from real_hpc.supervision.deadline import Deadline
 from real_hpc.supervision.state import Attempt
-from tests.support.planning import experiment_of, space_of
+from tests.support.planning import experiment_of, profile_of, space_of
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import assert_same_run, finish, logs_of, prepare, run, tiny
 
@@ -148,6 +150,30 @@ def test_jobs_of_one_iteration_each_switch_when_they_requeue(tmp_path, monkeypat
     monkeypatch.setattr(Deadline, "must_stop", lambda *_: True)
     assert min(played.play([8000] * 3, per_job=1)) > adaptation.LONG_ITERATION_SECONDS
     assert (played.actions, played.phases) == (["switch"], [Phase.DONE])
+
+
+def test_the_functions_time_and_the_equal_share_come_from_the_metrics(tmp_path, monkeypatch):
+    experiment = experiment_of(*JOB.split(), "algorithm.kl_coef=0", "reward.workers=4", "iterations=1000")
+    experiment.folder = RunFolder(tmp_path)
+    plan = dict.fromkeys(experiment.workload.graph.calls, CallPlan(Layout(0, 8)))
+    document = describe_plan(plan, experiment.workload, profile_of(experiment), None)
+    searched_with = []
+    monkeypatch.setattr(adaptation, "cached_profile", profile_of)
+    monkeypatch.setattr(adaptation, "UNEXPLAINED_SHARE", 2)
+    monkeypatch.setattr(adaptation, "search_again", lambda *given: searched_with.append(given[2]))
+    attempt = Attempt(experiment.folder, "job", 0, 0, 8, True, "execute", "job", None)
+    watcher = adaptation.Adaptation(attempt, experiment, document, Deadline(attempt, experiment, None), 60)
+    for iteration in (1, 2, 3):
+        metrics = {
+            "iteration": iteration,
+            "seconds": 100,
+            "seconds_per_score": 2,
+            "tokens": 8,
+            "trained_tokens": 6,
+        }
+        watcher.observe(metrics, document.estimate.timeline)
+    workload = searched_with[0].applied_to(experiment).workload
+    assert (workload.function_seconds, workload.equal_share) == (0.5, 0.25)
 
 
 @pytest.mark.parametrize(("mean", "longest"), [(2000, 2100), (2000, 6000), (200, 16384), (3000, 16384)])

@@ -17,6 +17,10 @@ GRAPHS = [
     ("algorithm=remax", "reward.function=gsm8k"),
     ("algorithm=dpo",),
     ("algorithm=dapo", "algorithm.kl_coef=0.1", "rollout.staleness=1", "rollout.round_tokens=100"),
+    (
+        *("algorithm=remax", "algorithm.kl_coef=0", "reward.function=gsm8k", "plan.reward_seconds=0.1"),
+        *("lengths.mean_response=200", "rollout.round_tokens=100", "rollout.keep_cache=true"),
+    ),
 ]
 
 
@@ -24,11 +28,14 @@ def experiment_of(*overrides):
     return experiment_to_plan(compose(overrides)[0].config, RunFolder("unused"))
 
 
+def profile_of(experiment):
+    return analytic_profile(experiment.workload, experiment.config.cluster.hardware, 80 * 2**30)
+
+
 @functools.cache
 def space_of(*overrides):
     experiment = experiment_of(*overrides)
-    profile = analytic_profile(experiment.workload, experiment.config.cluster.hardware, 80 * 2**30)
-    return build_space(experiment.workload, profile, experiment.memory_limit_bytes())
+    return build_space(experiment.workload, profile_of(experiment), experiment.memory_limit_bytes())
 
 
 def planned(*overrides):

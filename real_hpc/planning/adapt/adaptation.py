@@ -145,7 +145,7 @@ class Adaptation:
         if any(map(workload.may_skip, workload.graph.calls)):
             findings.equal_share = equal_share_of([metrics])
         findings.accepted_tokens = accepted_tokens_of([metrics])
-        if busy_seconds := metrics.get("reward_seconds"):
+        if busy_seconds := metrics.get("seconds_per_score"):
             findings.function_seconds = busy_seconds / self._experiment.config.reward.workers
         for name in self._function_calls:
             # A call that has only functions shows their time too, unless they have worked ahead of it.

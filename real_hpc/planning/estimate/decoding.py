@@ -12,7 +12,7 @@ from real_hpc.models.blocks.block import Numbers
 DRAINING_SHARE = 0.45
 """Steps at the start and the end when an undersized cache is not full, as a share of the longest response."""
 PREFILLED_AGAIN_SHARE = 0.3
-"""Tokens that an undersized cache evicts and prefills again, as a fraction of the tokens sampled."""
+"""Tokens that an undersized cache evicts and prefills again, per token sampled, if it starts empty."""
 
 
 class DecodeLoad(NamedTuple):
@@ -79,7 +79,9 @@ def decode_load(
         tight = longest + (tight - longest) * np.minimum(1.0, 4 * (1 - room))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
-    prefilled_again = PREFILLED_AGAIN_SHARE * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
+    # Responses pause because the cache fills up, and a round that resumes many of them begins nearly full.
+    growth = max(0.0, 1 - resumed_tokens / unfinished_tokens[fullest])
+    prefilled_again = PREFILLED_AGAIN_SHARE * growth * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
     # A new round prefills the unfinished responses again, except for what a kept cache had room for.
     lost = 1 - room if keeps_cache else 1.0
     prefilled_again += lost * prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)

@@ -84,7 +84,6 @@ class Schedule(NamedTuple):
     staleness: int
     queue_bytes: float
     time_left_at_endings: np.ndarray
-    """For early scoring: the share of generation's time that is left as equal parts of its groups end."""
     order: np.ndarray
     """Scratch space in which `_add_levels` sorts the calls."""
     steps: Table
@@ -101,10 +100,6 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
     # Compiled code checks no bounds, so the table has ample room.
     steps = new_table(StepRow, len(names) * (len(names) + 4 * len(Kind)))
     queued = [names.index(name) for name in workload.queued_calls]
-    time_left = np.zeros(1)
-    if any(map(workload.runs_in_background, names)) and (sampler := workload.graph.sampling_call):
-        responses = workload.graph.calls[sampler].responses
-        time_left = workload.lengths.responses.time_left_at_endings(responses, workload.round_tokens(sampler))
     return Schedule(
         calls,
         input_bytes,
@@ -113,7 +108,7 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
         scorer=queued[1] if len(queued) > 1 else NO_CALL,
         staleness=workload.rollout.staleness if workload.rollout else 0,
         queue_bytes=float(workload.queue_bytes),
-        time_left_at_endings=time_left,
+        time_left_at_endings=workload.time_left_at_endings,
         order=np.zeros(len(names), int),
         steps=steps,
         length=np.zeros(1, int),
@@ -314,21 +309,21 @@ def _scoring_left(schedule: Schedule, call: int) -> float:
     """The seconds that reward functions still need when their call begins, if they score early."""
     calls = schedule.calls
     work = calls[call].background_seconds
-    if schedule.staleness and call != schedule.scorer:
+    producer = 0
+    for earlier in range(call):
+        if schedule.input_bytes[call, earlier]:
+            producer = earlier
+    if schedule.staleness and producer == schedule.sampler and call != schedule.scorer:
         # The groups ended an iteration ago, so the functions have worked beside all other calls since.
         for other, row in enumerate(calls):
-            if other != call and not (other == schedule.sampler and _samples_beside_training(schedule)):
+            if other != call and not (other == producer and _samples_beside_training(schedule)):
                 work -= row.seconds
         return work
-    generation = 0.0
-    for producer in range(call):
-        if schedule.input_bytes[call, producer]:
-            generation = calls[producer].seconds
     # Once some part of the groups has ended, the functions have no more pauses.
     left = 0.0
     parts = len(schedule.time_left_at_endings)
     for ended, time_left in enumerate(schedule.time_left_at_endings):
-        left = max(left, work * (1 - ended / parts) - generation * time_left)
+        left = max(left, work * (1 - ended / parts) - calls[producer].seconds * time_left)
     return left
 
 

@@ -1,5 +1,6 @@
 """What the planner knows of a run: the graph, the models' shapes, the lengths and the cluster's size."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
@@ -119,7 +120,8 @@ class Workload:
         if lengths.mean_prompt == lengths.max_prompt:
             prompts = prompts[-1:]
         longest = lengths.max_response + drafted_tokens
-        return paging.pages_for_group(np.array(prompts), np.expand_dims(responses, -1), longest).max(-1)
+        counts: Any = np.expand_dims(responses, -1)
+        return paging.pages_for_group(np.array(prompts), counts, longest).max(-1)
 
     def useful_pages(self, call: str, layout: Layout, keep_groups: Any) -> Any:
         """The pages that let a replica decode all its responses at once. Two stages may split a group."""
@@ -187,7 +189,8 @@ class Workload:
 
     def exchanges_responses(self, call: str, keep_groups: Any) -> Any:
         """Whether a response may decode on another replica than the one that has its row of the batch."""
-        return np.logical_not(keep_groups) | (call in self.queued_calls)
+        has_groups = self.graph.calls[call].responses > 1
+        return (has_groups & np.logical_not(keep_groups)) | (call in self.queued_calls)
 
     def decoding_batches(self, call: str) -> int:
         """The most batches that a generate call works on at once, with those of earlier rounds."""
@@ -208,8 +211,16 @@ class Workload:
 
     def runs_in_background(self, call: str) -> bool:
         """Whether the call is priced as waiting only for what early scoring has left of its work."""
-        is_scorer = self.scores_early and call == self.graph.producers.get("reward")
-        return is_scorer and bool(self.function_seconds)
+        return self.scores_early and bool(self.function_seconds) and self.graph.calls[call].model == "reward"
+
+    @functools.cached_property
+    def time_left_at_endings(self) -> np.ndarray:
+        """The share of generation's time that is left as equal parts of its groups reach the reward."""
+        sampler = self.graph.sampling_call
+        # In rounds, a group's iteration is known only when its round ends, and the reward must be told it.
+        if sampler is None or self.decoding_batches(sampler) > 1:
+            return np.zeros(1)
+        return self.lengths.responses.time_left_at_endings(self.graph.calls[sampler].responses)
 
     def batches_per_iteration(self, call: str) -> float:
         """The batches that a call handles per iteration. Dropped groups are generated and scored too."""

@@ -62,21 +62,14 @@ def _cache_sizes(
     ]
 
 
-def _group_choices(workload: Workload, name: str, replicas: int) -> list[bool]:
-    """The values of `keep_groups` that are worth trying."""
-    if replicas == 1:
-        return [False]
-    # A group of one response gains nothing from leaving its row's replica.
-    return [True] if workload.graph.calls[name].responses == 1 else [False, True]
-
-
 def _price_split(workload: Workload, profile: Profile, name: str, split: Layout, limit_bytes: float) -> Table:
     """All options with one split."""
     kind = workload.graph.calls[name].kind
     grid: list[tuple[int, ...]] = []
     for replicas in workload.replica_counts(split):
         if kind == "generate":
-            for keeps in _group_choices(workload, name, replicas):
+            may_divide_groups = replicas > 1 and workload.graph.calls[name].responses > 1
+            for keeps in (False, True) if may_divide_groups else (False,):
                 caches = _cache_sizes(workload, name, split._replace(dp=replicas), keeps, limit_bytes)
                 grid += itertools.product([replicas], [1], [0], caches, [keeps])
         else:

@@ -13,11 +13,18 @@ from real_hpc.planning.estimate.decoding import decode_load
 from real_hpc.planning.estimate.simulator import simulate
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.plans.plan import CallPlan
-from tests.support.planning import H100, experiment_of, space_of
+from tests.support.planning import H100, experiment_of, planned, space_of
 from tests.support.runs import in_process
 
 LONG_TAIL = """algorithm=grpo model@actor=qwen2_5_7b reward.function=gsm8k cluster=dgx_h100 cluster.nodes=2
     context_length=8392 max_prompt_length=200 generation.max_new_tokens=8192 lengths.mean_response=1600"""
+BUILTIN = "generation.engine=builtin"
+
+
+def gain_rows(text):
+    """Each setting's state and gain, from the table with which `plan` ends."""
+    rows = re.findall(r"^ *(\S.*?) +(on|off) +[\d.]+ +[\d.]+ +([\d.]+)x", text, re.M)
+    return {name: (state, float(gain)) for name, state, gain in rows}
 
 
 def test_with_staleness_a_split_plan_takes_as_long_as_its_slower_side_and_the_weight_update():
@@ -46,7 +53,7 @@ def test_the_work_of_rounds_is_that_of_drawn_lengths():
 
 @pytest.mark.slow
 def test_plan_splits_the_cluster_and_shows_what_each_setting_gains(capsys):
-    in_process("plan", *LONG_TAIL.split(), "rollout.staleness=1", "plan.seconds=1", "run_dir=run")
+    in_process("plan", *LONG_TAIL.split(), "rollout.staleness=1", "plan.seconds=1", BUILTIN, "run_dir=run")
     document, text = PlanDocument.read(Path("run/plan.json")), capsys.readouterr().out
     sampler, trainer = (set(document.plan[name].layout.ranks) for name in ("actor_generate", "actor_train"))
     own, baselines = document.estimate.iteration_seconds, document.baselines
@@ -54,10 +61,33 @@ def test_plan_splits_the_cluster_and_shows_what_each_setting_gains(capsys):
     assert (
         own <= baselines["even_split"].iteration_seconds and own < baselines["verl"].iteration_seconds / 1.05
     )
-    table = text[text.index("rollout.* settings") :]
-    speeds = {name: float(ratio) for name, ratio in re.findall(r"^ *(\S.*?) +[\d.]+ +([\d.]+)x", table, re.M)}
-    assert speeds["drop_equal_rewards=true"] < speeds["none"] < speeds["staleness=1"] == 1
-    assert speeds["round_tokens=2048"] > speeds["none"] and len(speeds) == 5
+    rows = gain_rows(text)
+    assert rows["rollout.staleness=1"][0] == "on" and rows["rollout.staleness=1"][1] > 1
+    assert rows["rollout.drop_equal_rewards=true, of 30% of the groups"][1] < 1
+    assert [name.count("keep_cache") for name in rows if "round_tokens" in name] == [0, 1]
+    assert max(gain for name, (_, gain) in rows.items() if "round_tokens" in name) > 1
+    assert rows["generation.engine=vllm"][1] > 1 and len(rows) == 7
+
+
+@pytest.mark.slow
+def test_the_fastest_overrides_give_their_time_when_pasted_and_the_drafter_is_asked_for(capsys):
+    known = "algorithm.kl_coef=0 plan.equal_share=0.3 plan.accepted_tokens=2.8 plan.seconds=0.1 batch_size=64"
+    job = f"{LONG_TAIL} {known}".split()
+    in_process("plan", *job, "run_dir=run")
+    text = capsys.readouterr().out
+    ending = text[text.index("setting, simulated") :]
+    assert max(len(line) for line in ending[: ending.index("add:")].splitlines()) <= 100
+    rows = gain_rows(text)
+    assert (
+        rows["algorithm.skip_zero_advantages=true"][1]
+        > 1
+        < rows["generation.drafter, at 2.8 tokens per step"][1]
+    )
+    assert "must still supply a drafter" in ending
+    seconds, overrides = re.search(r"simulated: ([\d.]+) s.*add:\n(.*)", ending).groups()
+    assert float(seconds) < PlanDocument.read(Path("run/plan.json")).estimate.iteration_seconds / 1.2
+    pasted = planned(*job, *overrides.split()).estimate.iteration_seconds
+    assert pasted == pytest.approx(float(seconds), rel=0.03)
 
 
 def test_dapo_is_the_published_recipe():

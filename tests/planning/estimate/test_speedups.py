@@ -1,0 +1,219 @@
+"""What the planner charges for single responses, skipping, early scoring, a kept cache, drafts and FP8."""
+
+import dataclasses
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from real_hpc.core.errors import UserError
+from real_hpc.core.files import append_lines
+from real_hpc.core.run_folder import RunFolder
+from real_hpc.data.summary import Summary
+from real_hpc.inputs import Drafter
+from real_hpc.launchers.preflight.lengths import take_earlier_figures
+from real_hpc.parallel.layout import Layout
+from real_hpc.planning.adapt import draft_watch
+from real_hpc.planning.adapt.replanning import Findings
+from real_hpc.planning.estimate.simulator import priced_call, simulate
+from real_hpc.planning.plans.plan import CallPlan, cache_tokens, check_plan
+from real_hpc.planning.search.planner import fixed_plan
+from real_hpc.planning.search.space import price_call
+from tests.support.planning import H100, experiment_of, profile_of
+
+JOB = (*H100, "algorithm=grpo", "algorithm.kl_coef=0", "reward.function=gsm8k", "batch_size=64")
+UNEVEN = "lengths.mean_response=200"
+VLLM = "generation.engine=vllm"
+GENERATE = "actor_generate"
+WEIGHTS, LAYER_WEIGHTS, CACHE_WIDTH = 8.03e9, 6.98e9, 32 * 2 * 8 * 128
+CACHE_TOKENS = 100_000
+PLAN = {
+    GENERATE: CallPlan(Layout(0, 8), cache_tokens=CACHE_TOKENS),
+    "reward_infer": CallPlan(Layout(0, 8)),
+    "actor_train": CallPlan(Layout(0, 2, 4, 1), micro_batch_tokens=8192),
+}
+
+
+def estimate_of(*settings, plan=PLAN):
+    experiment = experiment_of(*JOB, *settings)
+    return simulate(experiment.workload, profile_of(experiment), plan)
+
+
+def generation_of(experiment, **changes):
+    workload = dataclasses.replace(experiment.workload, **changes)
+    return priced_call(workload, profile_of(experiment), GENERATE, PLAN[GENERATE])[0]
+
+
+def with_data(experiment):
+    """The experiment as a real run has it."""
+    experiment.inputs.data = {"train": Summary("rows", 1000, 0, 200_000, 0, 1024)}
+    return experiment.with_inputs(experiment.inputs)
+
+
+@pytest.mark.parametrize("rounds", [1, 4])
+def test_the_largest_cache_holds_what_the_runtime_assigns(rounds):
+    settings = "batch_size=5", "algorithm.group_size=6", "lengths.mean_prompt=500"
+    workload = experiment_of(*JOB, *settings, f"rollout.round_tokens={1024 // rounds}").workload
+    for dp, keep_groups in itertools.product((1, 2, 4, 6, 7, 40), (False, True)):
+        layout = Layout(dp=dp)
+        owners = Counter(
+            (layout.replica_of_row(row, 5) if keep_groups else (row * 6 + member) % dp, row)
+            for row, member in itertools.product(range(5), range(6))
+        )
+        responses, pages = Counter(), Counter()
+        for (replica, _), count in owners.items():
+            responses[replica] += rounds * count
+            pages[replica] += rounds * workload.paging.pages_for_group(np.arange(1, 1025), count, 1024).max()
+        plan = CallPlan(layout, cache_tokens=10**9, keep_groups=keep_groups)
+        assert workload.decoding_responses(GENERATE, dp, keep_groups) == max(responses.values())
+        assert cache_tokens(workload, GENERATE, plan) == max(pages.values()) * 256
+
+
+def test_groups_stay_whole_only_where_a_long_prompt_makes_that_faster():
+    def fastest(*lengths):
+        experiment = experiment_of(*JOB, VLLM, *lengths)
+        options = price_call(experiment.workload, profile_of(experiment), GENERATE, 75 * 2**30)
+        options = options[options.dp == 8]
+        return options[options.seconds.argmin()]
+
+    limits = "context_length=8192", "generation.max_new_tokens=4096"
+    assert not fastest(*limits, "max_prompt_length=100", "lengths.mean_response=1000").keep_groups
+    assert fastest(*limits, "max_prompt_length=4096", "lengths.mean_response=100").keep_groups
+
+
+def test_a_symmetric_plan_keeps_groups_if_asked_and_only_generation_can():
+    experiment = experiment_of(*JOB, "plan=symmetric", "plan.keep_groups=true")
+    plan = fixed_plan(experiment.config.plan, experiment.workload)
+    assert [name for name, call in plan.items() if call.keep_groups] == [GENERATE]
+    with pytest.raises(UserError, match="actor_train does not generate, so it takes no keep_groups"):
+        check_plan(plan | {"actor_train": plan[GENERATE]}, experiment.workload)
+
+
+def test_skipping_saves_its_share_of_the_time_and_no_memory():
+    def training(*settings):
+        return estimate_of(*settings).calls["actor_train"]
+
+    whole, half = training(), training("plan.equal_share=0.5")
+    assert half.seconds == pytest.approx(whole.seconds / 2, rel=0.05)
+    assert half.peak_memory_bytes == whole.peak_memory_bytes
+    assert 0 < training("plan.equal_share=1").seconds < whole.seconds / 10
+    for nothing_to_skip in ("algorithm.entropy_coef=0.01", "rollout.drop_equal_rewards=true"):
+        assert training("plan.equal_share=0.5", nothing_to_skip) == training(nothing_to_skip)
+
+
+def test_early_scoring_hides_only_the_work_on_groups_that_end_early():
+    def waits(reward_seconds, *settings):
+        settings = f"plan.reward_seconds={reward_seconds}", "reward.workers=1", *settings
+        early = estimate_of(*settings)
+        late = estimate_of(*settings, "reward.score_early=false")
+        return early, early.calls["reward_infer"].seconds / late.calls["reward_infer"].seconds
+
+    assert waits(0.02, UNEVEN)[1] < 0.5
+    assert waits(0.02)[1] == pytest.approx(1)  # equal lengths end together
+    assert waits(0.02, UNEVEN, "rollout.round_tokens=100")[1] == 1
+    # However early they start, functions that take 640 s per batch set the pace.
+    assert waits(10, UNEVEN)[0].iteration_seconds > 640
+    assert waits(10, UNEVEN, "rollout.staleness=1")[0].iteration_seconds == pytest.approx(640, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", ["builtin", "vllm"])
+def test_a_kept_cache_stays_on_the_device_through_training_and_saves_prefills(engine):
+    settings = UNEVEN, "rollout.round_tokens=100", f"generation.engine={engine}"
+    freed, kept = estimate_of(*settings), estimate_of(*settings, "rollout.keep_cache=true")
+    held = 2 * CACHE_TOKENS * CACHE_WIDTH + (2 * WEIGHTS if engine == "vllm" else 0)
+    added = kept.calls["actor_train"].peak_memory_bytes - freed.calls["actor_train"].peak_memory_bytes
+    assert held <= added < (1.15 if engine == "vllm" else 1.01) * held
+    assert kept.memory[0].static_bytes - freed.memory[0].static_bytes == pytest.approx(added)
+    assert kept.calls[GENERATE].seconds < freed.calls[GENERATE].seconds
+    if engine == "builtin":
+        assert kept.calls[GENERATE].peak_memory_bytes == pytest.approx(
+            freed.calls[GENERATE].peak_memory_bytes
+        )
+
+
+def test_fp8_halves_the_bytes_of_what_it_covers():
+    experiment = experiment_of(*JOB, VLLM)
+    plain, weights = generation_of(experiment), generation_of(experiment, fp8_weights=True)
+    cache = generation_of(experiment, fp8_cache=True)
+    assert plain.engine_weight_bytes - weights.engine_weight_bytes == pytest.approx(LAYER_WEIGHTS, rel=0.01)
+    assert plain.engine_active_bytes - cache.engine_active_bytes == pytest.approx(
+        CACHE_TOKENS * CACHE_WIDTH, rel=0.01
+    )
+    # Each of 1,024 steps reads the weights, and about 1,536 cached tokens for each of 64 responses.
+    plan = CallPlan(Layout(0, 8), cache_tokens=10**6, keep_groups=True)
+    plain, weights, cache = (
+        priced_call(
+            dataclasses.replace(experiment.workload, **change), profile_of(experiment), GENERATE, plan
+        )[0].seconds
+        for change in ({}, {"fp8_weights": True}, {"fp8_cache": True})
+    )
+    assert plain - cache == pytest.approx(1024 * 64 * 1536 * CACHE_WIDTH / 3.35e12, rel=0.1)
+    assert 0.7 < (plain - weights) / (1024 * LAYER_WEIGHTS / 3.35e12) < 1.1
+
+
+def test_fp8_shortens_no_arithmetic_on_an_a100():
+    def prefill_gain(cluster):
+        experiment = experiment_of(*JOB, VLLM, f"cluster={cluster}", "generation.max_new_tokens=1")
+        return generation_of(experiment).seconds / generation_of(experiment, fp8_weights=True).seconds
+
+    assert prefill_gain("dgx_a100") == pytest.approx(1, rel=0.02)
+    assert 1.4 < prefill_gain("dgx_h100") < 2
+
+
+def test_drafts_gain_less_than_their_accepted_tokens_and_least_where_arithmetic_binds():
+    def gain(*settings):
+        experiment = experiment_of(*JOB, "plan.accepted_tokens=2.8", "max_prompt_length=16", *settings)
+        return generation_of(experiment, drafts=None).seconds / generation_of(experiment).seconds
+
+    assert 2 < gain("batch_size=8") < 2.8
+    assert gain("batch_size=1024", "generation.max_new_tokens=64") < 1
+
+
+def test_a_named_drafter_takes_its_weights_and_cache():
+    experiment = experiment_of(*JOB, VLLM)
+    plain = generation_of(experiment)
+    experiment.config.generation.drafter = "folder"
+    experiment.inputs.drafter = Drafter("draft_model", parameters=10**9, layers=16, cache_width=16384)
+    drafted = generation_of(with_data(experiment))
+    assert drafted.engine_weight_bytes - plain.engine_weight_bytes == 2e9
+    assert drafted.engine_active_bytes - plain.engine_active_bytes >= 2 * 16384 * CACHE_TOKENS
+
+
+def test_only_a_plan_assumes_a_drafter_and_its_drafts_can_give_the_accepted_tokens():
+    experiment = experiment_of(*JOB, "plan.accepted_tokens=4.5")
+    assert (experiment.workload.engine, *experiment.workload.drafts[:2]) == ("vllm", 4, 4.5)
+    assert with_data(experiment).workload.drafts is None
+    with pytest.raises(UserError, match="more than the 4 that a decode step can give"):
+        experiment_of(*JOB, "plan.accepted_tokens=4.5", "generation.drafter=ngram")
+    with pytest.raises(UserError, match="must be at least 1"):
+        experiment_of(*JOB, "plan.accepted_tokens=0.8")
+
+
+def test_an_earlier_runs_figures_yield_to_settings_and_those_to_measurements(tmp_path):
+    lines = [{"tokens": 100, "trained_tokens": trained, "accepted_tokens": 2.0} for trained in (50, 70)]
+    append_lines(RunFolder(tmp_path).metrics, [{"iteration": at} | line for at, line in enumerate(lines, 1)])
+
+    def figures(*settings, **measured):
+        experiment = experiment_of(*JOB, VLLM, *settings)
+        experiment.config.lengths.from_run = str(tmp_path)
+        take_earlier_figures(experiment.config, experiment.inputs)
+        workload = Findings(**measured).applied_to(experiment).workload
+        return workload.equal_share, workload.drafts.accepted
+
+    given = "plan.equal_share=0", "plan.accepted_tokens=3"
+    assert figures() == pytest.approx((0.4, 2))
+    assert figures(*given) == (0, 3)
+    assert figures(*given, equal_share=0.1, accepted_tokens=1.5) == (0.1, 1.5)
+
+
+def test_a_run_without_a_profile_warns_once_when_its_drafts_stop_paying(capsys):
+    experiment = with_data(experiment_of(*JOB, VLLM, "generation.drafter=ngram", "plan=symmetric"))
+    experiment.config.cluster.hardware = None
+    watch = draft_watch.DraftWatch(experiment, PLAN)
+    warnings = []
+    for metrics in ({}, {"accepted_tokens": 2.5}, {"accepted_tokens": 1.02}, {"accepted_tokens": 1.01}):
+        watch.observe(metrics | {"response_length": 500})
+        warnings.append(capsys.readouterr().err)
+    assert [bool(text) for text in warnings] == [False, False, True, False]
+    assert "gives 1.02 tokens" in warnings[2] and "generation.drafter=null" in warnings[2]
