@@ -15,6 +15,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.engine import choose_engine
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.document import PlanDocument
+from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tables import Table
 from real_hpc.planning.plans.workload import Workload
@@ -24,15 +25,22 @@ from real_hpc.report.tables import Gain, Gains
 
 ROUND_SHARES = (1 / 3, 2 / 3, 1, 2, 4)
 """The round sizes to try, as shares of the mean response."""
+SIMILAR_PLANS = 2
 LEAST_GAIN = 1.01
 """An override joins the fastest settings only if it gains this much."""
 
 Settings = dict[str, Any]
 """Values by their keys on the command line."""
+Changes = frozenset[tuple[str, Any]]
 
 VLLM: Settings = {"generation.engine": "vllm"}
 NO_DRAFTS: Settings = {"generation.drafter": None, "plan.accepted_tokens": 1}
 NO_ROUNDS: Settings = {"rollout.round_tokens": None, "rollout.keep_cache": False}
+
+
+class Planned(NamedTuple):
+    plan: Plan
+    seconds: float
 
 
 class Lever(NamedTuple):
@@ -74,7 +82,9 @@ class Variants:
         self.profile = profile
         self._limit_bytes = experiment.memory_limit_bytes(profile) or 0
         self._plan = document.plan
-        self._seconds = {"": document.estimate.iteration_seconds or math.inf}
+        self._planned: dict[Changes, Planned] = {
+            frozenset(): Planned(document.plan, document.estimate.iteration_seconds or math.inf)
+        }
         self._graphs: dict[Hashable, DataflowGraph] = {}
         self._options: dict[Hashable, Table] = {}
 
@@ -116,13 +126,17 @@ class Variants:
 
     def seconds(self, settings: Settings) -> float:
         """The seconds per iteration, which are infinite if no plan fits."""
-        key = _overrides(self.changes(settings))
-        if key not in self._seconds:
+        changes = frozenset(self.changes(settings).items())
+        if changes not in self._planned:
             workload = self.experiment(settings).workload
             options = {name: self._options_of(workload, name) for name in workload.graph.calls}
             space = build_space(workload, self.profile, self._limit_bytes, options)
-            self._seconds[key] = short_search(space, self._plan)
-        return self._seconds[key]
+            nearest = sorted(
+                self._planned, key=lambda other: (len(other ^ changes), self._planned[other].seconds)
+            )
+            similar = [self._planned[other].plan for other in nearest[:SIMILAR_PLANS]]
+            self._planned[changes] = Planned(*short_search(space, similar))
+        return self._planned[changes].seconds
 
     def fastest(self, candidates: list[Settings]) -> Settings:
         return min(candidates, key=lambda each: self.seconds(each) * LEAST_GAIN ** len(self.changes(each)))

@@ -59,13 +59,17 @@ def _nearest_plan(space: Space, plan: Plan) -> Table | None:
     return join_tables(rows)
 
 
-def short_search(space: Space, similar: Plan) -> float:
-    """A good plan's seconds per iteration, or infinity if none fits. `similar` is a similar job's plan."""
-    nearest = _nearest_plan(space, similar)
-    starts = [*rough_starts(space), _smallest_plan(space) if nearest is None else nearest]
+def short_search(space: Space, similar: list[Plan]) -> tuple[Plan, float]:
+    """A good plan and its seconds per iteration, which are infinite if it does not fit.
+
+    The chains are too short to find a large graph's best plan alone, so they start from similar jobs' plans.
+    """
+    nearest = [start for plan in similar if (start := _nearest_plan(space, plan)) is not None]
+    starts = [*rough_starts(space), *(nearest or [_smallest_plan(space)])]
     chains = [anneal(space, start, SHORT_MOVES, TEMPERATURES[0], 0) for start in starts]
-    seconds, overflow = evaluate(Evaluator.of(space, min(chains, key=lambda chain: chain.score).best))
-    return np.inf if overflow else seconds
+    best = min(chains, key=lambda chain: chain.score).best
+    seconds, overflow = evaluate(Evaluator.of(space, best))
+    return space.to_plan(best), np.inf if overflow else seconds
 
 
 def simplify(space: Space, best: Table, baselines: list[Table], noise: float, seed: int) -> Table:
