@@ -72,10 +72,8 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
         inputs.planned_data, inputs.planned_eval_rows = measure_data(
             config, graph, data_settings(config, schemas)
         )
-    generation = config.generation
-    asks_for_vllm = generation.drafter or generation.uses_fp8 or (config.plan.accepted_tokens or 1) > 1
-    if generation.engine == "auto" and graph.generates and asks_for_vllm:
-        generation.engine = "vllm"  # `auto` would need it to be installed
+    if config.generation.engine == "auto" and graph.generates and (config.plan.accepted_tokens or 1) > 1:
+        config.generation.engine = "vllm"  # `auto` would need it to be installed
     return choose_engine(Experiment(folder, config, inputs), only_planning=True)
 
 

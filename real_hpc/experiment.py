@@ -112,7 +112,6 @@ class Experiment:
             or 0.0,
             kept_cache_call=self.graph.sampling_call if keeps_cache else None,
             drafts=self._drafts() if uses_vllm else None,
-            fp8_weights=uses_vllm and bool(config.generation.quantization),
             fp8_cache=uses_vllm and bool(config.generation.cache_dtype),
         )
 

@@ -86,7 +86,7 @@ class Workload:
     """Whether the algorithm is the user's own, whose generate calls may also infer."""
     drafter_shape: ModelShape | None = None
     quantization: str | None = None
-    """These two only rule out some tp values for vLLM."""
+    """These two rule out some tp values for vLLM."""
     top_k: int = 0
     top_p: float = 1.0
     scores_early: bool = False
@@ -96,7 +96,6 @@ class Workload:
     kept_cache_call: str | None = None
     """The generate call whose engine keeps its KV cache for the whole job, even during an evaluation."""
     drafts: Drafts | None = None
-    fp8_weights: bool = False
     fp8_cache: bool = False
     """Only vLLM has drafts and FP8."""
 
@@ -132,6 +131,10 @@ class Workload:
         batch_pages += larger_groups * self.pages_for_group(fewest + 1, drafted)
         split_prompt_pages = (layout.pp - 1) * (self.lengths.max_prompt // self.paging.page_tokens)
         return self.decoding_batches(call) * batch_pages + split_prompt_pages
+
+    @property
+    def fp8_weights(self) -> bool:
+        return self.engine == "vllm" and self.quantization is not None
 
     @property
     def cache_value_bytes(self) -> int:

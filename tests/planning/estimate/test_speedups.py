@@ -11,7 +11,7 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.files import append_lines
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.data.summary import Summary
-from real_hpc.inputs import Drafter
+from real_hpc.generation.vllm.drafters import Drafter
 from real_hpc.launchers.preflight.lengths import take_earlier_figures
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.adapt import draft_watch
@@ -134,7 +134,7 @@ def test_a_kept_cache_stays_on_the_device_through_training_and_saves_prefills(en
 
 def test_fp8_halves_the_bytes_of_what_it_covers():
     experiment = experiment_of(*JOB, VLLM)
-    plain, weights = generation_of(experiment), generation_of(experiment, fp8_weights=True)
+    plain, weights = generation_of(experiment), generation_of(experiment, quantization="fp8")
     cache = generation_of(experiment, fp8_cache=True)
     assert plain.engine_weight_bytes - weights.engine_weight_bytes == pytest.approx(LAYER_WEIGHTS, rel=0.01)
     assert plain.engine_active_bytes - cache.engine_active_bytes == pytest.approx(
@@ -146,7 +146,7 @@ def test_fp8_halves_the_bytes_of_what_it_covers():
         priced_call(
             dataclasses.replace(experiment.workload, **change), profile_of(experiment), GENERATE, plan
         )[0].seconds
-        for change in ({}, {"fp8_weights": True}, {"fp8_cache": True})
+        for change in ({}, {"quantization": "fp8"}, {"fp8_cache": True})
     )
     assert plain - cache == pytest.approx(1024 * 64 * 1536 * CACHE_WIDTH / 3.35e12, rel=0.1)
     assert 0.7 < (plain - weights) / (1024 * LAYER_WEIGHTS / 3.35e12) < 1.1
@@ -155,7 +155,7 @@ def test_fp8_halves_the_bytes_of_what_it_covers():
 def test_fp8_shortens_no_arithmetic_on_an_a100():
     def prefill_gain(cluster):
         experiment = experiment_of(*JOB, VLLM, f"cluster={cluster}", "generation.max_new_tokens=1")
-        return generation_of(experiment).seconds / generation_of(experiment, fp8_weights=True).seconds
+        return generation_of(experiment).seconds / generation_of(experiment, quantization="fp8").seconds
 
     assert prefill_gain("dgx_a100") == pytest.approx(1, rel=0.02)
     assert 1.4 < prefill_gain("dgx_h100") < 2
