@@ -24,6 +24,7 @@ from real_hpc.core.manifest import Manifest
 from real_hpc.core.retries import scaled
 from real_hpc.experiment import Experiment
 from real_hpc.planning.adapt.adaptation import Adaptation, adapts
+from real_hpc.planning.adapt.draft_watch import DraftWatch
 from real_hpc.planning.adapt.free_memory import replan_if_short_of_memory
 from real_hpc.planning.adapt.replanning import plan_with_more_margin, plan_with_new_profile, was_given
 from real_hpc.planning.plans.document import PlanDocument
@@ -90,7 +91,15 @@ def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
                 startup_seconds = time.time() - psutil.Process().create_time()
                 adviser = Adaptation(attempt, experiment, document, deadline, startup_seconds)
             master = Master(
-                experiment, document, attempt.name, deadline, channel, checkpoint, adviser, on_save_error
+                experiment,
+                document,
+                attempt.name,
+                deadline,
+                channel,
+                checkpoint,
+                adviser,
+                on_save_error,
+                DraftWatch(experiment, document.plan).observe,
             )
             threading.Thread(target=_run_master, args=(master, attempt, state), daemon=True).start()
         del checkpoint

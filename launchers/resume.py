@@ -167,6 +167,10 @@ def _changed_experiment(
         inputs.memory_cap_bytes = None
     if "plan.dropped_share" in plan_keys:
         inputs.measured_dropped_share = None
+    if "plan.equal_share" in plan_keys:
+        inputs.measured_equal_share = None
+    if "plan.accepted_tokens" in plan_keys:
+        inputs.measured_accepted_tokens = None
     changes_workers = {"reward.workers", "reward.concurrency"} & set(changed)
     if "plan.reward_seconds" in plan_keys or changes_workers or code_changes:
         inputs.measured_function_seconds = None

@@ -19,7 +19,7 @@ from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.fetch import check_positions, find_models
-from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, tool_load_from_run
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, take_earlier_figures
 from real_hpc.launchers.preflight.settings import resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
 from real_hpc.planning.plans.tool_load import whole_length
@@ -94,9 +94,7 @@ def begin_period(
         inputs.response_shape = resolve_expected_lengths(config, graph, has_rows=False)
         inputs.measured_response = None
         inputs.measured_shape = None
-        if earlier := tool_load_from_run(config):
-            inputs.earlier_tools = earlier
-            inputs.measured_tools = None
+        take_earlier_figures(config, inputs)
     changes = period_changes(stored.config, config)
     _update_models(stored, config, graph, inputs, set(changes))
     if "reward.function" in changes:

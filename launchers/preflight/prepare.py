@@ -21,7 +21,7 @@ from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine, refuse_before_download
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.launchers.preflight.job_limits import ask_for_host_memory, check_time_limit
-from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, tool_load_from_run
+from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, take_earlier_figures
 from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
@@ -76,7 +76,7 @@ def prepare_run(
         refuse_before_download(config, graph)
         inputs = Inputs(find_models(config, graph), work_dir=os.getcwd(), response_shape=response_shape)
         inputs.tools = schemas
-        inputs.earlier_tools = tool_load_from_run(config)
+        take_earlier_figures(config, inputs)
         add_adapters(config, graph, inputs.models)
         describe_machines(config, inputs, contact_slurm=contact_slurm, listings=known.node_listings)
         tokenizer, inputs.stop_tokens = store_tokenizers(config, graph, inputs.models, folder)

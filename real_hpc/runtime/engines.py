@@ -84,7 +84,7 @@ class Engines:
         dp = self.plan[call].layout.dp
         return Capacity(
             max(cache_tokens(workload, name, plan) for name, plan in plans.items()),
-            max(workload.decoding_responses(name, dp) for name in plans),
+            max(workload.decoding_responses(name, dp, plan.keep_groups) for name, plan in plans.items()),
             workload.lengths.max_prompt + workload.lengths.max_response,
         )
 

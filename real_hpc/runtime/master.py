@@ -105,7 +105,9 @@ class Master:
         checkpoint: Checkpoint | None,
         adviser: PlanAdviser | None = None,
         on_save_error: Callable[[BaseException], Any] = print,
+        on_iteration: Callable[[dict[str, Any]], None] | None = None,
     ) -> None:
+        self._on_iteration = on_iteration
         self._adviser = adviser
         self._experiment = experiment
         plan = document.plan
@@ -339,6 +341,8 @@ class Master:
         self._reason_to_end = self._reason_to_end or oversized_state(states) or self._signal.reason_to_end()
         self._supervision.record_iteration(now - self._last_end)
         self._last_end = now
+        if self._on_iteration:
+            self._on_iteration(metrics)
         if self._adviser:
             self._adviser.observe(metrics, timeline)
 

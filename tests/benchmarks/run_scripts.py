@@ -112,6 +112,13 @@ def test_rollouts(script, monkeypatch):
     assert all(number(row[5]) >= 1 for row in rows)
 
 
+def test_tuned_verl(script, monkeypatch):
+    monkeypatch.setattr("benchmarks.long_jobs.make_plan", quick_plan)
+    seconds = [number(row[1].split()[0]) for row in script(JOBS=[SMALL_JOB])[:9]]
+    synchronous, asynchronous, _, ours, skipping, *_ = seconds
+    assert asynchronous < synchronous and skipping <= ours <= synchronous
+
+
 def test_paper(script):
     def on_one_node(actor, gpus, *overrides):
         return common.paper_setting("8b", 8, *overrides, "batch_size=64", "context_length=256")
