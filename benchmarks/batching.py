@@ -12,7 +12,6 @@ import numpy as np
 from benchmarks.common import print_table
 from real_hpc.backend.traits import CPU, CUDA
 from real_hpc.core.limits import Paging
-from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Copy, Decode, Prefill
 from real_hpc.generation.interface import Request
@@ -51,8 +50,7 @@ def scheduled(lengths: np.ndarray, prompt: int, limit: int, cache_tokens: int, p
     """Counts all that the device would do: padding rows, steps past a stop, copies and repeated prefills."""
     prompts = [(number + 1,) * prompt for number in range(len(lengths))]
     requests = [Request(prompts[key // lengths.shape[1]], key) for key in range(lengths.size)]
-    pool = PagePool(cache_tokens // paging.page_tokens, paging.page_tokens)
-    scheduler = Scheduler(Sampling(limit, stop_tokens=(STOP,)), paging, pool)
+    scheduler = Scheduler(Sampling(limit, stop_tokens=(STOP,)), paging, cache_tokens // paging.page_tokens)
     for number, request in enumerate(requests):
         scheduler.add(number, request)
     ends = lengths.flatten().tolist()

@@ -13,6 +13,10 @@ SAMPLED_ROWS = 128
 """The most responses whose logits exist at once during sampling."""
 GATHERED_TOKENS = 2**16
 """The most cached tokens that attention copies out of their pages at once, unless one response has more."""
+KEPT_CHUNK_TOKENS = 256
+"""A cache that is kept on the host takes whole chunks of this many tokens."""
+KEPT_SLAB_CHUNKS = 32
+"""The host allocates at most this many chunks at once, and more than half as many. Under one is wasted."""
 VLLM_SPARE_PAGES = 3
 """vLLM keeps one page of its cache empty, and reserves room for the token after each sampled token."""
 

@@ -19,6 +19,8 @@ class Capacity(NamedTuple):
     """The number of responses that decode at once."""
     sequence_tokens: int = 1
     """The length of the longest prompt with a full response."""
+    kept_tokens: int = 0
+    """The room in host memory for the caches that requests keep."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Request:
     keeps_cache: bool = False
     """Whether the response keeps its cache if it reaches `max_tokens`, for a later request with its key.
 
-    That cache outlives an update of the weights, and no other response shares it then. The engine evicts
-    it if others need the room. The later request then prefills what was lost, as any request does.
+    That cache waits on the host, where it outlives a sleep and an update of the weights. No other response
+    ever shares it. If the host has no room for it, the later request prefills its tokens as any request does.
     """
 
 
@@ -125,13 +127,10 @@ class Engine(Protocol):
         """Forgets an unfinished response, which gets no further output."""
 
     def sleep(self) -> None:
-        """Frees the device's memory until the next update. Responses lose only their caches."""
+        """Frees the device's memory until the next update. Unfinished responses lose only their cache."""
 
     def update_weights(self, stage: "Stage") -> None:
-        """Samples with these weights from now on. Put the engine to sleep before you change them.
-
-        An engine that is not busy may stay awake instead. Its kept caches then outlive the update.
-        """
+        """Samples with these weights from now on. Put the engine to sleep before you change them."""
 
     def close(self) -> None: ...
 

@@ -14,7 +14,7 @@ from real_hpc.generation.interface import Capacity, Engine
 from real_hpc.generation.vllm.drafters import naming_drafter, with_checked_weights
 from real_hpc.generation.vllm.engine import Placement, Speedups, VllmEngine
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.plans.plan import Plan, cache_tokens
+from real_hpc.planning.plans.plan import Plan, cache_tokens, kept_tokens
 from real_hpc.runtime.control import master_host
 from real_hpc.runtime.hosted import ShardedModel
 
@@ -86,6 +86,7 @@ class Engines:
             max(cache_tokens(workload, name, plan) for name, plan in plans.items()),
             max(workload.decoding_responses(name, dp, plan.keep_groups) for name, plan in plans.items()),
             workload.lengths.max_prompt + workload.lengths.max_response,
+            max(kept_tokens(workload, name, plan) for name, plan in plans.items()),
         )
 
     def _placement(self, call: str, replica: list[int]) -> Placement:

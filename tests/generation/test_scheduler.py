@@ -1,6 +1,5 @@
 """The generation scheduler, played on a cache that holds each token's history in place of its keys."""
 
-import dataclasses
 import itertools
 import zlib
 
@@ -13,7 +12,6 @@ from benchmarks.batching import ideal, log_normal_lengths, scheduled
 from real_hpc.backend.traits import CUDA
 from real_hpc.core.lengths import Lengths
 from real_hpc.core.limits import Paging
-from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Copy, Decode, Prefill
 from real_hpc.generation.interface import Request
@@ -37,7 +35,7 @@ def unbatched(request, limit):
 
 
 def scheduler_of(requests, settings, paging, pages, lanes=1):
-    scheduler = Scheduler(settings, paging, PagePool(pages, paging.page_tokens), lanes)
+    scheduler = Scheduler(settings, paging, pages, lanes)
     for number, request in enumerate(requests):
         scheduler.add(number, request)
     return scheduler
@@ -227,57 +225,3 @@ def test_a_tight_pool_stays_near_an_ideal_batcher_and_the_planner_knows_its_step
         assert load.steps == pytest.approx(
             scheduled(lengths, 200, limit, cache_tokens, CUDA.paging).steps, rel=0.2
         )
-
-
-class AgingPlayer(Player):
-    """Notes which round's weights filled each slot, and counts the tokens that it prefills."""
-
-    def __init__(self, paging, pages):
-        super().__init__(paging, pages)
-        self.round = 0
-        self.prefilled = 0
-        self.written = {}
-        self.began = {}
-
-    def run_token(self, sequence, history):
-        super().run_token(sequence, history)
-        self.written[sequence.pages[(len(history) - 1) // self.page_tokens]] = self.round
-        # No response reads a page from before its own first round.
-        began = self.began.setdefault(sequence.key, self.round)
-        full_pages = sequence.pages[: (len(history) - 1) // self.page_tokens]
-        assert all(self.written[page] >= began for page in full_pages)
-
-    def prefill(self, work):
-        super().prefill(work)
-        self.prefilled += sum(len(span.positions) for span in work.spans if span.sequence.key in self.old)
-
-
-@given(
-    prompts=st.lists(st.integers(1, 14), min_size=1, max_size=3),
-    paging=st.builds(Paging, st.integers(1, 5), st.integers(1, 9), st.integers(1, 4), st.booleans()),
-    round_tokens=st.integers(1, 12),
-    spare_pages=st.integers(0, 30) | st.just(2000),
-    lanes=st.integers(1, 2),
-)
-def test_kept_caches_give_the_unbatched_tokens_and_are_prefilled_again_only_without_room(
-    prompts, paging, round_tokens, spare_pages, lanes
-):
-    """Each of the first three rounds starts two responses to the same prompts."""
-    limit = 24
-    pages = spare_pages + paging.pages_for_group(14, 1, limit)
-    pool, player = PagePool(pages, paging.page_tokens), AgingPlayer(paging, pages)
-    keys, unfinished = itertools.count(), []
-    while player.round < 3 or unfinished:
-        player.old = {each.key for each in unfinished}
-        unfinished += [Request((9,) * length, next(keys)) for length in prompts * 2 * (player.round < 3)]
-        scheduler = Scheduler(Sampling(limit, stop_tokens=(STOP,)), paging, pool, lanes)
-        for number, each in enumerate(unfinished):
-            most = min(limit, len(each.response) + round_tokens)
-            scheduler.add(number, dataclasses.replace(each, max_tokens=most, keeps_cache=most < limit))
-        gained = player.play(scheduler, lanes)
-        assert gained == [unbatched(each, limit)[:round_tokens] for each in unfinished]
-        longer = [Request(a.prompt, a.key, (*a.response, *b)) for a, b in zip(unfinished, gained)]
-        unfinished = [each for each in longer if each.response[-1] != STOP and len(each.response) < limit]
-        player.round += 1
-    assert pool.free == pages and not pool.kept
-    assert player.prefilled == 0 or spare_pages < 2000

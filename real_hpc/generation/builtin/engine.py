@@ -11,11 +11,10 @@ import torch
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.limits import MOST_ROWS, Paging
-from real_hpc.generation.builtin.kv_cache import KVCache
-from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.runner import Burst, Runner
 from real_hpc.generation.builtin.scheduler import Scheduler
-from real_hpc.generation.builtin.work import Copy, Decode, Prefill, Work
+from real_hpc.generation.builtin.work import Copy, Decode, Prefill, Restore, Work
+from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.interface import Capacity, CollectReplies, Output, Reply, Request
 from real_hpc.generation.replica_link import ReplicaLink
 from real_hpc.generation.sampling import Sampling
@@ -24,7 +23,7 @@ from real_hpc.parallel.groups import ProcessGroups
 
 
 class BuiltinEngine:
-    """This engine reads the stage's own weights, and holds a cache only while a response needs it.
+    """This engine reads the stage's own weights, and holds a cache on the device only while it has responses.
 
     A request waits for the responses under way to end if it has other settings, or is too long.
     """
@@ -38,7 +37,7 @@ class BuiltinEngine:
         self._paging = paging or TRAITS[stage.device.type].paging
         self._submitted: dict[int, tuple[Request, Sampling]] = {}
         self._decoding: _Decoding | None = None
-        self._cache: _Cache | None = None
+        self._kept = HostCaches(capacity.kept_tokens, self._paging.page_tokens)
 
     @property
     def is_busy(self) -> bool:
@@ -59,27 +58,21 @@ class BuiltinEngine:
         if self._decoding is None:
             self._decoding = self._new_decoding()
         decoding = self._decoding
-        # Responses with a kept cache go first, because the others would have to evict it to start.
-        kept = decoding.cache.pool.kept
-        for number in sorted(self._submitted, key=lambda number: self._submitted[number][0].key not in kept):
-            request, settings = self._submitted[number]
+        for number, (request, settings) in list(self._submitted.items()):
             if decoding.takes(request, settings):
                 decoding.scheduler.add(number, request)
                 del self._submitted[number]
         if not decoding.advance(self._stage, collect_replies):
             self._decoding = None
-            self._cache = decoding.cache if kept else None
         return decoding.scheduler.take_outputs()
 
     @torch.no_grad()
     def sleep(self) -> None:
-        self._cache = None
         if self._decoding:
             self._decoding.suspend()
 
     def update_weights(self, stage: Stage) -> None:
-        if self._decoding:
-            self.sleep()
+        self.sleep()
         self._stage = stage
 
     def close(self) -> None:
@@ -93,18 +86,7 @@ class BuiltinEngine:
             max(self._capacity.rows, len(prompts)),
             max(self._capacity.sequence_tokens, max(prompts) + settings.max_new_tokens),
         )
-        # The last token is never cached.
-        pages = self._paging.pages_for(max(capacity.sequence_tokens - 1, capacity.cache_tokens))
-        if self._cache is None or self._cache.pool.size < pages:
-            self._cache = _Cache(PagePool(pages, self._paging.page_tokens))
-        return _Decoding(self._groups, settings, self._paging, capacity, self._cache)
-
-
-@dataclass
-class _Cache:
-    pool: PagePool
-    memory: KVCache | None = None
-    """The pages' memory is allocated when the first pass needs it."""
+        return _Decoding(self._groups, settings, self._paging, capacity, self._kept)
 
 
 @dataclass
@@ -119,19 +101,20 @@ class _Lane:
 
 
 class _Decoding:
-    """Responses that share their settings and their CUDA graphs."""
+    """Responses that share their settings, a cache and their CUDA graphs."""
 
     def __init__(
-        self, groups: ProcessGroups, settings: Sampling, paging: Paging, capacity: Capacity, cache: _Cache
+        self, groups: ProcessGroups, settings: Sampling, paging: Paging, capacity: Capacity, kept: HostCaches
     ) -> None:
         self._groups = groups
         self._settings = settings
         self._paging = paging
         self._sequence_tokens = capacity.sequence_tokens
         self._row_pages = paging.pages_for(capacity.sequence_tokens - 1)  # the last token is never cached
-        self.cache = cache
+        self._pages = max(self._row_pages, paging.pages_for(capacity.cache_tokens))
         self._lane_rows = min(MOST_ROWS, -(-capacity.rows // groups.layout.pp))
-        self.scheduler = Scheduler(settings, paging, cache.pool, groups.layout.pp, self._lane_rows)
+        self.scheduler = Scheduler(settings, paging, self._pages, groups.layout.pp, self._lane_rows, kept)
+        self._kept = kept
         self._visits: Iterator[bool] | None = None
         self._collect_replies: CollectReplies | None = None
         self._is_draining = False
@@ -153,18 +136,16 @@ class _Decoding:
             pass
         self._is_draining = False
         self._visits = None
-        self.cache.memory = None
         self.scheduler.forget_cache()
 
     def _visits_with_cache(self, stage: Stage) -> Iterator[bool]:
         adapters = nullcontext() if self._settings.with_adapters else stage.without_adapters()
         with adapters, packed_weights(stage.matrices()):
-            cache = self.cache
-            cache.memory = cache.memory or KVCache(stage, cache.pool.size + 1, self._paging.page_tokens)
-            runner = Runner(
-                stage, self._settings, self._paging, cache.memory, self._row_pages, self._lane_rows
-            )
+            sizes = self._pages, self._row_pages, self._lane_rows
+            runner = Runner(stage, self._settings, self._paging, *sizes)
+            self._kept.memories = runner.cache.by_page
             yield from self._visit_lanes(stage, runner)
+            self._kept.memories = ()
 
     def _visit_lanes(self, stage: Stage, runner: Runner) -> Iterator[bool]:
         """Each stage visits the lanes in turn, one forward pass per visit, a visit behind its predecessor.
@@ -231,6 +212,8 @@ class _Decoding:
             match work := lane.queue.popleft():
                 case Copy():
                     runner.cache.copy(work)
+                case Restore():
+                    self._kept.restore(*work)
                 case Prefill():
                     return work
                 case Decode():

@@ -15,7 +15,6 @@ class KVCache:
     def __init__(self, stage: Stage, pages: int, page_tokens: int) -> None:
         self._stage = stage
         self._page_tokens = page_tokens
-        self.last_page = pages - 1
         layers_by_size: dict[tuple[int, int], list[int]] = {}
         for layer, mixer in stage.mixers.items():
             size = mixer.kv_heads_per_rank(stage.layout), mixer.head_dim
@@ -34,6 +33,11 @@ class KVCache:
         # Layers with equal mixers share the decode kernel of the last of them.
         last_layer = {mixer: layer for layer, mixer in stage.mixers.items()}
         self._kernel_layer = {layer: last_layer[mixer] for layer, mixer in stage.mixers.items()}
+
+    @property
+    def by_page(self) -> list[Tensor]:
+        """The cache's tensors, with their pages along the first dimension."""
+        return [memory.movedim(2, 0) for memory in self._memories]
 
     def copy(self, work: Copy) -> None:
         for memory in self._memories:

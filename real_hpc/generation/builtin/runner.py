@@ -54,17 +54,16 @@ class Burst:
 
 class Runner:
     def __init__(
-        self, stage: Stage, settings: Sampling, paging: Paging, cache: KVCache, row_pages: int, most_rows: int
+        self, stage: Stage, settings: Sampling, paging: Paging, pages: int, row_pages: int, most_rows: int
     ) -> None:
-        """`row_pages` is the most pages that one sequence can hold.
-
-        Padding rows write to the cache's last page, so that page must lie past the scheduler's pool.
-        """
+        """`row_pages` is the most pages that one sequence can hold."""
         self._stage = stage
         self._settings = settings
         self._paging = paging
         self._row_pages = row_pages
-        self.cache = cache
+        # Padding rows write to one page past the pool.
+        self.cache = KVCache(stage, pages + 1, paging.page_tokens)
+        self._spare_page = pages
         self._run_step = step_runner(stage.device, stage.group, paging.bucket(most_rows))
 
     def prefill(self, work: Prefill, hidden: Tensor | None) -> Tensor:
@@ -83,7 +82,7 @@ class Runner:
 
     def start(self, work: Decode) -> Burst:
         rows = self._paging.bucket(len(work.sequences))
-        table = np.full((rows, self._row_pages), self.cache.last_page, dtype=np.int32)
+        table = np.full((rows, self._row_pages), self._spare_page, dtype=np.int32)
         columns = np.zeros((4, rows), dtype=np.int64)
         for row, sequence in enumerate(work.sequences):
             table[row, : len(sequence.pages)] = sequence.pages

@@ -6,7 +6,7 @@ it prefills the tokens that it lost. Decisions depend only on the sampled tokens
 rank of a replica runs its own scheduler and all of them agree.
 
 With tools, a response that stops is *parked* until its reply comes. Other responses may take its pages.
-A response that goes on in a later request may leave its pages in the pool. Those are the first to be taken.
+A response that goes on in a later request may leave its cache on the host, and then starts from that.
 
 A pipeline keeps one batch per stage in flight. Each batch is a *lane*, and all lanes share the pool.
 """
@@ -16,8 +16,17 @@ import itertools
 from dataclasses import dataclass, field
 
 from real_hpc.core.limits import MOST_ROWS, Paging
-from real_hpc.generation.builtin.pages import KeptCache, PagePool
-from real_hpc.generation.builtin.work import Copy, Decode, Prefill, Sequence, Span, Work, prefill_chunks
+from real_hpc.generation.builtin.work import (
+    Copy,
+    Decode,
+    Prefill,
+    Restore,
+    Sequence,
+    Span,
+    Work,
+    prefill_chunks,
+)
+from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.interface import Output, Request
 from real_hpc.generation.sampling import Sampling
 
@@ -29,25 +38,59 @@ PARKED_STEPS = 32
 """For this many steps, a parked response's pages are not taken to start another. Most tools are quick."""
 
 
+class PagePool:
+    """Which pages of the KV cache are in use. A page is free once all its holders have released it."""
+
+    def __init__(self, size: int) -> None:
+        self._holders = [0] * size
+        # The free pages are a stack, so that a large pool reuses the pages that it has already touched.
+        self._free = list(reversed(range(size)))
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def take(self, count: int) -> list[int]:
+        return self.share([self._free.pop() for _ in range(count)])
+
+    def share(self, pages: list[int]) -> list[int]:
+        for page in pages:
+            self._holders[page] += 1
+        return pages
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free.append(page)
+
+
 @dataclass
 class _Admissions:
     """The work that must run before newly admitted sequences can decode, in the order of the fields."""
 
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[Copy | Restore] = field(default_factory=list)
     leaders: dict[int, Span] = field(default_factory=dict)
     """For each group whose prompt is not cached yet, the sequence that prefills it."""
-    copies_from_leaders: list[Copy] = field(default_factory=list)
+    copies_from_leaders: list[Copy | Restore] = field(default_factory=list)
     others: list[Span] = field(default_factory=list)
 
 
 class Scheduler:
     def __init__(
-        self, settings: Sampling, paging: Paging, pool: PagePool, lanes: int = 1, lane_rows: int = MOST_ROWS
+        self,
+        settings: Sampling,
+        paging: Paging,
+        pages: int,
+        lanes: int = 1,
+        lane_rows: int = MOST_ROWS,
+        kept: HostCaches | None = None,
     ) -> None:
-        """The pool must hold the longest request at its full length."""
+        """`pages` must hold the longest request at its full length."""
         self._settings = settings
         self._paging = paging
-        self._pool = pool
+        self._pool = PagePool(pages)
+        self._kept = kept or HostCaches(0, paging.page_tokens)
         self._lane_rows = lane_rows
         lookahead = min(LOOKAHEAD_STEPS, int(LOOKAHEAD_SHARE_OF_LIMIT * settings.max_new_tokens))
         self._lookahead = max(lookahead, paging.burst_steps)
@@ -79,16 +122,12 @@ class Scheduler:
     def add(self, number: int, request: Request) -> None:
         sequence = Sequence(number, request, self._settings, next(self._arrivals))
         self._sequences[number] = sequence
-        if kept := self._pool.kept.pop(request.key, None):
-            # Older weights may have filled these pages, so the sequence joins no group that would share them.
-            sequence.pages = kept.pages
-            sequence.cached = kept.tokens
-            sequence.is_resumed = True
-        else:
+        # Older weights may have filled a kept cache, so its sequence joins no group that would share it.
+        if not self._kept.tokens_of(request.key):
             sequence.group = self._groups.setdefault(sequence.prompt_bytes, [])
         sequence.group.append(sequence)
         if sequence.remaining > 0:
-            self._wait(sequence)
+            self._waiting.append(sequence)
         else:
             self._end(sequence)
 
@@ -120,7 +159,6 @@ class Scheduler:
         self._waiting.sort()
         self._paused_with_pages.clear()
         self._parked_with_pages.clear()
-        self._pool.forget_kept()
         for sequence in self._sequences.values():
             self._truncate(sequence, 0)
 
@@ -172,10 +210,7 @@ class Scheduler:
         sequence.add_reply(tokens)
         if not tokens or sequence.remaining <= 0:
             self._end(sequence, goes_on_later=bool(tokens))
-        else:
-            self._wait(sequence)
-
-    def _wait(self, sequence: Sequence) -> None:
+            return
         bisect.insort(self._waiting, sequence)
         if sequence.pages:
             bisect.insort(self._paused_with_pages, sequence)
@@ -187,10 +222,10 @@ class Scheduler:
         self._parked_with_pages[sequence.number] = self._steps
 
     def _end(self, sequence: Sequence, *, goes_on_later: bool = False) -> None:
-        is_wanted = goes_on_later and sequence.keeps_cache and not sequence.is_aborted
-        if is_wanted and sequence.cached >= sequence.prompt_length:
-            pages = self._pool.share(sequence.pages[: self._paging.pages_for(sequence.cached)])
-            self._pool.kept[sequence.key] = KeptCache(pages, sequence.cached, sequence.prompt_length)
+        if sequence.is_aborted:
+            self._kept.forget(sequence.key)
+        elif goes_on_later and sequence.keeps_cache and sequence.cached >= sequence.prompt_length:
+            self._kept.keep(sequence.key, sequence.cached, sequence.pages)
         self._truncate(sequence, 0)
         sequence.group.remove(sequence)
         if not sequence.group and self._groups.get(sequence.prompt_bytes) is sequence.group:
@@ -241,10 +276,8 @@ class Scheduler:
 
     def _make_room(self, waiting: Sequence) -> bool:
         """Takes one page so that a waiting sequence can start."""
-        if self._pool.evict_kept_page():
-            return True
-        # A sequence that is back from a tool or a round was just running, and evicts as if it still were.
-        is_back = bool(waiting.pages) and (waiting.is_resumed or waiting.turn_start == len(waiting.tokens))
+        # A sequence that is back from a tool was only just running, so it evicts as a running one does.
+        is_back = bool(waiting.pages) and waiting.turn_start == len(waiting.tokens)
         if is_back or not any(self._running):
             return self._evict_page(waiting) or self._evict_parked_page()
         return self._evict_parked_page(PARKED_STEPS)
@@ -259,10 +292,10 @@ class Scheduler:
                 if missing > 0:
                     sequence.pages += self._pool.take(missing)
                 index += 1
-            elif not (
-                self._pool.evict_kept_page() or self._evict_page(sequence) or self._evict_parked_page()
-            ):
-                self._wait(running.pop())
+            elif not (self._evict_page(sequence) or self._evict_parked_page()):
+                youngest = running.pop()
+                bisect.insort(self._waiting, youngest)
+                bisect.insort(self._paused_with_pages, youngest)
 
     def _admit(self, running: list[Sequence]) -> _Admissions:
         """Starts waiting sequences in order, within this lane's share of the rows and of the free pages."""
@@ -301,7 +334,6 @@ class Scheduler:
     def _start(self, sequence: Sequence, donor: Sequence | None, new: _Admissions) -> None:
         if sequence.pages:
             self._paused_with_pages.remove(sequence)
-        sequence.is_resumed = False
         start = sequence.cached
         page_tokens = self._paging.page_tokens
         shared = sequence.prompt_length // page_tokens
@@ -310,7 +342,10 @@ class Scheduler:
             sequence.pages = self._pool.share(donor.pages[:shared])
             start = sequence.prompt_length - 1
         sequence.pages += self._pool.take(self._pages_for_burst(sequence) - len(sequence.pages))
-        if donor is not None and start > shared * page_tokens:
+        if kept_tokens := self._kept.tokens_of(sequence.key):
+            new.copies.append(Restore(self._kept.take(sequence.key), list(sequence.pages)))
+            start = kept_tokens
+        elif donor is not None and start > shared * page_tokens:
             copies = new.copies_from_leaders if id(sequence.group) in new.leaders else new.copies
             copies.append(Copy(donor.pages[shared], sequence.pages[shared], start - shared * page_tokens))
         span = Span(sequence, range(start, len(sequence.tokens) - 1))

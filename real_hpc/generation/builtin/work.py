@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from real_hpc.core.limits import GATHERED_TOKENS
+from real_hpc.generation.host_caches import HostCache
 from real_hpc.generation.interface import Request, Response
 from real_hpc.generation.sampling import Sampling
 
@@ -21,8 +22,6 @@ class Sequence(Response):
         self.cached = 0
         """How many tokens have their keys and values in `pages`. A decode step needs all but the last."""
         self.is_aborted = False
-        self.is_resumed = False
-        """Whether the sequence came with a kept cache, and has not started since."""
 
     @property
     def prompt_bytes(self) -> bytes:
@@ -38,6 +37,13 @@ class Copy(NamedTuple):
     source: int
     target: int
     tokens: int
+
+
+class Restore(NamedTuple):
+    """Brings the cache that an earlier request left on the host back to the first of these pages."""
+
+    kept: HostCache
+    pages: list[int]
 
 
 class Span(NamedTuple):
@@ -64,7 +70,7 @@ class Decode(NamedTuple):
     """This prefill runs in the same pass as the first step."""
 
 
-Work = Copy | Prefill | Decode
+Work = Copy | Restore | Prefill | Decode
 
 
 def prefill_chunks(spans: list[Span], most_tokens: int) -> Iterator[Prefill]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from real_hpc.core.errors import UserError, suggestion
 from real_hpc.core.files import read_json
+from real_hpc.core.limits import KEPT_CHUNK_TOKENS
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.workload import Workload
 
@@ -159,3 +160,11 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
         # A small cache gets spare pages, or responses would wait for pages that are only partly filled.
         tokens = max(tokens, SMALL_CACHE_BYTES // workload.cache_token_bytes(name, layout))
     return min(most_pages, paging.pages_for(tokens)) * paging.page_tokens
+
+
+def kept_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
+    """The room that a generation replica has in host memory for its interrupted responses' caches."""
+    if name != workload.kept_cache_call:
+        return 0
+    chunks = -(-(workload.lengths.max_prompt + workload.lengths.max_response) // KEPT_CHUNK_TOKENS)
+    return workload.decoding_responses(name, plan.layout.dp, plan.keep_groups) * chunks * KEPT_CHUNK_TOKENS

@@ -16,7 +16,6 @@ from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.backend.traits import TRAITS
 from real_hpc.generation.builtin.kv_cache import KVCache
-from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.runner import Runner
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Decode
@@ -187,11 +186,10 @@ class ComputeProfiler:
             paging = self._paging
             settings = Sampling(max_new_tokens=MOST_BURSTS * paging.burst_steps)
             row_pages = paging.pages_for(settings.max_new_tokens)
-            scheduler = Scheduler(settings, paging, PagePool(rows * row_pages, paging.page_tokens))
+            scheduler = Scheduler(settings, paging, rows * row_pages)
             for number in range(rows):
                 scheduler.add(number, Request((0,), number))
-            cache = KVCache(stage, rows * row_pages + 1, paging.page_tokens)
-            runner = Runner(stage, settings, paging, cache, row_pages, rows)
+            runner = Runner(stage, settings, paging, rows * row_pages, row_pages, rows)
 
             def run_burst() -> None:
                 [work] = scheduler.schedule(0)
