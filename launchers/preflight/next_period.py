@@ -174,7 +174,15 @@ def _saved_manifest(folder: RunFolder) -> Manifest:
 
 def _work_of(experiment: Experiment) -> tuple[Any, ...]:
     calls = [
-        (name, call.model, call.kind, call.responses, call.minibatches, call.splits_groups)
+        (
+            name,
+            call.model,
+            call.kind,
+            call.responses,
+            call.minibatches,
+            call.splits_groups,
+            call.skips_equal_groups,
+        )
         for name, call in experiment.graph.calls.items()
     ]
     workload = experiment.workload
@@ -185,6 +193,7 @@ def _work_of(experiment: Experiment) -> tuple[Any, ...]:
         experiment.config.batch_size,
         workload.lengths,
         workload.rollout,
+        workload.kept_cache_call,
         workload.engine,
     )
 

@@ -26,7 +26,7 @@ from real_hpc.rollout.batch import BatchTrajectories, padded_responses
 from real_hpc.rollout.driver import Driver
 from real_hpc.rollout.queue import CannotSampleAhead
 from real_hpc.rollout.rounds import Round
-from real_hpc.rollout.sampler_check import check_gap, with_gap
+from real_hpc.rollout.sampler_check import check_a_skipped_group, check_gap, with_gap
 from real_hpc.rollout.scoring import Responses, Scorer
 from real_hpc.runtime.hosted import HostedModel, ShardedModel
 from real_hpc.training.balancing import Balancer
@@ -279,6 +279,10 @@ class RunningCall:
             sampler = str(self.experiment.graph.sampling_call)
             expected = self.trajectories.fresh_logprobs(sampler, self.current.version, prompt, response)
             if skip is not None:
+                rows_in_batch = torch.arange(len(skip), device=skip.device) + self._own_rows.start
+                is_first = rows_in_batch[:, None] % self.call.minibatches == 0
+                infer = functools.partial(self._infer_tokens, prompt, response)
+                check_a_skipped_group(self.context, expected, is_first & ~skip, infer)
                 expected.masked_fill_(skip[..., None], math.nan)
             loss, data = with_gap(loss, data, expected)
         rows = Rows.of_groups(prompt, response, data, self._own_rows.start, skip)

@@ -13,6 +13,7 @@ import socketserver
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,8 @@ from real_hpc.parallel.sharing import share_lines
 from real_hpc.runtime.control import LOOPBACK, own_host
 
 PASSWORD_SECONDS = 10.0
+MOST_UNKNOWN_CLIENTS = 256
+"""Further connections are closed while this many have not given the password."""
 DELIVERY_SECONDS = 600.0
 """A receiver may still be importing the user's functions."""
 CONNECT_SECONDS = 20.0
@@ -39,7 +42,11 @@ class Mailbox(socketserver.ThreadingTCPServer):
         super().__init__((host, 0), _Delivery)
         self.password = secrets.token_hex()
         self.receive = receive
+        self.unknown_clients = threading.Semaphore(MOST_UNKNOWN_CLIENTS)
         threading.Thread(target=self.serve_forever, args=[None], daemon=True).start()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self.unknown_clients.acquire(blocking=False)
 
 
 class _Delivery(socketserver.StreamRequestHandler):
@@ -47,12 +54,19 @@ class _Delivery(socketserver.StreamRequestHandler):
     timeout = PASSWORD_SECONDS
 
     def handle(self) -> None:
-        password = self.server.password.encode()
         with contextlib.suppress(OSError):
-            if hmac.compare_digest(self.rfile.read(len(password)), password):
+            if self._has_password():
                 size = int.from_bytes(self.rfile.read(8))
                 if size == len(message := self.rfile.read(size)):  # The sender may have died halfway.
                     self.server.receive(message)
+
+    def _has_password(self) -> bool:
+        """The password comes in the first packet, so a client cannot hold a thread by sending it slowly."""
+        password = self.server.password.encode()
+        try:
+            return hmac.compare_digest(self.request.recv(len(password)), password)
+        finally:
+            self.server.unknown_clients.release()
 
 
 def deliver(host: str, port: int, password: str, message: bytes) -> None:

@@ -39,6 +39,7 @@ class BackgroundPool:
         return running.future
 
     def close(self) -> None:
+        self._pool.is_abandoned = True
         self._hand_over(None)
         self._thread.join()
         self._bell.close()

@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -130,6 +129,8 @@ class ProcessPool:
         self._most_workers = most_workers
         self._numbers = itertools.count()
         self._reserved: set[int] = set()
+        self.is_abandoned = False
+        """Another thread sets this to end a wait for a slow import."""
         self.busy_seconds = 0.0
         """How long the workers have taken for the calls that ended. Async calls share their workers."""
 
@@ -147,16 +148,10 @@ class ProcessPool:
     def descriptions(self) -> list[dict[str, Any]]:
         """Waits until a worker has imported the functions."""
         while not self._descriptions:
+            if self.is_abandoned:
+                raise UserError("the pool was closed while its functions were still being imported")
             self.advance()
         return self._descriptions
-
-    def run(self, requests: list[tuple[int, Any]]) -> Iterator[tuple[int, Outcome]]:
-        """Takes (function, request) pairs. Yields each pair's index and outcome as soon as it ends."""
-        indices = {self.submit(Call(*request)): index for index, request in enumerate(requests)}
-        while indices:
-            for number, outcome in self.advance():
-                if number in indices:
-                    yield indices.pop(number), outcome
 
     def submit(self, call: Call) -> int:
         """Returns the number under which `advance` will give the call's outcome."""

@@ -1,5 +1,6 @@
 """A group reaches the reward's functions as soon as it ends, and never with a guessed iteration."""
 
+import contextlib
 import json
 import socket
 from pathlib import Path
@@ -15,7 +16,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.rollout.early_scoring import EarlyReceiver, EarlySender
 from real_hpc.rollout.rounds import Round
 from real_hpc.runtime.post import Mailbox, deliver
-from tests.support.runs import call, metrics_of, run
+from tests.support.runs import call, metrics_of, run, tiny
 from tests.support.scripted import FINAL, save_scripted_model
 
 # The second row's responses end only after the first row's group has been scored.
@@ -53,6 +54,28 @@ def test_a_group_from_two_replicas_is_scored_on_a_third_rank_while_another_is_un
     calls = {"actor_generate": call(0, dp=2), "reward_infer": call(2)}
     folder = run(tmp_path / "run", settings.split(), calls=calls, ranks=3)
     assert metrics_of(folder, "reward") == [3] and metrics_of(folder, "seconds_per_score")[0] > 0
+
+
+# The first batch gets its scores only once a group of the second has reached the function.
+AHEAD = """
+import asyncio
+seen = set()
+
+async def f(completion_ids, trainer_state):
+    seen.add(trainer_state.global_step)
+    while len(seen) < 2:
+        await asyncio.sleep(0.01)
+    return [float(sum(ids) % 2) for ids in completion_ids]
+"""
+
+
+@pytest.mark.slow
+def test_a_queued_group_is_scored_before_its_iteration_begins(assets, tmp_path):
+    Path("ahead.py").write_text(AHEAD)
+    settings = "reward.path=null reward.function=ahead.py:f reward.trial=false reward.workers=1 iterations=2"
+    settings += " reward.timeout_seconds=40 rollout.staleness=1 rollout.round_tokens=4 algorithm.kl_coef=0"
+    folder = run(tmp_path / "run", [*tiny(assets, "grpo"), *settings.split(), "algorithm.group_size=2"])
+    assert len(metrics_of(folder, "reward")) == 2
 
 
 @given(
@@ -100,6 +123,7 @@ def test_a_mailbox_reads_only_whole_messages_with_its_password_and_a_silent_clie
             cut_short.sendall(mailbox.password.encode() + (9).to_bytes(8) + b"half")
             cut_short.shutdown(socket.SHUT_WR)
             cut_short.recv(1)
-            deliver(*address, "0" * len(mailbox.password), b"a stranger's")
+            with contextlib.suppress(ConnectionResetError):
+                deliver(*address, "0" * len(mailbox.password), b"a stranger's")
             deliver(*address, mailbox.password, b"x" * 10**6)
     assert received == [b"x" * 10**6]

@@ -52,8 +52,12 @@ def faulty(assets, tmp_path, monkeypatch):
     return lambda *more: prepare(tmp_path / "run", [*overrides, *more], calls=APART, ranks=2)
 
 
-@pytest.mark.parametrize("settings", [[], ROUNDS], ids=["synchronous", "rounds"])
+ALL_SKIPPED = ["reward.path=null", "reward.function=constant.py:f", "reward.trial=false", "reward.workers=1"]
+
+
+@pytest.mark.parametrize("settings", [[], ROUNDS, ALL_SKIPPED], ids=["synchronous", "rounds", "all skipped"])
 def test_wrong_weights_in_the_sampler_stop_the_run_before_the_update(settings, faulty):
+    Path("constant.py").write_text("def f(completions): return [0.0] * len(completions)")
     folder = faulty(*settings)
     assert not heal(folder) and not read_restarts(folder)
     assert "the sampler and the trainer disagree" in read_json(folder.failure)["cause"]

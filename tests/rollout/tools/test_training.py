@@ -104,9 +104,9 @@ def test_the_queue_matches_a_plain_loop_and_a_resume_rebuilds_live_environments(
     files = stopped.saved_checkpoints()[-1].glob("queue-*")
     groups = [group for file in files for words in load_arrays(file).values() for group in read_groups(words)]
     assert any(each.history for group in groups for each in group.trajectories)
-    calls = dict.fromkeys(read_json(folder.plan)["calls"], call()) | {"actor_generate": call(pp=3)}
+    calls = dict.fromkeys(read_json(folder.plan)["calls"], call()) | {"actor_generate": call(dp=2, pp=2)}
     prepare_resume(
-        [stopped], [f"plan.file={write_plan(tmp_path / 'plan.json', calls)}", "cluster.devices_per_node=3"]
+        [stopped], [f"plan.file={write_plan(tmp_path / 'plan.json', calls)}", "cluster.devices_per_node=4"]
     )
     assert_same_run(finish(stopped), folder, ignored=TIMES)
     assert "rebuilt" not in logs_of(stopped)
