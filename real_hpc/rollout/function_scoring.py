@@ -62,7 +62,7 @@ class FunctionScorer:
         own = {row - own_rows.start: each for row, each in results.items()}
         places = list(map(summary.place, trajectories.rows))
         scores = self._pool.total(own, places, [response.shape[1]] * len(places))
-        if is_early:  # The call's own seconds then no longer show what the functions cost.
+        if is_early and current.split == "train":  # The call's seconds do not show what the functions cost.
             by_replica = gather_json(self._pool.take_busy_seconds(), ranks, self._device)
             seconds, responses = map(sum, zip(*by_replica))
             scores.seconds_per_response = seconds / responses if responses else None

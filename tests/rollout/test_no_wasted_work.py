@@ -73,7 +73,7 @@ def test_a_random_plan_gives_the_run_without_them_and_the_reward_sees_the_same(q
     without = run(tmp_path / "without", [*overrides, *WITHOUT])
     expected_calls = take_calls(tmp_path)
     folder = run(tmp_path / "with", overrides, calls=drawn_plan(without, queue), ranks=3)
-    assert_same_run(folder, without, ignored=(*OF_TRAINED_RESPONSES, "eval_seconds"))
+    assert_same_run(folder, without, ignored=OF_TRAINED_RESPONSES)
     assert take_calls(tmp_path) == expected_calls
     extras = [[sample.get("extra") for sample in read_lines(each.samples)] for each in (folder, without)]
     assert extras[0] == extras[1]
