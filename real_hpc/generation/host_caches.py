@@ -53,6 +53,10 @@ class HostCaches:
                 chunk[: len(on_device)].copy_(on_device, non_blocking=True)
         self._kept[key] = kept
 
+    def shorten(self, key: int, most_tokens: int) -> None:
+        kept = self._kept[key]
+        self._kept[key] = kept._replace(tokens=min(kept.tokens, most_tokens))
+
     def take(self, key: int) -> HostCache:
         """Removes a cache, which must then be given to `restore`."""
         kept = self._kept.pop(key)

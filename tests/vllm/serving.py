@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from real_hpc.backend.traits import CPU, TRAITS
 from real_hpc.core.files import read_json
+from real_hpc.core.limits import KEPT_CHUNK_TOKENS
 from real_hpc.generation.interface import Capacity
 from real_hpc.generation.vllm.drafters import Drafter, drafter_from_config, with_checked_weights
 from real_hpc.generation.vllm.engine import NO_SPEEDUPS, Placement, Speedups, VllmEngine
@@ -16,6 +17,7 @@ from tests.support.models import load_shard
 from tests.support.ranks import on_ranks
 
 ROOMY = Capacity(cache_tokens=512, rows=8, sequence_tokens=80)
+KEEPING = ROOMY._replace(kept_tokens=4 * KEPT_CHUNK_TOKENS)
 
 
 def drafts_from(folder, tokens=3):

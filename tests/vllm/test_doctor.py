@@ -44,6 +44,29 @@ from vllm.model_executor.layers.quantization.online import fp8
 quantise = fp8.ops.scaled_fp8_quant
 fp8.ops.scaled_fp8_quant = lambda weight, scale: quantise(weight, scale * 2)
 """
+# The cache's bytes add up, but its pages are not where vLLM's views put them.
+MISPLACE_THE_PAGES = """
+from vllm import LLM
+
+def start(llm, *arguments, start=LLM.__init__, **options):
+    start(llm, *arguments, **options)
+    [runner] = llm.collective_rpc(lambda worker: worker.model_runner)
+    runner.kv_caches = [
+        each.as_strided(each.shape, each.new_empty(each.transpose(0, 1).shape).transpose(0, 1).stride())
+        for each in runner.kv_caches
+    ]
+
+LLM.__init__ = start
+"""
+HIDE_A_LAYER = """
+from vllm import LLM
+
+def start(llm, *arguments, start=LLM.__init__, **options):
+    start(llm, *arguments, **options)
+    llm.collective_rpc(lambda worker: worker.model_runner.kv_caches.pop())
+
+LLM.__init__ = start
+"""
 LACK_A_COMPILER = """
 from vllm import LLM
 
@@ -52,6 +75,13 @@ def start(*_, **__):
 
 LLM.__init__ = start
 """
+
+
+def short_trial():
+    """The usual trial takes long with interpreted kernels. The test of `doctor` runs that one."""
+    return patch.multiple(
+        self_check, PROMPT_LENGTHS=(5, 70), RESPONSES=1, SAMPLING=Sampling(3), SHORT_TOKENS=4
+    )
 
 
 def test_doctor_shows_both_engines(python, tmp_path, capsys, monkeypatch):
@@ -74,7 +104,7 @@ def test_doctor_fails_if_the_vllm_that_was_asked_for_is_missing(tmp_path, capsys
 
 def _refusal(device, python):
     groups = GroupFactory(device).groups(Layout(0, 1, 1, 1))
-    with pytest.raises(UserError) as raised:
+    with short_trial(), pytest.raises(UserError) as raised:
         list(try_engines(groups, device, torch.bfloat16, Placement(python, Path())))
     return str(raised.value)
 
@@ -83,9 +113,11 @@ def _refusal(device, python):
     "planted, words",
     [
         (KEEP_THE_PREFIX_CACHE, "after a sleep and an update, vLLM"),
+        (MISPLACE_THE_PAGES, "with a cache kept across a sleep, vLLM"),
+        (HIDE_A_LAYER, "cannot copy this cache"),
         (LACK_A_COMPILER, "Failed to find C compiler"),
     ],
-    ids=["stale cache", "no start"],
+    ids=["stale cache", "wrong layout", "missing layer", "no start"],
 )
 def test_a_faulty_vllm_fails_the_trial(planted, words, forked_python):
     [message] = on_ranks(1, "cpu", _refusal, forked_python(planted), timeout=400)
@@ -95,6 +127,7 @@ def test_a_faulty_vllm_fails_the_trial(planted, words, forked_python):
 def _benchmark_lines(device, python):
     rank = GroupFactory(device).groups(Layout(0, 1, 1, 1)), device
     with (
+        short_trial(),
         patch.dict("os.environ", {PYTHON_VARIABLE: python}),
         patch.object(gpu_numerics, "one_gpu", return_value=rank),
         patch.object(gpu_speed, "one_gpu", return_value=rank),

@@ -12,8 +12,19 @@ from real_hpc.core.run_folder import RunFolder
 from real_hpc.launchers.slurm.queue import ask_slurm
 from real_hpc.launchers.status import run_status
 from real_hpc.supervision.restarts import read_restarts
+from tests.support.plain_queue import PlainQueue
 from tests.support.ranks import Execution, wait_until
-from tests.support.runs import assert_same_run, heal, in_process, logs_of, metrics_of, prepare, run, tiny
+from tests.support.runs import (
+    assert_same_run,
+    heal,
+    in_process,
+    logs_of,
+    metrics_of,
+    prepare,
+    run,
+    tiny,
+    tokens_of,
+)
 from tests.support.slurm import CLUSTER, job_ids, wait_for_queue, without_accounting
 
 pytestmark = pytest.mark.vllm
@@ -85,6 +96,22 @@ def test_a_child_that_dies_or_hangs_is_survived(fault, cause, assets, unbroken, 
     assert cause in restart.failure.cause and restart.iteration == 1
     assert_same_run(folder, unbroken, exactly=True)
     assert_no_child_is_left(4)
+
+
+def test_a_killed_child_with_kept_caches_loses_no_prompt(assets, forked_python, tmp_path):
+    overrides = [*settings(assets, plant("die", forked_python)), "iterations=null", "epochs=1"]
+    overrides += [
+        "batch_size=2",
+        "algorithm.group_size=2",
+        "rollout.round_tokens=3",
+        "rollout.keep_cache=true",
+    ]
+    folder = prepare(tmp_path / "run", overrides, ranks=2)
+    assert heal(folder), logs_of(folder)
+    [restart] = read_restarts(folder)
+    assert "vLLM" in restart.failure.cause
+    prompts = sorted(prompt for _, prompt, _ in tokens_of(folder))
+    assert prompts == sorted([row["prompt"] for row in PlainQueue(assets, folder.read_config()).rows] * 2)
 
 
 def test_a_hung_child_dies_with_its_killed_rank(assets, real_python, tmp_path):

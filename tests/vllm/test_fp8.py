@@ -13,10 +13,10 @@ import transformers
 
 from real_hpc.generation.vllm import weights
 from real_hpc.generation.vllm.engine import Speedups
-from tests.support.engines import SETTINGS, alone, errors
+from tests.support.engines import PROMPT, SETTINGS, alone, errors
 from tests.support.models import load_reference, save_model
 from tests.support.runs import metrics_of, run, tiny
-from tests.vllm.serving import ROOMY, drafts_from, serve, swap_weights
+from tests.vllm.serving import KEEPING, drafts_from, serve, swap_weights
 
 pytestmark = pytest.mark.vllm
 SHORT = dataclasses.replace(SETTINGS, max_new_tokens=8)
@@ -120,7 +120,13 @@ LLM.__init__ = start
 
 
 def _cache_alone(engine, stage, folder, speedups):
-    assert errors(in_fp8(folder, speedups), alone(engine, 0, SHORT)).mean() < 1e-2
+    model = in_fp8(folder, speedups)
+    start = alone(engine, 0, SHORT, max_tokens=4, keeps_cache=True)
+    assert errors(model, start).mean() < 1e-2
+    engine.sleep()
+    engine.update_weights(stage)
+    end = alone(engine, 0, SHORT, response=tuple(start.tokens))
+    assert errors(model, end, (*PROMPT, *start.tokens)).mean() < 1e-2
 
 
 def test_an_fp8_cache_with_a_drafter_holds_the_planned_tokens(forked_python, tmp_path):
@@ -128,9 +134,9 @@ def test_an_fp8_cache_with_a_drafter_holds_the_planned_tokens(forked_python, tmp
     drafter = save_model(tmp_path / "drafter", num_hidden_layers=1, num_key_value_heads=2)
     python = forked_python(SHOW_THE_CACHE.format(path=str(tmp_path / "tokens")))
     speedups = drafts_from(drafter, tokens=4)._replace(cache_dtype="fp8")
-    serve(_cache_alone, python, actor, speedups, speedups=speedups)
+    serve(_cache_alone, python, actor, speedups, capacity=KEEPING, speedups=speedups)
     spare_tokens = 3 * 32
-    assert int((tmp_path / "tokens").read_text()) == ROOMY.cache_tokens + spare_tokens
+    assert int((tmp_path / "tokens").read_text()) == KEEPING.cache_tokens + spare_tokens
 
 
 def test_a_run_with_adapters_in_fp8_is_corrected_and_not_stopped(assets, with_vllm, tmp_path):

@@ -1,4 +1,4 @@
-"""A response on vLLM goes on from its own cache after an update, as a plain loop over Transformers does."""
+"""A response on vLLM goes on from a cache that waited on the host, as a loop over Transformers does."""
 
 import dataclasses
 import shutil
@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from real_hpc.core.files import read_json
+from real_hpc.core.limits import KEPT_CHUNK_TOKENS
 from real_hpc.generation.interface import Capacity, Request, run_requests
 from real_hpc.generation.stop_strings import StopStrings
 from real_hpc.generation.vllm.engine import NO_SPEEDUPS, Placement, VllmEngine
@@ -26,7 +27,7 @@ from tests.support.plain import assert_matches_plain
 from tests.support.plain_queue import PlainQueue
 from tests.support.ranks import on_ranks
 from tests.support.runs import metrics_of, run, tiny
-from tests.vllm.serving import ROOMY, drafts_from, serve, swap_weights
+from tests.vllm.serving import KEEPING, drafts_from, serve, swap_weights
 
 pytestmark = pytest.mark.vllm
 LONG = dataclasses.replace(SETTINGS, max_new_tokens=40)
@@ -51,9 +52,8 @@ def python(forked_python, tmp_path):
     return forked_python(COUNT_PREFILLS.format(folder=str(tmp_path)))
 
 
-@pytest.fixture
-def versions(tmp_path):
-    return [save_model(tmp_path / f"version-{seed}", seed=seed) for seed in range(3)]
+def save_versions(folder, name="llama", **changes):
+    return [save_model(folder / f"version-{seed}", name, seed=seed, **changes) for seed in range(3)]
 
 
 def prefilled(folder):
@@ -91,6 +91,8 @@ def _rounds(engine, stage, folder, versions):
     # The rounds end inside a page, at a page's end, and inside the next page.
     for number, (version, more) in enumerate(zip(versions, (7, 18, 5))):
         model = load_reference(version)
+        if number == 1:  # the next update finds the engine awake
+            engine.sleep()
         swap_weights(engine, stage, version)
         before = number and prefilled(folder)
         outputs = run_requests(engine, [each.request(more) for each in group], LONG)
@@ -102,17 +104,20 @@ def _rounds(engine, stage, folder, versions):
         [other] = run_requests(engine, [Request(text, 9, max_tokens=2)], LONG)
         assert errors(model, other, text).max() < 1e-4
     assert errors(model, alone(engine, 1, max_tokens=2)).max() < 1e-4  # a kept key, without its tokens
-    engine.sleep()
-    engine.update_weights(stage)
+    [output] = run_requests(engine, [group[0].request(2, keeps_cache=False)], LONG)
+    assert group[0].error_of(output, model) < 1e-4
     [output] = run_requests(engine, [group[0].request(2)], LONG)
     assert errors(model, output, (*PROMPT, *group[0].tokens)).max() < 1e-4
     return outputs[0].checks
 
 
-@pytest.mark.parametrize("tp, has_drafter", [(2, False), (1, True)])
-def test_a_kept_cache_matches_a_plain_loop_and_prefills_nothing_again(tp, has_drafter, python, versions):
+@pytest.mark.parametrize("name, tp, has_drafter", [("gemma3_text", 2, False), ("llama", 1, True)])
+def test_a_kept_cache_matches_a_plain_loop_and_prefills_nothing_again(
+    name, tp, has_drafter, python, tmp_path
+):
+    versions = save_versions(tmp_path, name, num_hidden_layers=3)
     speedups = drafts_from(versions[0]) if has_drafter else NO_SPEEDUPS
-    checks = serve(_rounds, python, versions[0], versions, tp=tp, speedups=speedups)
+    checks = serve(_rounds, python, versions[0], versions, tp=tp, capacity=KEEPING, speedups=speedups)
     assert bool(checks) == has_drafter
 
 
@@ -134,6 +139,7 @@ def _tools(engine, stage, folder, versions):
     response = PlainResponse(0)
     # A reply carries the response to its limit. Then it has two turns, and the second one fills a page.
     for version, model, more, reply in zip(versions, models, (5, 20, 4), ([5, 6], [7] * 15, [8])):
+        engine.sleep()
         swap_weights(engine, stage, version)
         request = response.request(more, keeps_cache=version != versions[-1])
         request = dataclasses.replace(
@@ -145,15 +151,19 @@ def _tools(engine, stage, folder, versions):
     assert prefilled(folder) == len(PROMPT) - 1 + 2 + 15 + 1
 
 
-def test_a_cache_lasts_through_a_tool_s_replies(python, versions):
-    serve(_tools, python, versions[0], versions)
+def test_a_cache_lasts_through_a_tool_s_replies(python, tmp_path):
+    # This window leaves the first page behind while vLLM samples past the last round's stop string.
+    versions = save_versions(tmp_path, "mistral", sliding_window=35, num_hidden_layers=2)
+    serve(_tools, python, versions[0], versions, capacity=KEEPING)
 
 
 def _crowded(engine, stage, folder, versions):
     group = [PlainResponse(key, (3 + key, *PROMPT[1:])) for key in range(4)]
-    rebuilt = 0
+    rebuilt = []
     for version, more in zip(versions, (7, 20, 3)):
         model = load_reference(version)
+        rebuilt.append(0)
+        engine.sleep()
         swap_weights(engine, stage, version)
         for each, output in zip(group, run_requests(engine, [each.request(more) for each in group], LONG)):
             afresh = PlainResponse(each.key, (*each.prompt, *each.tokens))
@@ -163,12 +173,16 @@ def _crowded(engine, stage, folder, versions):
             if not is_kept:
                 afresh.error_of(output, model)
                 each.cache = afresh.cache
-                rebuilt += 1
+                rebuilt[-1] += 1
     return rebuilt
 
 
-def test_kept_caches_make_room_in_a_cache_of_one_response(python, versions):
-    assert serve(_crowded, python, versions[0], versions, capacity=Capacity(1, 4, 80)) >= 4
+def test_only_a_response_that_is_preempted_or_finds_no_room_is_prefilled_again(python, tmp_path):
+    """The device has five pages, and the host has room for three of the four responses."""
+    versions = save_versions(tmp_path, num_hidden_layers=2)
+    capacity = Capacity(1, 4, 80, kept_tokens=3 * KEPT_CHUNK_TOKENS)
+    # In the second round two responses run at once, and each of them grows into a third page.
+    assert serve(_crowded, python, versions[0], versions, capacity=capacity) == [0, 2, 1]
 
 
 def _with_adapters(device, python, base, adapters):
@@ -181,10 +195,10 @@ def _with_adapters(device, python, base, adapters):
     placement = Placement(python, base / "store")
     response = PlainResponse(0)
     with closing(
-        VllmEngine(stage.shape, groups, device, stage.dtype, ROOMY, placement, drafts_from(base))
+        VllmEngine(stage.shape, groups, device, stage.dtype, KEEPING, placement, drafts_from(base))
     ) as engine:
-        engine.sleep()
         for source in sources:
+            engine.sleep()
             stage.load(starting_reader(stage.shape, source, StoredWeights(base, shape), 0))
             engine.update_weights(stage)
             [output] = run_requests(engine, [response.request(4)], LONG)

@@ -85,8 +85,7 @@ class VllmEngine:
         self._parked: set[int] = set()
         self._outputs: list[Output] = []
         self._holding: set[int] = set()
-        """The responses whose cache the child keeps between their turns."""
-        self._kept_keys: set[int] = set()
+        """The responses that may leave a cache on the host, or start from one."""
         # The next step sends these submissions, aborts and trims to the child.
         self._submitted: dict[int, Submission] = {}
         self._aborted: list[int] = []
@@ -111,8 +110,10 @@ class VllmEngine:
             tp=groups.layout.tp,
             store_file=str(placement.store_file),
             cache_bytes=pages * paging.page_tokens * token_bytes,
+            kept_tokens=capacity.kept_tokens,
             page_tokens=paging.page_tokens,
             prefill_tokens=paging.prefill_tokens,
+            burst_steps=paging.burst_steps,
             rows=min(capacity.rows, MOST_ROWS),
             sequence_tokens=self._sequence_tokens,
             lora_rank=min(rank for rank in LORA_RANKS if rank >= lora.rank) if lora else None,
@@ -136,10 +137,8 @@ class VllmEngine:
                 "or set generation.engine=builtin"
             )
         self._responses[number] = response
-        # A cache of older weights is in no prefix cache, so it must also be kept while a tool runs.
-        if request.keeps_cache or request.key in self._kept_keys:
+        if request.keeps_cache or request.response:
             self._holding.add(number)
-            self._kept_keys.discard(request.key)
         self._submit_rest(number)
 
     def abort(self, number: int) -> None:
@@ -167,11 +166,10 @@ class VllmEngine:
 
     def sleep(self) -> None:
         self._order_steps([], 0)
-        self._kept_keys.clear()
         self.child.call(Sleep())
 
     def update_weights(self, stage: Stage) -> None:
-        self._order_steps([], 0)  # the child keeps its caches only if no request is running
+        self._order_steps([], 0)  # a turn that a stop string has ended keeps its cache first
         if not (self._shape.lora and self._has_base):
             send_weights(self.child, stage, adapters=False)
             self._has_base = True
@@ -205,7 +203,9 @@ class VllmEngine:
             top_p=settings.top_p,
             stop_tokens=tuple(token for token in settings.stop_tokens if token < self._shape.vocab),
             with_adapters=settings.with_adapters,
-            keeps_cache=number in self._holding,
+            keeps_at_limit=response.keeps_cache,
+            # A reply may end the round, and a cache of older weights is in no prefix cache.
+            keeps_at_stop=settings.takes_replies and number in self._holding,
         )
 
     def _record(self, progress: Progress) -> None:
@@ -242,8 +242,6 @@ class VllmEngine:
     def _end(self, number: int, has_stopped: bool) -> None:
         response = self._responses.pop(number)
         self._outputs.append(response.output(awaits_reply=False))
-        if response.keeps_cache and not has_stopped:
-            self._kept_keys.add(response.key)
-        elif number in self._holding:
+        if number in self._holding and (has_stopped or not response.keeps_cache):
             self._trimmed.append((_seed(response.key), 0))
         self._holding.discard(number)

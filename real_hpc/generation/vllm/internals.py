@@ -180,9 +180,8 @@ class Vllm:
         _keep_logits_whole(runner.sampler)
         if start.drafts:
             _accept_equal_drafts(runner.rejection_sampler)
-        self._kept = KeptCaches(self._engine.engine_core.engine_core.scheduler)
-        self._salt = 0
-        """Requests share pages of the prefix cache only if they were added with the same salt."""
+        scheduler = self._engine.engine_core.engine_core.scheduler
+        self._kept = KeptCaches(scheduler, runner, start) if start.kept_tokens else None
         self.device = next(self._model.parameters()).device
         self._lora_config = start.lora_config
         self._is_quantised = start.quantization is not None
@@ -192,7 +191,6 @@ class Vllm:
         if "weights" in self._sleeping:
             return
         self._wake("kv_cache")  # vLLM's allocator must not be put to sleep twice
-        self._kept.evict_all()
         # Level 2 discards the weights, and level 1 keeps a frozen base on the host. The default mode would
         # drop the running responses and report nothing.
         self._llm.sleep(level=1 if self._lora_config else 2, mode="keep")
@@ -229,10 +227,6 @@ class Vllm:
 
     def _forget_cache(self) -> None:
         """The prefix cache would outlive the weights that filled it."""
-        if self._kept and not self._engine.has_unfinished_requests():
-            self._salt += 1  # vLLM cannot empty the prefix cache while any page is in use
-            return
-        self._kept.evict_all()
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("the earlier weights' cache is still in use")
 
@@ -240,8 +234,9 @@ class Vllm:
         for number in order.aborted:
             # vLLM would free several in an order that differs between tp ranks, as would later evictions.
             self._engine.abort_request([str(number)])
-        for seed, most_tokens in order.trimmed:
-            self._kept.trim(seed, most_tokens)
+        if self._kept:
+            for seed, most_tokens in order.trimmed:
+                self._kept.trim(seed, most_tokens)
         if not order.most_steps:
             return []
         if "weights" in self._sleeping:
@@ -278,9 +273,10 @@ class Vllm:
             output_kind=RequestOutputKind.DELTA,
         )
         adapter = LoRARequest(*ADAPTER) if self._lora_config and submission.with_adapters else None
-        prompt = {"type": "token", "prompt_token_ids": submission.tokens, "cache_salt": str(self._salt)}
+        prompt = {"type": "token", "prompt_token_ids": submission.tokens}
         request_id = self._engine.add_request(str(submission.number), prompt, settings, lora_request=adapter)
-        self._kept.begin(request_id, submission)
+        if self._kept:
+            self._kept.begin(request_id, submission)
 
 
 def _config_folder(config: dict[str, Any], weight_files: Sequence[str] = ()) -> str:

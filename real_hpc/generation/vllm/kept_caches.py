@@ -1,116 +1,142 @@
-"""Keeps a request's pages in vLLM's scheduler after its end, for a later request. It runs in the child.
+"""Copies a request's pages to the host at its end, and back for a later request. It runs in the child.
 
-vLLM's own prefix cache cannot do this: it holds only full pages, and gives them to any request. Like
-`internals.py`, this file uses private parts of the one version that we support.
+This wraps vLLM's scheduler and model runner. A KV connector would be longer, and would put the pages that it
+loads into the prefix cache. Like `internals.py`, this file uses private parts of the version that we support.
+
+The copies use this thread's stream, as the forward passes do. So a page may be freed once its copy is queued.
 """
 
 import sys
 from array import array
 from typing import Any, NamedTuple
 
-from real_hpc.generation.vllm.messages import Submission
+import torch
+from torch import Tensor
+
+from real_hpc.generation.host_caches import HostCache, HostCaches
+from real_hpc.generation.vllm.messages import Start, Submission
 
 
 class _Kept(NamedTuple):
     tokens: array
-    """The tokens whose keys and values the pages hold."""
-    pages: list[Any]
+    """The tokens that need no prefill."""
+    first_page: int
+    """The host has none of the earlier pages, which a sliding window has left behind."""
     with_adapters: bool
+
+
+def _by_page(runner: Any) -> list[Tensor]:
+    """Each layer's cache, a drafter's too, with the scheduler's pages along the first dimension.
+
+    In every layout, vLLM views a layer as [blocks, heads, tokens, contents]. A page may have several blocks.
+    """
+    config = runner.kv_cache_config
+    # torch cannot index FP8, and copies words faster than bytes.
+    layers = [each.view(torch.int32).unflatten(0, (config.num_blocks, -1)) for each in runner.kv_caches]
+    found_bytes = sum(layer.nbytes for layer in layers)
+    [cache_bytes] = {tensor.size for tensor in config.kv_cache_tensors}
+    if found_bytes != cache_bytes or len(config.kv_cache_groups) != 1:
+        raise RuntimeError(
+            f"rollout.keep_cache cannot copy this cache of {cache_bytes} bytes, whose layers have "
+            f"{found_bytes} bytes in {len(config.kv_cache_groups)} tables of pages"
+        )
+    return layers
 
 
 class KeptCaches:
     """Every tp rank has one, and all of them decide alike."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._pool = scheduler.kv_cache_manager.block_pool
+    def __init__(self, scheduler: Any, runner: Any, start: Start) -> None:
+        self._pages = scheduler.kv_cache_manager
+        self._table = self._pages.coordinator.single_type_managers[0]
+        self._host = HostCaches(start.kept_tokens, self._table.block_size)
+        self._host.memories = _by_page(runner)
+        self._most_trimmed = start.burst_steps * (1 + scheduler.num_spec_tokens)
+        """vLLM samples fewer tokens than this past a stop string."""
         self._kept: dict[int, _Kept] = {}
-        """The caches by seed, from the oldest to the newest."""
-        self._keeping: set[str] = set()
-        """The unfinished requests that will keep their pages."""
-        self._free_finished = scheduler._free_blocks
-        self._allocate = scheduler.kv_cache_manager.allocate_slots
-        scheduler._free_blocks = self._keep_or_free
-        scheduler.kv_cache_manager.allocate_slots = self._allocate_or_evict
-
-    @property
-    def _manager(self) -> Any:
-        """All layers must share one table of pages, as they do where the launch allows vLLM."""
-        [manager] = self._scheduler.kv_cache_manager.coordinator.single_type_managers
-        return manager
-
-    def __bool__(self) -> bool:
-        return bool(self._kept)
+        """The caches by seed."""
+        self._submissions: dict[str, Submission] = {}
+        self._resumable: dict[str, _Kept] = {}
+        """The cache that each waiting request will start from."""
+        self._admitted: list[tuple[HostCache, list[int]]] = []
+        """The caches that the next pass needs, with their new pages."""
+        self._find_prefix = scheduler._get_local_prefix_cache_hit
+        self._allocate = self._pages.allocate_slots
+        self._prepare_pages = runner.update_requests
+        self._free = scheduler._free_blocks
+        scheduler._get_local_prefix_cache_hit = self._find_kept_or_prefix
+        self._pages.allocate_slots = self._allocate_and_admit
+        runner.update_requests = self._prepare_and_restore
+        scheduler._free_blocks = self._keep_and_free
+        # A sliding window frees its pages late, because a trimmed cache may need them.
+        skipped = self._table.get_num_skipped_tokens
+        self._table.get_num_skipped_tokens = lambda tokens: skipped(max(0, tokens - self._most_trimmed))
 
     def begin(self, request_id: str, submission: Submission) -> None:
-        """Gives a request that vLLM has just queued the cache of its seed, if that holds its first tokens."""
-        if submission.keeps_cache:
-            self._keeping.add(request_id)
-        request = self._scheduler.requests[request_id]
+        """Offers a request that vLLM has just queued the cache of its seed, if that has its first tokens."""
+        self._submissions[request_id] = submission
         kept = self._kept.get(submission.seed)
-        if kept is None or kept.with_adapters != (request.lora_request is not None):
+        if kept is None or kept.with_adapters != submission.with_adapters:
             return
-        if submission.tokens[:-1][: len(kept.tokens)] != kept.tokens.tolist():
-            return
-        del self._kept[submission.seed]
-        self._manager.req_to_blocks[request_id] = kept.pages
-        # Older weights may have filled these pages, so none that follow may enter the prefix cache. vLLM
-        # enters only the pages past this count, and forgets the count if it preempts the request.
-        self._manager.num_cached_block[request_id] = sys.maxsize
-        self._scheduler.waiting.remove_request(request)
-        request.num_computed_tokens = len(kept.tokens)
-        self._scheduler._enqueue_waiting_request(request)
+        if submission.tokens[:-1][: len(kept.tokens)] == kept.tokens.tolist():
+            self._resumable[request_id] = kept
 
     def trim(self, seed: int, most_tokens: int) -> None:
-        """Frees all but the first tokens of a cache. vLLM may have sampled past the end of a turn."""
-        if (kept := self._kept.pop(seed, None)) is None:
-            return
-        page_tokens = self._manager.block_size
-        count = min(most_tokens, len(kept.tokens))
-        # The next request writes into a partial page, so no other request may use that page or find it.
-        if count % page_tokens and kept.pages[count // page_tokens].ref_cnt > 1:
-            count -= count % page_tokens
-        # vLLM frees the pages that a sliding window has left behind, and a shorter cache may need them.
-        if count and kept.pages[self._manager.get_num_skipped_tokens(count) // page_tokens].is_null:
-            count = 0
-        page_count = -(-count // page_tokens)
-        self._pool.evict_blocks({page.block_id for page in kept.pages[count // page_tokens : page_count]})
-        self._pool.free_blocks(reversed(kept.pages[page_count:]))
-        if count:
-            self._kept[seed] = kept._replace(tokens=kept.tokens[:count], pages=kept.pages[:page_count])
+        """Forgets all but the first tokens of a cache."""
+        kept = self._kept.pop(seed, None)
+        if kept and most_tokens and len(kept.tokens) - most_tokens <= self._most_trimmed:
+            self._kept[seed] = kept._replace(tokens=kept.tokens[:most_tokens])
+            self._host.shorten(seed, most_tokens - kept.first_page * self._table.block_size)
+        else:
+            self._host.forget(seed)
 
-    def evict_all(self) -> None:
-        while self._evict_one():
-            pass
+    def _cache_of(self, request: Any) -> _Kept | None:
+        """Another request with the same seed may have taken or replaced the cache."""
+        kept = self._resumable.get(request.request_id)
+        return kept if kept and kept is self._kept.get(request.sampling_params.seed) else None
 
-    def _keep_or_free(self, request: Any) -> None:
-        if request.request_id in self._keeping:
-            self._keeping.remove(request.request_id)
+    def _find_kept_or_prefix(self, request: Any, *limit: Any) -> Any:
+        if kept := self._cache_of(request):
+            return self._pages.empty_kv_cache_blocks, len(kept.tokens), 0, False
+        return self._find_prefix(request, *limit)
+
+    def _allocate_and_admit(self, request: Any, *arguments: Any, **options: Any) -> Any:
+        if (kept := self._cache_of(request)) is None:
+            return self._allocate(request, *arguments, **options)
+        options |= {
+            "num_new_computed_tokens": 0,
+            "num_external_computed_tokens": len(kept.tokens),  # these get new pages
+            "delay_cache_blocks": True,
+        }
+        if (new_pages := self._allocate(request, *arguments, **options)) is not None:
+            # Older weights may have filled the cache, so none of the request's pages may enter the prefix
+            # cache. vLLM enters only those past this count, and forgets the count if it preempts the request.
+            self._table.num_cached_block[request.request_id] = sys.maxsize
             seed = request.sampling_params.seed
-            self.trim(seed, 0)
-            # With async scheduling, vLLM's count includes a step that is still running.
-            count = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-            if count > 0:
-                pages = self._manager.req_to_blocks.pop(request.request_id)
+            self._admitted.append((self._host.take(seed), self._pages_of(request, kept.first_page)))
+            del self._kept[seed]
+        return new_pages
+
+    def _prepare_and_restore(self, step: Any) -> None:
+        self._prepare_pages(step)  # this may zero the new pages
+        while self._admitted:
+            self._host.restore(*self._admitted.pop())
+
+    def _keep_and_free(self, request: Any) -> None:
+        self._resumable.pop(request.request_id, None)
+        submission = self._submissions.pop(request.request_id)
+        is_at_limit = request.num_output_tokens >= request.max_tokens
+        # With async scheduling, vLLM's count includes a step that is still running.
+        count = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
+        if count > 0 and (submission.keeps_at_stop or (submission.keeps_at_limit and is_at_limit)):
+            seed = submission.seed
+            first = self._table.get_num_skipped_tokens(count) // self._table.block_size
+            self._kept.pop(seed, None)
+            self._host.keep(seed, count - first * self._table.block_size, self._pages_of(request, first))
+            if self._host.tokens_of(seed):
                 tokens = array("i", request.all_token_ids[:count])
-                self._kept[seed] = _Kept(tokens, pages, request.lora_request is not None)
-                self.trim(seed, count)
-        self._free_finished(request)
+                self._kept[seed] = _Kept(tokens, first, submission.with_adapters)
+        self._free(request)
 
-    def _allocate_or_evict(self, request: Any, *arguments: Any, **options: Any) -> Any:
-        while True:
-            pages = self._allocate(request, *arguments, **options)
-            if pages is not None or not self._evict_one(spared=request):
-                return pages
-
-    def _evict_one(self, spared: Any = None) -> bool:
-        """vLLM preempts only running requests, so waiting ones that hold pages could block it for ever."""
-        if self._kept:
-            self.trim(next(iter(self._kept)), 0)
-            return True
-        for request in reversed(list(self._scheduler.kv_holding_waiting)):
-            if request.num_computed_tokens and request is not spared:
-                self._scheduler.kv_cache_manager.free(request)
-                request.num_computed_tokens = 0
-                return True
-        return False
+    def _pages_of(self, request: Any, first: int) -> list[int]:
+        return [page.block_id for page in self._table.req_to_blocks[request.request_id][first:]]

@@ -28,8 +28,12 @@ class Start(Message):
     store_file: str
     """Where the children of a replica meet, if it has several."""
     cache_bytes: int
+    kept_tokens: int
+    """The room in host memory for kept caches."""
     page_tokens: int
     prefill_tokens: int
+    burst_steps: int
+    """The most steps that one order takes."""
     rows: int
     sequence_tokens: int
     lora_rank: int | None
@@ -73,8 +77,10 @@ class Submission(msgspec.Struct, array_like=True):
     top_p: float
     stop_tokens: tuple[int, ...]
     with_adapters: bool
-    keeps_cache: bool
-    """Whether the cache stays under the seed when the request ends or is aborted."""
+    keeps_at_limit: bool
+    """Whether the host keeps the cache under the seed if the request reaches `max_tokens`."""
+    keeps_at_stop: bool
+    """Whether it does so however the request ends, even by an abort."""
 
 
 class Step(Message):

@@ -56,7 +56,10 @@ SAMPLING = Sampling(40, stop_tokens=tuple(range(0, SHAPE.vocab, 16)))
 CACHE_TOKENS = 2560
 """On a GPU this cache is too small for all responses, so that some of them wait."""
 CAPACITY = Capacity(
-    CACHE_TOKENS, len(PROMPT_LENGTHS) * RESPONSES, max(PROMPT_LENGTHS) + SAMPLING.max_new_tokens
+    CACHE_TOKENS,
+    len(PROMPT_LENGTHS) * RESPONSES,
+    max(PROMPT_LENGTHS) + SAMPLING.max_new_tokens,
+    kept_tokens=CACHE_TOKENS,
 )
 GAP_LIMITS = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 """The largest error allowed in a log-probability. Wrong weights or a stale cache give more than 1."""
@@ -256,20 +259,26 @@ def _try_own_copy(name: str, engine: Engine, model: SmallModel) -> str:
     return found
 
 
-def _generate_across_update(engine: Engine, model: SmallModel) -> tuple[Tensor, Tensor]:
-    """The update brings the same weights, so it must leave the kept caches as good as new ones."""
+def _generate_across_sleep(engine: Engine, model: SmallModel) -> tuple[Tensor, Tensor]:
+    """The update brings the same weights, so the kept caches must be as good as new ones.
+
+    The responses go on in the reverse order, and so in other pages. Memory that happens to outlast the sleep
+    then cannot make up for a part that was not copied.
+    """
     settings = Sampling(SHORT_TOKENS)
     requests = [
         Request(prompt, key, max_tokens=SHORT_TOKENS // 2, keeps_cache=True)
         for key, prompt in enumerate(model.prompts)
     ]
     starts = run_requests(engine, requests, settings)
+    engine.sleep()
     engine.update_weights(model.stage)
     requests = [
         dataclasses.replace(request, response=tuple(start.tokens), max_tokens=None, keeps_cache=False)
         for request, start in zip(requests, starts)
     ]
-    halves = list(zip(starts, run_requests(engine, requests, settings)))
+    ends = run_requests(engine, requests[::-1], settings)[::-1]
+    halves = list(zip(starts, ends))
     response = torch.tensor([[[*start.tokens, *end.tokens]] for start, end in halves])
     return response, torch.tensor([[[*start.logprobs, *end.logprobs]] for start, end in halves])
 
@@ -297,6 +306,6 @@ def _try_engine(name: str, engine: Engine, model: SmallModel, is_fp8: bool = Fal
         response, logprobs = model.generate(engine)
         tokens_per_second = int((response >= 0).sum()) / (time.perf_counter() - began)
         gaps.append(checked_gap(moment, response, logprobs))
-    gaps.append(checked_gap("with a cache kept across an update", *_generate_across_update(engine, model)))
+    gaps.append(checked_gap("with a cache kept across a sleep", *_generate_across_sleep(engine, model)))
     within = "on average within" if is_fp8 else "within"
     return f"{within} {max(gaps):.2g} of the trainer's log-probabilities, {tokens_per_second:,.0f} tokens/s"
