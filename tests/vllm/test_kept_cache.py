@@ -177,12 +177,13 @@ def _crowded(engine, stage, folder, versions):
     return rebuilt
 
 
-def test_only_a_response_that_is_preempted_or_finds_no_room_is_prefilled_again(python, tmp_path):
+def test_only_a_response_that_finds_no_room_on_the_host_is_prefilled_again(python, tmp_path):
     """The device has five pages, and the host has room for three of the four responses."""
     versions = save_versions(tmp_path, num_hidden_layers=2)
     capacity = Capacity(1, 4, 80, kept_tokens=3 * KEPT_CHUNK_TOKENS)
     # In the second round two responses run at once, and each of them grows into a third page.
-    assert serve(_crowded, python, versions[0], versions, capacity=capacity) == [0, 2, 1]
+    # So vLLM preempts one, which then waits on the host too.
+    assert serve(_crowded, python, versions[0], versions, capacity=capacity) == [0, 1, 1]
 
 
 def _with_adapters(device, python, base, adapters):

@@ -1,4 +1,4 @@
-"""Copies a request's pages to the host at its end, and back for a later request. It runs in the child.
+"""Copies a request's pages to the host at its end or its preemption, and back later. It runs in the child.
 
 This wraps vLLM's scheduler and model runner. A KV connector would be longer, and would put the pages that it
 loads into the prefix cache. Like `internals.py`, this file uses private parts of the version that we support.
@@ -64,6 +64,8 @@ class KeptCaches:
         self._allocate = self._pages.allocate_slots
         self._prepare_pages = runner.update_requests
         self._free = scheduler._free_blocks
+        self._preempt = scheduler._preempt_request
+        scheduler._preempt_request = self._keep_and_preempt
         scheduler._get_local_prefix_cache_hit = self._find_kept_or_prefix
         self._pages.allocate_slots = self._allocate_and_admit
         runner.update_requests = self._prepare_and_restore
@@ -123,20 +125,38 @@ class KeptCaches:
             self._host.restore(*self._admitted.pop())
 
     def _keep_and_free(self, request: Any) -> None:
-        self._resumable.pop(request.request_id, None)
-        submission = self._submissions.pop(request.request_id)
+        has_waiting_cache = self._cache_of(request) is not None
+        submission = self._submissions[request.request_id]
         is_at_limit = request.num_output_tokens >= request.max_tokens
+        if submission.keeps_at_stop or (submission.keeps_at_limit and is_at_limit):
+            self._keep(request)
+        elif has_waiting_cache:
+            self.trim(submission.seed, 0)
+        self._resumable.pop(request.request_id, None)
+        del self._submissions[request.request_id]
+        self._free(request)
+
+    def _keep_and_preempt(self, request: Any, timestamp: float, drop_stale_output: bool = False) -> None:
+        """vLLM fills its cache and then preempts, so without this many responses would be prefilled again."""
+        # Outputs are dropped when the weights change, and a running response then loses its cache.
+        if not drop_stale_output and (kept := self._keep(request)):
+            self._resumable[request.request_id] = kept
+        self._preempt(request, timestamp, drop_stale_output)
+
+    def _keep(self, request: Any) -> _Kept | None:
         # With async scheduling, vLLM's count includes a step that is still running.
         count = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens - 1)
-        if count > 0 and (submission.keeps_at_stop or (submission.keeps_at_limit and is_at_limit)):
-            seed = submission.seed
-            first = self._table.get_num_skipped_tokens(count) // self._table.block_size
-            self._kept.pop(seed, None)
-            self._host.keep(seed, count - first * self._table.block_size, self._pages_of(request, first))
-            if self._host.tokens_of(seed):
-                tokens = array("i", request.all_token_ids[:count])
-                self._kept[seed] = _Kept(tokens, first, submission.with_adapters)
-        self._free(request)
+        if count <= 0:
+            return None
+        submission = self._submissions[request.request_id]
+        seed = submission.seed
+        first = self._table.get_num_skipped_tokens(count) // self._table.block_size
+        self._kept.pop(seed, None)
+        self._host.keep(seed, count - first * self._table.block_size, self._pages_of(request, first))
+        if self._host.tokens_of(seed):
+            tokens = array("i", request.all_token_ids[:count])
+            self._kept[seed] = _Kept(tokens, first, submission.with_adapters)
+        return self._kept.get(seed)
 
     def _pages_of(self, request: Any, first: int) -> list[int]:
         return [page.block_id for page in self._table.req_to_blocks[request.request_id][first:]]
