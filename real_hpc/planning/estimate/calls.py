@@ -45,8 +45,7 @@ def needed_bytes(rows: Table) -> Numbers:
     """What each call needs on a device of its own. A cache that vLLM frees can replace our weights."""
     engine = rows.engine_asleep_bytes + rows.engine_weight_bytes
     weights_or_cache = np.maximum(rows.weight_bytes, rows.engine_active_bytes)
-    both = rows.weight_bytes + rows.engine_active_bytes
-    return engine + np.where(rows.keeps_cache, both, weights_or_cache) + rows.state_bytes + rows.active_bytes
+    return engine + weights_or_cache + rows.state_bytes + rows.active_bytes
 
 
 def analytic_profile(workload: Workload, hardware: HardwareConfig, device_memory_bytes: int) -> Profile:

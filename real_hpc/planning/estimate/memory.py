@@ -118,10 +118,6 @@ def fill_sharded_memory(
     rows.optimizer_bytes = most_trained * optimizer
     peak = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN
     rows.active_bytes = peak - rows.weight_bytes - rows.state_bytes
-    if workload.kept_cache_call and plan.cache_tokens is not None and workload.engine != "vllm":
-        rows.cache_bytes = plan.cache_tokens * workload.cache_token_bytes(name, plan.layout)
-        # The stage with the largest cache need not be the fullest one.
-        rows.active_bytes = np.maximum(rows.active_bytes, rows.cache_bytes + batch_bytes)
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
     in_layers = (parameter for layer in shape.layer_parameters.values() for parameter in layer)
     matrix = FLOAT32 * max(math.prod(parameter.shape) for parameter in in_layers if parameter.dim)

@@ -37,7 +37,7 @@ class Kind(IntEnum):
     START_ENGINE = 9
     """Starts vLLM, and puts it to sleep."""
     UPDATE_ENGINE = 10
-    """Wakes vLLM if it sleeps, and sends it the weights on the call's layout."""
+    """Wakes vLLM, and sends it the weights on the call's layout."""
     SLEEP_ENGINE = 11
 
 
@@ -119,11 +119,10 @@ def add_loading(schedule: Schedule) -> None:
     """Append the steps of a job's start. What they leave on the devices stays there between iterations."""
     calls = schedule.calls
     for call, row in enumerate(calls):
-        row.resident_bytes = _resident_bytes(calls, call) if row.included and row.keeps_cache else 0.0
         # vLLM starts fully awake, so it goes first, while the devices are empty.
         if row.included and row.uses_vllm and not _is_loaded_earlier(calls, call, in_vllm=True):
             asleep, active = _engine_bytes(calls, call)
-            awake = 0.0 if _keeps_cache(calls, call) else row.engine_weight_bytes + active
+            awake = row.engine_weight_bytes + active
             _add(schedule, Kind.START_ENGINE, call, call, 0.0, asleep, awake, row.engine_host_bytes)
     for call, row in enumerate(calls):
         at_home = call == row.home
@@ -296,13 +295,8 @@ def _add_own_work(schedule: Schedule, call: int, host_bytes: float) -> None:
     calls = schedule.calls
     row = calls[call]
     seconds = max(row.seconds, _scoring_left(schedule, call)) if row.background_seconds else row.seconds
-    kept = 0.0
-    temporary = row.active_bytes
-    if _keeps_cache(calls, call):
-        temporary -= row.cache_bytes
-    else:
-        kept = _engine_bytes(calls, call)[1]
-    _add(schedule, Kind.CALL, call, call, seconds, kept, temporary, host_bytes)
+    kept = _engine_bytes(calls, call)[1]
+    _add(schedule, Kind.CALL, call, call, seconds, kept, row.active_bytes, host_bytes)
 
 
 def _scoring_left(schedule: Schedule, call: int) -> float:
@@ -331,17 +325,15 @@ def _add_engine_update(schedule: Schedule, call: int) -> None:
     """vLLM wakes its cache only in the call, so the cache can take the place of our copy of the weights."""
     row = schedule.calls[call]
     if row.uses_vllm:
-        wakes = not _keeps_cache(schedule.calls, call)
-        seconds = row.update_seconds + wakes * row.sleep_seconds
-        kept = wakes * row.engine_weight_bytes
-        _add(schedule, Kind.UPDATE_ENGINE, call, call, seconds, kept, row.update_bytes)
+        seconds = row.sleep_seconds + row.update_seconds
+        _add(schedule, Kind.UPDATE_ENGINE, call, call, seconds, row.engine_weight_bytes, row.update_bytes)
         if _releases_early(schedule.calls, call):
             _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 
 def _add_engine_sleep(schedule: Schedule, call: int) -> None:
     row = schedule.calls[call]
-    if row.uses_vllm and not _keeps_cache(schedule.calls, call):
+    if row.uses_vllm:
         freed = row.engine_weight_bytes + _engine_bytes(schedule.calls, call)[1]
         _add(schedule, Kind.SLEEP_ENGINE, call, call, row.sleep_seconds, -freed)
 
@@ -420,24 +412,6 @@ def _engine_bytes(calls: Table, call: int) -> tuple[float, float]:
                 asleep = max(asleep, calls[other].engine_asleep_bytes)
                 active = max(active, calls[other].engine_active_bytes)
     return asleep, active
-
-
-def _keeps_cache(calls: Table, call: int) -> bool:
-    """Whether the call runs on the engine that keeps its cache. That engine never sleeps after its start."""
-    if calls[call].generates:
-        for other, row in enumerate(calls):
-            if row.keeps_cache and _shares_weights(calls, call, other):
-                return True
-    return False
-
-
-def _resident_bytes(calls: Table, call: int) -> float:
-    """What the call's engine holds while it is awake. A shared engine has the largest cache."""
-    cache = 0.0
-    for other, row in enumerate(calls):
-        if row.generates and _shares_weights(calls, call, other):
-            cache = max(cache, row.cache_bytes + row.engine_active_bytes)
-    return calls[call].engine_weight_bytes + cache
 
 
 def _offloads(calls: Table, home: int) -> bool:

@@ -53,9 +53,6 @@ def play_memory(calls: Table, steps: Table, segments: Table) -> None:
         segment.host_peak_bytes = 0.0
     for call in calls:
         call.peak_bytes = 0.0
-        if call.resident_bytes:
-            for segment in segments[call.first_segment : call.stop_segment]:
-                segment.used_bytes += call.resident_bytes
     for step in steps:
         call = calls[step.call]
         source = calls[step.source]

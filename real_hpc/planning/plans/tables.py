@@ -46,9 +46,6 @@ class CallRow:
     uses_vllm: bool
     needs_own_weights: bool
     """With vLLM, whether the call may also run our own copy of the model."""
-    generates: bool
-    keeps_cache: bool
-    """Whether this is the call whose engine keeps its KV cache for the whole job."""
 
     # The estimate fills these in. Bytes are those of the call's fullest rank.
     seconds: float
@@ -63,8 +60,6 @@ class CallRow:
     """The part of the state whose values must survive between updates."""
     active_bytes: float
     """What the call adds to its weights and state while it runs."""
-    cache_bytes: float
-    """The part of `active_bytes` that the built-in engine's KV cache takes."""
     host_bytes: float
     """What the call adds to the host's memory while it runs, loads or saves."""
     engine_asleep_bytes: float
@@ -79,10 +74,6 @@ class CallRow:
     update_seconds: float
     sleep_seconds: float
     """Waking takes as long, and `update_seconds` does not include it."""
-
-    # The compiler fills this in.
-    resident_bytes: float
-    """What an engine that keeps its cache holds for the whole job, beyond `engine_asleep_bytes`."""
 
     # The ledger fills these in.
     first_segment: int
@@ -128,8 +119,6 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.needs_home_tp = workload.needs_home_tp(name)
     rows.uses_vllm = workload.uses_vllm(name)
     rows.needs_own_weights = workload.is_custom and name not in workload.queued_calls
-    rows.generates = graph.calls[name].kind == "generate"
-    rows.keeps_cache = name == workload.kept_cache_call
     return rows
 
 

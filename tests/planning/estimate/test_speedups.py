@@ -117,21 +117,6 @@ def test_early_scoring_hides_only_the_work_on_groups_that_end_early():
     assert waits(10, UNEVEN, "rollout.staleness=1")[0].iteration_seconds == pytest.approx(640, rel=0.01)
 
 
-@pytest.mark.parametrize("engine", ["builtin", "vllm"])
-def test_a_kept_cache_stays_on_the_device_through_training_and_saves_prefills(engine):
-    settings = UNEVEN, "rollout.round_tokens=100", f"generation.engine={engine}"
-    freed, kept = estimate_of(*settings), estimate_of(*settings, "rollout.keep_cache=true")
-    held = 2 * CACHE_TOKENS * CACHE_WIDTH + (2 * WEIGHTS if engine == "vllm" else 0)
-    added = kept.calls["actor_train"].peak_memory_bytes - freed.calls["actor_train"].peak_memory_bytes
-    assert held <= added < (1.15 if engine == "vllm" else 1.01) * held
-    assert kept.memory[0].static_bytes - freed.memory[0].static_bytes == pytest.approx(added)
-    assert kept.calls[GENERATE].seconds < freed.calls[GENERATE].seconds
-    if engine == "builtin":
-        assert kept.calls[GENERATE].peak_memory_bytes == pytest.approx(
-            freed.calls[GENERATE].peak_memory_bytes
-        )
-
-
 def test_fp8_halves_the_bytes_of_what_it_covers():
     experiment = experiment_of(*JOB, VLLM)
     plain, weights = generation_of(experiment), generation_of(experiment, quantization="fp8")

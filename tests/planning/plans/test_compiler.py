@@ -57,21 +57,6 @@ def test_vllm_starts_first_and_its_cache_takes_the_place_of_our_copy():
     ]
 
 
-def test_an_engine_that_keeps_its_cache_sleeps_for_no_call_and_no_evaluation():
-    rounds = "rollout.round_tokens=100", "rollout.keep_cache=true", "generation.engine=vllm"
-    workload = experiment_of(*H100, "algorithm=remax", *rounds).workload
-    shared = dict.fromkeys(workload.graph.calls, CallPlan(Layout(0, 8)))
-    apart = shared | {"actor_generate_greedy": CallPlan(Layout(0, 4, 2))}
-
-    def engine_steps(*arguments):
-        return [step.label for step in iteration_steps(workload, *arguments) if "engine" in step.kind]
-
-    updates = ["update_engine actor_generate", "update_engine actor_generate_greedy"]
-    assert engine_steps(shared) == updates
-    assert engine_steps(shared, {"actor_generate", "reward_infer"}) == updates[:1]
-    assert engine_steps(apart) == [*updates, "sleep_engine actor_generate_greedy"]
-
-
 @pytest.mark.parametrize("engine", ["builtin", "vllm"])
 @pytest.mark.parametrize("overrides", GRAPHS)
 def test_every_step_finds_what_it_needs_and_an_iteration_leaves_nothing_behind(overrides, engine):
@@ -82,9 +67,8 @@ def test_every_step_finds_what_it_needs_and_an_iteration_leaves_nothing_behind(o
     workload, graph = space.workload, space.workload.graph
     for plan in (space.to_plan(random_calls(space, chance)) for _ in range(40)):
         present, outputs = set(), set()
-        kept = workload.kept_cache_call and ("actor", plan[workload.kept_cache_call].layout)
 
-        def play(steps, plan=plan, present=present, outputs=outputs, kept=kept):
+        def play(steps, plan=plan, present=present, outputs=outputs):
             for step in steps:
                 model, layout = graph.calls[step.call].model, plan[step.call].layout
                 weights, state = (model, layout), (model, "state")
@@ -105,9 +89,7 @@ def test_every_step_finds_what_it_needs_and_an_iteration_leaves_nothing_behind(o
                     assert weights in present or step.call == graph.sampling_call
                 elif step.kind == "start_engine":
                     assert not {(model, layout, "asleep"), (model, layout, "awake")} & present
-                    present.add((model, layout, "awake" if (model, layout) == kept else "asleep"))
-                elif step.kind == "update_engine" and (model, layout) == kept:
-                    assert {weights, (model, layout, "awake")} <= present
+                    present.add((model, layout, "asleep"))
                 elif step.kind in ("update_engine", "sleep_engine"):
                     before, after = ("asleep", "awake")[:: 1 if step.kind == "update_engine" else -1]
                     assert weights in present or step.kind == "sleep_engine"
