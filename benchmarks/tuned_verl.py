@@ -5,12 +5,15 @@ python -m benchmarks.tuned_verl
 Synchronous verl has vLLM with responses assigned singly, the best colocated layouts, no skipping, and its
 extra pass for the old log-probabilities. Asynchronous verl takes the sampler's log-probabilities instead.
 It gets the best of what any peer offers: colocated or split devices, partial rollouts of any length, a cache
-that outlives an update, and a pool of responses that is as small as suits its cache.
+that outlives an update, and a pool of responses that is as small as suits its cache. That cache stays on the
+devices, so it is never copied, and its engine never sleeps.
 """
 
 import dataclasses
 import itertools
 from typing import Any
+
+import numpy as np
 
 from benchmarks.common import known, print_table
 from benchmarks.long_jobs import JOBS, job_experiment, planned_job
@@ -18,8 +21,13 @@ from real_hpc.algorithms.common import infer_call
 from real_hpc.core.graph import DataflowGraph
 from real_hpc.launchers.plan_only import profile_to_plan_with
 from real_hpc.launchers.setting_gains import ROUND_SHARES, setting_gains
+from real_hpc.models.blocks.block import Numbers
+from real_hpc.parallel.layout import Layout
+from real_hpc.planning.estimate.decoding import DecodeLoad
+from real_hpc.planning.estimate.generation import GenerationCost
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.simulator import plan_table
+from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.tables import Table, join_tables, layout_of
 from real_hpc.planning.plans.workload import Workload
 from real_hpc.planning.search.annealing import Evaluator, evaluate
@@ -34,8 +42,6 @@ SAMPLER = "actor_generate"
 SKIPPING = ["plan.equal_share=0.3"]
 DRAFTS = ["plan.accepted_tokens=2.8"]
 FP8 = ["generation.quantization=fp8", "generation.cache_dtype=fp8"]
-ROOMY = "cluster.device_memory_gb=400"
-"""No such H100 exists. This shows how much of the time of short rounds is due to a full cache."""
 POOL_PARTS = (1, 2, 3, 4, 6, 8)
 """A peer that streams has no more responses under way than it wants. It is priced as if it sampled
 each batch in this many rounds, which all keep their cache."""
@@ -62,21 +68,46 @@ def synchronous_verl(job: Job) -> Priced:
     return best
 
 
+class DeviceCacheCost(GenerationCost):
+    """A peer's generation, in which an interrupted response keeps its pages if the device has room."""
+
+    def load(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> DecodeLoad:
+        load = super().load(prompts, cache_tokens, round_tokens)
+        # A stream starts its responses one by one, so it is taken to start none that it must evict.
+        return load._replace(evicted=0.0, dropped=(1 - load.room) * load.dropped)
+
+
+def _keep_caches_on_devices(options: Table, workload: Workload, profile: Profile) -> None:
+    """Prices the sampler's options again, for an engine that holds its weights and its cache for good."""
+    for tp in np.unique(options.tp).tolist():
+        own = options[options.tp == tp]
+        layout = Layout(dp=own.dp, tp=tp)
+        plans = CallPlan(layout, cache_tokens=own.cache_tokens, keep_groups=own.keep_groups)
+        options.seconds[options.tp == tp] = DeviceCacheCost.of_call(workload, profile, SAMPLER, plans)
+    options.engine_asleep_bytes += options.engine_weight_bytes + options.engine_active_bytes
+    for field in ("engine_weight_bytes", "engine_active_bytes", "sleep_seconds"):
+        options[field] = 0
+
+
+def _sampler_options(workload: Workload, profile: Profile, limit_bytes: float, keeps_cache: bool) -> Table:
+    tables = [price_call(workload, profile, SAMPLER, limit_bytes)]
+    for share, parts in itertools.product(ROUND_SHARES, POOL_PARTS if keeps_cache else [1]):
+        rollout = known(workload.rollout)._replace(round_tokens=int(share * workload.lengths.mean_response))
+        part = dataclasses.replace(workload, rollout=rollout, batch_size=-(-workload.batch_size // parts))
+        tables.append(price_call(part, profile, SAMPLER, limit_bytes))
+        if keeps_cache:
+            _keep_caches_on_devices(tables[-1], part, profile)
+        tables[-1].seconds *= workload.batch_size / part.batch_size
+    return best_options(join_tables(tables))
+
+
 def asynchronous_verl(job: Job, *settings: str) -> Priced:
     queue = ["rollout.staleness=1", "rollout.correct_stale_tokens=false"]
     workload, profile, limit_bytes = _problem(job, *queue, *settings)
     plans = []
-    for kept_cache_call, all_parts in ((None, [1]), (SAMPLER, POOL_PARTS)):
-        workload = dataclasses.replace(workload, kept_cache_call=kept_cache_call)
-        tables = [price_call(workload, profile, SAMPLER, limit_bytes)]
-        for share, parts in itertools.product(ROUND_SHARES, all_parts):
-            rollout = known(workload.rollout)._replace(
-                round_tokens=int(share * workload.lengths.mean_response)
-            )
-            part = dataclasses.replace(workload, rollout=rollout, batch_size=-(-workload.batch_size // parts))
-            tables.append(price_call(part, profile, SAMPLER, limit_bytes))
-            tables[-1].seconds *= workload.batch_size / part.batch_size
-        space = build_space(workload, profile, limit_bytes, {SAMPLER: best_options(join_tables(tables))})
+    for keeps_cache in (False, True):
+        options = _sampler_options(workload, profile, limit_bytes, keeps_cache)
+        space = build_space(workload, profile, limit_bytes, {SAMPLER: options})
         plans += _fitting(space, [best_baseline("verl", space), best_split(space)])
     return min(plans, key=lambda priced: priced[0])
 
@@ -109,7 +140,6 @@ def contestants(job: Job) -> dict[str, Priced]:
         "and staleness, rounds and a kept cache": ours(job, *SKIPPING, *DRAFTS, *rounds),
         "and FP8": ours(job, *SKIPPING, *DRAFTS, *rounds, *FP8),
         "The fastest settings that `plan` finds": ours(job, *SKIPPING, *DRAFTS, *fastest),
-        "The kept cache's row, if a GPU had 400 GiB": ours(job, *SKIPPING, *DRAFTS, *rounds, ROOMY),
     }
 
 
@@ -125,6 +155,8 @@ def _terms(calls: Table) -> str:
     sampler = calls[0]
     cached = sampler.dp * sampler.cache_tokens / 1e6
     generation = f"{sampler.seconds:.3g} on {layout_of(sampler).size} with {cached:.0f}M"
+    if sampler.kept_cache_bytes:
+        generation += f" and {8 * sampler.kept_cache_bytes / 2**30:,.0f} GiB per host"
     return f"{generation}; {calls.seconds[1:].sum():.3g} on {layout_of(calls[-1]).size}"
 
 

@@ -6,19 +6,22 @@ import dataclasses
 import io
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from real_hpc.core.errors import UserError
 from real_hpc.core.graph import DataflowGraph
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.engine import choose_engine
+from real_hpc.launchers.preflight.rollout import check_rollout
 from real_hpc.planning.estimate.profile import Profile
+from real_hpc.planning.estimate.simulator import simulate
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tables import Table
 from real_hpc.planning.plans.workload import Workload
+from real_hpc.planning.search.feasibility import GIB
 from real_hpc.planning.search.search import short_search
 from real_hpc.planning.search.space import build_space, price_call
 from real_hpc.report.tables import Gain, Gains
@@ -74,6 +77,16 @@ def _pricing_key(workload: Workload, name: str) -> Hashable:
     return key, engine, name in workload.queued_calls, workload.round_tokens(name), workload.kept_cache_call
 
 
+def _passes(check: Callable[[], object]) -> bool:
+    """Runs one of the launch's checks, without its messages."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            check()
+    except UserError:
+        return False
+    return True
+
+
 class Variants:
     """Plans the job under other settings, each with a short search."""
 
@@ -117,15 +130,15 @@ class Variants:
 
     def is_served(self, settings: Settings) -> bool:
         """Whether a launch would accept these settings for vLLM."""
-        try:
-            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                choose_engine(self.experiment(VLLM | NO_DRAFTS | settings), only_planning=True)
-        except UserError:
-            return False
-        return True
+        return _passes(
+            lambda: choose_engine(self.experiment(VLLM | NO_DRAFTS | settings), only_planning=True)
+        )
 
     def seconds(self, settings: Settings) -> float:
         """The seconds per iteration, which are infinite if no plan fits."""
+        return self.planned(settings).seconds
+
+    def planned(self, settings: Settings) -> Planned:
         changes = frozenset(self.changes(settings).items())
         if changes not in self._planned:
             workload = self.experiment(settings).workload
@@ -136,7 +149,7 @@ class Variants:
             )
             similar = [self._planned[other].plan for other in nearest[:SIMILAR_PLANS]]
             self._planned[changes] = Planned(*short_search(space, similar))
-        return self._planned[changes].seconds
+        return self._planned[changes]
 
     def fastest(self, candidates: list[Settings]) -> Settings:
         return min(candidates, key=lambda each: self.seconds(each) * LEAST_GAIN ** len(self.changes(each)))
@@ -241,6 +254,9 @@ def _notes(variants: Variants, fastest: Settings, prices_vllm: bool) -> Iterator
         naming = f"generation.drafter=FOLDER generation.draft_tokens={drafts.tokens}"
         yield f"You must still supply a drafter, with {naming}."
         yield "Without one, a run makes no drafts."
+    if best.workload.kept_cache_call:
+        host_bytes = simulate(best.workload, None, variants.planned(fastest).plan).host_memory_bytes
+        yield f"With the kept caches, a node needs {host_bytes / GIB:,.0f} GiB of host memory."
     if prices_vllm and own.accepted_tokens == 1:
         yield "To price a drafter, set plan.accepted_tokens to the tokens that it gives per decode step."
 
@@ -251,7 +267,9 @@ def setting_gains(experiment: Experiment, profile: Profile, document: PlanDocume
         return None
     variants = Variants(experiment, profile, document)
     prices_vllm = _can_price_vllm(variants)
-    can_queue = Rollout().refusal(experiment.graph) is None and experiment.workload.lengths.max_response > 1
+    queued = NO_ROUNDS | _staleness(variants).on
+    can_queue = _passes(lambda: check_rollout(variants.experiment(queued)))
+    can_queue = can_queue and experiment.workload.lengths.max_response > 1
     levers = [*_exact_levers(variants), *(_vllm_levers(variants) if prices_vllm else [])]
     shown = [*levers, *(_queue_levers(variants) if can_queue else [])]
     if not shown:

@@ -138,7 +138,8 @@ def _by_algorithm(experiment: Experiment) -> Unread:
     if settings.kl_coef == 0:
         yield "algorithm.kl_target algorithm.kl_horizon", "it adapts algorithm.kl_coef by a factor, from 0"
     if settings.kl_coef or settings.entropy_coef:
-        yield "algorithm.skip_zero_advantages", "a KL or entropy term gives every response a gradient"
+        keys = "algorithm.skip_zero_advantages plan.equal_share"
+        yield keys, "a KL or entropy term gives every response a gradient"
     if settings.clip_mode == "weight" and settings.clip_high is not None:
         yield "algorithm.clip", "algorithm.clip_mode=weight caps the ratio by algorithm.clip_high alone"
 
@@ -191,8 +192,8 @@ def _by_sampling(experiment: Experiment) -> Unread:
         yield keys, "the algorithm generates nothing"
     if config.generation.engine == "builtin":
         yield "generation.python", "the built-in engine generates"
-    if not (config.generation.drafter or config.plan.accepted_tokens):
-        yield "generation.draft_tokens", "there is no generation.drafter"
+    if not config.generation.drafter:
+        yield "generation.draft_tokens plan.accepted_tokens", "there is no generation.drafter"
     if config.generation.temperature == 0 and not config.evaluation.temperature:
         yield "generation.top_k generation.top_p", "generation.temperature=0 takes the likeliest token"
     if not config.tools.are_on:

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from real_hpc.core.limits import KEPT_CHUNK_TOKENS
+
 SCORES = np.linspace(-4, 4, 65)
 """A distribution is stored as its values at these standard normal scores."""
 _WEIGHTS = np.exp(-(SCORES**2) / 2) / np.exp(-(SCORES**2) / 2).sum()
@@ -157,6 +159,12 @@ class Lengths:
     @functools.cached_property
     def responses(self) -> Distribution:
         return Distribution(self.mean_response, self.max_response, self.response_shape)
+
+    def kept_tokens(self, round_tokens: int) -> float:
+        """The host's room that interrupted responses fill after a round, per response that a round starts."""
+        done = np.arange(round_tokens, self.max_response, round_tokens)[:, None]
+        chunks = np.ceil((self.mean_prompt + done - 1) / KEPT_CHUNK_TOKENS)
+        return KEPT_CHUNK_TOKENS * self.responses.expected(lambda length: (chunks * (length > done)).sum(0))
 
     @property
     def even(self) -> bool:

@@ -7,7 +7,7 @@ from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate import cost, memory, vllm
-from real_hpc.planning.estimate.generation import generation_seconds
+from real_hpc.planning.estimate.generation import GenerationCost
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.roofline import Roofline
 from real_hpc.planning.plans.plan import CallPlan
@@ -16,13 +16,13 @@ from real_hpc.planning.plans.workload import Workload
 
 
 def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: CallPlan) -> Table:
-    """A generate call's plan must state its `cache_tokens`. Without a profile, the seconds stay 0."""
+    """A generate call's plan must state its caches' sizes. Without a profile, the seconds stay 0."""
     model = workload.model_of(name)
     rows = call_rows(workload, name, plan)
     if isinstance(model, ModelShape):
         memory.fill_sharded_memory(rows, model, workload, name, plan)
         if profile and workload.graph.calls[name].kind == "generate":
-            rows.seconds = generation_seconds(workload, profile, name, plan)
+            rows.seconds = GenerationCost.of_call(workload, profile, name, plan)
         elif profile:
             rows.seconds = cost.sharded_seconds(model, workload, profile, name, plan)
     else:

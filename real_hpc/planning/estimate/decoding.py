@@ -24,7 +24,18 @@ class DecodeLoad(NamedTuple):
     """The rows of the step that samples the mean token. It exceeds `rows` if the steps differ in size."""
     context: float
     """The mean number of tokens before the one that a row samples."""
-    prefilled_again: Numbers
+    evicted: Numbers
+    """The tokens that a full cache gives up within a round."""
+    dropped: Numbers
+    """The tokens of interrupted responses whose caches are not kept."""
+    restored: Numbers
+    """The tokens that go to the host at a round's end, and come back in the next round."""
+    room: Numbers
+    """The share of a round's tokens that the device's cache holds when they are most."""
+
+    @property
+    def prefilled_again(self) -> Numbers:
+        return self.evicted + self.dropped
 
 
 def decode_load(
@@ -38,12 +49,13 @@ def decode_load(
     round_tokens: int | None = None,
     window: int | None = None,
     sharers: Numbers = 1,
-    keeps_cache: bool = False,
+    kept_tokens: Numbers = 0,
 ) -> DecodeLoad:
     """The load of the slowest of some replicas, which each start `prompts` prompts per round.
 
     A replica has `responses` of each group, and `sharers` replicas have the whole group between them.
     With a `window`, the engine frees all but that many of a response's latest tokens.
+    The host has room for `kept_tokens` of the interrupted responses' caches.
     """
     mean = lengths.mean_response
     limit = lengths.max_response
@@ -60,7 +72,13 @@ def decode_load(
     # A long response takes part in more steps, so it weighs more in the mean.
     mean_generated = (mean + lengths.responses.variance / mean) / 2
     shared = lengths.mean_prompt // page * page
-    beside_generated = lengths.mean_prompt - shared + shared / responses + page / 2
+    # Cached tokens grow with the square of the lengths, so replicas differ more in those.
+    interrupted = started * imbalance * lengths.kept_tokens(round_tokens)
+    kept = np.minimum(1.0, kept_tokens / np.maximum(1.0, interrupted))
+    # A restored response has its own copy of the prompt's pages.
+    unshared = kept * shared * (1 - 1 / responses)
+    later_share = distribution.expected(lambda length: np.maximum(0, length - round_tokens)) / mean
+    beside_generated = lengths.mean_prompt - shared + shared / responses + later_share * unshared + page / 2
     held = beside_generated + mean_generated
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
     fullest = unfinished_tokens.argmax()
@@ -70,22 +88,22 @@ def decode_load(
         held = np.minimum(held, window + page)
         full_length = np.minimum(full_length, prompts * responses * (window + page))
         most_held = np.minimum(most_held, unfinished.max() * (window + page))
-    missing = np.maximum(0.0, 1 - cache_tokens / (full_length * (1 + resumptions)))
+    everything = full_length * (1 + resumptions) + prompts * responses * resumptions * unshared
+    missing = np.maximum(0.0, 1 - cache_tokens / everything)
     tight = np.maximum(longest, (missing > 0) * (sampled * held / cache_tokens + DRAINING_SHARE * longest))
-    # Cached tokens grow with the square of the lengths, so replicas differ more in those.
     room = np.minimum(1.0, cache_tokens / (started * imbalance * most_held))
     if round_tokens < limit:
         # Rounds keep the cache about equally full, so it may have room although `tight` says otherwise.
         tight = longest + (tight - longest) * np.minimum(1.0, 4 * (1 - room))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
-    # Responses pause because the cache fills up, and a round that resumes many of them begins nearly full.
-    growth = max(0.0, 1 - resumed_tokens / unfinished_tokens[fullest])
-    prefilled_again = PREFILLED_AGAIN_SHARE * growth * sampled * np.minimum(1.0, 4 * (tight / longest - 1))
-    # A new round prefills the unfinished responses again, except for what a kept cache had room for.
-    lost = 1 - room if keeps_cache else 1.0
-    prefilled_again += lost * prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)
+    # Responses pause because the cache fills up. New ones fill it, since resumed ones end about as they grow.
+    growing = (1 - later_share) * sampled
+    evicted = PREFILLED_AGAIN_SHARE * growing * np.minimum(1.0, 4 * (tight / longest - 1))
+    dropped = (1 - kept) * prompts * (responses * resumed_tokens + resumptions * lengths.mean_prompt)
+    restored = kept * started * (resumed_tokens + resumptions * lengths.mean_prompt)
     rows = sampled / lanes / steps
     crowded = np.minimum(started * (unfinished**2).sum() / unfinished.sum(), cache_tokens / held)
     busy_rows = np.maximum(rows, np.minimum(crowded / lanes, MOST_ROWS))
-    return DecodeLoad(steps, rows, busy_rows, lengths.mean_prompt + mean_generated, prefilled_again)
+    context = lengths.mean_prompt + mean_generated
+    return DecodeLoad(steps, rows, busy_rows, context, evicted, dropped, restored, room)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from real_hpc.core.limits import BUCKET_BYTES, MOST_ROWS
+from real_hpc.core.limits import BUCKET_BYTES, KEPT_CHUNK_TOKENS, MOST_ROWS
 from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.parallel.layout import ONE_RANK
@@ -29,33 +29,48 @@ LONG_SEQUENCE = 8192
 """At this length, attention's fixed cost no longer shows in its time."""
 
 
-def generation_seconds(workload: Workload, profile: Profile, name: str, plan: CallPlan) -> Numbers:
-    call = workload.graph.calls[name]
-    layout = plan.layout
-    own = workload.assignment(name, layout.dp, plan.keep_groups)
-    cost = GenerationCost(
-        workload.shape_of(name),
-        profile.models[call.model, layout.tp],
-        profile.device,
-        workload,
-        own.responses / own.prompts,
-        layout,
-        sharers=own.sharers,
-        keeps_cache=name == workload.kept_cache_call,
-        multiplies_fp8=profile.multiplies_fp8,
-    )
-    seconds = cost.preparation() + cost.generate(own.prompts, plan.cache_tokens, workload.round_tokens(name))
-    return seconds + workload.exchanges_responses(name, plan.keep_groups) * cost.exchange(call.responses)
-
-
 @dataclass(frozen=True)
 class GenerationCost(ModelCost):
     """`responses` is how many of a group's responses one replica decodes."""
 
     sharers: Numbers = 1
     """The replicas among which a group is divided."""
-    keeps_cache: bool = False
+    kept_tokens: Numbers = 0
+    token_bytes: int = 0
+    """The host's room for kept caches, and what one of their tokens takes on a rank."""
     multiplies_fp8: bool = True
+
+    @classmethod
+    def of_call(cls, workload: Workload, profile: Profile, name: str, plan: CallPlan) -> Numbers:
+        """The seconds of a whole call."""
+        call = workload.graph.calls[name]
+        layout = plan.layout
+        own = workload.assignment(name, layout.dp, plan.keep_groups)
+        cost = cls(
+            workload.shape_of(name),
+            profile.models[call.model, layout.tp],
+            profile.device,
+            workload,
+            own.responses / own.prompts,
+            layout,
+            sharers=own.sharers,
+            kept_tokens=plan.kept_tokens if name == workload.kept_cache_call else 0,
+            token_bytes=workload.cache_token_bytes(name, layout),
+            multiplies_fp8=profile.multiplies_fp8,
+        )
+        seconds = cost.generate(own.prompts, plan.cache_tokens, workload.round_tokens(name))
+        seconds = seconds + cost.preparation()
+        return seconds + workload.exchanges_responses(name, plan.keep_groups) * cost.exchange(call.responses)
+
+    def _host_copies(self, tokens: Numbers) -> Numbers:
+        """The seconds to copy caches to the host and back. Decoding waits, and all ranks copy at once."""
+        if not np.any(tokens):
+            return 0.0
+        token_bytes = self.token_bytes
+        over_link = 2 * self.device["host_copy"](KEPT_CHUNK_TOKENS * token_bytes) / KEPT_CHUNK_TOKENS
+        # On the device, a cache is gathered and joined on its way out, and scattered on its way in.
+        on_device = 3 * self.device["copy"](BUCKET_BYTES) * token_bytes / BUCKET_BYTES
+        return tokens * (over_link + on_device)
 
     def exchange(self, group_size: int) -> Numbers:
         """The seconds in which the replicas share a batch's prompts, and then its finished responses."""
@@ -67,25 +82,32 @@ class GenerationCost(ModelCost):
             seconds += buckets * self._over_dp("all_reduce", size_bytes / buckets)
         return seconds
 
-    def generate(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> Numbers:
-        """The seconds for all of a replica's prompts. One batch (a lane) per stage is in flight."""
-        curves = self._engine_curves
-        lengths = self.workload.lengths
-        paging = self.workload.paging
-        lanes = np.minimum(self.layout.pp, prompts * self.responses)
-        load = decode_load(
-            lengths,
+    def load(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> DecodeLoad:
+        return decode_load(
+            self.workload.lengths,
             prompts,
             self.responses,
-            lanes,
-            paging,
+            self._lanes(prompts),
+            self.workload.paging,
             cache_tokens,
             self.layout.dp,
             round_tokens,
             self._cached_window,
             self.sharers,
-            self.keeps_cache,
+            self.kept_tokens,
         )
+
+    def _lanes(self, prompts: Numbers) -> Numbers:
+        """One batch (a lane) per stage is in flight."""
+        return np.minimum(self.layout.pp, prompts * self.responses)
+
+    def generate(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> Numbers:
+        """The seconds to prefill and decode all of a replica's prompts."""
+        curves = self._engine_curves
+        lengths = self.workload.lengths
+        paging = self.workload.paging
+        lanes = self._lanes(prompts)
+        load = self.load(prompts, cache_tokens, round_tokens)
 
         tools = self.workload.tools or ToolLoad()
         responses = prompts * self.responses
@@ -135,7 +157,7 @@ class GenerationCost(ModelCost):
         decoding = np.maximum(
             steps * step + tools.seconds, tools.longest_seconds + np.minimum(steps, own_steps) * step
         )
-        return self.pipelined(prefill, chunks) + decoding - shared
+        return self.pipelined(prefill, chunks) + decoding - shared + self._host_copies(load.restored)
 
     def _decode_stages(self, rows: Numbers, row_tokens: int = 1) -> np.ndarray:
         """Each stage's seconds in a decode step that computes `row_tokens` tokens for each row."""

@@ -10,6 +10,7 @@ from real_hpc.models.spec import ModelShape, UnshardedModel
 from real_hpc.planning.estimate.activations import Activations
 from real_hpc.planning.estimate.shares import largest_micro_batch
 from real_hpc.planning.plans.batching import ASSIGNED_ROWS
+from real_hpc.planning.plans.kept_room import room_bytes, staging_bytes
 from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.rollout import QUEUED_TOKEN_BYTES
 from real_hpc.planning.plans.tables import Table
@@ -118,6 +119,9 @@ def fill_sharded_memory(
     rows.optimizer_bytes = most_trained * optimizer
     peak = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN
     rows.active_bytes = peak - rows.weight_bytes - rows.state_bytes
+    if name == workload.kept_cache_call:
+        rows.kept_cache_bytes = room_bytes(workload, name, plan.layout, plan.kept_tokens)
+        rows.active_bytes += staging_bytes(workload, name, plan.layout)
     # Loading reads the whole of a column-split matrix in float32, and then copies a piece of it.
     in_layers = (parameter for layer in shape.layer_parameters.values() for parameter in layer)
     matrix = FLOAT32 * max(math.prod(parameter.shape) for parameter in in_layers if parameter.dim)

@@ -65,7 +65,7 @@ def play(simulation: Simulation) -> Outcome:
         segment.connection_bytes = 0.0
         if simulation.devices_have_memory:
             segment.connection_bytes = connection_bytes(calls, steps, number, node_size, world_size)
-    play_memory(calls, steps, segments)
+    play_memory(calls, steps, segments, simulation.devices_have_memory)
     temporary_host_bytes = 0.0
     for call in calls:
         if call.included:

@@ -16,7 +16,7 @@ from real_hpc.planning.plans.document import (
     RankMemory,
     plan_checksum,
 )
-from real_hpc.planning.plans.plan import CallPlan, Plan, cache_tokens
+from real_hpc.planning.plans.plan import CallPlan, Plan, cache_tokens, kept_tokens
 from real_hpc.planning.plans.steps import Step
 from real_hpc.planning.plans.tables import Table, join_tables
 from real_hpc.planning.plans.workload import Evaluation, Workload, evaluated_calls
@@ -26,6 +26,8 @@ def priced_call(workload: Workload, profile: Profile | None, name: str, call: Ca
     """A table with the call's one row."""
     if workload.graph.calls[name].kind == "generate":
         call = dataclasses.replace(call, cache_tokens=cache_tokens(workload, name, call))
+    if name == workload.kept_cache_call:
+        call = dataclasses.replace(call, kept_tokens=kept_tokens(workload, name, call))
     return priced_rows(workload, profile, name, call)
 
 
@@ -41,7 +43,7 @@ def evaluation_seconds(workload: Workload, evaluation: Evaluation, profile: Prof
     batches = evaluation.batches(graph, workload.batch_size)
     sizes = Counter(-(-len(rows) * len(members or range(group)) // group) for rows, members in batches)
     for prompts, count in sizes.items():
-        smaller = dataclasses.replace(workload, batch_size=prompts, rollout=None)
+        smaller = dataclasses.replace(workload, batch_size=prompts, rollout=None, kept_cache_call=None)
         calls = plan_table(smaller, profile, plan)
         calls.included = [name in evaluated_calls(graph) for name in graph.order]
         seconds += count * float(play(new_simulation(smaller, profile, calls)).iteration_seconds)

@@ -44,7 +44,7 @@ def find_segments(calls: Table, segments: Table, world_size: int) -> int:
     return count
 
 
-def play_memory(calls: Table, steps: Table, segments: Table) -> None:
+def play_memory(calls: Table, steps: Table, segments: Table, devices_have_memory: bool) -> None:
     """Add up the memory of the loading steps and of one iteration, which frees all that it takes."""
     for segment in segments:
         segment.used_bytes = segment.connection_bytes
@@ -53,6 +53,12 @@ def play_memory(calls: Table, steps: Table, segments: Table) -> None:
         segment.host_peak_bytes = 0.0
     for call in calls:
         call.peak_bytes = 0.0
+        if call.kept_cache_bytes:
+            for segment in segments[call.first_segment : call.stop_segment]:
+                if devices_have_memory:
+                    segment.host_bytes += call.kept_cache_bytes
+                else:  # a CPU rank has one limit, which must hold its kept caches too
+                    segment.used_bytes += call.kept_cache_bytes
     for step in steps:
         call = calls[step.call]
         source = calls[step.source]

@@ -6,17 +6,19 @@ from typing import Any
 
 from real_hpc.core.errors import UserError, suggestion
 from real_hpc.core.files import read_json
-from real_hpc.core.limits import KEPT_CHUNK_TOKENS
 from real_hpc.parallel.layout import Layout
+from real_hpc.planning.plans.kept_room import room_tokens
 from real_hpc.planning.plans.workload import Workload
 
 FORMAT = 1
 SMALL_CACHE_BYTES = 2**31
+DEFAULT_HOST_SHARE = 0.5
+"""Without `kept_tokens`, kept caches take at most this share of a node's host memory."""
 # This holds each stored key's least value, which is also its default unless the key is optional.
 _LEAST = Layout()._asdict() | {"micro_batches": 1}
 _LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1, "micro_batch_tokens": 1}
-_LEAST |= {"keep_groups": False}
-_OPTIONAL = ("cache_tokens", "micro_batch_tokens")
+_LEAST |= {"keep_groups": False, "kept_tokens": 0}
+_OPTIONAL = ("cache_tokens", "micro_batch_tokens", "kept_tokens")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class CallPlan:
     """The most packed tokens per micro-batch. Without it, groups stay whole and on their own replica."""
     keep_groups: bool = False
     """Whether a generate call decodes each group on one replica, and does not assign responses singly."""
+    kept_tokens: int | None = None
+    """A generation replica's room in host memory for the caches that `rollout.keep_cache` keeps."""
 
 
 Plan = dict[str, CallPlan]
@@ -48,7 +52,7 @@ def _call_to_json(call: CallPlan) -> dict[str, Any]:
     stored = call.layout._asdict()
     stored |= {"micro_batches": call.micro_batches, "recompute": call.recompute, "offload": call.offload}
     optional = {"cache_tokens": call.cache_tokens, "micro_batch_tokens": call.micro_batch_tokens}
-    optional |= {"keep_groups": call.keep_groups or None}
+    optional |= {"keep_groups": call.keep_groups or None, "kept_tokens": call.kept_tokens}
     return stored | {key: value for key, value in optional.items() if value is not None}
 
 
@@ -112,6 +116,8 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             _check_cache(workload, name, call.cache_tokens)
         if call.keep_groups and calls[name].kind != "generate":
             raise UserError(f"{name} does not generate, so it takes no keep_groups")
+        if call.kept_tokens is not None and calls[name].kind != "generate":
+            raise UserError(f"{name} does not generate, so it takes no kept_tokens")
         if call.micro_batch_tokens is not None:
             _check_budget(workload, name, call.micro_batch_tokens)
 
@@ -166,5 +172,6 @@ def kept_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
     """The room that a generation replica has in host memory for its interrupted responses' caches."""
     if name != workload.kept_cache_call:
         return 0
-    chunks = -(-(workload.lengths.max_prompt + workload.lengths.max_response) // KEPT_CHUNK_TOKENS)
-    return workload.decoding_responses(name, plan.layout.dp, plan.keep_groups) * chunks * KEPT_CHUNK_TOKENS
+    if plan.kept_tokens is not None:
+        return plan.kept_tokens
+    return room_tokens(workload, name, plan.layout, plan.keep_groups, DEFAULT_HOST_SHARE)

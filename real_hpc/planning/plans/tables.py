@@ -29,6 +29,8 @@ class CallRow:
     cache_tokens: int
     micro_batch_tokens: int
     keep_groups: bool
+    kept_tokens: int
+    """This is -1 if the plan has none, because 0 is a valid room."""
 
     included: bool
     """Steps are compiled for included calls only."""
@@ -62,6 +64,8 @@ class CallRow:
     """What the call adds to its weights and state while it runs."""
     host_bytes: float
     """What the call adds to the host's memory while it runs, loads or saves."""
+    kept_cache_bytes: float
+    """The host memory of kept caches, which is never freed."""
     engine_asleep_bytes: float
     """What vLLM holds while it sleeps. Without vLLM, this field and the next six are 0."""
     engine_weight_bytes: float
@@ -109,6 +113,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.cache_tokens = 0 if plan.cache_tokens is None else plan.cache_tokens
     rows.micro_batch_tokens = 0 if plan.micro_batch_tokens is None else plan.micro_batch_tokens
     rows.keep_groups = plan.keep_groups
+    rows.kept_tokens = -1 if plan.kept_tokens is None else plan.kept_tokens
     rows.included = True
     rows.level = [name in level for level in graph.levels].index(True)
     rows.home = graph.order.index(graph.homes[role])
@@ -131,4 +136,5 @@ def plan_of(row: CallRow) -> CallPlan:
         int(row.cache_tokens) or None,
         int(row.micro_batch_tokens) or None,
         bool(row.keep_groups),
+        None if row.kept_tokens < 0 else int(row.kept_tokens),
     )

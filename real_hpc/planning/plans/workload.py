@@ -94,7 +94,7 @@ class Workload:
     equal_share: float = 0.0
     """The expected or measured share of groups with equal rewards. It changes only the estimate."""
     kept_cache_call: str | None = None
-    """The generate call whose engine keeps its KV cache for the whole job, even during an evaluation."""
+    """The generate call whose interrupted responses keep their KV caches in host memory."""
     drafts: Drafts | None = None
     fp8_cache: bool = False
     """Only vLLM has drafts and FP8."""
@@ -130,7 +130,10 @@ class Workload:
         batch_pages = (prompts - larger_groups) * self.pages_for_group(fewest, drafted)
         batch_pages += larger_groups * self.pages_for_group(fewest + 1, drafted)
         split_prompt_pages = (layout.pp - 1) * (self.lengths.max_prompt // self.paging.page_tokens)
-        return self.decoding_batches(call) * batch_pages + split_prompt_pages
+        resumed_pages = batch_pages
+        if call == self.kept_cache_call:  # a restored response shares no pages with its group
+            resumed_pages = responses * self.pages_for_group(1, drafted)
+        return batch_pages + (self.decoding_batches(call) - 1) * resumed_pages + split_prompt_pages
 
     @property
     def fp8_weights(self) -> bool:

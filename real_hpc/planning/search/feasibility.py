@@ -57,7 +57,8 @@ def check_given_plan(workload: Workload, estimate: Estimate, usable_share: float
                 "or raise cluster.usable_memory to try it anyway"
             )
     if problem := host_overflow_message(estimate.host_memory_bytes, workload):
-        warn(f"under this plan {problem}. Raise cluster.execute.memory_gb (0 asks for all), or offload less")
+        less = "offload less, or lower kept_tokens" if workload.kept_cache_call else "or offload less"
+        warn(f"under this plan {problem}. Raise cluster.execute.memory_gb (0 asks for all), {less}")
 
 
 def check_plan_fits(workload: Workload, estimate: Estimate, limit_bytes: float, plan_name: str) -> None:
@@ -76,7 +77,7 @@ def _least_bytes(workload: Workload, name: str) -> float:
         if dps := workload.replica_counts(split):
             dp: Any = np.full(2, dps[-1])
             recompute: Any = np.array([False, True])
-            plans = CallPlan(split._replace(dp=dp), 1, recompute, False, least_cache, budget)
+            plans = CallPlan(split._replace(dp=dp), 1, recompute, False, least_cache, budget, kept_tokens=0)
             needs.append(needed_bytes(priced_rows(workload, None, name, plans)).min())
     return min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)
 

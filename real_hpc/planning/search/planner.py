@@ -1,5 +1,6 @@
 """Makes the contents of plan.json from a workload, a profile and `plan=`."""
 
+import dataclasses
 import time
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.planning.plans.document import Baseline, GraphOutline, PlanDocument
-from real_hpc.planning.plans.plan import CallPlan, Plan, check_plan, read_plan
+from real_hpc.planning.plans.plan import CallPlan, Plan, check_plan, kept_tokens, read_plan
 from real_hpc.planning.plans.workload import Workload
 from real_hpc.planning.search.baselines import BASELINES, EVEN_SPLIT, best_baseline, best_split
 from real_hpc.planning.search.bounds import lower_bound
@@ -23,8 +24,15 @@ MEASURED_NOISE = 0.03
 
 def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
     """The plan from `plan.file` or `plan=symmetric`."""
-    if settings.file is not None:
-        return read_plan(Path(settings.file), workload)
+    file = settings.file
+    plan = _symmetric_plan(settings, workload) if file is None else read_plan(Path(file), workload)
+    if name := workload.kept_cache_call:
+        # The default room follows the job's memory, which the launch may still raise to suit this plan.
+        plan[name] = dataclasses.replace(plan[name], kept_tokens=kept_tokens(workload, name, plan[name]))
+    return plan
+
+
+def _symmetric_plan(settings: PlanConfig, workload: Workload) -> Plan:
     world = workload.world_size
     tp = settings.tp
     pp = settings.pp

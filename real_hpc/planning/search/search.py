@@ -24,7 +24,7 @@ SHORT_MOVES = 10_000
 
 def _smallest_plan(space: Space) -> Table:
     tables = map(space.options_of, range(len(space.starts)))
-    return join_tables([options[[needed_bytes(options).argmin()]] for options in tables])
+    return join_tables([each[[(needed_bytes(each) + each.kept_cache_bytes).argmin()]] for each in tables])
 
 
 def _moves_per_chain(space: Space) -> int:
@@ -46,9 +46,11 @@ def _nearest_plan(space: Space, plan: Plan) -> Table | None:
         options = space.options_of(call, wanted.layout.size)
         if not len(options):
             return None
+        room = options.kept_tokens.max() if wanted.kept_tokens is None else wanted.kept_tokens
         # The last key counts most.
         differences = (
             abs(options.cache_tokens - (wanted.cache_tokens or 0)),
+            abs(options.kept_tokens - room),
             abs(options.micro_batches - wanted.micro_batches),
             options.recompute != wanted.recompute,
             options.offload != wanted.offload,

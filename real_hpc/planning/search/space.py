@@ -14,12 +14,15 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import needed_bytes, priced_rows
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.shares import budget_for, replica_units
+from real_hpc.planning.plans.kept_room import room_tokens
 from real_hpc.planning.plans.plan import CallPlan, Plan
 from real_hpc.planning.plans.tables import Table, join_tables, layout_of, plan_of
 from real_hpc.planning.plans.workload import Workload
 
 CACHE_SHARES = 24
 """A device's memory is divided into this many shares, and KV cache sizes are tried a share apart."""
+HOST_SHARES = (0, 1 / 4, 1 / 2, 3 / 4)
+"""The shares of a node's host memory within which the room for kept caches is tried."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,12 @@ def _cache_sizes(
     ]
 
 
+def _rooms(workload: Workload, name: str, layout: Layout, keep_groups: bool) -> list[int]:
+    if name != workload.kept_cache_call:
+        return [0]
+    return sorted({room_tokens(workload, name, layout, keep_groups, share) for share in HOST_SHARES})
+
+
 def _price_split(workload: Workload, profile: Profile, name: str, split: Layout, limit_bytes: float) -> Table:
     """All options with one split."""
     kind = workload.graph.calls[name].kind
@@ -70,25 +79,29 @@ def _price_split(workload: Workload, profile: Profile, name: str, split: Layout,
         if kind == "generate":
             may_divide_groups = replicas > 1 and workload.graph.calls[name].responses > 1
             for keeps in (False, True) if may_divide_groups else (False,):
-                caches = _cache_sizes(workload, name, split._replace(dp=replicas), keeps, limit_bytes)
-                grid += itertools.product([replicas], [1], [0], caches, [keeps])
+                layout = split._replace(dp=replicas)
+                caches = _cache_sizes(workload, name, layout, keeps, limit_bytes)
+                rooms = _rooms(workload, name, layout, keeps)
+                grid += itertools.product([replicas], [1], [0], caches, [keeps], rooms)
         else:
             recomputing = [0, 1] if kind == "train" else [0]
             units = replica_units(workload, name, replicas) if workload.takes_budget(name) else 1
-            grid += itertools.product([replicas], _micro_batch_counts(split.pp, units), recomputing, [0], [0])
-    dp, micro_batches, recompute, cache_tokens, keep_groups = np.array(grid).T
+            counts = _micro_batch_counts(split.pp, units)
+            grid += itertools.product([replicas], counts, recomputing, [0], [0], [0])
+    dp, micro_batches, recompute, cache_tokens, keep_groups, room = np.array(grid).T
+    kept_tokens = room if name == workload.kept_cache_call else None
     budget = budget_for(workload, name, dp, micro_batches) if workload.takes_budget(name) else None
     plans = CallPlan(
-        split._replace(dp=dp), micro_batches, recompute, False, cache_tokens, budget, keep_groups
+        split._replace(dp=dp), micro_batches, recompute, False, cache_tokens, budget, keep_groups, kept_tokens
     )
     return priced_rows(workload, profile, name, plans)
 
 
 def best_options(options: Table) -> Table:
-    """Drops each option for which another on its layout is faster and smaller, and sorts the rest."""
+    """Drops each option if another with its layout and room is faster and smaller, and sorts the rest."""
     sizes = options.active_bytes + options.engine_active_bytes + options.engine_asleep_bytes
-    order = np.lexsort((sizes, options.seconds, options.dp, options.pp, options.tp))
-    layouts = options[list(Layout._fields)][order].tolist()
+    order = np.lexsort((sizes, options.seconds, options.kept_tokens, options.dp, options.pp, options.tp))
+    layouts = options[[*Layout._fields, "kept_tokens"]][order].tolist()
     kept = []
     previous_layout = None
     smallest = np.inf

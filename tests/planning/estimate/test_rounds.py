@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+import torch
 
 from real_hpc.core.lengths import Distribution, Lengths
 from real_hpc.core.limits import Paging
-from real_hpc.generation.builtin.pages import PagePool
 from real_hpc.generation.builtin.scheduler import Scheduler
-from real_hpc.generation.builtin.work import Decode, Prefill
+from real_hpc.generation.builtin.work import Decode, Prefill, Restore
+from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
 from real_hpc.planning.estimate.decoding import decode_load
@@ -15,46 +16,59 @@ from real_hpc.planning.estimate.decoding import decode_load
 LENGTHS = Lengths(20, 300, 20, 1600)
 PAGING = Paging(page_tokens=4, prefill_tokens=1024, burst_steps=4, pads_rows=False)
 STARTED = 64
-WARM_UP = 6
-ROUNDS = 12
+WARM_UP = 8
+ROUNDS = 16
 
 
-def scheduled_rounds(round_tokens, cache_tokens, keeps_cache):
-    """The mean round's decode steps, and the tokens that it prefills beyond its new prompts."""
+def scheduled_rounds(round_tokens, cache_tokens, kept_tokens):
+    """The mean round's decode steps, the tokens that it prefills beyond its new prompts, and restores."""
     random = np.random.RandomState(0)
-    pool = PagePool(cache_tokens // PAGING.page_tokens, PAGING.page_tokens)
+    pages = cache_tokens // PAGING.page_tokens
+    kept = HostCaches(kept_tokens, PAGING.page_tokens)
+    kept.memories = [torch.zeros(pages, 1, dtype=torch.uint8)]
     ends, done, counts = [], [], []
     for _ in range(ROUNDS):
         ends += [LENGTHS.responses.draw(random, 1)[0] for _ in range(STARTED)]
         done += [0] * STARTED
-        scheduler = Scheduler(Sampling(LENGTHS.max_response), PAGING, pool)
-        unfinished = [key for key, end in enumerate(ends) if done[key] < end]
-        for key in sorted(unfinished, key=lambda key: key not in pool.kept):
+        scheduler = Scheduler(Sampling(LENGTHS.max_response), PAGING, pages, kept=kept)
+        for key in [key for key, end in enumerate(ends) if done[key] < end]:
             most = min(ends[key], done[key] + round_tokens)
-            goes_on = keeps_cache and most < ends[key]
-            scheduler.add(key, Request((key,) * 20, key, (1,) * done[key], most, keeps_cache=goes_on))
+            scheduler.add(
+                key, Request((key,) * 20, key, (1,) * done[key], most, keeps_cache=most < ends[key])
+            )
             done[key] = most
-        steps, prefilled = 0, -19 * STARTED
+        steps, prefilled, restored = 0, -19 * STARTED, 0
         while not scheduler.finished:
             for work in scheduler.schedule(0):
                 if isinstance(work, Prefill):
                     prefilled += work.tokens
+                elif isinstance(work, Restore):
+                    restored += work.kept.tokens
                 elif isinstance(work, Decode):
                     steps += work.steps
                     tokens = [[1] * work.steps] * len(work.sequences)
                     scheduler.record(0, tokens, tokens)
-        counts.append((steps, prefilled))
+        counts.append((steps, prefilled, restored))
     return np.mean(counts[WARM_UP:], axis=0)
 
 
-@pytest.mark.parametrize("keeps_cache", [False, True])
-@pytest.mark.parametrize("round_tokens, cache_tokens", [(200, 40_000), (200, 14_000), (600, 6000)])
-def test_rounds_take_the_schedulers_steps_and_prefills(round_tokens, cache_tokens, keeps_cache):
-    steps, prefilled = scheduled_rounds(round_tokens, cache_tokens, keeps_cache)
+@pytest.mark.parametrize(
+    "round_tokens, cache_tokens, kept_tokens",
+    [
+        *((*sizes, kept) for sizes in [(200, 40_000), (200, 14_000), (600, 6000)] for kept in (0, 10**6)),
+        (200, 14_000, 15_000),
+    ],
+)
+def test_rounds_take_the_schedulers_steps_prefills_and_copies(round_tokens, cache_tokens, kept_tokens):
+    steps, prefilled, restored = scheduled_rounds(round_tokens, cache_tokens, kept_tokens)
     load = decode_load(
-        LENGTHS, STARTED, 1, 1, PAGING, cache_tokens, round_tokens=round_tokens, keeps_cache=keeps_cache
+        LENGTHS, STARTED, 1, 1, PAGING, cache_tokens, round_tokens=round_tokens, kept_tokens=kept_tokens
     )
-    assert (load.steps, load.prefilled_again) == pytest.approx((steps, prefilled), rel=0.2)
+    assert (load.steps, load.restored) == pytest.approx((steps, restored), rel=0.2)
+    # Where all is restored, the few evicted tokens are judged beside the restored ones.
+    assert abs(load.prefilled_again - prefilled) <= 0.2 * max(
+        prefilled, restored if steps > round_tokens else 0
+    )
 
 
 @pytest.mark.parametrize("replicas", [4, 8, 12, 32])

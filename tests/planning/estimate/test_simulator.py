@@ -27,9 +27,9 @@ def test_segments_give_what_playing_every_rank_gives(overrides):
         widths = segments.stop_rank - segments.first_rank
         used = np.repeat(segments.connection_bytes, widths)
         assert len(used) == workload.world_size and used.min() >= CONTEXT_BYTES
-        for row in calls:
-            used[list(layout_of(row).ranks)] += row.resident_bytes
         peak, host, free = used.copy(), np.zeros_like(used), np.zeros_like(used)
+        for row in calls:
+            host[list(layout_of(row).ranks)] += row.kept_cache_bytes
         meshes = [[list(layout_of(calls[at]).ranks) for at in (step.call, step.source)] for step in steps]
         for step, (own, source) in zip(steps, meshes):
             used[own] += step.kept_bytes

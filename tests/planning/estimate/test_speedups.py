@@ -6,24 +6,33 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
+from real_hpc.core.config import PlanConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import append_lines
+from real_hpc.core.lengths import Distribution
+from real_hpc.core.limits import BUCKET_BYTES, KEPT_CHUNK_TOKENS
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.data.summary import Summary
+from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.vllm.drafters import Drafter
 from real_hpc.launchers.preflight.lengths import take_earlier_figures
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.adapt import draft_watch
 from real_hpc.planning.adapt.replanning import Findings
 from real_hpc.planning.estimate.simulator import priced_call, simulate
-from real_hpc.planning.plans.plan import CallPlan, cache_tokens, check_plan
+from real_hpc.planning.plans.kept_room import room_bytes
+from real_hpc.planning.plans.plan import CallPlan, cache_tokens, check_plan, plan_from_json, plan_to_json
 from real_hpc.planning.search.planner import fixed_plan
-from real_hpc.planning.search.space import price_call
+from real_hpc.planning.search.search import short_search
+from real_hpc.planning.search.space import build_space, price_call
 from tests.support.planning import H100, experiment_of, profile_of
 
 JOB = (*H100, "algorithm=grpo", "algorithm.kl_coef=0", "reward.function=gsm8k", "batch_size=64")
 UNEVEN = "lengths.mean_response=200"
+ROUNDS = UNEVEN, "rollout.round_tokens=100"
+KEEP = "rollout.keep_cache=true"
 VLLM = "generation.engine=vllm"
 GENERATE = "actor_generate"
 WEIGHTS, LAYER_WEIGHTS, CACHE_WIDTH = 8.03e9, 6.98e9, 32 * 2 * 8 * 128
@@ -51,9 +60,9 @@ def with_data(experiment):
     return experiment.with_inputs(experiment.inputs)
 
 
-@pytest.mark.parametrize("rounds", [1, 4])
-def test_the_largest_cache_holds_what_the_runtime_assigns(rounds):
-    settings = "batch_size=5", "algorithm.group_size=6", "lengths.mean_prompt=500"
+@pytest.mark.parametrize("rounds, restores", [(1, False), (4, False), (4, True)])
+def test_the_largest_cache_holds_what_the_runtime_assigns(rounds, restores):
+    settings = "batch_size=5", "algorithm.group_size=6", "lengths.mean_prompt=500", *[KEEP] * restores
     workload = experiment_of(*JOB, *settings, f"rollout.round_tokens={1024 // rounds}").workload
     for dp, keep_groups in itertools.product((1, 2, 4, 6, 7, 40), (False, True)):
         layout = Layout(dp=dp)
@@ -64,7 +73,10 @@ def test_the_largest_cache_holds_what_the_runtime_assigns(rounds):
         responses, pages = Counter(), Counter()
         for (replica, _), count in owners.items():
             responses[replica] += rounds * count
-            pages[replica] += rounds * workload.paging.pages_for_group(np.arange(1, 1025), count, 1024).max()
+            group, alone = (
+                workload.paging.pages_for_group(np.arange(1, 1025), size, 1024).max() for size in (count, 1)
+            )
+            pages[replica] += group + (rounds - 1) * (count * alone if restores else group)
         plan = CallPlan(layout, cache_tokens=10**9, keep_groups=keep_groups)
         assert workload.decoding_responses(GENERATE, dp, keep_groups) == max(responses.values())
         assert cache_tokens(workload, GENERATE, plan) == max(pages.values()) * 256
@@ -115,6 +127,59 @@ def test_early_scoring_hides_only_the_work_on_groups_that_end_early():
     # However early they start, functions that take 640 s per batch set the pace.
     assert waits(10, UNEVEN)[0].iteration_seconds > 640
     assert waits(10, UNEVEN, "rollout.staleness=1")[0].iteration_seconds == pytest.approx(640, rel=0.01)
+
+
+@pytest.mark.parametrize("engine", ["builtin", "vllm"])
+def test_kept_caches_take_host_memory_and_trade_prefills_for_copies(engine):
+    settings = *ROUNDS, f"generation.engine={engine}"
+    plan = PLAN | {GENERATE: dataclasses.replace(PLAN[GENERATE], kept_tokens=2**20)}
+    freed, kept = estimate_of(*settings, plan=plan), estimate_of(*settings, KEEP, plan=plan)
+    held = 8 * 2**20 * 2 * CACHE_WIDTH
+    assert held < kept.host_memory_bytes - freed.host_memory_bytes < 1.08 * held
+    assert kept.calls["actor_train"] == freed.calls["actor_train"]
+    experiment = experiment_of(*JOB, *settings, KEEP)
+    staging, plain = generation_of(experiment), generation_of(experiment, kept_cache_call=None)
+    assert staging.active_bytes - plain.active_bytes == pytest.approx(3 * BUCKET_BYTES)
+    assert kept.calls[GENERATE].seconds < freed.calls[GENERATE].seconds
+
+
+def test_a_restored_token_crosses_the_hosts_link_twice():
+    def seconds(rate):
+        experiment = experiment_of(*JOB, VLLM, *ROUNDS, KEEP, f"cluster.hardware.host_gb_per_s={rate}")
+        return generation_of(experiment).seconds
+
+    lengths, random = Distribution(200, 1024), np.random.RandomState(0)
+    drawn = np.array([lengths.draw(random, 1) for _ in range(5000)])
+    restored = 64 * sum((1024 + done) * np.mean(drawn > done) for done in range(100, 1024, 100))
+    assert seconds(1) - seconds(2) == pytest.approx(2 * restored * 2 * CACHE_WIDTH * 0.5e-9, rel=0.25)
+
+
+@pytest.mark.parametrize("chunks", [0, 1, 17, 100])
+def test_the_room_covers_the_slabs_that_the_host_allocates(chunks):
+    workload = experiment_of("model@actor=tiny", "algorithm=grpo", "cluster=dgx_h100").workload
+    token_bytes = workload.cache_token_bytes(GENERATE, Layout())
+    caches = HostCaches(chunks * KEPT_CHUNK_TOKENS, KEPT_CHUNK_TOKENS)
+    caches.memories = [torch.zeros(1, KEPT_CHUNK_TOKENS * token_bytes, dtype=torch.uint8)]
+    for key in range(chunks):
+        caches.keep(key, KEPT_CHUNK_TOKENS, [0])
+    storages = [caches.take(key).chunks[0].untyped_storage() for key in range(chunks)]
+    pinned = {each.data_ptr(): 1 << (each.nbytes() - 1).bit_length() for each in storages}
+    assert sum(pinned.values()) <= room_bytes(workload, GENERATE, Layout(), chunks * KEPT_CHUNK_TOKENS)
+
+
+def test_a_node_with_little_host_memory_keeps_less_and_prefills_more():
+    def fitting(*settings):
+        experiment = experiment_of(*JOB, VLLM, *ROUNDS, KEEP, *settings)
+        workload = experiment.workload
+        given = fixed_plan(PlanConfig("symmetric", tp=4), workload)
+        plan, seconds = short_search(build_space(workload, profile_of(experiment), 75 * 2**30), [])
+        for each in (plan, given):
+            assert simulate(workload, None, each).host_memory_bytes <= workload.node_memory_bytes
+        assert plan_from_json(plan_to_json(plan)) == plan and given[GENERATE].kept_tokens
+        return plan[GENERATE].kept_tokens * plan[GENERATE].layout.dp, seconds
+
+    (ample, fast), (little, slow) = fitting(), fitting("cluster.execute.memory_gb=100")
+    assert little < ample / 2 and fast < slow < np.inf
 
 
 def test_fp8_halves_the_bytes_of_what_it_covers():
