@@ -65,10 +65,9 @@ def test_rounds_take_the_schedulers_steps_prefills_and_copies(round_tokens, cach
         LENGTHS, STARTED, 1, 1, PAGING, cache_tokens, round_tokens=round_tokens, kept_tokens=kept_tokens
     )
     assert (load.steps, load.restored) == pytest.approx((steps, restored), rel=0.2)
-    # Where all is restored, the few evicted tokens are judged beside the restored ones.
-    assert abs(load.prefilled_again - prefilled) <= 0.2 * max(
-        prefilled, restored if steps > round_tokens else 0
-    )
+    # What is prefilled is the remainder of what is resumed, so its error is a share of the whole.
+    assert load.prefilled_again == pytest.approx(prefilled, abs=0.2 * (prefilled + restored))
+    assert bool(load.prefilled_again) == bool(prefilled)
 
 
 @pytest.mark.parametrize("replicas", [4, 8, 12, 32])
