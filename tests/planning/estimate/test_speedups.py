@@ -1,6 +1,7 @@
 """What the planner charges for single responses, skipping, early scoring, a kept cache, drafts and FP8."""
 
 import dataclasses
+import functools
 import itertools
 from collections import Counter
 
@@ -18,9 +19,11 @@ from real_hpc.data.summary import Summary
 from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.vllm.drafters import Drafter
 from real_hpc.launchers.preflight.lengths import take_earlier_figures
+from real_hpc.launchers.preflight.unused_settings import _by_sampling
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.adapt import draft_watch
 from real_hpc.planning.adapt.replanning import Findings
+from real_hpc.planning.estimate.calls import analytic_profile
 from real_hpc.planning.estimate.simulator import priced_call, simulate
 from real_hpc.planning.plans.kept_room import room_bytes
 from real_hpc.planning.plans.plan import CallPlan, cache_tokens, check_plan, plan_from_json, plan_to_json
@@ -44,8 +47,14 @@ PLAN = {
 }
 
 
+@functools.cache
+def shared_experiment(*settings):
+    """For tests that do not change it."""
+    return experiment_of(*JOB, *settings)
+
+
 def estimate_of(*settings, plan=PLAN):
-    experiment = experiment_of(*JOB, *settings)
+    experiment = shared_experiment(*settings)
     return simulate(experiment.workload, profile_of(experiment), plan)
 
 
@@ -137,7 +146,7 @@ def test_kept_caches_take_host_memory_and_trade_prefills_for_copies(engine):
     held = 8 * 2**20 * 2 * CACHE_WIDTH
     assert held < kept.host_memory_bytes - freed.host_memory_bytes < 1.08 * held
     assert kept.calls["actor_train"] == freed.calls["actor_train"]
-    experiment = experiment_of(*JOB, *settings, KEEP)
+    experiment = shared_experiment(*settings, KEEP)
     staging, plain = generation_of(experiment), generation_of(experiment, kept_cache_call=None)
     assert staging.active_bytes - plain.active_bytes == pytest.approx(3 * BUCKET_BYTES)
     assert kept.calls[GENERATE].seconds < freed.calls[GENERATE].seconds
@@ -145,8 +154,10 @@ def test_kept_caches_take_host_memory_and_trade_prefills_for_copies(engine):
 
 def test_a_restored_token_crosses_the_hosts_link_twice():
     def seconds(rate):
-        experiment = experiment_of(*JOB, VLLM, *ROUNDS, KEEP, f"cluster.hardware.host_gb_per_s={rate}")
-        return generation_of(experiment).seconds
+        experiment = shared_experiment(*ROUNDS, VLLM, KEEP)
+        hardware = dataclasses.replace(experiment.config.cluster.hardware, host_gb_per_s=rate)
+        profile = analytic_profile(experiment.workload, hardware, 0)
+        return priced_call(experiment.workload, profile, GENERATE, PLAN[GENERATE])[0].seconds
 
     lengths, random = Distribution(200, 1024), np.random.RandomState(0)
     drawn = np.array([lengths.draw(random, 1) for _ in range(5000)])
@@ -156,7 +167,7 @@ def test_a_restored_token_crosses_the_hosts_link_twice():
 
 @pytest.mark.parametrize("chunks", [0, 1, 17, 100])
 def test_the_room_covers_the_slabs_that_the_host_allocates(chunks):
-    workload = experiment_of("model@actor=tiny", "algorithm=grpo", "cluster=dgx_h100").workload
+    workload = shared_experiment("model@actor=tiny").workload
     token_bytes = workload.cache_token_bytes(GENERATE, Layout())
     caches = HostCaches(chunks * KEPT_CHUNK_TOKENS, KEPT_CHUNK_TOKENS)
     caches.memories = [torch.zeros(1, KEPT_CHUNK_TOKENS * token_bytes, dtype=torch.uint8)]
@@ -169,7 +180,7 @@ def test_the_room_covers_the_slabs_that_the_host_allocates(chunks):
 
 def test_a_node_with_little_host_memory_keeps_less_and_prefills_more():
     def fitting(*settings):
-        experiment = experiment_of(*JOB, VLLM, *ROUNDS, KEEP, *settings)
+        experiment = shared_experiment(*ROUNDS, VLLM, KEEP, *settings)
         workload = experiment.workload
         given = fixed_plan(PlanConfig("symmetric", tp=4), workload)
         plan, seconds = short_search(build_space(workload, profile_of(experiment), 75 * 2**30), [])
@@ -183,7 +194,7 @@ def test_a_node_with_little_host_memory_keeps_less_and_prefills_more():
 
 
 def test_fp8_halves_the_bytes_of_what_it_covers():
-    experiment = experiment_of(*JOB, VLLM)
+    experiment = shared_experiment(VLLM)
     plain, weights = generation_of(experiment), generation_of(experiment, quantization="fp8")
     cache = generation_of(experiment, fp8_cache=True)
     assert plain.engine_weight_bytes - weights.engine_weight_bytes == pytest.approx(LAYER_WEIGHTS, rel=0.01)
@@ -234,6 +245,7 @@ def test_only_a_plan_assumes_a_drafter_and_its_drafts_can_give_the_accepted_toke
     experiment = experiment_of(*JOB, "plan.accepted_tokens=4.5")
     assert (experiment.workload.engine, *experiment.workload.drafts[:2]) == ("vllm", 4, 4.5)
     assert with_data(experiment).workload.drafts is None
+    assert any("plan.accepted_tokens" in keys for keys, _ in _by_sampling(experiment))
     with pytest.raises(UserError, match="more than the 4 that a decode step can give"):
         experiment_of(*JOB, "plan.accepted_tokens=4.5", "generation.drafter=ngram")
     with pytest.raises(UserError, match="must be at least 1"):
