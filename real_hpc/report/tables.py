@@ -53,6 +53,7 @@ def call_table(document: PlanDocument) -> Table:
         options = [option for option in ("recompute", "offload") if getattr(call, option)]
         options += ["whole groups"] if call.keep_groups else []
         options += [f"{call.cache_tokens:,} cached tokens"] if call.cache_tokens else []
+        options += [] if call.kept_tokens is None else [f"{call.kept_tokens:,} kept on the host"]
         options += [f"{call.micro_batch_tokens:,} tokens"] if call.micro_batch_tokens else []
         counts = map(str, (*layout.degrees.values(), call.micro_batches))
         figures = _number(own.seconds), _number(own.peak_memory_bytes or None, unit=GIB)
@@ -81,7 +82,7 @@ def gain_table(gains: Gains) -> Table:
 
 
 def gain_summary(gains: Gains) -> list[str]:
-    sentences = ["The generation.* and rollout.* settings change results, so the search never sets them."]
+    sentences = ["FP8, the engine and rollout.* change results, so the search never sets them."]
     if gains.overrides:
         seconds = gains.fastest_seconds
         outcome = f"{_number(seconds)} s, {gains.own_seconds / seconds:.2f}x this plan's speed"
