@@ -165,6 +165,11 @@ class Experiment:
 
     def _rollout(self) -> Rollout | None:
         settings = self.config.rollout
+        if settings.keep_cache and not settings.round_tokens:
+            raise UserError(
+                "rollout.keep_cache keeps the cache of a response that a round interrupts, so it needs "
+                "rollout.round_tokens. Two thirds of the mean response's length is a good start"
+            )
         if not settings.uses_queue:
             return None
         dropped = self.inputs.measured_dropped_share

@@ -7,21 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from real_hpc.core.errors import UserError, warn
+from real_hpc.core.errors import warn
 from real_hpc.experiment import Experiment
 from real_hpc.rollout.queue import CannotSampleAhead, check_request_ahead
 
 
 def check_rollout(experiment: Experiment) -> None:
-    config = experiment.config
-    settings = experiment.config.rollout
-    if settings.keep_cache and not settings.round_tokens:
-        raise UserError(
-            "rollout.keep_cache keeps the cache of a response that a round interrupts, so it needs "
-            "rollout.round_tokens. Two thirds of the mean response's length is a good start"
-        )
     if experiment.workload.rollout is None:
         return
+    config = experiment.config
+    settings = experiment.config.rollout
     if settings.round_tokens and settings.round_tokens >= experiment.new_tokens:
         warn(f"rollout.round_tokens interrupts nothing: responses end at {experiment.new_tokens} tokens")
     if settings.drop_equal_rewards and not config.iterations:

@@ -232,7 +232,8 @@ def test_equal_rewards_give_advantages_of_exactly_zero(module, value, is_unscore
     }
     advantages = []
 
-    def train(prompt, response, loss, data, count, entropy):
+    def train(prompt, response, loss, data, count, entropy, skip):
+        assert skip.all()
         advantages.append(data["advantages"])
         return dict.fromkeys(("tokens", "first_tokens", "weights", "entropy", "logprob_gap"), 1.0)
 
