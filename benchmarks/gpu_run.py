@@ -42,6 +42,7 @@ def _grpo(small: bool, engine: str) -> Iterator[str]:
             plan.adapt=false generation.engine={engine}
             algorithm=grpo algorithm.kl_coef=0 model@actor={"tiny" if small else "llama3_8b"} actor.path=null
             actor.config.num_hidden_layers={layers} reward.function={path}/reward.py:odd data=synthetic
+            algorithm.skip_zero_advantages=false
             batch_size=4 algorithm.group_size=8 algorithm.minibatches=1 context_length={32 if small else 4096}
             iterations=100 checkpoint.every=0 logging.samples=0 logging.tensorboard=false plan.seconds=2
             cluster.device=cuda cluster.devices_per_node=1 dtype=bfloat16 profile.cache_dir={path}/profiles"""

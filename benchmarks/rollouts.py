@@ -23,7 +23,9 @@ UNEVEN = f"""
     actor.path=distilbert/distilgpt2 algorithm=grpo algorithm.kl_coef=0 algorithm.group_size=4 batch_size=4
     data=synthetic lengths.mean_response=48 max_prompt_length=16 generation.max_new_tokens={LIMIT}
     context_length={16 + LIMIT} reward.function=gsm8k_format cluster.devices_per_node=2 iterations=100
-    plan.adapt=false plan.seconds=3 checkpoint.every=0 runtime.silence_seconds=3600"""
+    plan.adapt=false plan.seconds=3 checkpoint.every=0 runtime.silence_seconds=3600
+    algorithm.skip_zero_advantages=false"""
+"""This model earns equal rewards, so skipping would leave no training to measure."""
 STALE = "rollout.staleness=1"
 ROUNDS = f"rollout.round_tokens={ROUND_TOKENS}"
 DATA_PARALLEL = "plan=symmetric plan.micro_batch_tokens=1024"

@@ -4,7 +4,7 @@ python -m benchmarks.tuned_verl
 
 Synchronous verl has vLLM with responses assigned singly, the best colocated layouts, no skipping, and its
 extra pass for the old log-probabilities. Asynchronous verl takes the sampler's log-probabilities instead.
-It gets the best of what any peer offers: colocated or split devices, partial rollouts of any length, a cache
+It gets the best of the peers' settings: colocated or split devices, partial rollouts of any length, a cache
 that outlives an update, and a pool of responses that is as small as suits its cache. That cache stays on the
 devices, so it is never copied, and its engine never sleeps.
 """
@@ -57,12 +57,13 @@ def _fitting(space: Space, plans: list[Table | None]) -> list[Priced]:
     return [(seconds, calls) for (seconds, overflow), calls in outcomes if not overflow]
 
 
-def synchronous_verl(job: Job) -> Priced:
+def synchronous_verl(job: Job, *, has_extra_pass: bool = True) -> Priced:
     workload, profile, limit_bytes = _problem(job)
     *calls, train = workload.graph.calls.values()
     extra_pass = infer_call("actor_infer", "actor", "response", "trainer_logprobs", train.responses)
     train = dataclasses.replace(train, inputs=[*train.inputs, *extra_pass.outputs])
-    workload = dataclasses.replace(workload, graph=DataflowGraph([*calls, extra_pass, train]))
+    if has_extra_pass:
+        workload = dataclasses.replace(workload, graph=DataflowGraph([*calls, extra_pass, train]))
     space = build_space(workload, profile, limit_bytes)
     [best] = _fitting(space, [best_baseline("verl", space)])
     return best
@@ -132,8 +133,10 @@ def contestants(job: Job) -> dict[str, Priced]:
     print(f"{job[0]} on {job[1]} GPUs is fastest with {' '.join(fastest)}", flush=True)
     return {
         "verl, synchronous": synchronous_verl(job),
+        "verl, synchronous, without the extra pass": synchronous_verl(job, has_extra_pass=False),
         "verl, asynchronous": asynchronous_verl(job),
         "verl, asynchronous, with drafts and FP8": asynchronous_verl(job, *DRAFTS, *FP8),
+        "verl, asynchronous, with skipping too": asynchronous_verl(job, *DRAFTS, *FP8, *SKIPPING),
         "Ours, with no equal groups": ours(job),
         "Ours, with 30% equal groups": ours(job, *SKIPPING),
         "and drafts": ours(job, *SKIPPING, *DRAFTS),

@@ -88,8 +88,10 @@ def scoring(runs: Path) -> None:
     for name, is_early in (("After generation", "false"), ("As groups end", "true")):
         lines = timed_lines(f"early-{is_early}", sleep, f"reward.score_early={is_early}")
         means[name] = [statistics.fmean(line[call] for line in lines) for call in calls]
-    rows = [[name, *own, sum(own) / sum(means["After generation"])] for name, own in means.items()]
-    print_table(["Scoring", "Generation, s", "Waiting for scores, s", "Both, over the first row's"], rows)
+    # Each row has its own generation's time, so that this time's noise does not pass for a gain.
+    _, scoring_seconds = means["After generation"]
+    rows = [[name, *own, sum(own) / (own[0] + scoring_seconds)] for name, own in means.items()]
+    print_table(["Scoring", "Generation, s", "Waiting for scores, s", "Both, over their plain sum"], rows)
 
 
 def learning(runs: Path) -> None:

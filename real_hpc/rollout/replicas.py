@@ -57,5 +57,6 @@ class Replicas:
     def _exchange(self, outgoing: dict[int, list[Group]]) -> list[Group]:
         own = self.ranks.place.dp
         words = {replica: join_groups(parts) for replica, parts in outgoing.items() if replica != own}
-        incoming = read_groups(exchange_words(words, self.ranks.dp, self.device))
-        return sorted([*outgoing.get(own, []), *incoming], key=lambda part: part.position)
+        received = exchange_words(words, self.ranks.dp, self.device)
+        words.clear()  # Reading copies the received words, so these should be gone by then.
+        return sorted([*outgoing.get(own, []), *read_groups(received)], key=lambda part: part.position)

@@ -114,8 +114,8 @@ def test_rollouts(script, monkeypatch):
 
 def test_tuned_verl(script, monkeypatch):
     monkeypatch.setattr("benchmarks.long_jobs.make_plan", quick_plan)
-    seconds = [number(row[1].split()[0]) for row in script(JOBS=[SMALL_JOB])[:9]]
-    synchronous, asynchronous, _, ours, skipping, *_ = seconds
+    seconds = [number(row[1].split()[0]) for row in script(JOBS=[SMALL_JOB])[:11]]
+    synchronous, _, asynchronous, _, _, ours, skipping, *_ = seconds
     assert asynchronous < synchronous and skipping <= ours <= synchronous
 
 

@@ -36,8 +36,11 @@ class KVCache:
 
     @property
     def by_page(self) -> list[Tensor]:
-        """The cache's tensors, with their pages along the first dimension."""
-        return [memory.movedim(2, 0) for memory in self._memories]
+        """The cache's tensors, with their pages along the first dimension.
+
+        They are contiguous, because a deterministic `index_copy_` would otherwise copy the whole cache.
+        """
+        return [keys_or_values for pages in self._pages.values() for keys_or_values in pages]
 
     def copy(self, work: Copy) -> None:
         for memory in self._memories:

@@ -157,7 +157,10 @@ class GenerationCost(ModelCost):
         decoding = np.maximum(
             steps * step + tools.seconds, tools.longest_seconds + np.minimum(steps, own_steps) * step
         )
-        return self.pipelined(prefill, chunks) + decoding - shared + self._host_copies(load.restored)
+        # With kept caches, vLLM also leaves a response's cache on the host during each wait for tools.
+        waits = responses * tools.turns * (self.kept_tokens > 0) * (self.workload.engine == "vllm")
+        copies = self._host_copies(load.restored + waits * load.context)
+        return self.pipelined(prefill, chunks) + decoding - shared + copies
 
     def _decode_stages(self, rows: Numbers, row_tokens: int = 1) -> np.ndarray:
         """Each stage's seconds in a decode step that computes `row_tokens` tokens for each row."""

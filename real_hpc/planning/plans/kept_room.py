@@ -20,14 +20,19 @@ SLAB_OVERHEAD = 1 + 2 / KEPT_SLAB_CHUNKS
 STAGED_BUCKETS = 3
 
 
-def room_tokens(workload: Workload, name: str, layout: Layout, keep_groups: bool, host_share: float) -> int:
-    """The room that a replica wants, within this share of its ranks' host memory."""
+def needed_tokens(workload: Workload, name: str, layout: Layout, keep_groups: bool) -> float:
+    """The room that the busiest replica is expected to need."""
     lengths = workload.lengths
     round_tokens = workload.round_tokens(name)
     prompts, responses, sharers = workload.assignment(name, layout.dp, keep_groups)
     imbalance = lengths.responses.imbalance(prompts, responses / prompts, layout.dp, round_tokens, sharers)
     # Cached tokens grow with the square of the lengths, so replicas differ more in those.
-    expected = responses * imbalance**2 * lengths.kept_tokens(round_tokens)
+    return responses * imbalance**2 * lengths.kept_tokens(round_tokens)
+
+
+def room_tokens(workload: Workload, name: str, layout: Layout, keep_groups: bool, host_share: float) -> int:
+    """The room that a replica wants, within this share of its ranks' host memory."""
+    expected = needed_tokens(workload, name, layout, keep_groups)
     chunk_bytes = KEPT_CHUNK_TOKENS * workload.cache_token_bytes(name, layout)
     wanted = max(MARGIN * expected / KEPT_CHUNK_TOKENS, SMALL_ROOM_BYTES / chunk_bytes)
     affordable = (host_share * _rank_host_bytes(workload) / chunk_bytes - KEPT_SLAB_CHUNKS) / SLAB_OVERHEAD

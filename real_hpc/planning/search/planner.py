@@ -10,6 +10,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.planning.plans.document import Baseline, GraphOutline, PlanDocument
+from real_hpc.planning.plans.kept_room import needed_tokens
 from real_hpc.planning.plans.plan import CallPlan, Plan, check_plan, kept_tokens, read_plan
 from real_hpc.planning.plans.workload import Workload
 from real_hpc.planning.search.baselines import BASELINES, EVEN_SPLIT, best_baseline, best_split
@@ -93,6 +94,18 @@ def make_plan(settings: PlanConfig, workload: Workload, profile: Profile, limit_
     return document
 
 
+def _warn_of_lost_caches(plan: Plan, workload: Workload) -> None:
+    if (name := workload.kept_cache_call) is None:
+        return
+    room = kept_tokens(workload, name, plan[name])
+    needed = needed_tokens(workload, name, plan[name].layout, plan[name].keep_groups)
+    if room < needed:
+        warn(
+            f"the plan has host memory for about {room / needed:.0%} of the caches that rollout.keep_cache "
+            "would keep, so the others are prefilled again. Raise cluster.execute.memory_gb to keep more"
+        )
+
+
 def describe_plan(
     plan: Plan, workload: Workload, profile: Profile | None, limit_bytes: float | None
 ) -> PlanDocument:
@@ -102,6 +115,7 @@ def describe_plan(
         home = graph.homes[graph.calls[name].model]
         if plan[name].layout.tp != plan[home].layout.tp:
             warn(f"{name} has another tp than {home}, so rounding alone will move the policy ratios")
+    _warn_of_lost_caches(plan, workload)
     estimate.memory_limit_bytes = None if limit_bytes is None else int(limit_bytes)
     evaluation = workload.evaluation
     if profile and estimate.iteration_seconds and evaluation:

@@ -27,7 +27,7 @@ from real_hpc.planning.estimate.calls import analytic_profile
 from real_hpc.planning.estimate.simulator import priced_call, simulate
 from real_hpc.planning.plans.kept_room import room_bytes
 from real_hpc.planning.plans.plan import CallPlan, cache_tokens, check_plan, plan_from_json, plan_to_json
-from real_hpc.planning.search.planner import fixed_plan
+from real_hpc.planning.search.planner import describe_plan, fixed_plan
 from real_hpc.planning.search.search import short_search
 from real_hpc.planning.search.space import build_space, price_call
 from tests.support.planning import H100, experiment_of, profile_of
@@ -150,6 +150,15 @@ def test_kept_caches_take_host_memory_and_trade_prefills_for_copies(engine):
     staging, plain = generation_of(experiment), generation_of(experiment, kept_cache_call=None)
     assert staging.active_bytes - plain.active_bytes == pytest.approx(3 * BUCKET_BYTES)
     assert kept.calls[GENERATE].seconds < freed.calls[GENERATE].seconds
+
+
+def test_a_plan_without_room_for_the_kept_caches_says_so(capsys):
+    workload = shared_experiment(*ROUNDS, VLLM, KEEP).workload
+    for room, is_short in ((2**30, False), (256, True)):
+        describe_plan(
+            PLAN | {GENERATE: dataclasses.replace(PLAN[GENERATE], kept_tokens=room)}, workload, None, None
+        )
+        assert ("are prefilled again" in capsys.readouterr().err) == is_short
 
 
 def test_a_restored_token_crosses_the_hosts_link_twice():
