@@ -157,7 +157,7 @@ def test_wasted_work(script):
         ASSIGNMENT=f"{ASSIGNMENT} batch_size=4 lengths.mean_response=12 iterations=1",
         SKIPPING=f"{SKIPPING} generation.max_new_tokens=4 iterations=3",
         SCORING=f"{SCORING} generation.max_new_tokens=32 lengths.mean_response=8 iterations=2",
-        DEMO="model@actor=tiny model@reward=tiny batch_size=2 generation.max_new_tokens=12 iterations=1",
+        DEMO="model@actor=tiny model@reward=tiny batch_size=4 generation.max_new_tokens=12 iterations=1",
         SEEDS=(0,),
         run=quick_run,
     )
