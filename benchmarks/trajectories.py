@@ -1,6 +1,6 @@
 """What trajectories cost a rank's host, in memory and in CPU time, with an engine that answers at once.
 
-The batch passes through the rollout queue in a shuffled order, so that most groups change their replica.
+The batch passes through the rollout queue in a shuffled order, and most responses change their replica.
 
 python -m benchmarks.trajectories
 """
