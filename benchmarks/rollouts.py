@@ -24,8 +24,8 @@ UNEVEN = f"""
     data=synthetic lengths.mean_response=48 max_prompt_length=16 generation.max_new_tokens={LIMIT}
     context_length={16 + LIMIT} reward.function=gsm8k_format cluster.devices_per_node=2 iterations=100
     plan.adapt=false plan.seconds=3 checkpoint.every=0 runtime.silence_seconds=3600
-    algorithm.skip_zero_advantages=false"""
-"""This model earns equal rewards, so skipping would leave no training to measure."""
+    algorithm.skip_zero_advantages=false runtime.flat_iterations=0"""
+"""This model earns equal rewards, which would otherwise skip its training and end its run."""
 STALE = "rollout.staleness=1"
 ROUNDS = f"rollout.round_tokens={ROUND_TOKENS}"
 DATA_PARALLEL = "plan=symmetric plan.micro_batch_tokens=1024"
