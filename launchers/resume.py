@@ -25,7 +25,7 @@ from real_hpc.launchers.job_list import jobs_for
 from real_hpc.launchers.launch_record import queue_for
 from real_hpc.launchers.preflight.code_copy import renew_copy
 from real_hpc.launchers.preflight.drafter import find_drafter
-from real_hpc.launchers.preflight.engine import choose_engine, require_vllm, vllm_only_keys
+from real_hpc.launchers.preflight.engine import choose_engine, require_vllm
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.next_period import (
     PERIOD_KEYS,
@@ -135,7 +135,7 @@ def _new_config(stored: Experiment, overrides: list[str], keys: set[str], config
 def _renew_drafter(stored: Experiment, config: Config, inputs: Inputs) -> bool:
     """Returns whether it is another drafter. New weights in its folder are taken: they change no token."""
     earlier = inputs.drafter
-    if vllm_only_keys(config) and stored.graph.generates:
+    if stored.graph.generates:
         require_vllm(config)
     has_same_name = config.generation.drafter == stored.config.generation.drafter
     tokenizer = load_tokenizer(str(stored.folder.tokenizer())) if config.generation.drafter else None

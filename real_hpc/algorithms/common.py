@@ -116,6 +116,21 @@ def group_size_of(config: Config) -> int:
     return settings.group_size
 
 
+def group_baseline_calls(
+    config: Config, advantages_of: Callable[[Batch, Context], Tensor], actor_train: Callable[..., None]
+) -> list[ModelFunctionCallDef]:
+    """The graph of an algorithm whose baseline is the rest of the group."""
+    responses = group_size_of(config)
+    advantages = RewardAdvantages(advantages_of)
+    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0, advantages=advantages)
+    inputs = keys_of(calls)
+    skips = skips_zero_advantages(config)
+    return [
+        *calls,
+        train_call("actor", actor_train, config, inputs, responses, splits_groups=True, skips=skips),
+    ]
+
+
 def clipped_reward(reward: Tensor, settings: AlgorithmConfig) -> Tensor:
     if settings.reward_clip is None:
         return reward

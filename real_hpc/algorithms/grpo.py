@@ -3,16 +3,11 @@
 from torch import Tensor
 
 from real_hpc.algorithms.common import (
-    RewardAdvantages,
     centred,
     clipped_reward,
-    group_size_of,
-    keys_of,
+    group_baseline_calls,
     log_ratio_to_reference,
-    rollout_calls,
     scored_peers,
-    skips_zero_advantages,
-    train_call,
 )
 from real_hpc.algorithms.policy import train_policy
 from real_hpc.core.config import Config
@@ -38,11 +33,4 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 
 @auto
 def grpo(config: Config) -> list[ModelFunctionCallDef]:
-    responses = group_size_of(config)
-    advantages = RewardAdvantages(advantages_of)
-    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0, advantages=advantages)
-    skips = skips_zero_advantages(config)
-    train = train_call(
-        "actor", actor_train, config, keys_of(calls), responses, splits_groups=True, skips=skips
-    )
-    return [*calls, train]
+    return group_baseline_calls(config, advantages_of, actor_train)

@@ -3,15 +3,10 @@
 from torch import Tensor
 
 from real_hpc.algorithms.common import (
-    RewardAdvantages,
     centred,
-    group_size_of,
-    keys_of,
+    group_baseline_calls,
     penalised_reward,
-    rollout_calls,
     scored_peers,
-    skips_zero_advantages,
-    train_call,
 )
 from real_hpc.algorithms.policy import train_policy
 from real_hpc.core.config import Config
@@ -30,11 +25,4 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 
 @auto
 def rloo(config: Config) -> list[ModelFunctionCallDef]:
-    responses = group_size_of(config)
-    advantages = RewardAdvantages(advantages_of)
-    calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0, advantages=advantages)
-    skips = skips_zero_advantages(config)
-    train = train_call(
-        "actor", actor_train, config, keys_of(calls), responses, splits_groups=True, skips=skips
-    )
-    return [*calls, train]
+    return group_baseline_calls(config, advantages_of, actor_train)

@@ -158,7 +158,7 @@ class GenerationCost(ModelCost):
             steps * step + tools.seconds, tools.longest_seconds + np.minimum(steps, own_steps) * step
         )
         # With kept caches, vLLM also leaves a response's cache on the host during each wait for tools.
-        waits = responses * tools.turns * (self.kept_tokens > 0) * (self.workload.engine == "vllm")
+        waits = responses * tools.turns * (self.kept_tokens > 0) * self._is_vllm
         copies = self._host_copies(load.restored + waits * load.context)
         return self.pipelined(prefill, chunks) + decoding - shared + copies
 
