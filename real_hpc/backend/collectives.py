@@ -118,6 +118,26 @@ def all_reduce(x: Tensor, group: dist.ProcessGroup, op: Any = dist.ReduceOp.SUM)
         _swap([parts[group.rank()]] * group.size(), parts, group)
 
 
+def all_to_all(
+    x: Tensor, group: dist.ProcessGroup, sent: list[int] | None = None, received: list[int] | None = None
+) -> Tensor:
+    """Sends each rank its number of x's rows, by default equally many. Returns the rows that came here."""
+    if group.size() == 1:
+        return x
+    sent = sent or [len(x) // group.size()] * group.size()
+    received = received or sent
+    x = x.detach().contiguous()
+    result = x.new_empty(sum(received), *x.shape[1:])
+    if _on_gloo(group):
+        outgoing = x.split(sent)
+        incoming = result.split(received)
+        incoming[group.rank()].copy_(outgoing[group.rank()])
+        _swap(outgoing, incoming, group)
+    else:
+        dist.all_to_all_single(result, x, received, sent, group)
+    return result
+
+
 def world_group() -> dist.ProcessGroup:
     assert dist.group.WORLD is not None
     return dist.group.WORLD

@@ -29,7 +29,11 @@ def float32_rms_norm(x: Tensor, gain: Tensor, eps: float, pool: Pool | None = No
 
 
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    """x is [tokens, heads, head_dim], and the others are [tokens, 1, head_dim]."""
+    """x is [tokens, heads, head_dim], and the others are [tokens, 1, the rotated part of head_dim]."""
+    rotated = cos.shape[-1]
+    if rotated < x.shape[-1]:
+        first, rest = x.split([rotated, x.shape[-1] - rotated], dim=-1)
+        return torch.cat([rotate(first, cos, signed_sin), rest], dim=-1)
     if _fuses(x):
         return _FusedRotation.apply(x, cos, signed_sin)
     return _plain_rotate(x, cos, signed_sin)
@@ -38,6 +42,10 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 def swiglu(x: Tensor) -> Tensor:
     """silu(gate) * up, from x [tokens, gate and up]. Only x is kept for the backward pass."""
     return _SwiGLU.apply(x) if torch.is_grad_enabled() else _swiglu(x)
+
+
+def swiglu_backward(x: Tensor, gradient: Tensor) -> Tensor:
+    return fused.swiglu_backward(x, gradient) if _fuses(x) else _plain_swiglu_backward(x, gradient)
 
 
 def _plain_rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
@@ -133,7 +141,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         [x] = ctx.saved_tensors
-        return fused.swiglu_backward(x, gradient) if _fuses(x) else _plain_swiglu_backward(x, gradient)
+        return swiglu_backward(x, gradient)
 
 
 def _fuses(x: Tensor) -> bool:

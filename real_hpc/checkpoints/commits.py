@@ -22,6 +22,7 @@ from real_hpc.core.files import flush_to_disk
 from real_hpc.core.manifest import Manifest, SavedModel
 from real_hpc.core.retries import growing_pauses, retried
 from real_hpc.experiment import Experiment
+from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.plan import Plan
 
 
@@ -154,7 +155,7 @@ class Committer:
         receipts = {name: draft.receipt(name) for name in names}
         [adam_steps] = {receipt.adam_steps for receipt in receipts.values()}
         return SavedModel(
-            layout={"first_rank": 0, **layout.degrees},
+            layout=_stored_layout(layout),
             stage_layers=[len(layers) for layers in shape.stage_layers(layout.pp)],
             adam_steps=adam_steps,
             files={name: receipt.file for name, receipt in receipts.items()},
@@ -164,3 +165,9 @@ class Committer:
 def _remove(checkpoint: Path) -> None:
     """Hides the checkpoint first, so that a crash leaves no half checkpoint. The next job cleans up."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(f".{checkpoint.name}")), ignore_errors=True)
+
+
+def _stored_layout(layout: Layout) -> dict[str, int]:
+    """ZeRO-3 changes nothing in how the files are read, so it is left out."""
+    optional = {name: degree for name, degree in (("cp", layout.cp), ("ep", layout.ep)) if degree > 1}
+    return {"first_rank": 0, "dp": layout.dp, "tp": layout.tp, "pp": layout.pp} | optional

@@ -20,8 +20,8 @@ from real_hpc.core.retries import retried
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.models.tensor_files import open_tensors
 from real_hpc.models.weights import Reader
-from real_hpc.parallel.layout import Layout, Place
-from real_hpc.parallel.placement import Parameter, overlap
+from real_hpc.parallel.layout import Layout
+from real_hpc.parallel.placement import Parameter, holders, overlap
 
 QUEUE = "queue"
 
@@ -44,18 +44,18 @@ class Checkpoint:
 
     def reader(self, model: str, kind: str = "weight") -> Reader:
         entry = self.manifest.models[model]
-        layout = Layout(**entry.layout)
+        layout = Layout()._replace(**entry.layout)
         stage_of_layer = [stage for stage, layers in enumerate(entry.stage_layers) for _ in range(layers)]
 
-        def saved_elements(parameter: Parameter, shard: Place, wanted: range) -> Tensor:
-            """Reads elements of one tp rank's flattened slice, which is split across the replicas' files."""
+        def saved_elements(parameter: Parameter, shard: int, wanted: range) -> Tensor:
+            """Reads elements of one flattened slice, which is split across its holders' files."""
             words = parameter.name.split(".")
             stage = 0 if words[0] in ("embedding", "positions") else layout.pp - 1
             stage = stage_of_layer[int(words[1])] if words[0] == "layers" else stage
             key = f"{kind}:{parameter.name}"
             parts = {}
-            for dp in range(layout.dp):
-                file, starts = self._open(part_name(model, layout.rank(shard._replace(dp=dp, pp=stage))))
+            for rank in holders(parameter.sharding, layout, stage, shard):
+                file, starts = self._open(part_name(model, rank))
                 if key not in starts:
                     continue
                 start = starts[key]
@@ -64,8 +64,7 @@ class Checkpoint:
                     parts[start] = stored[common.start - start : common.stop - start]
             return torch.cat([parts[start] for start in sorted(parts)])
 
-        def saved_span(parameter: Parameter, shard: Place, span: range) -> Tensor:
-            held = parameter.span(layout, shard)
+        def saved_span(parameter: Parameter, shard: int, held: range, span: range) -> Tensor:
             if parameter.dim:
                 whole = saved_elements(parameter, shard, range(parameter.elements(held)))
                 return whole.view(parameter.shape_of(held)).narrow(1, span.start - held.start, len(span))
@@ -75,8 +74,8 @@ class Checkpoint:
 
         def read(parameter: Parameter, span: range) -> Tensor:
             parts = [
-                saved_span(parameter, shard, common)
-                for shard, held in parameter.shards(layout)
+                saved_span(parameter, shard, held, common)
+                for shard, held in enumerate(parameter.shards(layout))
                 if (common := overlap(span, held))
             ]
             return parts[0] if len(parts) == 1 else torch.cat(parts, parameter.dim)

@@ -80,6 +80,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _CONTEXT = "original_max_position_embeddings"
+_SHARE = "partial_rotary_factor"
 # For each kind of rotary scaling, the settings that it needs and those that it may have.
 _ROTARY_SETTINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
@@ -162,7 +163,7 @@ def _rotary_settings(settings: Settings) -> tuple[str, str, Settings]:
         raise UserError(
             f"{key} of type {kind} is not supported; the choices are {', '.join(_ROTARY_SETTINGS)}"
         )
-    fixed = {"partial_rotary_factor": 1} | ({"truncate": True} if kind == "yarn" else {})
+    fixed = {"truncate": True} if kind == "yarn" else {}
     has_mscales = given.get("mscale") and given.get("mscale_all_dim")  # Transformers needs both
     if kind == "yarn" and has_mscales and "attention_factor" not in given:
         raise UserError(f"{key}.mscale with mscale_all_dim is not supported; give the attention_factor")
@@ -176,11 +177,15 @@ def ignored_rotary_keys(settings: Settings) -> list[str]:
     """The rotary keys that neither we nor Transformers read for the configured kind of scaling."""
     _, kind, given = _rotary_settings(settings)
     needed, optional = _ROTARY_SETTINGS[kind]
-    return [name for name in given if name not in ("rope_theta", *needed, *optional)]
+    return [name for name in given if name not in ("rope_theta", _SHARE, *needed, *optional)]
 
 
-def read_rotary(settings: Settings, max_positions: int) -> Rotary:
+def read_rotary(settings: Settings, max_positions: int, default_share: float | None = None) -> Rotary:
+    """Only a family with a `default_share` may rotate a part of each head."""
     key, kind, given = _rotary_settings(settings)
+    share = given.get(_SHARE) or settings.get(_SHARE) or default_share or 1.0
+    if default_share is None and share != 1:
+        raise UserError(f"{_SHARE}={share} is not supported")
     theta = float(given.get("rope_theta") or settings.get("rope_theta") or 10000.0)
     needed, optional = _ROTARY_SETTINGS[kind]
     if _CONTEXT in needed:
@@ -189,4 +194,4 @@ def read_rotary(settings: Settings, max_positions: int) -> Rotary:
         if name not in given:
             raise UserError(f"{key} of type {kind} needs {name}")
     names = [*needed, *(name for name in optional if name in given)]
-    return Rotary(theta, kind, tuple((name, float(given[name])) for name in names))
+    return Rotary(theta, kind, tuple((name, float(given[name])) for name in names), float(share))

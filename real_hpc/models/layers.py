@@ -133,13 +133,14 @@ MakeLinear = Callable[[Matmul], nn.Module]
 
 def _linear(config: TransformerConfig, groups: ProcessGroups, lora: Lora | None, matmul: Matmul) -> nn.Module:
     first = matmul[0]
-    sizes = first.inputs, sum(projection.outputs for projection in matmul)
     options = {"config": config, "init_method": None, "skip_bias_add": False, "tp_group": groups.tp}
     linear: ColumnLinear | RowLinear
     if first.splits_outputs:
-        linear = ColumnLinear(*sizes, bias=first.bias, **options)
+        # Megatron divides this by tp. A KV head that several ranks hold counts once for each.
+        outputs = sum(each.outputs_per_rank(groups.layout) for each in matmul) * groups.layout.tp
+        linear = ColumnLinear(first.inputs, outputs, bias=first.bias, **options)
     else:
-        linear = RowLinear(*sizes, bias=first.bias, input_is_parallel=True, **options)
+        linear = RowLinear(first.inputs, first.outputs, bias=first.bias, input_is_parallel=True, **options)
     if lora and lora.targets_in(matmul):
         linear.adapter = Adapter(linear, lora, matmul, groups.layout)
     return linear
@@ -222,6 +223,8 @@ class AttentionModule(nn.Module):
                 # A view of v would keep the unrotated q and k alive until the backward pass.
                 v = v.contiguous()
         q, k = qk.split([self.heads, self.kv_heads], dim=1)
+        if self.spec.query_gain != 1 and not self.spec.qk_norm:
+            q = q * self.spec.query_gain
         return attend(self.number, q, k, v).flatten(1)
 
     def _pool_heads(self, means: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 from real_hpc.models.blocks.attention import Rotary
 
 Angles = tuple[Tensor, Tensor]
-"""Cosines and signed sines, [tokens, 1, head_dim]."""
+"""Cosines and signed sines, [tokens, 1, the rotated part of head_dim]."""
 
 
 class RotaryTable:
     def __init__(self, rotary: Rotary, head_dim: int, device: torch.device, dtype: torch.dtype) -> None:
-        frequencies, self._amplitude = _frequencies(rotary, head_dim)
+        frequencies, self._amplitude = _frequencies(rotary, int(head_dim * rotary.share))
         self._frequencies = frequencies.to(device)
         self._dtype = dtype
 

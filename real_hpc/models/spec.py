@@ -93,6 +93,10 @@ class ModelShape:
         numbers = map(keys.index, keys)
         return {layer: f"#{number}" if number else "" for layer, number in zip(self.distinct_layers, numbers)}
 
+    @functools.cached_property
+    def has_experts(self) -> bool:
+        return any(each.axis == "ep" for each in itertools.chain(*self.layer_parameters.values()))
+
     @property
     def rotaries(self) -> list[Rotary]:
         return list(dict.fromkeys(layer.mixer.rotary for layer in self.distinct_layers if layer.mixer.rotary))
@@ -108,6 +112,8 @@ class ModelShape:
 
     def is_trained(self, parameter: Parameter) -> bool:
         """Whether training the model changes the parameter."""
+        if parameter.is_buffer:
+            return False
         return self.lora is None or parameter.is_adapter or parameter.name == "score"
 
     @property
@@ -135,7 +141,7 @@ class ModelShape:
         parameters = self.end_parameters(first=stage == 0, last=stage == pp - 1)
         for number in self.stage_layers(pp)[stage]:
             for each in self.layer_parameters[self.layers[number]]:
-                parameters.append(Parameter(f"layers.{number}.{each.name}", each.shape, each.sharding))
+                parameters.append(dataclasses.replace(each, name=f"layers.{number}.{each.name}"))
         return parameters
 
     @functools.cached_property
@@ -207,6 +213,8 @@ class ModelShape:
         """Why the model cannot be split this way, or None if it can."""
         parameters = itertools.chain(*self.layer_parameters.values())
         in_layers = {parameter.sharding for parameter in parameters if parameter.sharding}
+        if layout.ep > 1 and not self.has_experts:
+            return f"ep={layout.ep} needs a model with experts"
         # The sharding with the fewest units is checked first, because it limits the split most.
         for sharding in [*sorted(in_layers), self.embedding.sharding]:
             if sharding and (error := sharding.error(layout)):
@@ -224,6 +232,7 @@ class UnshardedModel:
     depth: ClassVar[int] = 1
     tied: ClassVar[bool] = False
     lora: ClassVar[None] = None
+    has_experts: ClassVar[bool] = False
 
     parameters: int = 0
     """The classifier's parameter count, or 0 if the reward has only functions."""

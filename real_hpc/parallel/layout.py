@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
-Axis = Literal["dp", "tp", "pp"]
+Axis = Literal["dp", "tp", "pp", "cp"]
 """Each axis is a field of `Place` and of `Layout`, and a key of plan.json and of a checkpoint's manifest."""
 AXES: tuple[Axis, ...] = get_args(Axis)
-_NESTING: tuple[Axis, ...] = ("pp", "dp", "tp")
+_NESTING: tuple[Axis, ...] = ("pp", "dp", "cp", "tp")
 """As in Megatron, the index along the last of these axes varies fastest over the ranks."""
 
 
@@ -18,6 +18,7 @@ class Place(NamedTuple):
     dp: int = 0
     tp: int = 0
     pp: int = 0
+    cp: int = 0
 
     @property
     def leads_replica(self) -> bool:
@@ -35,10 +36,21 @@ class Layout(NamedTuple):
     """The number of tensor-parallel ranks per stage."""
     pp: int = 1
     """The number of pipeline stages."""
+    cp: int = 1
+    """The number of context-parallel parts into which a micro-batch's tokens are cut."""
+    ep: int = 1
+    """This many consecutive ranks of a stage divide the experts. It is no further axis, and adds no ranks."""
+    zero3: bool = False
+    """Whether the ranks that use the same slice of a parameter each keep only a part of it."""
 
     @property
     def size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.stage_size * self.pp
+
+    @property
+    def stage_size(self) -> int:
+        """The number of ranks that run one pipeline stage, over all replicas."""
+        return self.dp * self.cp * self.tp
 
     @property
     def stop_rank(self) -> int:
@@ -69,6 +81,15 @@ class Layout(NamedTuple):
     def rank(self, place: Place) -> int:
         return self.first_rank + sum(place.index_on(axis) * self.stride(axis) for axis in AXES)
 
+    def expert_index(self, place: Place) -> int:
+        """Which of the `ep` shares of the experts the rank at this place holds."""
+        return (self.rank(place) - self.first_rank) % self.ep
+
+    def first_alike(self, place: Place) -> Place:
+        """The first place in the same stage that holds the same slices of all parameters."""
+        offset = (self.rank(place) - self.first_rank) % math.lcm(self.tp, self.ep)
+        return self.place(self.first_rank + offset)._replace(pp=place.pp)
+
     def ranks_at(self, **indices: Iterable[int]) -> list[int]:
         """The ranks, in order, that have one of the given indices along each axis that is named."""
         offsets = (
@@ -83,8 +104,21 @@ class Layout(NamedTuple):
         length = stride * getattr(self, axis)
         return [list(range(first, first + length, stride)) for first in self.ranks_at(**{axis: [0]})]
 
+    def copy_groups(self) -> list[list[int]]:
+        """The sets of ranks that hold the same slices of a stage's dense parameters."""
+        return [self.ranks_at(pp=[pp], tp=[tp]) for pp in range(self.pp) for tp in range(self.tp)]
+
+    def expert_groups(self) -> list[list[int]]:
+        """The sets of ranks that together hold a stage's experts once."""
+        return [list(range(first, first + self.ep)) for first in self.ranks[:: self.ep]]
+
+    def expert_copy_groups(self) -> list[list[int]]:
+        """The sets of ranks that hold the same experts."""
+        stages = (self.ranks_at(pp=[pp]) for pp in range(self.pp))
+        return [ranks[index :: self.ep] for ranks in stages for index in range(self.ep)]
+
     def replica(self, dp: int) -> list[int]:
-        """The ranks that together hold one copy of the model."""
+        """The ranks that together work on one share of a batch."""
         return self.ranks_at(dp=[dp])
 
     def rows(self, dp: int, batch_size: int) -> range:

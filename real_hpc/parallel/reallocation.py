@@ -11,8 +11,8 @@ from torch import Tensor
 
 from real_hpc.backend.collectives import exchanging
 from real_hpc.core.limits import BUCKET_BYTES
-from real_hpc.parallel.layout import Axis, Layout, Place
-from real_hpc.parallel.placement import Parameter, overlap
+from real_hpc.parallel.layout import Layout, Place
+from real_hpc.parallel.placement import Parameter, Sharding, holders, overlap
 from real_hpc.parallel.routing import Need, Piece, Routes, route
 
 
@@ -40,9 +40,8 @@ def parameter_routes(
             holding_stages[parameter] = (*holding_stages.get(parameter, ()), stage)
 
     @functools.cache
-    def holders_of(stages: tuple[int, ...], axis: Axis | None, shard: Place) -> tuple[int, ...]:
-        along_axis: dict[str, list[int]] = {axis: [shard.index_on(axis)]} if axis else {}
-        return tuple(source.ranks_at(pp=stages, **along_axis))
+    def holders_of(stages: tuple[int, ...], sharding: Sharding | None, shard: int) -> tuple[int, ...]:
+        return tuple(rank for stage in stages for rank in holders(sharding, source, stage, shard))
 
     @functools.cache
     def needs_of(place: Place) -> list[Need]:
@@ -53,14 +52,14 @@ def parameter_routes(
             if only_trained and not model.is_trained(parameter):
                 continue
             wanted = parameter.span(target, place)
-            for shard, held in parameter.shards(source):
+            for shard, held in enumerate(parameter.shards(source)):
                 if span := overlap(wanted, held):
-                    holders = holders_of(holding_stages[parameter], parameter.axis, shard)
-                    pieces.setdefault(holders, []).append(Piece(parameter.name, span))
-                    sizes[holders] += parameter.elements(span)
-        return [Need(-1, holders, group, sizes[holders]) for holders, group in pieces.items()]
+                    ranks = holders_of(holding_stages[parameter], parameter.sharding, shard)
+                    pieces.setdefault(ranks, []).append(Piece(parameter.name, span))
+                    sizes[ranks] += parameter.elements(span)
+        return [Need(-1, ranks, group, sizes[ranks]) for ranks, group in pieces.items()]
 
-    places = {rank: target.place(rank)._replace(dp=0) for rank in target.ranks}
+    places = {rank: target.first_alike(target.place(rank)) for rank in target.ranks}
     needs = (need._replace(receiver=rank) for rank, place in places.items() for need in needs_of(place))
     return route(needs, node_size)
 

@@ -130,5 +130,7 @@ def gather_json(value: Json, groups: ProcessGroups, device: torch.device) -> lis
     if groups.layout.size == 1:
         return [value]
     line = json.dumps(value).encode() + b"\n" if groups.place.leads_replica else b""
-    lines = share_lines(line, groups.place.dp, groups.layout.dp, (groups.tp, groups.dp, groups.pp), device)
+    lines = share_lines(
+        line, groups.place.dp, groups.layout.dp, (groups.tp, groups.copies, groups.pp), device
+    )
     return [json.loads(each) for each in lines.splitlines()]

@@ -259,8 +259,9 @@ class Worker:
         match step.kind:
             case "call":
                 kind = workload.graph.calls[step.call].kind
-                tied = kind == "train" and workload.model_of(step.call).tied
-                model.groups[layouts[0]].open(self._device, kind, tied=tied)
+                shape = workload.model_of(step.call)
+                tied = kind == "train" and shape.tied
+                model.groups[layouts[0]].open(self._device, kind, tied=tied, has_experts=shape.has_experts)
             case "reallocate":
                 open_links(model.parameter_routes(layouts[0]), None, self._device)
             case "data":

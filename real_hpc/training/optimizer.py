@@ -1,5 +1,6 @@
 """AdamW with float32 master weights, sharded over data-parallel ranks by Megatron."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from real_hpc.backend.collectives import all_reduce
 from real_hpc.backend.megatron import (
     DistributedDataParallel,
     DistributedDataParallelConfig,
@@ -19,10 +21,11 @@ from real_hpc.backend.megatron import (
 from real_hpc.core.config import OptimizerConfig as Settings
 from real_hpc.models.stage import Slice
 from real_hpc.models.weights import Reader
-from real_hpc.parallel.placement import overlap
+from real_hpc.parallel.placement import Parameter, Sharding, overlap
 from real_hpc.training.pipeline import Pipeline
 
 STATE_KINDS = ("weight", "exp_avg", "exp_avg_sq")
+_EXCHANGES = ("start_grad_sync", "finish_grad_sync", "start_param_sync", "finish_param_sync")
 
 
 def lr_ratio(settings: Settings, update: int, total_updates: int) -> float:
@@ -44,6 +47,11 @@ class StatePiece(NamedTuple):
     counted: bool
     """Whether this is the copy of the piece that is saved and that counts in the gradient norm."""
 
+    @property
+    def gradient(self) -> Tensor:
+        start = self.slice.offset + self.elements.start
+        return self.slice.owner.main_grad.view(-1).narrow(0, start, len(self.elements))
+
 
 class _DataParallel(DistributedDataParallel):
     def _make_backward_post_hook(self, parameter: Any) -> Callable[..., None]:
@@ -64,14 +72,19 @@ class _DataParallel(DistributedDataParallel):
         # The vocabulary tables are read without a call to their module.
         return lambda module, *_: wait_for_weights(module.stage.tables if module is self.module else module)
 
-    # With one replica there is nothing to exchange, but gloo would still copy every buffer.
-    def finish_grad_sync(self, force_all_reduce: bool = False) -> None:
-        if self.dp_group.size() > 1:
-            super().finish_grad_sync(force_all_reduce)
+    def skip_lone_exchanges(self) -> None:
+        """A rank that alone holds its parameters has nothing to exchange, but gloo would copy its buffers."""
+        for ranks, bucket_groups in (
+            (self.dp_cp_group, self.bucket_groups),
+            (self.expt_dp_group, self.expert_parallel_bucket_groups),
+        ):
+            if ranks.size() == 1:
+                for bucket_group, method in itertools.product(bucket_groups, _EXCHANGES):
+                    setattr(bucket_group, method, lambda *arguments, **options: None)
 
-    def start_param_sync(self, force_sync: bool = False) -> None:
-        if self.dp_group.size() > 1:
-            super().start_param_sync(force_sync=force_sync)
+    @property
+    def all_buffers(self) -> list[Any]:
+        return self.buffers + self.expert_parallel_buffers
 
 
 class ShardedAdam:
@@ -93,7 +106,8 @@ class ShardedAdam:
     def _mark_parameters(self) -> None:
         for part in self._stage.slices.values():
             # Each tp rank sees only its own tokens or heads, so unsplit parameters need summed gradients.
-            part.owner.sequence_parallel = part.parameter.axis != "tp"
+            part.owner.sequence_parallel = part.parameter.axis is None
+            part.owner.allreduce = part.parameter.axis != "ep"  # Megatron keeps the experts' buffers apart
         if self._stage.shape.tied and self._groups.ends is not None:
             # The embedding gets its own bucket, so both stages shard it alike and can sum the shards.
             self._stage.tables["embedding"].shared_embedding = True
@@ -102,21 +116,36 @@ class ShardedAdam:
         # Free our weight buffer first: holding it and Megatron's at once would be the run's memory peak.
         for parameter in self._trained:
             parameter.data = parameter.new_zeros(()).expand(parameter.shape)
+        has_experts = not all(parameter.allreduce for parameter in self._trained)  # type: ignore[attr-defined]
+        exchanges = self._groups.copies.size() > 1 or (has_experts and self._groups.expert_copies.size() > 1)
         config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
             use_distributed_optimizer=True,
-            overlap_grad_reduce=self._groups.layout.dp > 1,
-            overlap_param_gather=self._groups.layout.dp > 1,
+            overlap_grad_reduce=exchanges,
+            overlap_param_gather=exchanges,
         )
         module = _DataParallel(pipeline.config, config, pipeline, pg_collection=self._groups.for_megatron())
+        module.skip_lone_exchanges()
         if module.use_forward_hook:
             module.disable_forward_pre_hook(param_sync=False)  # until the first update
         pipeline.config.no_sync_func = module.no_sync
-        # Without a token count, Megatron leaves the gradients unscaled.
-        pipeline.config.finalize_model_grads_func = lambda model, _, **options: finalize_model_grads(
-            model, None, **options
-        )
+        pipeline.config.finalize_model_grads_func = self._finish_gradients
         return module
+
+    def _finish_gradients(self, model: Any, _tokens: Any, **options: Any) -> None:
+        finalize_model_grads(model, None, **options)  # without a token count, it leaves them unscaled
+        for piece in self.pieces:
+            sharding = piece.slice.parameter.sharding
+            if sharding and sharding.may_be_shared and sharding.units < self._groups.layout.tp:
+                self._sum_over_sharers(piece.gradient, sharding)
+
+    def _sum_over_sharers(self, gradient: Tensor, sharding: Sharding) -> None:
+        """Each unit has its row in one sum over the tp group, which saves a communicator."""
+        rows = gradient.new_zeros(sharding.units, len(gradient))
+        own = rows[sharding.shard_at(self._groups.layout, self._groups.place)]
+        own.copy_(gradient)
+        all_reduce(rows, self._groups.tp)
+        gradient.copy_(own)
 
     def _build_optimizer(self) -> None:
         # We build it by hand, because get_megatron_optimizer gathers over all ranks and hangs on a sub-mesh.
@@ -138,8 +167,8 @@ class ShardedAdam:
             grad_scaler=None,
             init_state_fn=None,
             model_chunks=[self.module],
-            per_model_buffers={0: self.module.buffers},
-            data_parallel_group=self._groups.dp,
+            per_model_buffers={0: self.module.all_buffers},
+            data_parallel_group=self._groups.copies,
             data_parallel_group_gloo=None,
             data_parallel_group_idx=0,
             distributed_optimizer_instance_id=0,
@@ -163,10 +192,20 @@ class ShardedAdam:
                 kind: state[kind].data.narrow(0, common.start - shard.start, len(common))
                 for kind in STATE_KINDS
             }
-            is_tp_duplicate = part.parameter.axis != "tp" and self._groups.place.tp > 0
-            is_pp_duplicate = part.parameter.name == "embedding" and not self._stage.first
             elements = range(common.start - part.offset, common.stop - part.offset)
-            yield StatePiece(part, elements, tensors, not (is_tp_duplicate or is_pp_duplicate))
+            yield StatePiece(part, elements, tensors, not self._is_duplicate(part.parameter))
+
+    def _is_duplicate(self, parameter: Parameter) -> bool:
+        """Whether an earlier tp rank or stage updates the same elements."""
+        if parameter.name == "embedding" and not self._stage.first:
+            return True
+        layout = self._groups.layout
+        place = self._groups.place
+        if parameter.axis == "ep" or place.tp == 0:
+            return False
+        return parameter.shard_at(layout, place) == parameter.shard_at(
+            layout, place._replace(tp=place.tp - 1)
+        )
 
     def load(self, kind: str, read: Reader) -> None:
         for piece in self.pieces:
@@ -191,7 +230,7 @@ class ShardedAdam:
         return moments if self._stage.dtype == torch.float32 else moments + self._masters
 
     def gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for buffer in self.module.buffers]
+        return [buffer.grad_data for buffer in self.module.all_buffers]
 
     def zero_gradients(self) -> None:
         self.module.zero_grad_buffer()
@@ -199,11 +238,7 @@ class ShardedAdam:
     def squared_gradient_norm(self) -> Tensor:
         """This rank's share of the square. Without Apex, Megatron would wait for the device per tensor."""
         squares = [torch.zeros((), device=self._stage.device)]
-        for part, elements, _, counted in self.pieces:
-            if counted:
-                start = part.offset + elements.start
-                gradient = part.owner.main_grad.view(-1).narrow(0, start, len(elements))
-                squares.append(torch.dot(gradient, gradient))
+        squares += [torch.dot(piece.gradient, piece.gradient) for piece in self.pieces if piece.counted]
         return torch.stack(squares).sum(dtype=torch.float64)
 
     def step(self, lr: float, gradient_norm: float) -> None:

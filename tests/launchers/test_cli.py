@@ -126,8 +126,8 @@ def test_the_demo_applies_only_when_nothing_is_named():
         ("actor.config=null", "name a model"),
         ("reward.function=missing.py:f", "missing.py does not exist"),
         (
-            "plan=symmetric plan.tp=4 cluster.devices_per_node=4",
-            "tp=4 does not divide the model's 2 KV heads",
+            "plan=symmetric plan.tp=3 cluster.devices_per_node=3",
+            "tp=3 is no multiple of the model's 2 KV heads",
         ),
         ("cluster.device_memory_gb=0.0001", "no plan fits"),
         ("+cluster.environment.HF_TOKEN=abc", "looks like a secret"),

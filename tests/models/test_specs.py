@@ -72,8 +72,12 @@ def test_each_layer_is_built_sharded_and_cached_by_its_own_spec(device):
 
 
 def test_any_layer_can_forbid_a_split():
-    assert SHAPE.split_error(Layout(tp=4)) == "tp=4 does not divide the model's 2 KV heads"
-    assert dataclasses.replace(SHAPE, layers=LAYERS[::2]).split_error(Layout(tp=4)) is None
+    odd = LayerSpec(NORM, Attention(16, 12, 3, 4), NORM, Mlp(16, 32))
+    mixed = dataclasses.replace(SHAPE, layers=(*LAYERS, odd))
+    assert mixed.split_error(Layout(tp=2)) == "tp=2 does not divide the model's 3 KV heads"
+    assert mixed.split_error(Layout(tp=4)) == "tp=4 is no multiple of the model's 3 KV heads"
+    assert SHAPE.split_error(Layout(tp=4)) is None
+    assert SHAPE.split_error(Layout(dp=2, ep=2)) == "ep=2 needs a model with experts"
 
 
 @pytest.mark.parametrize("call", ["actor_generate", "reference_infer", "actor_train"])

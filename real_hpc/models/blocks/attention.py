@@ -53,6 +53,8 @@ class Rotary:
     kind: str = "default"
     settings: tuple[tuple[str, float], ...] = ()
     """The scaling method's parameters, under their Hugging Face names."""
+    share: float = 1.0
+    """The share of a head that is rotated, from its start."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class Attention(Block):
     pools_heads: bool = False
     """Whether `qk_norm` takes one mean over all of a token's heads, and has a weight for each head."""
     query_gain: float = 1.0
-    """A factor on the normalised queries, for scores that are not scaled by `head_dim ** -0.5`."""
+    """A factor on the queries after any norm, for scores that are not scaled by `head_dim ** -0.5`."""
 
     @property
     def norms_in_float32(self) -> bool:
@@ -88,7 +90,7 @@ class Attention(Block):
 
     @property
     def _kv_heads(self) -> Sharding:
-        return Sharding("tp", self.kv_heads, "KV heads")
+        return Sharding("tp", self.kv_heads, "KV heads", may_be_shared=True)
 
     def heads_per_rank(self, layout: Layout) -> int:
         return self._query_heads.units_per_rank(layout)

@@ -11,7 +11,6 @@ from real_hpc.models.spec import ModelShape
 
 _SUPPORTED_VALUES: Settings = {
     "auto_map": None,
-    "partial_rotary_factor": 1.0,
     "rope_interleaved": False,
     "is_causal": True,
 }

@@ -109,6 +109,8 @@ def vllm_problem(shape: ModelShape) -> str | None:
 
 def _rope_parameters(rotary: Rotary) -> Settings:
     scaling = {name: int(value) if name.startswith("original") else value for name, value in rotary.settings}
+    if rotary.share != 1:
+        scaling["partial_rotary_factor"] = rotary.share
     return {"rope_type": rotary.kind, "rope_theta": rotary.theta, **scaling}
 
 

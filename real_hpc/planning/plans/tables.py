@@ -23,6 +23,9 @@ class CallRow:
     dp: int
     tp: int
     pp: int
+    cp: int
+    ep: int
+    zero3: bool
     micro_batches: int
     recompute: bool
     offload: bool
@@ -96,7 +99,7 @@ def join_tables(tables: list[Table]) -> Table:
 
 def layout_of(row: CallRow) -> Layout:
     """A row's layout. Given a whole table, this returns a layout of arrays."""
-    return Layout(first_rank=row.first_rank, dp=row.dp, tp=row.tp, pp=row.pp)
+    return Layout(row.first_rank, row.dp, row.tp, row.pp, row.cp, row.ep, row.zero3)
 
 
 def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:

@@ -16,7 +16,7 @@ from tests.support.runs import call
     "change, message",
     [
         ({"actor_train": call(tp=16)}, "uses ranks 0 to 15, but the cluster has 8"),
-        ({"actor_train": call(tp=8)}, "tp=8 does not divide the model's 4 KV heads"),
+        ({"actor_train": call(tp=8)}, "tp=8 does not divide the model's 28 attention heads"),
         ({"actor_train": {"microbatches": 2}}, "Did you mean micro_batches"),
         ({"actor_train": call(dp=0)}, "dp must be a whole number from 1"),
         ({"actor_train": call(cache_tokens=4096)}, "does not generate"),
