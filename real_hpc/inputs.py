@@ -34,6 +34,8 @@ class ModelSource(Struct):
     pad_token: int | None = None
     """The token that a trained reward model's export pads with, and so skips in scoring."""
     adapter: Omissible[AdapterSource] = None
+    fused_experts: Omissible[bool] = None
+    """Whether the folder stores the experts as Transformers holds them. An export then does too."""
 
     def shape(self, name: str) -> ModelShape:
         return with_adapters(shape_from_config(self.config, HEADS[name], self.pad_token), self.adapter)

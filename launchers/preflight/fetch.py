@@ -8,6 +8,7 @@ from real_hpc.core.config import Config, ModelConfig
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.files import read_json
 from real_hpc.core.graph import HEADS, DataflowGraph
+from real_hpc.core.limits import GROUPED_MATMUL_BYTES
 from real_hpc.inputs import ModelSource
 from real_hpc.launchers.preflight.before_download import check_stored_config, refuse_images
 from real_hpc.launchers.preflight.hub import HUB_FILES, local_folder
@@ -157,11 +158,22 @@ def check_positions(shape: ModelShape, name: str, context_length: int) -> None:
         )
 
 
+def _check_expert_widths(shape: ModelShape, dtype: str) -> None:
+    multiple = GROUPED_MATMUL_BYTES // (4 if dtype == "float32" else 2)
+    for experts in shape.expert_layers.values():
+        if experts.width % multiple or experts.hidden % multiple:
+            raise UserError(
+                f"in {dtype}, an expert's sizes must be multiples of {multiple}, "
+                f"and they are {experts.hidden} and {experts.width}"
+            )
+
+
 def _check_transformer(
     source: ModelSource, name: str, config: Config, *, needs_score: bool, weights: bool
 ) -> None:
     shape = shape_from_config(source.config, HEADS[name])
     check_positions(shape, name, config.context_length)
+    _check_expert_widths(shape, str(config.dtype))
     if not (weights and source.folder):
         return
     stored = StoredWeights(Path(source.folder), shape)
@@ -173,6 +185,8 @@ def _check_transformer(
             "it has no score head, so it is not a reward model; train one with algorithm=reward_model"
         )
     stored.check()
+    if shape.has_experts and not stored.is_as_published:
+        source.fused_experts = True
     if (stored.has_openrlhf_head or "value_head_prefix" in source.config) and name == "reward":
         # OpenRLHF reads the score at the last token, even if that is padding.
         text_settings(source.config)["pad_token_id"] = None

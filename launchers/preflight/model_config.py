@@ -8,6 +8,7 @@ from real_hpc.models.families import family_of, shape_from_config
 from real_hpc.models.family import (
     FULL,
     LAYER_KINDS,
+    ROTATED_SHARE,
     SLIDING,
     TEXT_CONFIG,
     Settings,
@@ -21,14 +22,23 @@ _COUNTS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"),
     *("max_position_embeddings", "n_layer", "n_embd", "n_head", "n_positions"),
     *("sliding_window_pattern", "no_rope_layer_interval"),
+    *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
+    *("decoder_sparse_step", "n_group", "topk_group"),
 )
-_OPTIONAL_COUNTS = ("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers", "n_inner")
+_OPTIONAL_COUNTS = (
+    *("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers", "n_inner"),
+    *("n_shared_experts", "first_k_dense_replace", "num_nextn_predict_layers"),
+)
 _AMOUNTS = (
     *("rms_norm_eps", "layer_norm_epsilon", "rope_theta", "original_max_position_embeddings", "factor"),
     *("low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"),
-    *("rope_local_base_freq", "query_pre_attn_scalar"),
+    *("rope_local_base_freq", "query_pre_attn_scalar", "partial_rotary_factor", "routed_scaling_factor"),
+    *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
 )
-_SWITCHES = ("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window")
+_SWITCHES = (
+    *("tie_word_embeddings", "attention_bias", "mlp_bias", "use_sliding_window"),
+    *("norm_topk_prob", "use_qk_norm"),
+)
 _LISTS = ("layer_types", "no_rope_layers")
 _KEYS_OF_A_WRAPPER = ("model_type", "tie_word_embeddings", "normalize_reward")
 
@@ -113,8 +123,13 @@ def _with_overrides(name: str, stored: Settings, overrides: Settings) -> Setting
     if has_both_spellings or overrides.keys() & _ROTARY_KEYS:
         theta = _theta(overrides) or _theta(stored)
         settings = _with_rotary(settings, theta, _merged_scaling(stored, overrides))
+    if share := _rotated_share(overrides) or _rotated_share(stored):
+        settings = _with_rotated_share(settings, share)
     given_scaling = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
-    if given_scaling.keys() - {"rope_theta", "rope_type", "type"} and not settings["rope_scaling"]:
+    if (
+        given_scaling.keys() - {"rope_theta", "rope_type", "type", ROTATED_SHARE}
+        and not settings["rope_scaling"]
+    ):
         raise UserError(f"the rotary scaling {given_scaling} needs a rope_type, such as yarn")
     if ignored := ignored_rotary_keys(settings):
         # Some engines do read such keys, and would then serve a model that differs from the trained model.
@@ -177,6 +192,20 @@ def _theta(settings: Settings) -> float | None:
     parameters = settings.get("rope_parameters") or {}
     places = (scaling, settings, parameters) if scaling else (parameters, settings)
     return next((place["rope_theta"] for place in places if place.get("rope_theta")), None)
+
+
+def _rotated_share(settings: Settings) -> float | None:
+    return _scaling(settings).get(ROTATED_SHARE) or settings.get(ROTATED_SHARE)
+
+
+def _with_rotated_share(settings: Settings, share: float) -> Settings:
+    """Transformers 4 reads the plain key, and 5 prefers one among the other rotary settings."""
+    nested = {
+        key: settings[key] | {ROTATED_SHARE: share}
+        for key in ("rope_scaling", "rope_parameters")
+        if ROTATED_SHARE in (settings.get(key) or {})
+    }
+    return settings | nested | {ROTATED_SHARE: share}
 
 
 def _scaling(settings: Settings) -> Settings:

@@ -39,11 +39,9 @@ def write_model(
     # An adapter's update is mostly smaller than a step of bfloat16, and would be rounded away in the merge.
     dtype = torch.float32 if source.adapter else DTYPES[str(experiment.config.dtype)]
     watch("the export")
-    if source.folder and shape.passed_through:
-        with unchanged_source(experiment, name, Checkpoint(checkpoint)):
-            export = Export(shape, dtype, source=Path(source.folder))
-    else:
-        export = Export(shape, dtype)
+    passed_from = Path(source.folder) if source.folder and shape.passed_through else None
+    with unchanged_source(experiment, name, Checkpoint(checkpoint)):
+        export = Export(shape, dtype, source=passed_from, as_published=not source.fused_experts)
     target.mkdir(parents=True, exist_ok=True)
     for file_name in list(export.files)[rank::ranks]:
         watch(f"the export of {file_name}")

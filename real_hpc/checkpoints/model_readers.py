@@ -22,10 +22,10 @@ def model_reader(experiment: Experiment, name: str, checkpoint: Checkpoint | Non
     source = experiment.inputs.models[name]
     seed = experiment.config.seed
     saved = checkpoint.reader(name) if checkpoint and _holds(checkpoint, name) else None
-    if saved and not source.adapter:
+    shape = source.shape(name)
+    if saved and shape.is_wholly_trained:
         return saved
     check_source(name, source, is_saved=saved is not None)
-    shape = source.shape(name)
     base: Reader = RandomWeights(seed, zero_centered=shape.final_norm.zero_centered)
     if source.folder:
         base = StoredWeights(Path(source.folder), shape)
@@ -69,8 +69,11 @@ def _holds(checkpoint: Checkpoint | None, name: str) -> bool:
 
 
 def needs_source(name: str, source: ModelSource, *, is_saved: bool) -> bool:
-    """A checkpoint lacks an adapter's base, and the tensors that pass through to an export."""
-    return bool(not is_saved or source.adapter or source.shape(name).passed_through)
+    """A checkpoint lacks the weights that are not trained, and the tensors that pass through to an export."""
+    if not is_saved:
+        return True
+    shape = source.shape(name)
+    return bool(shape.passed_through) or not shape.is_wholly_trained
 
 
 def _folders_to_read(name: str, source: ModelSource, is_saved: bool) -> dict[str, str | None]:

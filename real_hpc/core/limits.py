@@ -11,6 +11,8 @@ MOST_ROWS = 2048
 """The most responses in one decode step."""
 SAMPLED_ROWS = 128
 """The most responses whose logits exist at once during sampling."""
+GROUPED_MATMUL_BYTES = 16
+"""torch's grouped matmul needs both sides of an expert's matrices to be multiples of this."""
 GATHERED_TOKENS = 2**16
 """The most cached tokens that attention copies out of their pages at once, unless one response has more."""
 KEPT_CHUNK_TOKENS = 256

@@ -27,13 +27,21 @@ class TensorNames:
     ends: dict[str, str]
     """The modules of the body that are outside its layers."""
     in_layer: dict[str, str]
-    """The modules of a layer. Projections that share a name are stacked in one tensor, in block order."""
+    """The modules of a layer. Projections that share a name are stacked in one tensor, in block order.
+
+    A key with a dot is one parameter, and gives the whole name of its tensor within the layer.
+    """
     transposed: bool = False
     """Whether a projection's weight is stored as [inputs, outputs]."""
     unused: tuple[str, ...] = ()
     """The last part of the name of each buffer that old checkpoints carry."""
     other_spellings: dict[str, str] = field(default_factory=dict)
     """Maps a prefix that some checkpoints have to the prefix of Transformers' module, which `body` uses."""
+    as_published: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The names of a layer's parameters in published checkpoints, where Transformers' modules differ.
+
+    With `{}` for an expert's number, each expert has these tensors, which stack to its part of the parameter.
+    """
 
     def respelled(self, name: str, start: int = 0) -> str:
         """The name with the module's prefix. The prefix is looked for at the position `start`."""
@@ -61,7 +69,7 @@ class Family:
     language_model: str
     """The Transformers class that loads an export with an LM head."""
     classifier: str
-    """The Transformers class that loads an export with a value or score head."""
+    """The Transformers class that loads an export with a value or score head, or the name it would have."""
     vllm: InVllm | None = None
     """Without this, the family generates with the built-in engine only."""
     sliding_theta_key: str | None = None
@@ -80,7 +88,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _CONTEXT = "original_max_position_embeddings"
-_SHARE = "partial_rotary_factor"
+ROTATED_SHARE = "partial_rotary_factor"
 # For each kind of rotary scaling, the settings that it needs and those that it may have.
 _ROTARY_SETTINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
@@ -177,15 +185,15 @@ def ignored_rotary_keys(settings: Settings) -> list[str]:
     """The rotary keys that neither we nor Transformers read for the configured kind of scaling."""
     _, kind, given = _rotary_settings(settings)
     needed, optional = _ROTARY_SETTINGS[kind]
-    return [name for name in given if name not in ("rope_theta", _SHARE, *needed, *optional)]
+    return [name for name in given if name not in ("rope_theta", ROTATED_SHARE, *needed, *optional)]
 
 
 def read_rotary(settings: Settings, max_positions: int, default_share: float | None = None) -> Rotary:
     """Only a family with a `default_share` may rotate a part of each head."""
     key, kind, given = _rotary_settings(settings)
-    share = given.get(_SHARE) or settings.get(_SHARE) or default_share or 1.0
+    share = given.get(ROTATED_SHARE) or settings.get(ROTATED_SHARE) or default_share or 1.0
     if default_share is None and share != 1:
-        raise UserError(f"{_SHARE}={share} is not supported")
+        raise UserError(f"{ROTATED_SHARE}={share} is not supported")
     theta = float(given.get("rope_theta") or settings.get("rope_theta") or 10000.0)
     needed, optional = _ROTARY_SETTINGS[kind]
     if _CONTEXT in needed:

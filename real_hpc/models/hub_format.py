@@ -17,9 +17,9 @@ from real_hpc.models.families import architecture, family_named
 from real_hpc.models.family import FULL, SLIDING, TEXT_CONFIG, Settings, rotary_settings_per_kind
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.tensor_files import Streamed, write_tensors
-from real_hpc.models.tensor_names import stacked_shape, stored_as, stored_tensors
+from real_hpc.models.tensor_names import published_as, stacked_shape, stored_as, stored_tensors
 from real_hpc.models.weights import Reader, StoredWeights
-from real_hpc.parallel.placement import Parameter, count_elements
+from real_hpc.parallel.placement import Parameter
 
 FILE_BYTES = 2**31
 PROCESSOR_FILES = "*processor_config.json"
@@ -103,25 +103,60 @@ def _transposed(pieces: Iterable[Tensor]) -> Iterator[Tensor]:
     yield torch.cat(list(pieces)).T
 
 
+def _whole(shape: ModelShape, parts: list[Parameter], read: Reader) -> Streamed:
+    size = stacked_shape(parts)
+    pieces = (read(part, span) for part in parts for span in part.pieces(part.whole))
+    if stored_as(shape, parts[0]).transposed:
+        return Streamed(size[::-1], _transposed(pieces))
+    return Streamed(size, pieces, torch.float32 if parts[0].is_buffer else None)
+
+
+def _of_one_expert(parameter: Parameter, number: int, size: tuple[int, ...], read: Reader) -> Streamed:
+    """One of the tensors of the shape `size` that the experts' parameter is cut into."""
+    expert, part = divmod(number, parameter.shape[1] // size[0])
+
+    def pieces() -> Iterator[Tensor]:
+        yield read(parameter, range(expert, expert + 1))[0].split(size[0])[part]
+
+    return Streamed(size, pieces())
+
+
+def _exported_tensors(shape: ModelShape, as_published: bool, read: Reader) -> dict[str, Streamed]:
+    """Nothing is read until a tensor is written."""
+    tensors = {}
+    for name, parts in stored_tensors(shape, shape.stage_parameters()).items():
+        published = published_as(shape, parts[0]) if as_published else None
+        if published and published.shape != parts[0].shape:
+            for number, own_name in enumerate(published.names):
+                tensors[own_name] = _of_one_expert(parts[0], number, published.shape, read)
+        else:
+            tensors[published.names[0] if published else name] = _whole(shape, parts, read)
+    return tensors
+
+
 class Export:
     def __init__(
-        self, shape: ModelShape, dtype: torch.dtype, file_bytes: int = FILE_BYTES, source: Path | None = None
+        self,
+        shape: ModelShape,
+        dtype: torch.dtype,
+        file_bytes: int = FILE_BYTES,
+        source: Path | None = None,
+        *,
+        as_published: bool = True,
     ) -> None:
         """Adapters are left out. `merged_reader` can merge them into the weights.
 
         The checkpoint in `source` gives the tensors that pass through, and the spelling of all names.
+        Without `as_published`, experts are stored as Transformers holds them.
         """
-        shape = shape.with_lora(None)
-        self._shape = shape
+        self._shape = shape.with_lora(None)
         self._dtype = dtype
         self._source = source
-        self._trained = stored_tensors(shape, shape.stage_parameters())
-        if source:
-            stored = StoredWeights(source, shape)
-            self._trained = {stored.spelled(name): parts for name, parts in self._trained.items()}
-        sizes = {name: count_elements(parts) * dtype.itemsize for name, parts in self._trained.items()}
-        for name, tensor in self._passed_through().items():
-            sizes[name] = math.prod(tensor.shape) * (tensor.dtype or dtype).itemsize
+        self._as_published = as_published
+        tensors = self._tensors(lambda parameter, span: torch.empty(0))
+        sizes = {
+            name: math.prod(each.shape) * (each.dtype or dtype).itemsize for name, each in tensors.items()
+        }
         self._total_bytes = sum(sizes.values())
         files: list[list[str]] = [[]]
         filled = 0
@@ -134,21 +169,19 @@ class Export:
         pattern = "model.safetensors" if len(files) == 1 else "model-{:05}-of-{:05}.safetensors"
         self.files = {pattern.format(number, len(files)): file for number, file in enumerate(files, 1)}
 
-    def _passed_through(self) -> dict[str, Streamed]:
+    def _tensors(self, read: Reader) -> dict[str, Streamed]:
         """Opens the source anew, because an open file keeps the pages that were read from it mapped."""
-        return StoredWeights(self._source, self._shape).passed_through() if self._source else {}
+        own = _exported_tensors(self._shape, self._as_published, read)
+        if self._source is None:
+            return own
+        stored = StoredWeights(self._source, self._shape)
+        return {stored.spelled(name): tensor for name, tensor in own.items()} | stored.passed_through()
 
     def write_weights(self, folder: Path, file_name: str, read: Reader) -> None:
-        def streamed(parts: list[Parameter]) -> Streamed:
-            shape = stacked_shape(parts)
-            pieces = (read(part, span) for part in parts for span in part.pieces(part.whole))
-            if stored_as(self._shape, parts[0]).transposed:
-                return Streamed(shape[::-1], _transposed(pieces))
-            return Streamed(shape, pieces)
-
-        passed = self._passed_through()
-        tensors = {name: passed.get(name) or streamed(self._trained[name]) for name in self.files[file_name]}
-        write_tensors(folder / file_name, tensors, self._dtype)
+        tensors = self._tensors(read)
+        write_tensors(
+            folder / file_name, {name: tensors[name] for name in self.files[file_name]}, self._dtype
+        )
 
     def write_description(self, folder: Path, config: dict[str, Any]) -> None:
         _write_config(folder, config, self._shape, str(self._dtype).removeprefix("torch."))

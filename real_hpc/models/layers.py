@@ -18,9 +18,11 @@ from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, T
 from real_hpc.backend.pointwise import float32_rms_norm, rms_norm, rotate, swiglu
 from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Matmul
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec, Lora
 from real_hpc.models.blocks.mlp import Mlp
 from real_hpc.models.blocks.norm import Norm
+from real_hpc.models.experts import ExpertsModule, Routing
 from real_hpc.models.rotary import Angles
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import Layout
@@ -243,7 +245,7 @@ class MlpModule(nn.Module):
         self.gate_up = linear(spec.matmuls["gate_up"])
         self.down = linear(spec.matmuls["down"])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, routing: Routing | None = None) -> Tensor:
         return self.down(self._activate(self.gate_up(self.mlp_norm(x))))
 
     def _activate(self, x: Tensor) -> Tensor:
@@ -265,16 +267,27 @@ class Layer(nn.Module):
         linear = functools.partial(_linear, config, groups, spec.lora)
         self.mixer = AttentionModule(spec.mixer, spec.mixer_norm, number, groups, linear)
         self.attention_post_norm = _norm(spec.post_norm)
-        self.mlp = MlpModule(spec.mlp, spec.mlp_norm, linear)
+        if isinstance(spec.mlp, Experts):
+            shared = MlpModule(spec.mlp.shared, None, linear) if spec.mlp.shared else None
+            self.mlp: nn.Module = ExpertsModule(spec.mlp, number, groups, _norm(spec.mlp_norm), shared)
+        else:
+            self.mlp = MlpModule(spec.mlp, spec.mlp_norm, linear)
         self.mlp_post_norm = _norm(spec.post_norm)
 
     def module_paths(self) -> dict[str, str]:
         """The submodule that stores each of the spec's norms and projections."""
-        paths = {path.rpartition(".")[2]: path for path, _ in self.named_modules()}
+        paths = {
+            path.rpartition(".")[2]: path
+            for path, module in self.named_modules()
+            if not isinstance(module, nn.Identity)
+        }
         for name, matmul in self.spec.matmuls.items():
             paths |= {projection.name: paths[name] for projection in matmul}
         return paths
 
-    def forward(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
-        x = x + self.attention_post_norm(self.mixer(x, angles, attend))
-        return x + self.mlp_post_norm(self.mlp(x))
+    def forward(
+        self, x: Tensor, angles: Angles | None, attend: Attend, routing: Routing | None = None
+    ) -> Tensor:
+        scale = self.spec.branch_scale
+        x = x.add(self.attention_post_norm(self.mixer(x, angles, attend)), alpha=scale)
+        return x.add(self.mlp_post_norm(self.mlp(x, routing)), alpha=scale)

@@ -14,6 +14,7 @@ from real_hpc.backend.traits import DeviceTraits
 from real_hpc.core.graph import Head
 from real_hpc.models.blocks.attention import Attention, Rotary
 from real_hpc.models.blocks.block import Numbers
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec, Lora
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.parallel.layout import ONE_RANK, Layout
@@ -27,6 +28,9 @@ class Stages(NamedTuple):
     """How many copies of each distinct layer each stage has."""
     elements: list[int]
     trained_elements: list[int]
+    expert_elements: list[int]
+    """The part of `elements` that is the routed experts'."""
+    trained_expert_elements: list[int]
 
     def total(self, per_layer: Callable[[LayerSpec], Numbers]) -> np.ndarray:
         """Each stage's sum of a quantity over its layers. The stages are the result's first dimension."""
@@ -66,6 +70,7 @@ class ModelShape:
     padding_row: int | None = None
     """As in Transformers, this token's embedding gets no gradient from being an input."""
     embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
     passed_through: tuple[str, ...] = ()
     """The prefixes of stored tensors that we never compute with. An export copies them from the source."""
 
@@ -94,8 +99,18 @@ class ModelShape:
         return {layer: f"#{number}" if number else "" for layer, number in zip(self.distinct_layers, numbers)}
 
     @functools.cached_property
+    def expert_layers(self) -> dict[int, Experts]:
+        """The experts of each layer that has any, by the layer's number."""
+        return {number: each.mlp for number, each in enumerate(self.layers) if isinstance(each.mlp, Experts)}
+
+    @property
     def has_experts(self) -> bool:
-        return any(each.axis == "ep" for each in itertools.chain(*self.layer_parameters.values()))
+        return bool(self.expert_layers)
+
+    @functools.cached_property
+    def is_wholly_trained(self) -> bool:
+        """Whether a checkpoint holds all the model's parameters."""
+        return all(map(self.is_trained, itertools.chain(*self.layer_parameters.values())))
 
     @property
     def rotaries(self) -> list[Rotary]:
@@ -149,8 +164,10 @@ class ModelShape:
         return {layer: layer.parameters() for layer in self.distinct_layers}
 
     @functools.cached_property
-    def _elements_in_layers(self) -> int:
-        return sum(count_elements(self.layer_parameters[layer]) for layer in self.layers)
+    def _active_elements(self) -> int:
+        """The elements that one token is multiplied by, so only those of its own experts."""
+        idle = sum((each.count - each.top) * each.expert_elements for each in self.expert_layers.values())
+        return sum(count_elements(self.layer_parameters[layer]) for layer in self.layers) - idle
 
     def stage_layers(self, pp: int) -> list[range]:
         """Each stage's layers. The last stage gets fewer if that makes up for the cost of its LM head."""
@@ -158,7 +175,7 @@ class ModelShape:
             return [range(self.depth)]
         # The head sees response tokens only, which are assumed to be half of all tokens.
         head_elements = self.vocab * self.hidden / 2 if self.head == "lm" else 0
-        head_layers = head_elements / (self._elements_in_layers / self.depth)
+        head_layers = head_elements / (self._active_elements / self.depth)
         last_layers = min(
             range(self.depth // pp, 0, -1),
             key=lambda count: max(count + head_layers, -(-(self.depth - count) // (pp - 1))),
@@ -194,7 +211,11 @@ class ModelShape:
                 totals[stage] += count_elements(filter(is_counted, ends), layout)
             return totals.tolist()
 
-        return Stages(counts, elements(lambda _: True), elements(self.is_trained))
+        trained = elements(self.is_trained)
+        experts = elements(lambda parameter: parameter.axis == "ep")
+        return Stages(
+            counts, elements(lambda _: True), trained, experts, [0] * layout.pp if self.lora else experts
+        )
 
     def cache_width(self, layout: Layout) -> int:
         """The values that a cached token takes on a rank of the fullest stage."""
@@ -205,9 +226,7 @@ class ModelShape:
         widths: Counter[Attention] = Counter()
         for layer, count in self.distinct_layers.items():
             widths[layer.mixer.as_computed(device, value_bytes)] += count * layer.mixer.query_width(ONE_RANK)
-        return SequenceWork(
-            {mixer: 2 * 2 * width / self._elements_in_layers for mixer, width in widths.items()}
-        )
+        return SequenceWork({mixer: 2 * 2 * width / self._active_elements for mixer, width in widths.items()})
 
     def split_error(self, layout: Layout) -> str | None:
         """Why the model cannot be split this way, or None if it can."""

@@ -12,6 +12,7 @@ from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.collectives import all_gather, all_reduce
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import TransformerConfig, mappings
+from real_hpc.models.experts import Routing
 from real_hpc.models.layers import Attend, Layer, NormModule
 from real_hpc.models.rotary import RotaryTable
 from real_hpc.models.spec import ModelShape
@@ -88,19 +89,20 @@ class Stage(nn.Module):
                 self.norm = NormModule(shape.final_norm)
         parameters = shape.stage_parameters(layout.pp, groups.place.pp)
         owners = {parameter: _owner_name(parameter, layers) for parameter in parameters}
-        trained = {name for parameter, name in owners.items() if shape.is_trained(parameter)}
-        for requires_grad in (True, False):
-            names = [name for name, _ in self.named_parameters() if (name in trained) == requires_grad]
-            if names:
-                self._allocate(names, requires_grad)
+        kinds = {
+            name: (shape.is_trained(parameter), torch.float32 if parameter.is_buffer else dtype)
+            for parameter, name in owners.items()
+        }
+        for kind in dict.fromkeys(kinds.values()):
+            self._allocate([name for name, _ in self.named_parameters() if kinds[name] == kind], *kind)
         self.slices = {part.parameter.name: part for part in self._find_slices(owners, groups.place)}
 
-    def _allocate(self, names: list[str], requires_grad: bool) -> None:
+    def _allocate(self, names: list[str], requires_grad: bool, dtype: torch.dtype) -> None:
         """Makes the parameters views of one buffer, which can be freed and restored as a whole."""
         placeholders = [self.get_parameter(name) for name in names]
         # Matmul kernels need aligned operands.
         sizes = [-(-placeholder.numel() // 64) * 64 for placeholder in placeholders]
-        buffer = torch.zeros(sum(sizes), device=self.device, dtype=self.dtype)
+        buffer = torch.zeros(sum(sizes), device=self.device, dtype=dtype)
         for name, placeholder, part in zip(names, placeholders, buffer.split(sizes)):
             module, _, attribute = name.rpartition(".")
             parameter = nn.Parameter(part[: placeholder.numel()].view(placeholder.shape).data, requires_grad)
@@ -163,15 +165,24 @@ class Stage(nn.Module):
 
         return attend
 
-    def forward(self, x: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        recompute: bool = False,
+        routing: Routing | None = None,
+    ) -> Tensor:
         """Runs this stage's layers on x [tokens, hidden]."""
         all_angles = {key: table.angles(positions) for key, table in self._rotary_tables.items()}
         for layer, mixer in zip(self.layers.values(), self.mixers.values()):
             angles = all_angles[mixer.rotary, mixer.head_dim] if mixer.rotary else None
             if recompute:
-                x = checkpoint(layer, x, angles, attend, use_reentrant=False, preserve_rng_state=False)
+                x = checkpoint(
+                    layer, x, angles, attend, routing, use_reentrant=False, preserve_rng_state=False
+                )
             else:
-                x = layer(x, angles, attend)
+                x = layer(x, angles, attend, routing)
         return x
 
     @property
@@ -204,7 +215,7 @@ class Stage(nn.Module):
             self._lm_head,
             targets,
             self.vocab_span,
-            temperature,
+            temperature * self.shape.logit_divisor,
             self.group,
             with_entropy,
         )
@@ -216,7 +227,8 @@ class Stage(nn.Module):
             parts = logits.new_empty(self.group.size() * len(x), logits.shape[1])
             all_gather(parts, logits, self.group)
             logits = parts.unflatten(0, (-1, len(x))).transpose(0, 1).flatten(1)
-        return logits[:, : self.shape.vocab].float()
+        logits = logits[:, : self.shape.vocab].float()
+        return logits if self.shape.logit_divisor == 1 else logits.div_(self.shape.logit_divisor)
 
 
 def _megatron_config(shape: ModelShape, layout: Layout, dtype: torch.dtype) -> TransformerConfig:

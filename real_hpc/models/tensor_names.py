@@ -28,7 +28,7 @@ def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
 
     def name_in_layer(own_name: str) -> str:
         module, kind = own_name.split(".")
-        return f"{names.in_layer[module]}.{_PEFT_NAMES.get(kind, kind)}"
+        return names.in_layer.get(own_name) or f"{names.in_layer[module]}.{_PEFT_NAMES.get(kind, kind)}"
 
     _, number, own_name = parameter.name.split(".", 2)
     stored_name = name_in_layer(own_name)
@@ -44,6 +44,32 @@ def stored_as(shape: ModelShape, parameter: Parameter) -> StoredAs:
         names.transposed and len(parameter.shape) == 2 and not parameter.is_adapter,
         first_rows[own_name],
     )
+
+
+class Published(NamedTuple):
+    """The tensors of a published checkpoint that one of Transformers' tensors is made of, in order."""
+
+    names: list[str]
+    shape: tuple[int, ...]
+    """The shape of each."""
+
+
+def published_as(shape: ModelShape, parameter: Parameter) -> Published | None:
+    """None if published checkpoints store the parameter as `stored_as` says."""
+    names = family_named(shape.family).tensors
+    if not parameter.name.startswith("layers."):
+        return None
+    _, number, own_name = parameter.name.split(".", 2)
+    patterns = [
+        f"{names.body}.{names.layers}.{number}.{each}" for each in names.as_published.get(own_name, ())
+    ]
+    if not patterns:
+        return None
+    if "{}" not in patterns[0]:
+        return Published(patterns, parameter.shape)
+    experts, rows, columns = parameter.shape
+    by_expert = [pattern.format(expert) for expert in range(experts) for pattern in patterns]
+    return Published(by_expert, (rows // len(patterns), columns))
 
 
 def stored_tensors(shape: ModelShape, parameters: Iterable[Parameter]) -> dict[str, list[Parameter]]:

@@ -14,7 +14,7 @@ from real_hpc.core.files import read_json
 from real_hpc.models.families import family_named
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.tensor_files import STORED_DTYPES, Streamed, open_tensors
-from real_hpc.models.tensor_names import StoredAs, stored_as
+from real_hpc.models.tensor_names import Published, StoredAs, published_as, stored_as
 from real_hpc.parallel.placement import Parameter
 
 Reader = Callable[[Parameter, range], Tensor]
@@ -36,12 +36,18 @@ class RandomWeights:
     def __call__(self, parameter: Parameter, span: range) -> Tensor:
         if len(parameter.shape) == 1:
             return torch.full((len(span),), self._norm_weight if parameter.name.endswith("weight") else 0.0)
-        # A parameter is drawn whole, and read in pieces.
+        if parameter.axis == "ep":
+            experts = [self._draw(f"{parameter.name}/{expert}", parameter.shape[1:]) for expert in span]
+            return torch.stack(experts) * 0.02
+        # Any other parameter is drawn whole, and read in pieces.
         if parameter not in self._latest:
             self._latest.clear()
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{parameter.name}".encode()))
-            self._latest[parameter] = torch.randn(parameter.shape, generator=generator)
+            self._latest[parameter] = self._draw(parameter.name, parameter.shape)
         return self._latest[parameter].narrow(parameter.dim, span.start, len(span)) * 0.02
+
+    def _draw(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed}/{name}".encode()))
+        return torch.randn(shape, generator=generator)
 
 
 def head_outputs(folder: Path) -> int | None:
@@ -98,6 +104,8 @@ class StoredWeights:
             if name not in self._passed
         }
         self._has_other_spelling = any(self._names.respelled(name) != name for name in stored)
+        self.is_as_published = any(self._published(each) for each in shape.stage_parameters())
+        """Whether any tensor has a name from `published_as`, and not the one of Transformers' module."""
         self.has_openrlhf_head = "value_head.weight" in self._tensors and "score.weight" not in self._tensors
         if self.has_openrlhf_head:
             self._tensors["score.weight"] = self._tensors.pop("value_head.weight")
@@ -140,8 +148,21 @@ class StoredWeights:
             name = "lm_head.weight"
         return stored._replace(name=name)
 
+    def _published(self, parameter: Parameter) -> Published | None:
+        """The parameter's published tensors, unless the checkpoint has it as Transformers holds it."""
+        published = published_as(self._shape, parameter)
+        if published is None or self._find(parameter).name in self._tensors:
+            return None
+        return published._replace(names=[name.removeprefix(self._prefix) for name in published.names])
+
     def __call__(self, parameter: Parameter, span: range) -> Tensor:
         stored = self._find(parameter)
+        if published := self._published(parameter):
+            if published.shape != parameter.shape:
+                per_expert = len(published.names) // parameter.shape[0]
+                names = published.names[span.start * per_expert : span.stop * per_expert]
+                return torch.cat([self._tensors[name][...] for name in names]).view(parameter.shape_of(span))
+            stored = stored._replace(name=published.names[0])
         if parameter.name == "score" and stored.name not in self._tensors:
             return torch.zeros(parameter.shape)
         index = [slice(None)] * len(parameter.shape)
@@ -151,23 +172,16 @@ class StoredWeights:
 
     def check(self) -> None:
         """Refuses a checkpoint with a missing, misshapen or unknown tensor."""
-        known = set()
+        known = set[str]()
         for parameter in self._shape.stage_parameters():
             stored = self._find(parameter)
-            known.add(stored.name)
-            if stored.name not in self._tensors:
-                if parameter.name == "score":
-                    continue
-                raise UserError(f"{self._folder} has no tensor {stored.name}")
-            expected = list(stored.shape)
-            if stored.transposed:
-                expected.reverse()
-            tensor = self._tensors[stored.name]
-            if tensor.get_shape() != expected or tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                found = f"{tensor.get_dtype()} {tensor.get_shape()}"
-                raise UserError(
-                    f"{self._folder}: {stored.name} is {found}, but config.json implies floats {expected}"
-                )
+            if parameter.name == "score" and stored.name not in self._tensors:
+                continue
+            shape = stored.shape[::-1] if stored.transposed else stored.shape
+            names, shape = self._published(parameter) or ([stored.name], shape)
+            known.update(names)
+            for name in names:
+                self._check_tensor(name, list(shape))
         for name, tensor in self._passed.items():
             if tensor.get_dtype() not in STORED_DTYPES:
                 raise UserError(f"{self._folder}: {name} is quantised to {tensor.get_dtype()}")
@@ -176,3 +190,11 @@ class StoredWeights:
             raise UserError(
                 f"{self._folder} has tensors that a {self._shape.family} model lacks: {unknown[:3]}"
             )
+
+    def _check_tensor(self, name: str, expected: list[int]) -> None:
+        if name not in self._tensors:
+            raise UserError(f"{self._folder} has no tensor {name}")
+        tensor = self._tensors[name]
+        if tensor.get_shape() != expected or tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            found = f"{tensor.get_dtype()} {tensor.get_shape()}"
+            raise UserError(f"{self._folder}: {name} is {found}, but config.json implies floats {expected}")

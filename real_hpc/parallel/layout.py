@@ -53,6 +53,11 @@ class Layout(NamedTuple):
         return self.dp * self.cp * self.tp
 
     @property
+    def in_lockstep(self) -> bool:
+        """Whether a layer communicates across replicas, so that all of them must make every pass together."""
+        return self.dp > 1 and (self.zero3 or self.cp * self.tp % self.ep > 0)
+
+    @property
     def stop_rank(self) -> int:
         return self.first_rank + self.size
 

@@ -82,10 +82,6 @@ class _DataParallel(DistributedDataParallel):
                 for bucket_group, method in itertools.product(bucket_groups, _EXCHANGES):
                     setattr(bucket_group, method, lambda *arguments, **options: None)
 
-    @property
-    def all_buffers(self) -> list[Any]:
-        return self.buffers + self.expert_parallel_buffers
-
 
 class ShardedAdam:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
@@ -167,7 +163,8 @@ class ShardedAdam:
             grad_scaler=None,
             init_state_fn=None,
             model_chunks=[self.module],
-            per_model_buffers={0: self.module.all_buffers},
+            # Each buffer knows the ranks that share it, so one optimizer serves the experts too.
+            per_model_buffers={0: self.module.buffers, 1: self.module.expert_parallel_buffers},
             data_parallel_group=self._groups.copies,
             data_parallel_group_gloo=None,
             data_parallel_group_idx=0,
@@ -230,7 +227,7 @@ class ShardedAdam:
         return moments if self._stage.dtype == torch.float32 else moments + self._masters
 
     def gradient_buffers(self) -> list[Tensor]:
-        return [buffer.grad_data for buffer in self.module.all_buffers]
+        return [buffer.grad_data for buffer in self.module.buffers + self.module.expert_parallel_buffers]
 
     def zero_gradients(self) -> None:
         self.module.zero_grad_buffer()

@@ -26,15 +26,8 @@ class Pipeline(nn.Module):
 
     model_type = ModelType.encoder_or_decoder
 
-    def __init__(
-        self, stage: Stage, groups: ProcessGroups, temperature: float, *, in_lockstep: bool = False
-    ) -> None:
-        """With `in_lockstep`, all replicas make every pass together, with equally many micro-batches.
-
-        A layer that communicates across replicas would otherwise wait for a replica that has finished.
-        """
+    def __init__(self, stage: Stage, groups: ProcessGroups, temperature: float) -> None:
         super().__init__()
-        self._in_lockstep = in_lockstep
         self.stage = stage
         self.groups = groups
         self.temperature = temperature
@@ -78,7 +71,7 @@ class Pipeline(nn.Module):
         groups = self.groups
         sizes = row_sizes(rows.lengths(stage.shape), stage)
         bins = into_micro_batches(sizes, batching)
-        if self._in_lockstep:
+        if groups.layout.in_lockstep:
             most = max_over_replicas(upload(torch.tensor([len(bins)]), stage.device), groups)
             bins += [[] for _ in range(int(most) - len(bins))]
         multiple = 1 if with_gradients is None else groups.layout.tp
@@ -122,7 +115,7 @@ class Pipeline(nn.Module):
         def keep(indices: Tensor, output: Tensor, entropy: Tensor | None) -> None:
             result.index_copy_(0, indices, output)
 
-        if result.numel() or self._in_lockstep:
+        if result.numel() or self.groups.layout.in_lockstep:
             self.run(rows, batching, keep)
         if result.numel() and self.groups.layout.pp > 1:
             dist.broadcast(result, self.groups.stage_rank(-1), self.groups.pp)

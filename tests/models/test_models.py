@@ -29,6 +29,7 @@ from real_hpc.training.rows import Rows
 from real_hpc.training.training import Minibatch, measure_loss
 from tests.support.models import (
     CONFIGS,
+    EXPERT_CONFIGS,
     NEW_CONFIGS,
     STOP_TOKENS,
     add_new_families,
@@ -125,6 +126,21 @@ def test_every_family_matches_transformers(families, device):
         check_against_transformers(folder, LAYOUTS, results, STOP_TOKENS, {"atol": 1e-4, "rtol": 0})
 
 
+@pytest.fixture(scope="module")
+def with_experts(tmp_path_factory):
+    root = tmp_path_factory.mktemp("experts")
+    return [save_model(root / name, name, shard_size="40KB") for name in EXPERT_CONFIGS]
+
+
+@pytest.mark.slow
+def test_every_family_with_experts_matches_transformers(with_experts, device):
+    # The expert group is none, the tp group, a part of it, and ranks of two replicas.
+    layouts = [Layout(3), Layout(tp=2, pp=2, ep=2), Layout(tp=4, ep=2), Layout(dp=2, tp=2, ep=4)]
+    results = on_ranks(4, device, _forward_passes, with_experts, layouts, tuple(STOP_TOKENS))
+    for folder in with_experts:
+        check_against_transformers(folder, layouts, results, STOP_TOKENS, {"atol": 1e-4, "rtol": 0})
+
+
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
 @pytest.mark.network
 def test_real_checkpoints_match_transformers(name, device):
@@ -153,7 +169,8 @@ def _gradients(device, folders, cases):
     for folder in folders:
         for layout, micro_batches in cases:
             if pipeline := load_shard(folder, layout, device, temperature=0.7, factory=factory):
-                pipeline.groups.open(device, "train", tied=pipeline.stage.shape.tied)
+                shape = pipeline.stage.shape
+                pipeline.groups.open(device, "train", tied=shape.tied, has_experts=shape.has_experts)
                 optimizer = ShardedAdam(pipeline, OptimizerConfig())
                 pipeline.stage.load(StoredWeights(folder, pipeline.stage.shape))
                 rows = list(layout.rows(pipeline.groups.place.dp, 3))
@@ -188,6 +205,23 @@ def test_gradients_match_transformers_however_the_batch_is_split(families, devic
         (Layout(0, 1, 2, 2), 3),
         (Layout(0, 2, 1, 2), 2),
     ]
+    check_gradients(families, cases, device)
+
+
+@pytest.mark.slow
+def test_gradients_with_experts_match_transformers(with_experts, device):
+    """At dp=4, one replica has no rows."""
+    cases = [
+        (Layout(3), 4),
+        (Layout(dp=4, ep=2), 2),
+        (Layout(dp=2, tp=2, ep=4), 2),
+        (Layout(tp=4), 1),
+        (Layout(dp=2, pp=2, ep=2), 3),
+    ]
+    check_gradients(with_experts, cases, device)
+
+
+def check_gradients(families, cases, device):
     results = on_ranks(4, device, _gradients, families, cases)
     for folder in families:
         model, terms = load_reference(folder), []
@@ -225,11 +259,19 @@ def test_export_then_import_is_bit_for_bit(families, file_bytes, tmp_path):
     check_exports(families, file_bytes, tmp_path)
 
 
+def test_experts_are_exported_as_their_source_stores_them(with_experts, tmp_path):
+    fused = [save_model(tmp_path / "sources" / f"fused_{name}", name, fused=True) for name in EXPERT_CONFIGS]
+    for published, folder in zip(with_experts, fused):
+        assert all_tensors(published).keys() != all_tensors(folder).keys()
+    check_exports(with_experts + fused, 30_000, tmp_path)
+
+
 def check_exports(folders, file_bytes, tmp_path):
     for folder in folders:
         config, target = read_json(folder / "config.json"), tmp_path / folder.name
         shape = shape_from_config(config)
-        export = Export(shape, torch.float32, file_bytes, source=folder)
+        as_published = StoredWeights(folder, shape).is_as_published
+        export = Export(shape, torch.float32, file_bytes, source=folder, as_published=as_published)
         target.mkdir()
         for name in export.files:
             export.write_weights(target, name, StoredWeights(folder, shape))
@@ -273,7 +315,7 @@ def test_a_family_that_is_one_new_file_is_planned_loaded_and_exported(tmp_path):
         {"auto_map": {"AutoModel": "code.Model"}},
         {"hidden_act": "mish"},
         {"partial_rotary_factor": 0.5},
-        {"model_type": "mixtral"},
+        {"model_type": "jamba"},
     ],
 )
 def test_unsupported_settings_are_refused_by_name(setting, families):

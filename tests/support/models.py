@@ -114,6 +114,46 @@ CONFIGS = {
         },
     ),
 }
+_EXPERTS = _DECODER | {"num_hidden_layers": 3, "num_key_value_heads": 2, "num_experts_per_tok": 3}
+EXPERT_CONFIGS = {
+    "qwen3_moe": (
+        "qwen3_moe",
+        _EXPERTS | {"num_experts": 8, "moe_intermediate_size": 16, "mlp_only_layers": [1], "head_dim": 8},
+    ),
+    "mixtral": (
+        "mixtral",
+        _EXPERTS | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 5},
+    ),
+    "granitemoe": (
+        "granitemoe",
+        _EXPERTS
+        | {
+            "num_local_experts": 32,  # some get no token
+            "intermediate_size": 8,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.3,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 2.0,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        _EXPERTS
+        | {
+            "n_routed_experts": 12,
+            "moe_intermediate_size": 8,
+            "n_shared_experts": 2,
+            "n_group": 3,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+            "head_dim": 16,
+            "num_key_value_heads": 1,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
+    ),
+}
 NEW_CONFIGS = {
     "phi3": ("phi3", _DECODER | {"sliding_window": 6, "pad_token_id": None}),
     "ministral": (
@@ -140,8 +180,8 @@ def word_tokenizer(order=None):
     )
 
 
-def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", **changes):
-    family, settings = copy.deepcopy((CONFIGS | NEW_CONFIGS)[name])
+def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", fused=False, **changes):
+    family, settings = copy.deepcopy((CONFIGS | EXPERT_CONFIGS | NEW_CONFIGS)[name])
     config = transformers.AutoConfig.for_model(
         family, **settings | changes | ({"num_labels": 1} if score else {})
     )
@@ -152,9 +192,12 @@ def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", *
     for key, parameter in model.named_parameters():
         is_scale = parameter.dim() == 1 and key.endswith("weight") and not family.startswith("gemma")
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_scale
+    for key, buffer in model.named_buffers():
+        if key.endswith("correction_bias"):
+            buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15 + 5)
     if not score:
         model.generation_config.eos_token_id = STOP_TOKENS
-    model.save_pretrained(folder, max_shard_size=shard_size)
+    model.save_pretrained(folder, max_shard_size=shard_size, save_original_format=not fused)
     word_tokenizer().save_pretrained(folder)
     return folder
 

@@ -52,12 +52,14 @@ def require_devices(device, count):
         pytest.skip(f"needs {count} GPUs")
 
 
-def wait_for_all(processes, timeout):
+def wait_for_all(processes, timeout, *, until_failure=False):
     """No rank outlives the time-out."""
     end = time.monotonic() + timeout
     try:
         while any(process.is_alive() for process in processes):
             assert time.monotonic() < end, f"ranks still ran after {timeout} s"
+            if until_failure and any(process.exitcode for process in processes):
+                break
             time.sleep(0.02)
     finally:
         for process in processes:
@@ -92,7 +94,7 @@ def on_ranks(world_size, device, function, *arguments, timeout=200):
         ]
         for process in processes:
             process.start()
-        codes = wait_for_all(processes, timeout)
+        codes = wait_for_all(processes, timeout, until_failure=True)
         errors = sorted(Path(folder).glob("*.error"))
         assert not any(codes), errors[0].read_text() if errors else codes
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world_size)]

@@ -1,5 +1,7 @@
 """Replicas in lockstep, under a layer that communicates across them as experts or sharded weights would."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -25,7 +27,7 @@ CASES = [(Layout(dp=4), [3, 0, 1, 2]), (Layout(dp=2, pp=2), [0, 3]), (Layout(dp=
 
 def _infer_and_train(groups, device, count, in_lockstep):
     stage = Stage(SHAPE, groups, device, torch.float32)
-    pipeline = Pipeline(stage, groups, 1.0, in_lockstep=in_lockstep)
+    pipeline = Pipeline(stage, groups, 1.0)
     optimizer = ShardedAdam(pipeline, OptimizerConfig())
     stage.load(RandomWeights(0))
     passes = []
@@ -62,7 +64,10 @@ def _both_ways(device):
         groups = factory.groups(layout)
         groups.open(device, "train")
         count = counts[layout.place(dist.get_rank()).dp]
-        results.append([_infer_and_train(groups, device, count, lockstep) for lockstep in (False, True)])
+        results.append([])
+        for lockstep in (False, True):
+            with patch.object(Layout, "in_lockstep", lockstep):
+                results[-1].append(_infer_and_train(groups, device, count, lockstep))
     return results
 
 

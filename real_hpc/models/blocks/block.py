@@ -63,6 +63,8 @@ class Load(NamedTuple):
     shares_prompts: bool = False
     block_padding: float = 1.0
     """The factor by which attention without flash pads uneven responses."""
+    expert_load: float = 1.0
+    """The pairs of a token and an expert that the busiest rank of an expert group gets, over their mean."""
 
 
 class Memory(NamedTuple):

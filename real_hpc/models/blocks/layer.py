@@ -7,6 +7,7 @@ import numpy as np
 
 from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Block, Load, Matmul, Memory, Numbers, PassKind, ProfileKey, Work
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.mlp import Mlp
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.parallel.layout import Layout
@@ -35,10 +36,12 @@ class LayerSpec(Block):
     mixer: Attention
     """The block that mixes information between tokens."""
     mlp_norm: Norm | None
-    mlp: Mlp
+    mlp: Mlp | Experts
     lora: Lora | None = None
     post_norm: Norm | None = None
     """Each branch has one of these on its output, before the residual sum."""
+    branch_scale: float = 1.0
+    """A factor on each branch's output."""
 
     @property
     def _norms(self) -> dict[str, Norm]:
@@ -63,13 +66,19 @@ class LayerSpec(Block):
         norms = [parameter for name, norm in self._norms.items() for parameter in norm.parameters_of(name)]
         return norms + self.mixer.parameters() + self.mlp.parameters() + self._adapter_parameters()
 
+    @property
+    def _lora_targets(self) -> list[tuple[str, ...]]:
+        """The model's targets that this layer has."""
+        own = {each.name for matmul in self.matmuls.values() for each in matmul}
+        return [names for names in self.lora.targets if names[0] in own] if self.lora else []
+
     def _adapter_parameters(self) -> list[Parameter]:
         """A weight's update is B @ A. The factor with the weight's split dimension is split the same way."""
         if self.lora is None:
             return []
         projections = {each.name: each for matmul in self.matmuls.values() for each in matmul}
         parameters = []
-        for names in self.lora.targets:
+        for names in self._lora_targets:
             first = projections[names[0]]
             a_sharding = None if first.splits_outputs else first.sharding
             parameters.append(Parameter(f"{first.name}.lora_a", (self.lora.rank, first.inputs), a_sharding))
@@ -131,7 +140,7 @@ class LayerSpec(Block):
             return 0
         widths = self._split_outputs(load.layout)
         blocks = sum(len(lora.targets_in(matmul)) * width for matmul, width in widths.items())
-        return lora.rank * (load.tokens * len(lora.targets) + blocks) * load.value_bytes
+        return lora.rank * (load.tokens * len(self._lora_targets) + blocks) * load.value_bytes
 
     def profile_key(self, layout: Layout) -> ProfileKey:
         key: ProfileKey = {}
@@ -153,4 +162,5 @@ class LayerSpec(Block):
         before = None if key.get("norms") == "after" else norm
         after = norm if "norms" in key else None
         mixer = Attention.from_profile_key(key)
-        return LayerSpec(before, mixer, before, Mlp.from_profile_key(key), lora, after)
+        mlp = Experts.from_profile_key(key) if "experts" in key else Mlp.from_profile_key(key)
+        return LayerSpec(before, mixer, before, mlp, lora, after)

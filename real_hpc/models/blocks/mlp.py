@@ -14,6 +14,8 @@ class Mlp(Block):
     activation: str = "silu"
     gated: bool = True
     bias: bool = False
+    prefix: str = ""
+    """Precedes the projections' names, to tell a shared expert from a dense layer's MLP."""
 
     @property
     def is_swiglu(self) -> bool:
@@ -25,9 +27,11 @@ class Mlp(Block):
 
     @property
     def matmuls(self) -> dict[str, Matmul]:
-        gate = Projection("gate", self.width, self.hidden, self._columns, self.bias)
-        up = gate._replace(name="up")
-        down = Projection("down", self.hidden, self.width, self._columns._replace(dim=1), self.bias)
+        gate = Projection(f"{self.prefix}gate", self.width, self.hidden, self._columns, self.bias)
+        up = gate._replace(name=f"{self.prefix}up")
+        down = Projection(
+            f"{self.prefix}down", self.hidden, self.width, self._columns._replace(dim=1), self.bias
+        )
         return {"gate_up": (gate, up) if self.gated else (up,), "down": (down,)}
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:

@@ -9,6 +9,7 @@ from real_hpc.models.blocks.norm import Norm
 from real_hpc.models.family import (
     FULL,
     LAYER_KINDS,
+    ROTATED_SHARE,
     SLIDING,
     Family,
     InVllm,
@@ -110,7 +111,7 @@ def vllm_problem(shape: ModelShape) -> str | None:
 def _rope_parameters(rotary: Rotary) -> Settings:
     scaling = {name: int(value) if name.startswith("original") else value for name, value in rotary.settings}
     if rotary.share != 1:
-        scaling["partial_rotary_factor"] = rotary.share
+        scaling[ROTATED_SHARE] = rotary.share
     return {"rope_type": rotary.kind, "rope_theta": rotary.theta, **scaling}
 
 
