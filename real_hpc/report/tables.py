@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-from real_hpc.parallel.layout import AXES
 from real_hpc.planning.plans.document import CallEstimate, Estimate, PlanDocument
 
 GIB = 2**30
@@ -46,19 +45,23 @@ def rank_span(ranks: range) -> str:
 
 
 def call_table(document: PlanDocument) -> Table:
+    layouts = [call.layout for call in document.plan.values()]
+    used = [axis for axis in ("cp", "ep") if any(getattr(layout, axis) > 1 for layout in layouts)]
+    axes = ["dp", "tp", "pp", *used]
     rows = []
     for name, call in document.plan.items():
         layout = call.layout
         own = document.estimate.calls.get(name, CallEstimate())
-        options = [option for option in ("recompute", "offload") if getattr(call, option)]
+        options = ["zero3"] if layout.zero3 else []
+        options += [option for option in ("recompute", "offload") if getattr(call, option)]
         options += ["whole groups"] if call.keep_groups else []
         options += [f"{call.cache_tokens:,} cached tokens"] if call.cache_tokens else []
         options += [] if call.kept_tokens is None else [f"{call.kept_tokens:,} kept on the host"]
         options += [f"{call.micro_batch_tokens:,} tokens"] if call.micro_batch_tokens else []
-        counts = map(str, (*layout.degrees.values(), call.micro_batches))
+        counts = [str(getattr(layout, axis)) for axis in axes] + [str(call.micro_batches)]
         figures = _number(own.seconds), _number(own.peak_memory_bytes or None, unit=GIB)
         rows.append([name, rank_span(layout.ranks), *counts, ", ".join(options), *figures])
-    return Table(["call", "ranks", *AXES, "micro", "options", "seconds", "GiB"], rows)
+    return Table(["call", "ranks", *axes, "micro", "options", "seconds", "GiB"], rows)
 
 
 def baseline_table(document: PlanDocument) -> Table:

@@ -2,6 +2,8 @@
 
 import functools
 
+import numpy as np
+
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.launchers.plan_only import experiment_to_plan
 from real_hpc.planning.estimate.calls import analytic_profile
@@ -53,8 +55,8 @@ def random_calls(space, chance):
         )
         # Equal layouts drop steps, and chance alone would seldom give them.
         if rows and chance.random() < 0.4:
-            first_rank, dp, tp, pp = layout_of(chance.choice(rows)[0])
-            if len(alike := options[(options.dp == dp) & (options.tp == tp) & (options.pp == pp)]):
+            first_rank, *split = layout_of(chance.choice(rows)[0])
+            if len(alike := options[(np.column_stack(layout_of(options)[1:]) == split).all(1)]):
                 row = alike[[chance.randrange(len(alike))]]
                 row.first_rank = first_rank
         rows.append(row)

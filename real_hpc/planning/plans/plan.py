@@ -1,6 +1,6 @@
 """A plan: each call's layout and options, as `calls` in plan.json stores them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ _LEAST = Layout()._asdict() | {"micro_batches": 1}
 _LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1, "micro_batch_tokens": 1}
 _LEAST |= {"keep_groups": False, "kept_tokens": 0}
 _OPTIONAL = ("cache_tokens", "micro_batch_tokens", "kept_tokens")
+_WRITTEN_IF_USED = ("cp", "ep", "zero3")
+"""A plan without these keeps the keys and the checksum that it had before they existed."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def plan_to_json(plan: Plan) -> dict[str, Any]:
 
 
 def _call_to_json(call: CallPlan) -> dict[str, Any]:
-    stored = call.layout._asdict()
+    fields = call.layout._asdict().items()
+    stored = {key: value for key, value in fields if key not in _WRITTEN_IF_USED or value != _LEAST[key]}
     stored |= {"micro_batches": call.micro_batches, "recompute": call.recompute, "offload": call.offload}
     optional = {"cache_tokens": call.cache_tokens, "micro_batch_tokens": call.micro_batch_tokens}
     optional |= {"keep_groups": call.keep_groups or None, "kept_tokens": call.kept_tokens}
@@ -83,11 +86,25 @@ def read_plan(path: Path, workload: Workload) -> Plan:
     """The calls of a plan.json, checked against the workload."""
     document = read_json(path, newest_format=FORMAT)
     try:
-        plan = plan_from_json(document.get("calls"))
-        check_plan(plan, workload)
+        return completed(plan_from_json(document.get("calls")), workload)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
-    return {name: plan[name] for name in workload.graph.calls}
+
+
+def completed(plan: Plan, workload: Workload) -> Plan:
+    """A user's plan as it runs: checked, in the order of the graph's calls, and with what it implies."""
+    check_plan(plan, workload)
+    return {
+        name: replace(plan[name], layout=_as_run(workload, name, plan[name].layout))
+        for name in workload.graph.calls
+    }
+
+
+def _as_run(workload: Workload, name: str, layout: Layout) -> Layout:
+    """vLLM always divides the experts among its tp ranks, and a single copy has nothing to shard."""
+    if workload.uses_vllm(name) and workload.model_of(name).has_experts and layout.ep == 1:
+        layout = layout._replace(ep=layout.tp)
+    return layout._replace(zero3=False) if layout.dp * layout.cp == 1 else layout
 
 
 def check_plan(plan: Plan, workload: Workload) -> None:
@@ -103,15 +120,7 @@ def check_plan(plan: Plan, workload: Workload) -> None:
                 f"{name} uses ranks {layout.first_rank} to {layout.ranks[-1]}, but the cluster has "
                 f"{workload.world_size}; change the plan, cluster.nodes or cluster.devices_per_node"
             )
-        if reason := workload.model_of(name).split_error(layout) or workload.vllm_split_problem(
-            name, layout.tp
-        ):
-            raise UserError(f"{name}: {reason}")
-        if layout.pp > 1 and workload.uses_vllm(name):
-            raise UserError(
-                f"{name} has pp={layout.pp}, and vLLM generates only with pp=1; "
-                "give those ranks to dp or tp, or set generation.engine=builtin"
-            )
+        _check_split(workload, name, layout)
         if call.cache_tokens is not None:
             _check_cache(workload, name, call.cache_tokens)
         if call.keep_groups and calls[name].kind != "generate":
@@ -120,6 +129,42 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             raise UserError(f"{name} does not generate, so it takes no kept_tokens")
         if call.micro_batch_tokens is not None:
             _check_budget(workload, name, call.micro_batch_tokens)
+
+
+def _check_split(workload: Workload, name: str, layout: Layout) -> None:
+    if workload.graph.calls[name].kind == "generate":
+        _check_generation_split(workload, name, layout)
+    reason = workload.model_of(name).split_error(_as_run(workload, name, layout))
+    if reason := reason or workload.vllm_split_problem(name, layout.tp):
+        raise UserError(f"{name}: {reason}")
+    if layout.stage_size % layout.ep:
+        raise UserError(
+            f"{name}: ep={layout.ep} does not divide a stage's {layout.stage_size} ranks (dp x cp x tp)"
+        )
+
+
+def _check_generation_split(workload: Workload, name: str, layout: Layout) -> None:
+    if layout.cp > 1:
+        raise UserError(f"{name} generates, so it takes no cp; give those ranks to dp or tp")
+    if layout.zero3:
+        raise UserError(f"{name} generates, so it takes no zero3; split its weights with tp or pp")
+    if layout.pp > 1 and workload.uses_vllm(name):
+        raise UserError(
+            f"{name} has pp={layout.pp}, and vLLM generates only with pp=1; "
+            "give those ranks to dp or tp, or set generation.engine=builtin"
+        )
+    if not workload.model_of(name).has_experts:
+        return
+    if workload.uses_vllm(name) and layout.ep not in (1, layout.tp):
+        raise UserError(
+            f"{name} has ep={layout.ep}, and vLLM divides the experts among all its tp={layout.tp} ranks; "
+            "leave ep out, or set generation.engine=builtin"
+        )
+    if layout.tp % layout.ep:
+        raise UserError(
+            f"{name} generates, so its replicas keep their experts to themselves: "
+            f"ep={layout.ep} must divide tp={layout.tp}"
+        )
 
 
 def _check_budget(workload: Workload, name: str, tokens: int) -> None:

@@ -132,7 +132,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
 
 def plan_of(row: CallRow) -> CallPlan:
     return CallPlan(
-        Layout._make(map(int, layout_of(row))),
+        Layout._make(value.item() for value in layout_of(row)),
         int(row.micro_batches),
         bool(row.recompute),
         bool(row.offload),

@@ -36,7 +36,7 @@ def _register_functions(module: ModuleType) -> None:
 
 
 def _register_property(name: str) -> None:
-    @overload_attribute(numba.types.NamedUniTuple, name, jit_options=_OPTIONS, strict=False)
+    @overload_attribute(numba.types.NamedTuple, name, jit_options=_OPTIONS, strict=False)
     def getter(self: Any) -> Any:
         function = getattr(Layout, name).fget
         return function if self.instance_class is Layout else None
@@ -44,5 +44,5 @@ def _register_property(name: str) -> None:
 
 for _module in (tables, transfers, compiler, ledger, connections, simulation):
     _register_functions(_module)
-for _name in ("size", "stop_rank"):
+for _name in ("size", "stage_size", "stop_rank"):
     _register_property(_name)

@@ -1,6 +1,7 @@
 """Makes the contents of plan.json from a workload, a profile and `plan=`."""
 
 import dataclasses
+import math
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.estimate.simulator import evaluation_seconds, simulate
 from real_hpc.planning.plans.document import Baseline, GraphOutline, PlanDocument
 from real_hpc.planning.plans.kept_room import needed_tokens
-from real_hpc.planning.plans.plan import CallPlan, Plan, check_plan, kept_tokens, read_plan
+from real_hpc.planning.plans.plan import CallPlan, Plan, completed, kept_tokens, read_plan
 from real_hpc.planning.plans.workload import Workload
 from real_hpc.planning.search.baselines import BASELINES, EVEN_SPLIT, best_baseline, best_split
 from real_hpc.planning.search.bounds import lower_bound
@@ -33,26 +34,39 @@ def fixed_plan(settings: PlanConfig, workload: Workload) -> Plan:
     return plan
 
 
+def _symmetric_layout(settings: PlanConfig, workload: Workload, name: str) -> Layout:
+    """Each axis applies if the call can use it. If not, its ranks become dp."""
+    model = workload.model_of(name)
+    if not model.sharded:
+        return Layout(dp=workload.world_size)
+    ep = settings.ep if model.has_experts else 1
+    if workload.uses_vllm(name):
+        split = Layout(tp=settings.tp)
+    elif workload.graph.calls[name].kind == "generate":
+        split = Layout(tp=settings.tp, pp=settings.pp, ep=math.gcd(ep, settings.tp))
+    else:
+        split = Layout(tp=settings.tp, pp=settings.pp, cp=settings.cp, ep=ep, zero3=settings.zero3)
+    return split._replace(dp=workload.world_size // split.size)
+
+
 def _symmetric_plan(settings: PlanConfig, workload: Workload) -> Plan:
     world = workload.world_size
-    tp = settings.tp
-    pp = settings.pp
-    if world % (tp * pp):
-        raise UserError(f"plan.tp={tp} times plan.pp={pp} does not divide the cluster's {world} devices")
+    if world % (settings.tp * settings.pp * settings.cp):
+        product = f"plan.tp={settings.tp} times plan.pp={settings.pp}"
+        if settings.cp > 1:
+            product += f" times plan.cp={settings.cp}"
+        raise UserError(f"{product} does not divide the cluster's {world} devices")
     plan = {}
     for name, call in workload.graph.calls.items():
-        stages = 1 if workload.uses_vllm(name) else pp
-        sharded = Layout(dp=world // (tp * stages), tp=tp, pp=stages)
         plan[name] = CallPlan(
-            sharded if workload.model_of(name).sharded else Layout(dp=world),
+            _symmetric_layout(settings, workload, name),
             settings.micro_batches,
             recompute=settings.recompute and call.kind == "train",
             cache_tokens=settings.cache_tokens if call.kind == "generate" else None,
             micro_batch_tokens=settings.micro_batch_tokens if workload.takes_budget(name) else None,
             keep_groups=settings.keep_groups and call.kind == "generate",
         )
-    check_plan(plan, workload)
-    return plan
+    return completed(plan, workload)
 
 
 def make_plan(settings: PlanConfig, workload: Workload, profile: Profile, limit_bytes: float) -> PlanDocument:

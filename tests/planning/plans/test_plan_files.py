@@ -7,7 +7,8 @@ import pytest
 
 from real_hpc.core.errors import UserError
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.plans.plan import CallPlan, cache_tokens, read_plan
+from real_hpc.planning.plans.plan import CallPlan, cache_tokens, plan_from_json, plan_to_json, read_plan
+from real_hpc.planning.search.planner import fixed_plan
 from tests.support.planning import H100, experiment_of
 from tests.support.runs import call
 
@@ -16,7 +17,13 @@ from tests.support.runs import call
     "change, message",
     [
         ({"actor_train": call(tp=16)}, "uses ranks 0 to 15, but the cluster has 8"),
+        ({"actor_train": call(tp=3)}, "tp=3 does not divide the model's 4 KV heads"),
         ({"actor_train": call(tp=8)}, "tp=8 does not divide the model's 28 attention heads"),
+        ({"actor_train": call(dp=2, ep=2)}, "ep=2 needs a model with experts"),
+        ({"actor_train": call(dp=8, cp=2)}, "uses ranks 0 to 15"),
+        ({"actor_train": call(zero3=1)}, "zero3 must be true or false"),
+        ({"actor_generate": call(cp=2)}, "generates, so it takes no cp"),
+        ({"actor_generate": call(dp=2, zero3=True)}, "generates, so it takes no zero3"),
         ({"actor_train": {"microbatches": 2}}, "Did you mean micro_batches"),
         ({"actor_train": call(dp=0)}, "dp must be a whole number from 1"),
         ({"actor_train": call(cache_tokens=4096)}, "does not generate"),
@@ -32,6 +39,21 @@ def test_a_bad_plan_file_is_refused(change, message):
     )
     with pytest.raises(UserError, match=message):
         read_plan(Path("plan.json"), workload)
+
+
+def test_a_symmetric_plan_gives_each_axis_to_the_calls_that_can_use_it():
+    settings = "plan=symmetric plan.tp=2 plan.cp=2 plan.zero3=true algorithm=grpo reward.function=gsm8k"
+    experiment = experiment_of(*H100, *settings.split())
+    plan = fixed_plan(experiment.config.plan, experiment.workload)
+    assert {name: call.layout for name, call in plan.items()} == {
+        "actor_generate": Layout(dp=4, tp=2),
+        "reward_infer": Layout(dp=8),
+        "reference_infer": Layout(dp=2, tp=2, cp=2, zero3=True),
+        "actor_train": Layout(dp=2, tp=2, cp=2, zero3=True),
+    }
+    stored = plan_to_json(plan)
+    assert plan_from_json(stored) == plan
+    assert not {"cp", "ep", "zero3"} & stored["actor_generate"].keys()
 
 
 def test_a_plan_without_cache_tokens_caches_no_more_than_its_micro_batches_hold():

@@ -95,7 +95,7 @@ def baseline_plan(name, *overrides):
 
 
 def test_the_heuristic_adds_stages_only_as_memory_needs():
-    assert {c.layout for c in baseline_plan("heuristic", "cluster.nodes=2").values()} == {(0, 2, 8, 1)}
+    assert {c.layout for c in baseline_plan("heuristic", "cluster.nodes=2").values()} == {Layout(0, 2, 8, 1)}
     large = baseline_plan("heuristic", "cluster.nodes=4", "model@actor=llama3_70b", "model@critic=llama3_8b")
     assert {(c.layout.size, c.layout.tp) for c in large.values()} == {(32, 8)}
     assert large["actor_train"].layout.pp > 1 and large["critic_train"].layout.pp == 1
