@@ -24,7 +24,7 @@ _READ_BY_THE_RUNTIME = ("name", "file", "options", "overlong_tokens", "overlong_
 _HINTS = {"algorithm.beta": " (TRL's beta is our kl_coef)"}
 _SYMMETRIC_KEYS = (
     "plan.tp plan.pp plan.micro_batches plan.recompute plan.cache_tokens plan.micro_batch_tokens "
-    "plan.keep_groups"
+    "plan.keep_groups plan.cp plan.ep plan.zero3"
 )
 _SLURM_KEYS = (
     "cluster.partition cluster.cpu_partition cluster.account cluster.qos cluster.constraint "
@@ -240,6 +240,13 @@ def _by_machines(experiment: Experiment) -> Unread:
         yield f"plan.name {_SYMMETRIC_KEYS}", "plan.file gives the plan"
     if plan.name != "symmetric":
         yield _SYMMETRIC_KEYS, "only plan=symmetric takes such settings"
+    workload = experiment.workload
+    if not any(model.has_experts for model in workload.models.values()):
+        yield "plan.ep", "no model has experts"
+    if not any(map(workload.takes_budget, workload.graph.calls)):
+        yield "plan.cp plan.zero3", "no sharded model infers or trains"
+    if plan.tp * plan.pp == workload.world_size:
+        yield "plan.zero3", "the plan has only one copy of the weights"
     if plan.file or not (plan.name == "search" or plan.adapt):
         yield "plan.seconds plan.early_stop plan.seed", "no plan is searched for"
     if config.cluster.launcher == "local":

@@ -404,6 +404,12 @@ class PlanConfig:
     """`symmetric`: the tensor-parallel degree."""
     pp: int = positive(1)
     """`symmetric`: the number of pipeline stages."""
+    cp: int = positive(1)
+    """`symmetric`: the ranks that divide a micro-batch's tokens in inference and training."""
+    ep: int = positive(1)
+    """`symmetric`: the ranks that divide a layer's experts. Generation keeps them within its tp ranks."""
+    zero3: bool = False
+    """`symmetric`: shard the weights and gradients over the replicas, in inference and training."""
     micro_batches: int = positive(1)
     """`symmetric`: the number of micro-batches."""
     recompute: bool = False
