@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import numpy as np
+
 from real_hpc.generation.sampling import Sampling
 
 if TYPE_CHECKING:  # the launch imports this file, and Megatron's import takes seconds
@@ -21,6 +23,8 @@ class Capacity(NamedTuple):
     """The length of the longest prompt with a full response."""
     kept_tokens: int = 0
     """The room in host memory for the caches that requests keep."""
+    reports_routes: bool = False
+    """Whether requests may ask for routes."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class Request:
     That cache waits on the host, where it outlives a sleep and an update of the weights. No other response
     ever shares it. If the host has no room for it, the later request prefills its tokens as any request does.
     """
+    routes_from: int | None = None
+    """The first position whose routes the output reports, counted from the prompt's first token.
+
+    With None it reports none. The position must not lie within a kept cache, which holds no routes.
+    """
 
 
 class Output(NamedTuple):
@@ -54,6 +63,12 @@ class Output(NamedTuple):
     awaits_reply: bool = False
     checks: int = 0
     """With a drafter, the decode steps in which the response has gained its sampled tokens."""
+    routes: np.ndarray | None = None
+    """The experts that each position chose: [positions, this rank's layers with experts, experts per token].
+
+    The positions run from the request's `routes_from` to the one that sampled the last token, so they include
+    replies. A position that was computed twice keeps its first routes. Only the last output has routes.
+    """
 
 
 class Response:
@@ -74,6 +89,9 @@ class Response:
         """Where in `tokens` the model's present turn begins."""
         self.keeps_cache = request.keeps_cache
         self.checks = 0
+        self.next_routed = request.routes_from
+        """The first position whose routes are still missing, or None if the request wants no routes."""
+        self._routes: list[np.ndarray] = []
 
     def add_sampled(self, tokens: list[int], logprobs: list[float]) -> bool:
         """Appends tokens up to the first that ends the turn. Returns whether the turn has ended."""
@@ -86,6 +104,16 @@ class Response:
                 return True
         return False
 
+    def add_routes(self, first_position: int, routes: np.ndarray) -> None:
+        """Appends those of the routes that are new. Call this after `add_sampled`, and before a reply.
+
+        An engine may run past a stop, so routes beyond the position that sampled the last token are dropped.
+        """
+        assert self.next_routed is not None and first_position <= self.next_routed
+        new = routes[self.next_routed - first_position : len(self.tokens) - 1 - first_position]
+        self._routes.append(new)
+        self.next_routed += len(new)
+
     def add_reply(self, tokens: list[int]) -> None:
         self._extend(tokens, [0.0] * len(tokens))
         self.turn_start = len(self.tokens)
@@ -97,7 +125,8 @@ class Response:
 
     def output(self, *, awaits_reply: bool) -> Output:
         gained = self.tokens[len(self.tokens) - len(self.logprobs) :]
-        return Output(self.number, gained, self.logprobs[:], awaits_reply, self.checks)
+        routes = np.concatenate(self._routes) if self._routes and not awaits_reply else None
+        return Output(self.number, gained, self.logprobs[:], awaits_reply, self.checks, routes)
 
 
 Reply = tuple[int, list[int]]
