@@ -68,6 +68,7 @@ class Output(NamedTuple):
 
     The positions run from the request's `routes_from` to the one that sampled the last token, so they include
     replies. A position that was computed twice keeps its first routes. Only the last output has routes.
+    Their dtype is uint8, or uint16 with over 256 experts.
     """
 
 

@@ -1,0 +1,63 @@
+"""Records which experts the sampler chose, so that training can replay them.
+
+A position keeps the routes with which it was first computed, because those gave the next token's stored
+log-probability. Training packs a prompt once, so only a group's first response records the prompt's routes.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from real_hpc.core.trajectory import Group, Trajectory
+from real_hpc.generation.interface import Output, Request
+from real_hpc.parallel.groups import ProcessGroups
+from real_hpc.parallel.sharing import share_words
+
+
+def first_missing_position(group: Group, member: int) -> int:
+    """The position from which a request for this response must ask for routes."""
+    trajectory = group.by_member()[member]
+    if member == 0 and trajectory.prompt_routes is None:
+        return 0
+    return len(group.prompt_ids) + (0 if trajectory.routes is None else len(trajectory.routes))
+
+
+@dataclass
+class RouteRecorder:
+    """Collects the routes of one pass of the engine. A stage learns only those of its own layers."""
+
+    ranks: ProcessGroups
+    device: torch.device
+    _routes: list[np.ndarray] = field(default_factory=list, init=False)
+    _trajectories: list[tuple[Trajectory, int]] = field(default_factory=list, init=False)
+    """Each trajectory, and how many of its new routes are its prompt's."""
+
+    def add(self, trajectory: Trajectory, request: Request, output: Output) -> None:
+        if output.routes is not None:
+            self._routes.append(output.routes)
+            self._trajectories.append((trajectory, len(request.prompt) if request.routes_from == 0 else 0))
+
+    def finish(self) -> None:
+        """Appends the routes to their trajectories. All ranks of the replica call this together."""
+        for (trajectory, prompt_positions), routes in zip(self._trajectories, self._of_all_stages()):
+            if prompt_positions:
+                trajectory.prompt_routes = routes[:prompt_positions].copy()
+            earlier = [] if trajectory.routes is None else [trajectory.routes]
+            trajectory.routes = np.concatenate([*earlier, routes[prompt_positions:]])
+
+    def _of_all_stages(self) -> list[np.ndarray]:
+        ranks = self.ranks
+        if ranks.layout.pp == 1 or not self._routes:
+            return self._routes
+        stops = np.cumsum([len(each) for each in self._routes])
+        _, own_layers, chosen = self._routes[0].shape
+        # With the layers first, joining the stages' words joins their layers. Four positions fill a word.
+        positions = stops[-1] + -stops[-1] % 4
+        own = np.zeros((own_layers, positions, chosen), self._routes[0].dtype)
+        np.concatenate(self._routes, out=own.swapaxes(0, 1)[: stops[-1]])
+        words = share_words(
+            own.reshape(-1).view(np.int32), ranks.place.pp, ranks.layout.pp, [ranks.pp], self.device
+        )
+        whole = words.view(own.dtype).reshape(-1, positions, chosen).swapaxes(0, 1)
+        return [each.copy() for each in np.split(whole, stops)[:-1]]
