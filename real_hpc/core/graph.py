@@ -57,6 +57,7 @@ class DataflowGraph:
         *,
         reference_is_base: bool = False,
         has_tools: bool = False,
+        replays_routing: bool = False,
     ) -> None:
         """With `reference_is_base`, the actor runs a frozen reference's calls with its adapters off."""
         if not calls:
@@ -84,7 +85,12 @@ class DataflowGraph:
         """For each call, the generate calls whose trajectories it receives."""
         if self.checked_call and not has_tools:
             self.trajectory_sources[self.checked_call] = [str(self.sampling_call)]
+        self.route_sources = {
+            name: self._route_sources(name) if replays_routing else [] for name in self.calls
+        }
+        """For each call, the generate calls whose routes it receives with their trajectories, and replays."""
         for name, sources in self.trajectory_sources.items():
+            sources += [source for source in self.route_sources[name] if source not in sources]
             for source in sources:
                 self.parents[name].setdefault(source, []).append(trajectories_key(source))
         self.models = list(dict.fromkeys(call.model for call in calls))
@@ -123,6 +129,18 @@ class DataflowGraph:
     def _generators_before(self, name: str) -> list[str]:
         before = self.upstream(name) - {name}
         return [other for other in self.order if other in before and self.calls[other].kind == "generate"]
+
+    def _route_sources(self, name: str) -> list[str]:
+        """Other weights would choose other experts, so only the actor replays, and only its own choices."""
+        actors = [each for each, call in self.calls.items() if call.model == "actor"]
+        actors = [each for each in actors if each not in self.base_calls]
+        if name not in actors or self.calls[name].kind == "generate":
+            return []
+        return [source for source in self._generators_before(name) if source in actors]
+
+    def route_readers(self, source: str) -> set[str]:
+        """The calls that replay a generate call's routes."""
+        return {name for name, sources in self.route_sources.items() if source in sources}
 
     def readers(self, model: str) -> list[str]:
         return [name for name, call in self.calls.items() if call.model == model and call.kind != "train"]

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -34,6 +35,10 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
     versions: np.ndarray = _no_tokens(np.int32)
     """How many iterations had trained the weights that sampled each token, or `NOT_SAMPLED`."""
     has_ended: bool = False
+    routes: np.ndarray | None = None
+    """The experts that its tokens but the last chose: [tokens, layers with experts, experts per token]."""
+    prompt_routes: np.ndarray | None = None
+    """Only a group's first response has these. A run that replays no routes has neither array."""
 
     # The remaining fields are filled in only when the run has tools.
     messages: list[Any] = []
@@ -146,18 +151,30 @@ class Group(msgspec.Struct, eq=False, omit_defaults=True):
             each.history = list(each.history)
         return msgspec.structs.replace(self, trajectories=trajectories)
 
+    def without_routes(self) -> "Group":
+        bare = [msgspec.structs.replace(each, routes=None, prompt_routes=None) for each in self.trajectories]
+        return msgspec.structs.replace(self, trajectories=bare)
+
     def to_words(self) -> list[np.ndarray]:
         """The group as int32 arrays, which `read_groups` reads once they are joined. No token is copied."""
         arrays: list[np.ndarray] = []
 
-        def describe(array: np.ndarray) -> tuple[str, int]:
-            arrays.append(array.view(np.int32))
-            return array.dtype.name, len(array)
+        def describe(array: np.ndarray) -> list[Any]:
+            arrays.extend(words_of(array))
+            return [array.dtype.name, *array.shape]
 
         # A model may write NaN or half a surrogate pair in a tool call, and msgspec's JSON has neither.
         text = json.dumps(msgspec.to_builtins(self, enc_hook=describe)).encode()
         header = np.frombuffer(bytearray(text + b" " * (-len(text) % 4)), np.int32)
         return [np.array([len(header)], np.int32), header, *arrays]
+
+
+def words_of(array: np.ndarray) -> list[np.ndarray]:
+    """An array's bytes as int32 arrays. Zeros fill the last word."""
+    flat = array.reshape(-1).view(np.uint8)
+    whole = len(flat) - len(flat) % 4
+    rest = [np.pad(flat[whole:], (0, -len(flat) % 4))] if whole < len(flat) else []
+    return [each.view(np.int32) for each in (flat[:whole], *rest)]
 
 
 def join_parts(parts: list[Group]) -> Group:
@@ -187,9 +204,11 @@ def read_groups(words: np.ndarray) -> Iterator[Group]:
         offset += count
         return words[offset - count : offset]
 
-    def next_array(_: type, description: tuple[str, int]) -> np.ndarray:
-        dtype, length = description
-        return next_words(length).view(dtype).copy()
+    def next_array(_: type, description: list[Any]) -> np.ndarray:
+        dtype, *shape = description
+        size = math.prod(shape)
+        flat = next_words(-(-size * np.dtype(dtype).itemsize // 4)).view(dtype)
+        return flat[:size].reshape(shape).copy()
 
     while offset < len(words):
         header = next_words(next_words(1).item())

@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from real_hpc.backend.collectives import exchange
 from real_hpc.core.interface import Batch
+from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.placement import overlap
 from real_hpc.parallel.routing import Need, Piece, route
@@ -49,7 +51,7 @@ def _allocate(description: Tensor) -> list[Tensor]:
 
 
 def move_rows(
-    outputs: Mapping[str, Tensor | list[Tensor]],
+    outputs: Mapping[str, Tensor],
     keys: Sequence[str],
     source: Layout,
     target: Layout,
@@ -57,20 +59,14 @@ def move_rows(
     node_size: int,
     device: torch.device,
 ) -> Batch:
-    """Returns this rank's rows in `target`, or {} outside it. `outputs` are this rank's rows in `source`.
-
-    An output whose rows differ in length is a list of flat int32 tensors, which arrive joined into one.
-    """
+    """Returns this rank's rows in `target`, or {} outside it. `outputs` are this rank's rows in `source`."""
     rank = dist.get_rank()
     routes = row_routes(source, target, batch_size, node_size, rank)
     offset = source.rows(source.place(rank).dp, batch_size).start
 
     @functools.cache  # all ranks of a replica get the same rows
     def part_of(key: str, rows: range) -> Tensor:
-        part = outputs[key][rows.start - offset : rows.stop - offset]
-        if isinstance(part, list):
-            return torch.cat([torch.zeros(0, dtype=torch.int32), *part]).to(device)
-        return part.contiguous()
+        return outputs[key][rows.start - offset : rows.stop - offset].contiguous()
 
     outgoing = {
         receiver: [part_of(key, rows) for key in keys] for sender, receiver, rows in routes if sender == rank
@@ -95,3 +91,61 @@ def move_rows(
     exchange(operations)
     parts |= incoming
     return {key: torch.cat([parts[peer][i] for peer in senders]) for i, key in enumerate(keys) if senders}
+
+
+def move_words(
+    rows: Sequence[Sequence[np.ndarray]],
+    source: Layout,
+    target: Layout,
+    batch_size: int,
+    node_size: int,
+    device: torch.device,
+) -> Tensor:
+    """As `move_rows`, for rows that are lists of int32 arrays on the host. They arrive there, joined.
+
+    They may be far larger than a call's tensors, so they pass through the device a bucket at a time.
+    """
+    rank = dist.get_rank()
+    routes = row_routes(source, target, batch_size, node_size, rank)
+    offset = source.rows(source.place(rank).dp, batch_size).start
+
+    @functools.cache
+    def words_of(span: range) -> Tensor:
+        arrays = (array for row in rows[span.start - offset : span.stop - offset] for array in row)
+        return torch.from_numpy(np.concatenate([np.zeros(0, np.int32), *arrays]))
+
+    outgoing = {receiver: words_of(span) for sender, receiver, span in routes if sender == rank}
+    lengths = {sender: torch.zeros(1, dtype=torch.long) for sender, receiver, _ in routes if receiver == rank}
+    _exchange_from_host({peer: torch.tensor([len(each)]) for peer, each in outgoing.items()}, lengths, device)
+    sizes = [int(length) for length in lengths.values()]
+    received = torch.empty(sum(sizes), dtype=torch.int32)
+    incoming = dict(zip(lengths, received.split(sizes)))
+    # A replica's rows overlap those of at most this many replicas of the other layout.
+    most_parts = 1 + -(-max(source.dp, target.dp) // min(source.dp, target.dp))
+    step = BUCKET_BYTES // received.itemsize // most_parts
+    for start in range(0, max(map(len, [*outgoing.values(), *incoming.values()]), default=0), step):
+        sent = {peer: words[start : start + step] for peer, words in outgoing.items()}
+        wanted = {peer: words[start : start + step] for peer, words in incoming.items()}
+        _exchange_from_host(sent, wanted, device)
+    return received
+
+
+def _exchange_from_host(
+    outgoing: dict[int, Tensor], incoming: dict[int, Tensor], device: torch.device
+) -> None:
+    """Fills the host tensors in `incoming`. Both dicts are keyed by the other rank, which may be this one."""
+    rank = dist.get_rank()
+    if rank in outgoing:
+        incoming[rank].copy_(outgoing[rank])
+    outgoing = {peer: each for peer, each in outgoing.items() if peer != rank and len(each)}
+    incoming = {peer: each for peer, each in incoming.items() if peer != rank and len(each)}
+    # All ranks of a replica get the same words, which are uploaded once.
+    distinct = {each.data_ptr(): each for each in outgoing.values()}
+    uploaded = {address: each.to(device) for address, each in distinct.items()}
+    staged = {peer: torch.empty_like(each, device=device) for peer, each in incoming.items()}
+    exchange(
+        [dist.P2POp(dist.isend, uploaded[each.data_ptr()], peer) for peer, each in outgoing.items()]
+        + [dist.P2POp(dist.irecv, each, peer) for peer, each in staged.items()]
+    )
+    for peer, each in staged.items():
+        incoming[peer].copy_(each)

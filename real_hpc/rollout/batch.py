@@ -1,6 +1,7 @@
 """The trajectories behind a call's padded tensors."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,13 @@ from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
 from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.data.store import Row, padded
+
+
+class Source(NamedTuple):
+    group: Group
+    trajectory: Trajectory
+    shared: int
+    """How many of a response's first tokens are the trajectory's."""
 
 
 def padded_responses(groups: list[Group], responses: int, width: int) -> tuple[Tensor, Tensor]:
@@ -107,8 +115,26 @@ class BatchTrajectories:
         return torch.from_numpy(fresh).to(response.device)
 
     def _has_older_cache(self, trajectory: Trajectory, version: int) -> bool:
-        """With a kept cache, even a response's newest tokens depend on the weights that began it."""
-        return self._config.rollout.keep_cache and bool((trajectory.versions[:1] != version).any())
+        """With a kept cache or kept routes, even the newest tokens depend on the weights that began them."""
+        keeps_older_state = self._config.rollout.keep_cache or trajectory.routes is not None
+        return keeps_older_state and bool((trajectory.versions[:1] != version).any())
+
+    def sources(self, calls: list[str], prompt: Tensor, response: Tensor) -> list[list[Source | None]]:
+        """By row, what each response was made from, among the groups that these calls gave to its prompt."""
+        groups = [
+            [
+                group
+                for group in own
+                if group.call in calls and np.array_equal(group.prompt_ids, ids[ids >= 0])
+            ]
+            for own, ids in zip(self._groups.values(), prompt.cpu().numpy())
+        ]
+        found: list[list[Source | None]] = [[] for _ in groups]
+        for row, member, ids in _responses(response):
+            trajectory, shared = _closest(groups[row], member, ids)
+            group = next((each for each in groups[row] if trajectory in each.trajectories), None)
+            found[row].append(Source(group, trajectory, shared) if group and trajectory else None)
+        return found
 
     def matching(self, response: Tensor) -> list[list[Trajectory]]:
         """Each response's trajectory, by row. A response that the model did not sample gets an empty one."""

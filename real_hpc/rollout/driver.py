@@ -13,10 +13,12 @@ from real_hpc.experiment import Experiment
 from real_hpc.generation.interface import Engine, Output, Request
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.parallel.sharing import Mean, gather_json, share_words
+from real_hpc.planning.plans.workload import evaluated_calls
 from real_hpc.rollout.early_scoring import EarlySender
 from real_hpc.rollout.queue import check_request_ahead
 from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
+from real_hpc.rollout.routes import RouteRecorder, first_missing_position
 from real_hpc.rollout.store import GroupStore
 from real_hpc.rollout.texts import stop_strings
 from real_hpc.rollout.tools.dialogue import Dialogue, episodes_of
@@ -162,7 +164,8 @@ class Driver:
             groups = self._share_leaders_groups(groups)
         unfinished = [(group, each) for group in groups for each in group.trajectories if not each.has_ended]
         keep_cache = self.experiment.config.rollout.keep_cache
-        requests = list(_requests(groups, round_tokens, keep_cache))
+        requests = list(_requests(groups, round_tokens, keep_cache, self._records_routes(current)))
+        routes = RouteRecorder(self.ranks, self.device)
         episodes = self._episodes(groups, current.split) if self.dialogue else []
         engine = self.engine()
         for number, request in enumerate(requests):
@@ -173,6 +176,7 @@ class Driver:
             for output in engine.step(self._replies):
                 group, trajectory = unfinished[output.number]
                 self._record(output, requests[output.number], trajectory, current.version)
+                routes.add(trajectory, requests[output.number], output)
                 if self.dialogue and output.awaits_reply:
                     self.dialogue.answer(output.number, episodes[output.number])
                 elif not self._has_tools:
@@ -183,7 +187,13 @@ class Driver:
         if self.dialogue:
             self.dialogue.end_at_limit(episodes)
             self._send_ended(current, [group for group in unsent.values() if group.has_ended])
+        routes.finish()
         return self._share_leaders_groups(groups) if self._has_tools else groups
+
+    def _records_routes(self, current: Round) -> bool:
+        graph = self.experiment.graph
+        readers = graph.route_readers(self.call)
+        return bool(readers if current.split == "train" else readers & evaluated_calls(graph))
 
     def _record(self, output: Output, request: Request, trajectory: Trajectory, version: int) -> None:
         # The engine repeats all that the response has gained since it was submitted.
@@ -196,7 +206,7 @@ class Driver:
     def _send_ended(self, current: Round, parts: list[Group]) -> None:
         if self.early:
             for part in parts:
-                self.early.send(current, part, len(self.members(current)))
+                self.early.send(current, part.without_routes(), len(self.members(current)))
 
     def _replies(self, wait: bool) -> list[tuple[int, list[int]]]:
         """The engine calls this only on a replica's leading rank, and only in a run with tools."""
@@ -228,12 +238,16 @@ def reaches_end(trajectory: Trajectory, settings: Sampling) -> bool:
     return len(trajectory.ids) >= trajectory.limit or settings.stops(trajectory.ids.data)
 
 
-def _requests(groups: list[Group], round_tokens: int | None, keep_cache: bool) -> Iterator[Request]:
+def _requests(
+    groups: list[Group], round_tokens: int | None, keep_cache: bool, with_routes: bool
+) -> Iterator[Request]:
     """A request for each unfinished response."""
     for group in groups:
         prompt = tuple(group.prompt_ids.tolist())
-        for each in group.trajectories:
+        for member, each in group.by_member().items():
             if not each.has_ended:
                 most = min(each.limit, len(each.ids) + (round_tokens or each.limit))
                 keeps_cache = keep_cache and most < each.limit
-                yield Request(prompt, each.key, tuple(each.ids.tolist()), most, each.turn_start, keeps_cache)
+                routes_from = first_missing_position(group, member) if with_routes else None
+                response = tuple(each.ids.tolist())
+                yield Request(prompt, each.key, response, most, each.turn_start, keeps_cache, routes_from)

@@ -87,6 +87,7 @@ class Engines:
             max(workload.decoding_responses(name, dp, plan.keep_groups) for name, plan in plans.items()),
             workload.lengths.max_prompt + workload.lengths.max_response,
             max(kept_tokens(workload, name, plan) for name, plan in plans.items()),
+            any(map(workload.graph.route_readers, plans)),
         )
 
     def _placement(self, call: str, replica: list[int]) -> Placement:

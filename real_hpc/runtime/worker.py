@@ -24,7 +24,7 @@ from real_hpc.core.graph import LOSS_MASK_KEY, MASK_KEY, trajectories_key
 from real_hpc.core.identity import RankIdentity
 from real_hpc.core.interface import Batch
 from real_hpc.core.manifest import Manifest
-from real_hpc.core.trajectory import Group, join_groups, read_groups
+from real_hpc.core.trajectory import Group, read_groups
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
@@ -32,7 +32,7 @@ from real_hpc.metrics.batch import RecordedBatch, all_rewards, recording_call
 from real_hpc.metrics.samples import write_samples
 from real_hpc.metrics.totals import StepResult
 from real_hpc.parallel.groups import GroupFactory, ProcessGroups
-from real_hpc.parallel.row_transfer import move_rows, row_routes
+from real_hpc.parallel.row_transfer import move_rows, move_words, row_routes
 from real_hpc.planning.plans.compiler import Part
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.steps import Step, iteration_steps, loading_steps
@@ -74,16 +74,20 @@ class RoundData:
 
     def move(self, name: str, source: str, batch_size: int) -> None:
         keys = self.experiment.graph.parents[name][source]
-        outputs: dict[str, Tensor | list[Tensor]] = dict(self._outputs.get(source, {}))
-        if trajectories_key(source) in keys:
-            rows = self._groups_by_row.get(source, [])
-            outputs[trajectories_key(source)] = [torch.from_numpy(join_groups(groups)) for groups in rows]
         layouts = self.plan[source].layout, self.plan[name].layout
         node_size = self.experiment.workload.node_size
-        moved = move_rows(outputs, keys, *layouts, batch_size, node_size, self.device)
-        if trajectories_key(source) in moved:
-            moved[trajectories_key(source)] = moved[trajectories_key(source)].cpu()
-        self._received.setdefault(name, {}).update(moved)
+        received = self._received.setdefault(name, {})
+        if tensors := [key for key in keys if key != trajectories_key(source)]:
+            outputs = self._outputs.get(source, {})
+            received |= move_rows(outputs, tensors, *layouts, batch_size, node_size, self.device)
+        if trajectories_key(source) in keys:
+            rows = self._groups_by_row.get(source, [])
+            if source not in self.experiment.graph.route_sources[name]:
+                rows = [[group.without_routes() for group in groups] for groups in rows]
+            words = [[part for group in groups for part in group.to_words()] for groups in rows]
+            received[trajectories_key(source)] = move_words(
+                words, *layouts, batch_size, node_size, self.device
+            )
 
     def inputs(self, name: str, rows: list[Row], trajectories: BatchTrajectories) -> Batch:
         """A call's batch. The groups that the call was sent are added to `trajectories`."""

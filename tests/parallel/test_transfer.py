@@ -4,6 +4,7 @@ import dataclasses
 import random
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.offload import Offloadable
 from real_hpc.parallel.reallocation import Reallocation, parameter_routes
-from real_hpc.parallel.row_transfer import move_rows
+from real_hpc.parallel.row_transfer import move_rows, move_words
 from tests.support.models import CONFIGS, SHAPE, SIZES
 from tests.support.ranks import on_ranks
 
@@ -147,6 +148,16 @@ def _move_data(device, cases):
         torch.testing.assert_close(
             move_rows(share(source), list(whole), source, target, size, 2, device), share(target)
         )
+        rows = [[np.arange(row * 7 % 30, dtype=np.int32), np.array([row], np.int32)] for row in range(size)]
+
+        def words(layout, rows=rows, size=size):
+            own = layout.rows(layout.place(rank).dp, size) if rank in layout.ranks else []
+            return [rows[row] for row in own]
+
+        with patch("real_hpc.parallel.row_transfer.BUCKET_BYTES", 200):
+            moved = move_words(words(source), source, target, size, 2, device)
+        assert moved.is_cpu
+        assert moved.tolist() == [word for row in words(target) for word in np.concatenate(row).tolist()]
     return len(cases)
 
 
