@@ -9,8 +9,11 @@ from torch import Tensor
 
 from real_hpc.backend.cpu.matmul_attention import matmul_attention
 from real_hpc.backend.cuda.flash import FlashAttention
+from real_hpc.backend.cuda.merged_flash import MergedFlashAttention
 from real_hpc.backend.device import upload
+from real_hpc.backend.tiled_attention import TiledAttention
 from real_hpc.backend.traits import TRAITS
+from real_hpc.core.limits import most_copied_keys
 
 Kernel = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """Maps (q, k, v, sliding window) to the output; tensors are [tokens, heads, head_dim]."""
@@ -30,9 +33,17 @@ def packed_attention(
 
     The segments cover the queries in order. There may be more keys than queries: cached prefixes come last.
     """
-    if TRAITS[device.type].flash_takes(head_dim, dtype.itemsize):
-        return FlashAttention(segments, device)
-    return PaddedAttention(segments, device, dtype)
+    has_flash = TRAITS[device.type].flash_takes(head_dim, dtype.itemsize)
+    if _copies_prefixes(segments):
+        return FlashAttention(segments, device) if has_flash else PaddedAttention(segments, device, dtype)
+    return MergedFlashAttention(segments, head_dim, device) if has_flash else TiledAttention(segments)
+
+
+def _copies_prefixes(segments: list[Segment]) -> bool:
+    """One kernel over copies of short prompts is faster than two kernels whose outputs are merged."""
+    prefixes = [segment.prefix for segment in segments if segment.prefix]
+    is_shared = len(set(prefixes)) < len(prefixes)
+    return not is_shared or sum(map(len, prefixes)) <= most_copied_keys(segments[-1].tokens.stop)
 
 
 class _Block:

@@ -47,14 +47,14 @@ def assign(rows: Sequence[RowSize], homes: Sequence[int], count: int, budget: Bu
     fair_work = SLACK * (sum(prompts.values()) + sum(row.response_work for row in rows)) / count
     for index in sorted(range(len(rows)), key=lambda index: -rows[index].response_work):
         row = rows[index]
-        response_use = (row.response_tokens, row.responses * row.prompt_tokens, row.responses)
+        response_use = (row.response_tokens, row.responses)
         for candidates in (np.array([homes[index]]), np.arange(len(bins))):
             lacks_prompt = ~has_prompt[row.group][candidates]
             new_work = work[candidates] + row.response_work + row.prompt_work * lacks_prompt
             new_used = used[candidates] + response_use
             new_used[:, 0] += row.prompt_tokens * lacks_prompt
             # A row that is over the budget by itself gets a bin of its own.
-            new_work[(new_used > budget).any(1) & (used[candidates, 2] > 0)] = math.inf
+            new_work[(new_used > budget).any(1) & (used[candidates, 1] > 0)] = math.inf
             best = new_work.argmin()
             if new_work[best] <= fair_work:
                 break

@@ -13,6 +13,7 @@ from real_hpc.backend.decode_attention import decode_attention, gathered_attenti
 from real_hpc.backend.device import host_buffers
 from real_hpc.backend.linear import packed_weights, project
 from real_hpc.backend.megatron import accumulate_weight_gradient
+from tests.support.attention import assert_attends_as_plain_torch, plain_attention
 from tests.support.ranks import on_ranks
 
 DTYPES = [torch.float32, torch.bfloat16]
@@ -21,13 +22,6 @@ DTYPES = [torch.float32, torch.bfloat16]
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def plain_attention(q, k, v, seen):
-    """Tensors are [tokens, heads, head_dim], and `seen` is [queries, keys]."""
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) / q.shape[2] ** 0.5
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~seen, -torch.inf).softmax(2), v)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -39,19 +33,9 @@ def test_packed_attention_and_its_gradients(window, head_dim, dtype, device):
         Segment(range(12, 21), range(5)),
         Segment(range(21, 32)),
     ]
-    seen = torch.zeros(32, 32, dtype=torch.bool)
-    for tokens, prefix in segments:
-        for count, token in enumerate(tokens, 1):
-            seen[token, [*prefix, *tokens[:count]][-(window or 32) :]] = True
-    inputs = [torch.randn(32, heads, head_dim).to(device, dtype).requires_grad_() for heads in (6, 2, 2)]
-    incoming = torch.randn(32, 6, head_dim).to(device, dtype)
+    kernel = packed_attention(segments, head_dim, torch.device(device), dtype)
     with patch.multiple("real_hpc.backend.cpu.matmul_attention", TILE_QUERIES=4, TILE_SCORES=300):
-        ours = packed_attention(segments, head_dim, incoming.device, dtype)(*inputs, window)
-        gradients = torch.autograd.grad(ours, inputs, incoming)
-    exact = plain_attention(*(x.cpu().double() for x in inputs), seen)
-    expected = (exact.to(device, dtype), *torch.autograd.grad(exact, inputs, incoming.cpu().double()))
-    tolerance = {"atol": 1e-5, "rtol": 1e-4} if dtype == torch.float32 else {"atol": 0.03, "rtol": 0.02}
-    torch.testing.assert_close((ours, *gradients), expected, **tolerance)
+        assert_attends_as_plain_torch(kernel, segments, window, head_dim, dtype, device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -37,21 +37,26 @@ def work_of(rows):
 )
 def test_micro_batches_keep_every_limit_and_every_row(groups, count, tokens, responses):
     rows = rows_of(groups)
-    bins = into_micro_batches(rows, Batching(count, Budget(tokens, tokens, responses)))
+    bins = into_micro_batches(rows, Batching(count, Budget(tokens, responses)))
     assert bins and sorted(row for each in bins for row in each) == list(range(len(rows)))
     for own in ([rows[row] for row in each] for each in bins):
-        assert packed_tokens(own) <= tokens and sum(row.prompt_tokens for row in own) <= tokens
+        assert packed_tokens(own) <= tokens
         assert len(own) <= responses
 
 
 def test_equal_groups_stay_whole_where_they_can_and_a_row_over_the_budget_is_alone():
     rows = rows_of([(10, [5] * 4)] * 4)
-    assert into_micro_batches(rows, Batching(1, Budget(60, 80, 99))) == [list(range(8)), list(range(8, 16))]
-    assert into_micro_batches(rows, Batching(8, Budget(60, 80, 99))) == [[n, n + 1] for n in range(0, 16, 2)]
-    assert sorted(into_micro_batches(rows_of([(10, [500, 5, 5])]), Batching(1, Budget(60, 60, 9)))) == [
+    assert into_micro_batches(rows, Batching(1, Budget(60, 99))) == [list(range(8)), list(range(8, 16))]
+    assert into_micro_batches(rows, Batching(8, Budget(60, 99))) == [[n, n + 1] for n in range(0, 16, 2)]
+    assert sorted(into_micro_batches(rows_of([(10, [500, 5, 5])]), Batching(1, Budget(60, 9)))) == [
         [0],
         [1, 2],
     ]
+
+
+def test_a_long_prompt_counts_once_for_all_its_responses():
+    rows = rows_of([(32768, [256] * 16)])
+    assert into_micro_batches(rows, Batching(1, Budget(32768 + 16 * 256, 99))) == [list(range(16))]
 
 
 def test_without_a_budget_micro_batches_have_equal_counts_and_close_sizes():
@@ -69,9 +74,7 @@ def test_the_fullest_replica_has_at_most_a_tenth_more_than_the_mean(prompts, rep
     lengths = np.clip(2000 * np.exp(0.9 * scores), 1, 16384).astype(int).tolist()
     rows = rows_of([(200, group) for group in lengths])
     homes = [row.group * replicas // prompts for row in rows]
-    bins = assign(
-        rows, homes, replicas, Budget(math.inf, math.inf, ASSIGNED_ROWS * 16 * -(-prompts // replicas))
-    )
+    bins = assign(rows, homes, replicas, Budget(math.inf, ASSIGNED_ROWS * 16 * -(-prompts // replicas)))
     works = [work_of([rows[row] for row in each]) for each in bins]
     assert len(bins) == replicas
     assert max(works) <= max(1.1 * np.mean(works), 1.001 * max(work_of([row]) for row in rows))

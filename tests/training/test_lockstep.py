@@ -20,7 +20,7 @@ from real_hpc.training.training import Minibatch, update
 from tests.support.models import SHAPE
 from tests.support.ranks import on_ranks
 
-ONE_ROW_EACH = Batching(1, Budget(10, 10, 1))
+ONE_ROW_EACH = Batching(1, Budget(10, 1))
 CASES = [(Layout(dp=4), [3, 0, 1, 2]), (Layout(dp=2, pp=2), [0, 3]), (Layout(dp=2, tp=2), [3, 1])]
 """A layout, and each replica's number of rows."""
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from real_hpc.backend.traits import DeviceTraits
 from real_hpc.core.lengths import Lengths
-from real_hpc.core.limits import GATHERED_TOKENS, MOST_ROWS, SAMPLED_ROWS
+from real_hpc.core.limits import GATHERED_TOKENS, MOST_ROWS, SAMPLED_ROWS, most_copied_keys
 from real_hpc.models.blocks.block import FLOAT32, Load, Numbers
 from real_hpc.models.blocks.layer import FORWARD_HIDDEN, LayerSpec
 from real_hpc.models.spec import ModelShape
@@ -52,7 +52,9 @@ class Activations:
     def _micro_batch(self, largest: LargestMicroBatch) -> tuple[Load, Numbers]:
         """The micro-batch's load, and the bytes that its layers share: masks, rotary angles and indices."""
         shares_prompts = self.responses > 1
-        keys = largest.tokens + largest.prompt_keys if shares_prompts else largest.tokens
+        # Shorter prompts than the longest may be copied, even if the longest are not.
+        copied = shares_prompts * np.minimum(largest.prompt_keys, most_copied_keys(largest.tokens))
+        keys = largest.tokens + copied
         load = Load(
             self.layout,
             self.device,
@@ -61,6 +63,7 @@ class Activations:
             keys,
             shares_prompts,
             largest.block_padding,
+            merges_prompts=shares_prompts & (largest.prompt_keys > most_copied_keys(largest.tokens)),
         )
         shared: dict[Hashable, Numbers] = {}
         for layer in self.shape.distinct_layers:
