@@ -23,6 +23,11 @@ VLLM_SPARE_PAGES = 3
 """vLLM keeps one page of its cache empty, and reserves room for the token after each sampled token."""
 
 
+def most_copied_keys(tokens: Any) -> Any:
+    """How many keys of shared prompts attention may copy. With more, it reads each prompt where it lies."""
+    return 1024 + tokens // 8
+
+
 @dataclass(frozen=True)
 class Paging:
     page_tokens: int

@@ -219,7 +219,7 @@ class RunningCall:
         if self.call.kind == "generate":
             # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
             tokens = self.experiment.workload.paging.prefill_tokens
-            batching = Batching(1, Budget(tokens, tokens, math.inf))
+            batching = Batching(1, Budget(tokens, math.inf))
         rows = rows.split_groups() if batching.budget else rows
         needed = rows.select(rows.needed)
         if batching.budget is None or self.call.kind == "generate":

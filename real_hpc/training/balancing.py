@@ -35,7 +35,7 @@ class Balancer:
         if shared := self._share_lengths(rows.lengths(stage.shape), most_rows):
             sizes = row_sizes(torch.cat(shared), stage)
             self._homes = [replica for replica, lengths in enumerate(shared) for _ in range(len(lengths))]
-            budget = Budget(math.inf, math.inf, ASSIGNED_ROWS * most_rows * rows.response.shape[1])
+            budget = Budget(math.inf, ASSIGNED_ROWS * most_rows * rows.response.shape[1])
             bins = assign(sizes, self._homes, groups.layout.dp, budget)
             replica_of = {row: replica for replica, own in enumerate(bins) for row in own}
             self._assigned = [replica_of[row] for row in range(len(sizes))]

@@ -42,6 +42,8 @@ SAVED_KERNEL_COPIES = 2
 """The further copies that a GPU's kernel keeps without flash. The count is fitted to a trace in float32."""
 FLASH_BACKWARD_QUERIES = 4
 """The incoming and outgoing gradients, and a float32 sum that is twice as wide."""
+TILE_COPIES = 4
+"""A tile's weights and their gradients, for the tile that is being computed and for the one before."""
 
 PREFILL_MASK_BYTES = 10
 """Each entry of a prefill's mask is built from an int64 distance and two booleans."""
@@ -190,6 +192,9 @@ class Attention(Block):
             # Keys and values get a gradient per query head, and those gradients are then summed.
             key_gradients = load.keys * KEY_AND_VALUE * (queries + keys)
             backward = tokens * FLASH_BACKWARD_QUERIES * queries + key_gradients
+            # The attention to prompts has its own output and gradients, which are then added to the first.
+            merged_forward = tokens * queries
+            merged_backward = backward + tokens * (queries + KEY_AND_VALUE * keys)
         else:
             query_copies = PADDED_QUERIES
             repeats_keys = load.device.repeats_keys
@@ -197,6 +202,12 @@ class Attention(Block):
             saved_copies = SAVED_PADDED_QUERIES + (SAVED_KERNEL_COPIES if repeats_keys else 0)
             saved = tokens * saved_copies * queries + attended
             backward = 0
+            scores = np.minimum(load.device.widened_elements, self.heads_per_rank(load.layout) * tokens**2)
+            merged_forward = TILE_COPIES * scores * FLOAT32
+            totals = tokens * (queries + KEY_AND_VALUE * keys) * FLOAT32 / load.value_bytes
+            merged_backward = merged_forward + totals
+        attended = np.maximum(attended, load.merges_prompts * merged_forward)
+        backward = np.maximum(backward, load.merges_prompts * merged_backward)
         before_qk_norm = queries + KEY_AND_VALUE * keys if self.qk_norm else 0
         softmax_sums = self.heads_per_rank(load.layout) * FLOAT32
         forward = tokens * (query_copies * queries + FORWARD_KEYS * keys) + attended

@@ -59,12 +59,14 @@ class Load(NamedTuple):
     value_bytes: int
     tokens: Numbers
     keys: Numbers = 0
-    """The tokens that are attended to. A shared prompt counts once per response."""
+    """The tokens that are attended to. A prompt that attention copies counts once per copy."""
     shares_prompts: bool = False
     block_padding: float = 1.0
     """The factor by which attention without flash pads uneven responses."""
     expert_load: float = 1.0
     """The pairs of a token and an expert that the busiest rank of an expert group gets, over their mean."""
+    merges_prompts: Numbers = False
+    """Whether shared prompts can be too long to copy. Attention then merges two outputs."""
 
 
 class Memory(NamedTuple):

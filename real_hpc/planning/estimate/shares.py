@@ -27,6 +27,7 @@ class ExpectedShare(NamedTuple):
 class LargestMicroBatch(NamedTuple):
     tokens: Numbers
     prompt_keys: Numbers
+    """Prompt tokens, counted once per response."""
     response_tokens: Numbers
     padded_tokens: Numbers
     """Positions that the loss adds to the batch's own tensors."""
@@ -90,12 +91,8 @@ def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedSha
     units = replica_units(workload, name, dp, groups)
     responses = np.maximum(units * unit, heaviest)
     tokens = responses * (lengths.mean_prompt / group_size + lengths.mean_response)
-    needs = (
-        tokens / budget.tokens,
-        responses * lengths.mean_prompt / budget.prompt_keys,
-        responses / budget.responses,
-    )
-    count = np.minimum(np.maximum(plan.micro_batches, np.ceil(np.max(needs, axis=0) - 1e-9)), units)
+    needed = np.maximum(tokens / budget.tokens, responses / budget.responses)
+    count = np.minimum(np.maximum(plan.micro_batches, np.ceil(needed - 1e-9)), units)
     prompts = _packed_prompts(workload, name, responses / count)
     largest = np.maximum(heaviest, -(-units // count) * unit) / (responses / count)
     return ExpectedShare(count, prompts, responses / count / prompts, np.maximum(1, largest))
@@ -115,7 +112,7 @@ def largest_micro_batch(workload: Workload, name: str, plan: CallPlan) -> Larges
     # A budget above the whole minibatch is never reached.
     responses = np.minimum(workload.replica_prompts(name, 1) * group_size, budget.responses)
     tokens = np.minimum(budget.tokens, responses * (prompt + response))
-    keys = np.minimum(budget.prompt_keys, responses * prompt)
+    keys = responses * prompt
     # Balancing can give a replica one unit more than its share.
     units = replica_units(workload, name, plan.layout.dp) + np.minimum(1, plan.layout.dp - 1)
     count = np.maximum(1, units * workload.least_budget(name) / tokens)

@@ -2,8 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.workload import Workload
 
@@ -20,8 +18,6 @@ class Budget(NamedTuple):
 
     tokens: Any
     """Packed tokens, in which responses that land together share their prompt."""
-    prompt_keys: Any
-    """Prompt tokens counted once per response, because attention gathers them for each."""
     responses: Any
 
 
@@ -34,14 +30,5 @@ def batching_of(workload: Workload, name: str, plan: CallPlan) -> Batching:
     tokens: Any = plan.micro_batch_tokens
     if tokens is None:
         return Batching(plan.micro_batches)
-    lengths = workload.lengths
-    responses = workload.graph.calls[name].responses
-    # Long prompts with short responses need more keys than tokens, or no group could share its prompt.
-    groups = (
-        (lengths.max_prompt, lengths.max_response),
-        (BUDGET_SLACK * lengths.mean_prompt, lengths.mean_response),
-    )
-    ratios = [responses * prompt / (prompt + responses * response) for prompt, response in groups]
-    keys_per_token = max(1, *ratios)
-    most_responses = PADDED_PER_TOKEN * tokens // lengths.max_response
-    return Batching(plan.micro_batches, Budget(tokens, np.ceil(tokens * keys_per_token), most_responses))
+    most_responses = PADDED_PER_TOKEN * tokens // workload.lengths.max_response
+    return Batching(plan.micro_batches, Budget(tokens, most_responses))

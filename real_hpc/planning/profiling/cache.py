@@ -27,7 +27,7 @@ from real_hpc.planning.estimate.profile import Curves, Profile
 from real_hpc.planning.plans.workload import divisors
 
 FORMAT = 1
-ENGINE_VERSION = 3
+ENGINE_VERSION = 4
 """Raise this when a change to our layers, training or built-in engine changes their speed."""
 
 Unit = dict[str, Any]

@@ -10,6 +10,7 @@ SIZES = "hidden_size=256 intermediate_size=768 num_hidden_layers=4 vocab_size=40
 SMALL = " ".join(["model@actor=tiny", *(f"actor.config.{size}" for size in SIZES.split())])
 OLMO = f"{SMALL} actor.config.model_type=olmo3 actor.config.sliding_window=32"
 GEMMA = f"{SMALL} actor.config.model_type=gemma3_text actor.config.sliding_window=32 actor.config.head_dim=32"
+LONG_PROMPTS = f"{SMALL} max_prompt_length=320 generation.max_new_tokens=32"
 CASES = [
     (OLMO, "float32", 128, 4, 1, "actor_train", (1, 2, 1), 1, 0),
     (GEMMA, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
@@ -18,6 +19,7 @@ CASES = [
     (SMALL, "bfloat16", 64, 6, 1, "critic_train", (1, 1, 2), 3, 0),
     (SMALL, "float32", 256, 8, 2, "reference_infer", (1, 1, 1), 2, 0),
     (SMALL, "float32", 128, 2, 8, "actor_train", (1, 1, 2), 1, 0, 320),
+    (LONG_PROMPTS, "float32", 352, 1, 8, "actor_train", (1, 1, 1), 1, 0),
     (SMALL, "float32", 64, 4, 8, "actor_generate", (1, 1, 1), 1, 0),
 ]
 

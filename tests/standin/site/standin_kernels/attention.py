@@ -36,23 +36,23 @@ class Attention:
         self.k, self.v = (x.float().transpose(-3, -2).repeat_interleave(self.group, -3) for x in (k, v))
         scores = self.q @ self.k.mT * self.scale + (0 if bias is None else bias)
         scores.masked_fill_(mask.hidden(q.shape[-3], k.shape[-3]), -torch.inf)
+        self.scores = scores
         logsumexp = scores.logsumexp(-1)
         # As in the flash kernel, a query that sees no key gets an infinite sum and an output of zero.
         self.logsumexp = logsumexp.masked_fill(logsumexp == -torch.inf, torch.inf)
-        self.weights = (scores - self.logsumexp[..., None]).exp()
 
     def output(self) -> Tensor:
-        return (self.weights @ self.v).transpose(-3, -2)
+        return ((self.scores - self.logsumexp[..., None]).exp() @ self.v).transpose(-3, -2)
 
-    def gradients(self, grad_output: Tensor) -> list[Tensor]:
-        """Of q, k, v and the bias."""
+    def gradients(self, grad_output: Tensor, output: Tensor, logsumexp: Tensor) -> list[Tensor]:
+        """Of q, k, v and the bias. The output and the log-sum-exp may cover more keys than these."""
+        weights = (self.scores - logsumexp[..., None]).exp()
         grad = grad_output.float().transpose(-3, -2)
-        grad_weights = grad @ self.v.mT
-        grad_scores = self.weights * (grad_weights - (grad_weights * self.weights).sum(-1, keepdim=True))
+        grad_scores = weights * (grad @ self.v.mT - (grad * output.transpose(-3, -2)).sum(-1, keepdim=True))
         grad_q = grad_scores @ self.k * self.scale
         grad_k, grad_v = (
             x.unflatten(-3, (x.shape[-3] // self.group, self.group)).sum(-3)
-            for x in (grad_scores.mT @ self.q * self.scale, self.weights.mT @ grad)
+            for x in (grad_scores.mT @ self.q * self.scale, weights.mT @ grad)
         )
         return [*(x.transpose(-3, -2) for x in (grad_q, grad_k, grad_v)), grad_scores]
 
@@ -60,6 +60,8 @@ class Attention:
 def _flash_mask(call) -> Mask:
     window = (call.window_size_left, call.window_size_right)
     before, after = (None if size is None or size < 0 else size for size in window)
+    if before is not None and after is None:
+        after = call.max_k  # The kernel does this, and so hides keys if there are more queries than that.
     return Mask(before, 0 if call.is_causal else after, ends_aligned=True)
 
 
@@ -122,10 +124,13 @@ def flash_into(call):
 def flash_backward(call):
     inputs = call.query, call.key, call.value
     if call.cum_seq_q is None:
-        return Attention(call, *inputs, _flash_mask(call)).gradients(call.grad_out)[:3]
+        attention = Attention(call, *inputs, _flash_mask(call))
+        return attention.gradients(call.grad_out, call.out, call.logsumexp)[:3]
     grad_q, grad_k, grad_v = (torch.full(x.shape, torch.nan) for x in inputs)
     for queries, keys, attention in _sequences(call):
-        grad_q[queries], grad_k[keys], grad_v[keys], _ = attention.gradients(call.grad_out[queries])
+        grad_q[queries], grad_k[keys], grad_v[keys], _ = attention.gradients(
+            call.grad_out[queries], call.out[queries], call.logsumexp[:, queries]
+        )
     return [grad_q, grad_k, grad_v]
 
 
@@ -146,4 +151,5 @@ def efficient(call):
 
 @reference("_efficient_attention_backward")
 def efficient_backward(call):
-    return _efficient(call).gradients(call.grad_out_)
+    attention = _efficient(call)
+    return attention.gradients(call.grad_out_, attention.output(), attention.logsumexp)
