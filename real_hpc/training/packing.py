@@ -16,13 +16,15 @@ from real_hpc.models.spec import ModelShape
 
 @dataclass
 class Packed:
+    """One context-parallel part of a micro-batch. Only `segments` and `output_shape` describe the whole."""
+
     tokens: Tensor
     positions: Tensor
     segments: list[Segment]
     reads: Tensor
     """The indices of the packed tokens at which the model's head is evaluated."""
     targets: Tensor
-    """The token that follows each of `reads`."""
+    """The token that follows each of `reads`. A score has none."""
     slots: Tensor
     """Where each read goes in the flattened output."""
     output_shape: tuple[int, ...]
@@ -39,16 +41,25 @@ def packed_lengths(response: Tensor, shape: ModelShape) -> Tensor:
 
 
 def padded_length(tokens: int, multiple: int) -> int:
-    """Sequence parallelism needs a multiple of its ranks, and an empty batch needs some tokens."""
+    """The ranks that divide the tokens need equal shares, and an empty batch needs some tokens."""
     return max(multiple, tokens + -tokens % multiple)
 
 
 def pack(
-    prompt: Tensor, response: Tensor, group: Tensor, shape: ModelShape, multiple: int, device: torch.device
+    prompt: Tensor,
+    response: Tensor,
+    group: Tensor,
+    shape: ModelShape,
+    multiple: int,
+    device: torch.device,
+    *,
+    part: int = 0,
+    parts: int = 1,
 ) -> Packed:
     """Packs the host tensors `prompt` [rows, tokens] and `response` [rows, responses, tokens].
 
     Adjacent rows with the same number in `group` have the same prompt, and share it.
+    The `parts` context-parallel ranks take the packed tokens in turns.
     """
     scored = shape.head == "score"
     prompts = prompt.numpy()
@@ -80,19 +91,21 @@ def pack(
     if padding := padded_length(sequences.length, multiple) - sequences.length:
         segments.append(Segment(range(sequences.length, sequences.length + padding)))
     filler = np.zeros(padding, np.int64)
-    is_real = responses >= 0
-    slots = np.arange(lengths.size) if scored else np.flatnonzero(is_real)
+    slots = np.arange(lengths.size) if scored else np.flatnonzero(responses >= 0)
+    targets = np.zeros_like(slots) if scored else responses.reshape(-1)[slots]
+    all_reads = np.concatenate(reads)
+    is_own = all_reads % parts == part
 
-    def on_device(*parts: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(np.concatenate(parts, dtype=np.int64)), device)
+    def on_device(values: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(np.ascontiguousarray(values, np.int64)), device)
 
     return Packed(
-        tokens=on_device(*sequences.tokens, filler),
-        positions=on_device(*sequences.positions, filler),
+        tokens=on_device(np.concatenate([*sequences.tokens, filler])[part::parts]),
+        positions=on_device(np.concatenate([*sequences.positions, filler])[part::parts]),
         segments=segments,
-        reads=on_device(*reads),
-        targets=on_device(responses[is_real]),
-        slots=on_device(slots),
+        reads=on_device(all_reads[is_own] // parts),
+        targets=on_device(targets[is_own]),
+        slots=on_device(slots[is_own]),
         output_shape=tuple(response.shape[:2] if scored else response.shape),
     )
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from real_hpc.backend.device import upload
 from real_hpc.backend.megatron import ModelType, StageLink, megatron_scope, schedules
 from real_hpc.models.stage import Stage
+from real_hpc.parallel.context import joined
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.sharing import max_over_replicas
 from real_hpc.planning.plans.batching import Batching
@@ -54,7 +55,13 @@ class Pipeline(nn.Module):
         if not stage.last:
             return x.unsqueeze(1)
         output, entropy = stage.read_out(x, packed.reads, packed.targets, self.temperature, with_entropy)
-        return packed.unpack(output), None if entropy is None else packed.unpack(entropy)
+        return self._whole_rows(packed, output), None if entropy is None else self._whole_rows(
+            packed, entropy
+        )
+
+    def _whole_rows(self, packed: Packed, values: Tensor) -> Tensor:
+        """A loss may combine any tokens of its rows, so every context-parallel rank gets them all."""
+        return joined(packed.unpack(values), self.groups.cp)
 
     def run(
         self,
@@ -74,14 +81,21 @@ class Pipeline(nn.Module):
         if groups.layout.in_lockstep:
             most = max_over_replicas(upload(torch.tensor([len(bins)]), stage.device), groups)
             bins += [[] for _ in range(int(most) - len(bins))]
-        multiple = 1 if with_gradients is None else groups.layout.tp
+        multiple = groups.layout.cp * (1 if with_gradients is None else groups.layout.tp)
         tokens = [padded_length(packed_tokens([sizes[row] for row in own]), multiple) for own in bins]
         shapes: list[tuple[int, ...]] = [(count // multiple, 1, stage.shape.hidden) for count in tokens]
 
         def forward_step(remaining: Iterator[list[int]], module: nn.Module) -> tuple[Tensor, Any]:
             own = torch.tensor(next(remaining), dtype=torch.long)
             packed = pack(
-                rows.prompt[own], rows.response[own], rows.group[own], stage.shape, multiple, stage.device
+                rows.prompt[own],
+                rows.response[own],
+                rows.group[own],
+                stage.shape,
+                multiple,
+                stage.device,
+                part=groups.place.cp,
+                parts=groups.layout.cp,
             )
             device_rows = upload(own, stage.device)
             # Megatron would divide the loss by a token count. Ours is already divided.

@@ -67,7 +67,8 @@ def measure_loss(
         recompute=recompute,
         with_entropy=batch.with_entropy,
     )
-    metrics = totals * scale / groups.layout.tp
+    # Each of a replica's ranks in the last stage has computed the same loss.
+    metrics = totals * scale / (groups.layout.tp * groups.layout.cp)
     if optimizer:
         metrics = torch.cat([metrics, optimizer.squared_gradient_norm()[None]])
     groups.reduce_over_mesh(metrics)

@@ -50,7 +50,7 @@ class Activations:
         return functools.reduce(np.maximum, map(per_layer, self.shape.distinct_layers))
 
     def _micro_batch(self, largest: LargestMicroBatch) -> tuple[Load, Numbers]:
-        """The micro-batch's load, and the bytes that its layers share: masks, rotary angles and indices."""
+        """A rank's load from the micro-batch, and the bytes that its layers share: masks, angles, indices."""
         shares_prompts = self.responses > 1
         # Shorter prompts than the longest may be copied, even if the longest are not.
         copied = shares_prompts * np.minimum(largest.prompt_keys, most_copied_keys(largest.tokens))
@@ -59,8 +59,8 @@ class Activations:
             self.layout,
             self.device,
             self.value_bytes,
-            largest.tokens,
-            keys,
+            largest.tokens / self.layout.cp,
+            keys / self.layout.cp,
             shares_prompts,
             largest.block_padding,
             merges_prompts=shares_prompts & (largest.prompt_keys > most_copied_keys(largest.tokens)),
@@ -78,7 +78,7 @@ class Activations:
         """The largest chunk of logits, and one block of it in float32."""
         if self.shape.head != "lm":
             return 0
-        rows = np.minimum(largest.response_tokens, self.device.logit_rows(self._vocab))
+        rows = np.minimum(largest.response_tokens / self.layout.cp, self.device.logit_rows(self._vocab))
         widened_rows = np.minimum(rows, self.device.widened_rows(self._vocab))
         return (rows * self.value_bytes + widened_rows * WIDENED_LOGIT_BYTES) * self._vocab
 
