@@ -238,6 +238,10 @@ class ModelShape:
         for sharding in [*sorted(in_layers), self.embedding.sharding]:
             if sharding and (error := sharding.error(layout)):
                 return error
+        for heads in sorted({layer.mixer.context_heads for layer in self.distinct_layers}):
+            if heads.units % (layout.tp * layout.cp):
+                split = f"tp={layout.tp} times cp={layout.cp}"
+                return f"{split} does not divide the model's {heads.units} {heads.unit_name}"
         if layout.pp > self.depth:
             return f"pp={layout.pp} is more than the model's {self.depth} layers"
         return None
@@ -261,7 +265,7 @@ class UnshardedModel:
     def split_error(self, layout: Layout) -> str | None:
         if layout.split == ONE_RANK:
             return None
-        return "a classifier or function reward is data-parallel only (tp=1, pp=1)"
+        return "a classifier or function reward is data-parallel only (tp=1, pp=1, cp=1)"
 
 
 AnyModel = ModelShape | UnshardedModel

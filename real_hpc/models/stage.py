@@ -18,6 +18,7 @@ from real_hpc.models.rotary import RotaryTable
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.vocabulary import Embed, LogProbs
 from real_hpc.models.weights import Reader
+from real_hpc.parallel.context import by_heads, by_tokens
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import Layout, Place
 from real_hpc.parallel.placement import Parameter
@@ -61,6 +62,7 @@ class Stage(nn.Module):
         self.shape = shape
         self.layout = layout
         self.group = groups.tp
+        self._context_group = groups.cp
         self.device = device
         self.dtype = dtype
         self.first = groups.place.pp == 0
@@ -153,7 +155,8 @@ class Stage(nn.Module):
         return x
 
     def attend_packed(self, segments: list[Segment]) -> Attend:
-        """Attention for one batch of packed tokens."""
+        """Attention for one batch of packed tokens. The segments cover all context-parallel ranks' tokens."""
+        cp = self._context_group
         kernels = {
             head_dim: packed_attention(segments, head_dim, self.device, self.dtype)
             for head_dim in {mixer.head_dim for mixer in self.mixers.values()}
@@ -161,7 +164,8 @@ class Stage(nn.Module):
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             mixer = self.mixers[layer]
-            return kernels[mixer.head_dim](q, k, v, mixer.window)
+            output = kernels[mixer.head_dim](by_heads(q, cp), by_heads(k, cp), by_heads(v, cp), mixer.window)
+            return by_tokens(output, cp)
 
         return attend
 

@@ -120,7 +120,7 @@ class Scorer:
                 added = torch.tensor(own.totals, device=self._device).view_as(scores)
                 if self._experiment.models["reward"].parameters:
                     added = added.nan_to_num()  # The model scores every response.
-            for process_group in (groups.tp, groups.pp):
+            for process_group in (groups.tp, groups.cp, groups.pp):
                 if rows:
                     all_reduce(added, process_group)
             scores = scores + added

@@ -204,6 +204,7 @@ def test_gradients_match_transformers_however_the_batch_is_split(families, devic
         (Layout(0, 2, 2, 1), 2),
         (Layout(0, 1, 2, 2), 3),
         (Layout(0, 2, 1, 2), 2),
+        (Layout(tp=2, cp=2), 2),
     ]
     check_gradients(families, cases, device)
 

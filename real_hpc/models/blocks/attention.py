@@ -1,6 +1,7 @@
 """Causal self-attention, with grouped KV heads, rotary positions and a sliding window."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -38,6 +39,8 @@ FORWARD_KEYS = 4
 """Keys and values, before and after the rotation."""
 SAVED_PADDED_QUERIES = 3
 """The padded queries, and the output with and without padding."""
+SAVED_EXCHANGED_QUERIES = 3
+"""With context parallelism: the exchanged queries, and the output before and after its exchange."""
 SAVED_KERNEL_COPIES = 2
 """The further copies that a GPU's kernel keeps without flash. The count is fitted to a trace in float32."""
 FLASH_BACKWARD_QUERIES = 4
@@ -94,6 +97,11 @@ class Attention(Block):
     def _kv_heads(self) -> Sharding:
         return Sharding("tp", self.kv_heads, "KV heads", may_be_shared=True)
 
+    @property
+    def context_heads(self) -> Sharding:
+        """The heads that tp and cp must divide together."""
+        return self._query_heads
+
     def heads_per_rank(self, layout: Layout) -> int:
         return self._query_heads.units_per_rank(layout)
 
@@ -106,6 +114,15 @@ class Attention(Block):
 
     def key_width(self, layout: Layout) -> int:
         return self.kv_heads_per_rank(layout) * self.head_dim
+
+    def _attended_key_width(self, layout: Layout) -> int:
+        """KV heads are repeated until the context-parallel ranks can divide them."""
+        return math.lcm(self.kv_heads_per_rank(layout), layout.cp) * self.head_dim
+
+    def exchanged_width(self, layout: Layout) -> int:
+        """The values per token that one rank puts into context parallelism's all-to-alls, in one pass."""
+        queries_and_output = 2 * self.query_width(layout)
+        return (queries_and_output + KEY_AND_VALUE * self._attended_key_width(layout)) * (layout.cp > 1)
 
     def cache_width(self, layout: Layout) -> int:
         """The values that one rank caches per token."""
@@ -182,35 +199,45 @@ class Attention(Block):
         tokens = load.tokens
         queries = self.query_width(load.layout) * load.value_bytes
         keys = self.key_width(load.layout) * load.value_bytes
+        read_keys = self._attended_key_width(load.layout) * load.value_bytes
+        cp = load.layout.cp
         if self._uses_flash(load):
             is_joined_again = self.qk_norm and not self.norms_in_float32
             query_copies = FLASH_QUERIES + (NORMED_QUERIES if is_joined_again else 0)
-            attended = load.keys * KEY_AND_VALUE * keys
-            rotated_and_output = tokens * (2 * queries + KEY_AND_VALUE * keys)
+            attended = load.keys * KEY_AND_VALUE * read_keys
+            rotated_and_output = tokens * (2 * queries + KEY_AND_VALUE * read_keys)
             # Gathered keys and values replace the plain values. The plain keys share the queries' tensor.
-            saved = rotated_and_output + (attended - tokens * keys if load.shares_prompts else 0)
+            saved = rotated_and_output + (attended - tokens * read_keys if load.shares_prompts else 0)
+            if cp > 1:
+                saved = tokens * SAVED_EXCHANGED_QUERIES * queries + attended
             # Keys and values get a gradient per query head, and those gradients are then summed.
-            key_gradients = load.keys * KEY_AND_VALUE * (queries + keys)
+            key_gradients = load.keys * KEY_AND_VALUE * (queries + read_keys)
             backward = tokens * FLASH_BACKWARD_QUERIES * queries + key_gradients
             # The attention to prompts has its own output and gradients, which are then added to the first.
             merged_forward = tokens * queries
-            merged_backward = backward + tokens * (queries + KEY_AND_VALUE * keys)
+            merged_backward = backward + tokens * (queries + KEY_AND_VALUE * read_keys)
         else:
             query_copies = PADDED_QUERIES
             repeats_keys = load.device.repeats_keys
-            attended = load.block_padding * load.keys * KEY_AND_VALUE * (queries if repeats_keys else keys)
+            attended = (
+                load.block_padding * load.keys * KEY_AND_VALUE * (queries if repeats_keys else read_keys)
+            )
             saved_copies = SAVED_PADDED_QUERIES + (SAVED_KERNEL_COPIES if repeats_keys else 0)
             saved = tokens * saved_copies * queries + attended
             backward = 0
-            scores = np.minimum(load.device.widened_elements, self.heads_per_rank(load.layout) * tokens**2)
+            scores = np.minimum(
+                load.device.widened_elements, self.heads_per_rank(load.layout) * cp * tokens**2
+            )
             merged_forward = TILE_COPIES * scores * FLOAT32
-            totals = tokens * (queries + KEY_AND_VALUE * keys) * FLOAT32 / load.value_bytes
+            totals = tokens * (queries + KEY_AND_VALUE * read_keys) * FLOAT32 / load.value_bytes
             merged_backward = merged_forward + totals
         attended = np.maximum(attended, load.merges_prompts * merged_forward)
         backward = np.maximum(backward, load.merges_prompts * merged_backward)
         before_qk_norm = queries + KEY_AND_VALUE * keys if self.qk_norm else 0
         softmax_sums = self.heads_per_rank(load.layout) * FLOAT32
         forward = tokens * (query_copies * queries + FORWARD_KEYS * keys) + attended
+        if cp > 1:  # First come the exchanged queries, keys and values, and then two copies of the output.
+            forward = forward + tokens * (queries + max(queries, KEY_AND_VALUE * read_keys))
         if self.norms_in_float32:
             normed = tokens * (queries + keys)
             widened = normed * FLOAT32 / load.value_bytes
@@ -233,7 +260,8 @@ class Attention(Block):
         shared: dict[Hashable, Numbers] = {("angles", self.rotary, self.head_dim): self.angle_bytes(load)}
         needs_mask = load.shares_prompts or (self.window is not None and self.window < longest)
         if needs_mask and not self._uses_flash(load):
-            entries = load.block_padding * (response_tokens if load.shares_prompts else load.tokens) * longest
+            queries = response_tokens if load.shares_prompts else load.tokens * load.layout.cp
+            entries = load.block_padding * queries * longest
             shared["mask", self.window] = entries * load.device.mask_copies * load.value_bytes
         return shared
 

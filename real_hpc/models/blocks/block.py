@@ -58,8 +58,9 @@ class Load(NamedTuple):
     device: DeviceTraits
     value_bytes: int
     tokens: Numbers
+    """The rank's context-parallel part. A mixer's core has cp times as many, with a share of the heads."""
     keys: Numbers = 0
-    """The tokens that are attended to. A prompt that attention copies counts once per copy."""
+    """The tokens that are attended to. They are divided by cp too, and a prompt counts once per copy."""
     shares_prompts: bool = False
     block_padding: float = 1.0
     """The factor by which attention without flash pads uneven responses."""
