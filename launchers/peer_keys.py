@@ -13,6 +13,7 @@ _OURS = {
     "data.overlong": "filter_overlong_prompts truncation",
     "data.template_arguments": "chat_template_kwargs apply_chat_template_kwargs",
     "data.train_on": "assistant_only_loss",
+    "data.weights": "data.probabilities prompt_data_probs dataset_probs interleave_probs",
     "batch_size": "train_batch_size per_device_train_batch_size "
     "generation_batch_size gradient_accumulation_steps",
     "context_length": "max_length max_seq_length max_model_len",
@@ -40,6 +41,9 @@ _OURS = {
     "algorithm.importance_cap": "vllm_importance_sampling_cap tis_imp_ratio_cap rollout_is_threshold",
     "algorithm.overlong_tokens": "overlong_buffer.len overlong_buffer_cfg.len",
     "algorithm.overlong_penalty": "penalty_factor",
+    "algorithm.mask_truncated": "mask_truncated_completions overlong_filtering",
+    "algorithm.loss": "policy_loss.loss_mode tau_pos tau_neg sapo_temperature_pos sapo_temperature_neg",
+    "algorithm.advantage": "multi_objective_aggregation gdpo_reward_keys",
     "generation.max_new_tokens": "max_completion_length max_response_length response_length",
     "generation.temperature": "temperature",
     "generation.stop": "stop_strings stop",
@@ -84,6 +88,8 @@ _OUR_KEY_BY_THEIRS = {theirs: ours for ours, names in _OURS.items() for theirs i
 _OTHER_MEANINGS = {
     "batch_size": ", which counts the prompts of a whole iteration",
     "algorithm.minibatches": ", which counts the updates per iteration, in one pass over the batch",
+    "algorithm.loss": ", which names a function, such as real_hpc.examples.sapo:sapo",
+    "algorithm.advantage": ", which names a function, such as real_hpc.examples.gdpo:gdpo",
 }
 _UNSUPPORTED_ALGORITHMS = (
     "sapo vapo gmpo gpg gfpo gdpo gigpo opo papo prime reinforce reinforce_plus_plus reinforce++ "
@@ -92,11 +98,6 @@ _UNSUPPORTED_ALGORITHMS = (
     "sdpo sdft minillm reinforce_pp"
 )
 _UNSUPPORTED_FEATURES = {
-    "a weight for each data source": "data.weights data.weight data.probabilities prompt_data_probs "
-    "dataset_probs interleave_probs",
-    "leaving out prompts by their pass rate": "data.retire_above",
-    "a loss that leaves out truncated responses": "algorithm.mask_truncated mask_truncated_completions",
-    "an advantage or a loss of your own within a built-in algorithm": "algorithm.advantage algorithm.loss",
     "an agent of your own": "agent.function agent_func_path agent_loop_config_path",
     "a mixture of experts": "plan.ep algorithm.replay_routing expert_model_parallel_size "
     "router_aux_loss_coef",
@@ -111,7 +112,6 @@ _UNSUPPORTED_FEATURES = {
     "min_new_tokens min_tokens",
     "validation with its own top-p, top-k or length": "evaluation.top_p evaluation.top_k "
     "evaluation.max_new_tokens val_kwargs.top_p val_kwargs.top_k",
-    "a soft gate in place of clipping (SAPO)": "tau_pos tau_neg sapo_temperature_pos sapo_temperature_neg",
     "beam search": "num_beams",
     "dropout": "lora.dropout lora_dropout",
     "DoRA": "use_dora lora.dora",

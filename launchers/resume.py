@@ -27,6 +27,7 @@ from real_hpc.launchers.preflight.code_copy import renew_copy
 from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine, require_vllm
 from real_hpc.launchers.preflight.machines import describe_machines
+from real_hpc.launchers.preflight.new_rows import describe_new_rows, named_splits, remove_earlier_rows
 from real_hpc.launchers.preflight.next_period import (
     PERIOD_KEYS,
     begin_period,
@@ -81,7 +82,7 @@ _MAY_CHANGE = (
 )
 # These settings change what vLLM takes of a device.
 _ENGINE_SIZES = {"generation.draft_tokens", "generation.quantization", "generation.cache_dtype"}
-_FIXED = ("algorithm.name", "algorithm.file")
+_FIXED = ("algorithm.name", "algorithm.file", "data.chat_template")
 
 
 def _report_changed_inputs(experiment: Experiment) -> None:
@@ -90,7 +91,7 @@ def _report_changed_inputs(experiment: Experiment) -> None:
         if file.sha256 and file_digest(file.source) != file.sha256:
             warn(
                 f"{file.source} has changed since the run began; "
-                "the run continues with its own copy of the earlier rows"
+                "the run continues with its own copy of the earlier rows, unless you name the file again"
             )
     for name, source in experiment.inputs.models.items():
         is_saved = name in experiment.graph.trainers and bool(experiment.folder.saved_checkpoints())
@@ -160,7 +161,7 @@ def _changed_experiment(
         inputs.memory_cap_bytes = None
         inputs.measured_accepted_tokens = None
     other_changes = code_changes | changes_after_short_batch(stored, config)
-    if other_changes or period_changes(stored.config, config):
+    if other_changes or period_changes(stored.config, config) or named_splits(keys):
         replan |= begin_period(stored, config, inputs, keys, other_changes)
     describe_machines(config, inputs, contact_slurm=True)
     if _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster):
@@ -232,7 +233,9 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
         document.write(folder.plan)
     folder.make_parts()
     update_stored_inputs(experiment)
+    describe_new_rows(experiment)
     experiment.save()
+    remove_earlier_rows(experiment)
     if experiment.period.changes and experiment.period.iteration == folder.saved_iteration():
         print(f"A new stage begins {experiment.period}")
     if folder.finished.exists() and iterations_done(folder) > folder.saved_iteration():

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -29,11 +29,11 @@ class Mentions:
         return self.words if self.words & _READS_BY_NAME else self.attributes
 
 
-def find_mentions(algorithm: Algorithm, graph: DataflowGraph) -> Mentions:
+def find_mentions(algorithm: Algorithm, graph: DataflowGraph, own_functions: Sequence[Any] = ()) -> Mentions:
     """Goes through the algorithm's functions, and through every function that they use."""
     mentions = Mentions()
     seen: dict[int, Any] = {}  # The values keep the objects alive, so that no id is used twice.
-    waiting: list[Any] = [algorithm.calls, *(call.interface for call in graph.calls.values())]
+    waiting: list[Any] = [algorithm.calls, *own_functions, *(call.interface for call in graph.calls.values())]
     while waiting:
         if id(current := waiting.pop()) in seen:
             continue

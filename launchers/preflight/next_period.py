@@ -1,4 +1,4 @@
-"""Begins a new period, for a `resume` that changes the lengths, the batch, the reward or the loss."""
+"""Begins a new period, for a `resume` that changes the data, lengths, batch, reward or loss."""
 
 import shutil
 import statistics
@@ -20,6 +20,7 @@ from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.fetch import check_positions, find_models
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, take_earlier_figures
+from real_hpc.launchers.preflight.new_rows import ROW_KEYS, named_splits, read_new_rows
 from real_hpc.launchers.preflight.settings import resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
 from real_hpc.planning.plans.tool_load import whole_length
@@ -49,6 +50,9 @@ PERIOD_KEYS = (
     "rollout.keep_cache",
     "evaluation.temperature",
     "evaluation.responses",
+    "data.weights",
+    "data.retire_above",
+    *ROW_KEYS,
 )
 _KEYS_WITHOUT_EFFECT = {
     "generation.python",
@@ -97,6 +101,7 @@ def begin_period(
         take_earlier_figures(config, inputs)
     changes = period_changes(stored.config, config)
     _update_models(stored, config, graph, inputs, set(changes))
+    changes |= read_new_rows(stored, Experiment(stored.folder, config, inputs), named_splits(given_keys))
     if "reward.function" in changes:
         inputs.measured_function_seconds = None
     if "generation.engine" in changes:
@@ -109,9 +114,10 @@ def _resolve_new_lengths(
     stored: Experiment, config: Config, graph: DataflowGraph, given_keys: set[str]
 ) -> None:
     old = stored.config
-    summaries = stored.inputs.data.values()
+    read_again = named_splits(given_keys)
+    summaries = [summary for split, summary in stored.inputs.data.items() if split not in read_again]
     if graph.generates and "generation.max_new_tokens" not in given_keys and "context_length" in given_keys:
-        # The rows stay as they are, so only the responses can use a longer context.
+        # The limit on prompts stays as it is, so the responses get the longer context.
         old_room = old.context_length - (old.max_prompt_length or 0)
         new_room = config.context_length - (config.max_prompt_length or 0)
         if new_room > old_room:
@@ -119,6 +125,8 @@ def _resolve_new_lengths(
         elif new_room > 0:
             config.generation.max_new_tokens = min(stored.new_tokens, new_room)
     resolve_lengths(config, graph)
+    if not summaries:
+        return
     old_limit = old.max_prompt_length or old.context_length
     new_limit = config.max_prompt_length or config.context_length
     longest = max(summary.max_prompt for summary in summaries)
@@ -130,7 +138,7 @@ def _resolve_new_lengths(
         graph.row_kind != "prompt" and config.context_length > old.context_length
     )
     if has_grown and (dropped := sum(summary.dropped for summary in summaries)):
-        warn(f"{dropped} rows that were dropped as too long stay out: a run keeps the rows it began with")
+        warn(f"{dropped} rows that were dropped as too long stay out; name data.path to read them again")
 
 
 def _update_models(
@@ -159,8 +167,11 @@ def _record_period(stored: Experiment, config: Config, inputs: Inputs, changes: 
     saved = stored.folder.saved_iteration()
     manifest = _saved_manifest(stored.folder)
     inputs.periods = with_new_period(inputs.periods, config, changes, saved, manifest)
-    is_emptied = any(period.iteration == saved and period.empties_queue for period in inputs.periods)
-    if is_emptied and manifest.queue and (queued := len(manifest.queue.positions)):
+    emptying = [period for period in inputs.periods if period.iteration == saved and period.empties_queue]
+    queued = len(manifest.queue.positions) if manifest.queue and emptying else 0
+    if queued and emptying[0].has_new_rows:
+        warn(f"the {queued} groups in the rollout queue come from the earlier data, and are dropped")
+    elif queued:
         warn(f"the {queued} groups in the rollout queue do not fit the new settings, and are sampled again")
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from real_hpc.data.readers.sources import embedded_path
 from real_hpc.data.store import RowStore
 from real_hpc.data.summary import Summary, describe_data
 from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
+from real_hpc.data.turns import TurnFinder
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.hub import TOKENIZER_FILES, local_folder
 from real_hpc.launchers.preflight.tools import data_settings
 
+SPLITS = ("train", "eval")
 SYNTHETIC_BATCHES = 4
 BYTES_PER_TOKEN = 4
 """A typical value for English text. It stands in for a tokenizer that cannot be fetched."""
@@ -31,7 +34,10 @@ def file_digest(source: str) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
+def prepare_data(
+    experiment: Experiment, tokenizer: Any, splits: Collection[str] = SPLITS
+) -> dict[str, Summary]:
+    """Reads these splits, and returns the summaries of all. Rows that the run has are not overwritten."""
     config = experiment.config
     graph = experiment.graph
     folder = experiment.folder
@@ -52,8 +58,14 @@ def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
         paths["eval"] = settings.eval_path, settings.eval_split
     summaries = {}
     for name, (path, split) in paths.items():
-        summary = prepare(path, split, settings, kind, tokenizer, limits, folder.rows(name))
+        earlier = experiment.inputs.data.get(name)
+        if earlier and name not in splits:
+            summaries[name] = earlier
+            continue
+        version = (earlier.version or 0) + 1 if earlier else None
+        summary = prepare(path, split, settings, kind, tokenizer, limits, folder.rows(name, version))
         summaries[name] = summary
+        summary.version = version
         summary.sha256 = file_digest(summary.source)
         for file in summary.more_files:
             file.sha256 = file_digest(file.source)
@@ -63,8 +75,22 @@ def prepare_data(experiment: Experiment, tokenizer: Any) -> dict[str, Summary]:
             "some tokens of the completions are masked, and would be trained, because no call of the "
             f"algorithm reads {MASK_KEY!r}; read it in the train call, or remove the masks"
         )
-    _write_preview(experiment, summaries, tokenizer)
     return summaries
+
+
+def stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
+    """Adds the token that ends a chat's turn to the stop tokens. A base model's end token may be another."""
+    has_turns = experiment.config.tools.are_on or not experiment.graph.generates
+    if not (experiment.inputs.data["train"].chat and has_turns):
+        return
+    token = TurnFinder(tokenizer).closing_token(experiment.config.data.template_arguments)
+    if token is not None:
+        experiment.inputs.stop_tokens = sorted({*experiment.inputs.stop_tokens, token})
+    elif experiment.graph.exported_model == "actor":
+        warn(
+            "the chat template ends a reply with no special token of this tokenizer, so the model will not "
+            "learn to stop; end replies with {{ eos_token }} in data.chat_template"
+        )
 
 
 def _synthetic(experiment: Experiment, vocab: int) -> Summary:
@@ -83,9 +109,11 @@ def _synthetic(experiment: Experiment, vocab: int) -> Summary:
     return synthesize(rows, responses, lengths, vocab, config.seed, experiment.folder.rows("train"))
 
 
-def _write_preview(experiment: Experiment, summaries: dict[str, Summary], tokenizer: Any) -> None:
-    [row] = RowStore(experiment.folder.rows("train"), None).take(range(1))
+def write_preview(experiment: Experiment, tokenizer: Any) -> None:
     config = experiment.config
+    if config.data.synthetic:
+        return
+    [row] = RowStore(experiment.rows_file("train"), None).take(range(1))
     has_functions = (
         bool(config.reward.function or config.tools.environment) and experiment.graph.row_kind == "prompt"
     )
@@ -93,7 +121,7 @@ def _write_preview(experiment: Experiment, summaries: dict[str, Summary], tokeni
         describe_data(
             split, summary, tokenizer, row if split == "train" else None, has_functions=has_functions
         )
-        for split, summary in summaries.items()
+        for split, summary in experiment.inputs.data.items()
     ]
     experiment.folder.data_preview.write_text("".join(parts), encoding="utf-8")
 

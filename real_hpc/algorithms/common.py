@@ -10,7 +10,7 @@ from torch import Tensor
 
 from real_hpc.core.config import AlgorithmConfig, Config
 from real_hpc.core.errors import UserError
-from real_hpc.core.graph import LOSS_MASK_KEY, ModelFunctionCallDef
+from real_hpc.core.graph import ADVANTAGES_KEY, LOSS_MASK_KEY, TRUNCATED_KEY, ModelFunctionCallDef
 from real_hpc.core.interface import Batch, Context, Model
 
 
@@ -57,24 +57,33 @@ def rollout_calls(
     # The first minibatch's own forward pass gives its old log-probabilities.
     if config.recomputes_logprobs and config.algorithm.minibatches > 1:
         call = infer_call("actor_infer", "actor", "response", "recomputed_logprobs", responses)
-        calls.append(_skipping(call, advantages) if advantages and skips_zero_advantages(config) else call)
+        if advantages and skips_zero_advantages(config):
+            call = _skipping(call, advantages, config)
+        calls.append(call)
     return calls
 
 
-def _skipping(call: ModelFunctionCallDef, advantages: RewardAdvantages) -> ModelFunctionCallDef:
+def _skipping(
+    call: ModelFunctionCallDef, advantages: RewardAdvantages, config: Config
+) -> ModelFunctionCallDef:
     """The call without the responses that training will skip. It then has to wait for the rewards."""
 
     def infer(model: Model, batch: Batch, context: Context) -> Batch:
         skip = advantages.compute(batch, context) == 0
         return {"recomputed_logprobs": model.infer(batch["prompt"], batch["response"], skip=skip)}
 
-    return replace(call, interface=infer, inputs=[*call.inputs, *advantages.inputs], skips_equal_groups=True)
+    inputs = _with_own_advantages([*call.inputs, *advantages.inputs], config)
+    return replace(call, interface=infer, inputs=inputs, skips_equal_groups=True)
+
+
+def _with_own_advantages(inputs: list[str], config: Config) -> list[str]:
+    return [*inputs, ADVANTAGES_KEY] if config.algorithm.advantage and "reward" in inputs else inputs
 
 
 def skips_zero_advantages(config: Config) -> bool:
-    """A KL or entropy term has a gradient whatever the reward is."""
+    """A KL or entropy term has a gradient whatever the reward is, and the user's own loss may have one."""
     settings = config.algorithm
-    return settings.skip_zero_advantages and not (settings.kl_coef or settings.entropy_coef)
+    return settings.skip_zero_advantages and not (settings.kl_coef or settings.entropy_coef or settings.loss)
 
 
 def train_call(
@@ -91,6 +100,9 @@ def train_call(
     minibatches = config.algorithm.minibatches
     if config.tools.are_on and "response" in inputs:
         inputs = [*inputs, LOSS_MASK_KEY]
+    if config.algorithm.mask_truncated and "response" in inputs:
+        inputs = [*inputs, TRUNCATED_KEY]
+    inputs = _with_own_advantages(inputs, config)
     return ModelFunctionCallDef(
         name, model_name, "train", interface, inputs, [], responses, minibatches, splits_groups, skips
     )
@@ -106,6 +118,12 @@ def sampled_tokens(batch: Batch) -> Tensor:
     return batch[LOSS_MASK_KEY] if LOSS_MASK_KEY in batch else batch["response"] >= 0
 
 
+def trained_tokens(batch: Batch) -> Tensor:
+    """The sampled tokens. With `algorithm.mask_truncated`, a response that was cut has none."""
+    mask = sampled_tokens(batch)
+    return mask & ~batch[TRUNCATED_KEY][..., None] if TRUNCATED_KEY in batch else mask
+
+
 def group_size_of(config: Config) -> int:
     """The group size, for an algorithm whose baseline is the rest of the group."""
     settings = config.algorithm
@@ -117,10 +135,12 @@ def group_size_of(config: Config) -> int:
 
 
 def group_baseline_calls(
-    config: Config, advantages_of: Callable[[Batch, Context], Tensor], actor_train: Callable[..., None]
+    config: Config,
+    responses: int,
+    advantages_of: Callable[[Batch, Context], Tensor],
+    actor_train: Callable[..., None],
 ) -> list[ModelFunctionCallDef]:
     """The graph of an algorithm whose baseline is the rest of the group."""
-    responses = group_size_of(config)
     advantages = RewardAdvantages(advantages_of)
     calls = rollout_calls(config, responses, reference=config.algorithm.kl_coef > 0, advantages=advantages)
     inputs = keys_of(calls)
@@ -149,13 +169,16 @@ def scored_peers(reward: Tensor) -> Tensor:
     return ((~reward.isnan()).sum(1, keepdim=True) - 1).clamp(min=1)
 
 
+def kl_penalty(batch: Batch, context: Context) -> Tensor:
+    """What each whole response loses, [prompts, responses]. It is NaN for an unscored response."""
+    kl_coef = context.config.algorithm.kl_coef
+    reward = batch["reward"]
+    penalty = kl_coef * log_ratio_to_reference(batch, context).sum(2) if kl_coef else torch.zeros_like(reward)
+    return penalty.masked_fill(reward.isnan(), math.nan)
+
+
 def penalised_reward(batch: Batch, context: Context) -> Tensor:
-    """The clipped score [prompts, responses], minus the KL penalty of the whole response."""
-    settings = context.config.algorithm
-    reward = clipped_reward(batch["reward"], settings)
-    if not settings.kl_coef:
-        return reward
-    return reward - settings.kl_coef * log_ratio_to_reference(batch, context).sum(2)
+    return clipped_reward(batch["reward"], context.config.algorithm) - kl_penalty(batch, context)
 
 
 def log_ratio_to_reference(batch: Batch, context: Context) -> Tensor:

@@ -4,17 +4,20 @@ from real_hpc.algorithms.common import keys_of, log_ratio_to_reference, rollout_
 from real_hpc.algorithms.policy import train_policy
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
-from real_hpc.core.graph import ModelFunctionCallDef, auto
+from real_hpc.core.graph import ADVANTAGES_KEY, ModelFunctionCallDef, auto
 from real_hpc.core.interface import Batch, Context, Model
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:
-    train_policy(model, batch, context, -log_ratio_to_reference(batch, context))
+    advantages = -log_ratio_to_reference(batch, context)
+    if context.config.algorithm.advantage:
+        advantages = advantages + batch[ADVANTAGES_KEY][..., None]
+    train_policy(model, batch, context, advantages)
 
 
 @auto
 def distill(config: Config) -> list[ModelFunctionCallDef]:
-    """A reward is optional. The run logs and evaluates the reward, and does not train on it."""
+    """A reward is optional. It is logged and evaluated, and trained on only through `algorithm.advantage`."""
     if not config.reference.is_named:
         raise UserError("algorithm=distill needs a teacher: reference.path=NAME_OR_FOLDER")
     responses = config.algorithm.group_size

@@ -6,17 +6,20 @@ from real_hpc.algorithms.common import (
     centred,
     clipped_reward,
     group_baseline_calls,
+    group_size_of,
     log_ratio_to_reference,
     scored_peers,
 )
 from real_hpc.algorithms.policy import train_policy
 from real_hpc.core.config import Config
-from real_hpc.core.graph import ModelFunctionCallDef, auto
+from real_hpc.core.graph import ADVANTAGES_KEY, ModelFunctionCallDef, auto
 from real_hpc.core.interface import Batch, Context, Model
 
 
 def advantages_of(batch: Batch, context: Context) -> Tensor:
     settings = context.config.algorithm
+    if settings.advantage:
+        return batch[ADVANTAGES_KEY]
     advantages = centred(clipped_reward(batch["reward"], settings))
     if settings.divide_by_deviation:
         variance = advantages.square().sum(1, keepdim=True) / scored_peers(batch["reward"])
@@ -33,4 +36,6 @@ def actor_train(model: Model, batch: Batch, context: Context) -> None:
 
 @auto
 def grpo(config: Config) -> list[ModelFunctionCallDef]:
-    return group_baseline_calls(config, advantages_of, actor_train)
+    settings = config.algorithm
+    responses = settings.group_size if settings.advantage else group_size_of(config)
+    return group_baseline_calls(config, responses, advantages_of, actor_train)

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from real_hpc.algorithms.common import sampled_tokens, skips_zero_advantages
+from real_hpc.algorithms.common import sampled_tokens, skips_zero_advantages, trained_tokens
+from real_hpc.algorithms.own_functions import OwnLoss
 from real_hpc.core.config import AlgorithmConfig
 from real_hpc.core.interface import Batch, Context, Model
 
@@ -15,13 +16,17 @@ def train_policy(
 ) -> None:
     """`advantages` are per token, or [prompts, responses, 1]."""
     settings = context.config.algorithm
-    mask = sampled_tokens(batch)
-    weights, count = _token_weights(mask, settings.loss_mean)
+    mask = trained_tokens(batch)
+    weights = _token_weights(mask, settings.loss_mean)
+    # As in TRL, a mean over responses counts those that `mask_truncated` leaves out.
+    count = mask.sum((1, 2)) if settings.loss_mean == "token" else sampled_tokens(batch).any(2).sum(1)
     entropy_coefs = _entropy_coefs(mask, context)
-    skip = None
+    own_loss = OwnLoss(settings, context.iteration) if settings.loss else None
+    skip = ~mask.any(2) if settings.mask_truncated else None
     if skips_zero_advantages(context.config):
         # `count` stays as it is, so the other responses' gradients do too.
-        skip = (advantages == 0).all(2)
+        is_zero = (advantages == 0).all(2)
+        skip = is_zero if skip is None else skip | is_zero
         weights.masked_fill_(skip[..., None], 0)
 
     def loss(logprobs: Tensor, data: Batch) -> Batch:
@@ -36,6 +41,8 @@ def train_policy(
             log_ratio = log_ratio.sum(2, keepdim=True) / tokens.sum(2, keepdim=True).clamp(min=1)
         ratio = log_ratio.exp()
         losses, clipped = _surrogate(settings, ratio, logprobs, data["advantages"])
+        if own_loss:
+            losses = own_loss(logprobs, old, data["advantages"], tokens, data["entropy"])
         terms = {"ratio": ratio, "clipped": clipped}
         if cap := context.config.importance_cap:
             terms["importance_weight"] = (old - sampled).exp().clamp(max=cap)
@@ -68,16 +75,17 @@ def _entropy_coefs(mask: Tensor, context: Context) -> list[float]:
     coef = settings.entropy_coef
     if not coef or settings.loss_mean == "token":
         return [coef] * count
-    return [coef / context.mean(lengths[(at - context.first_row) % count :: count]) for at in range(count)]
+    means = [context.mean(lengths[(at - context.first_row) % count :: count]) for at in range(count)]
+    return [coef / mean if mean else 0.0 for mean in means]
 
 
-def _token_weights(mask: Tensor, loss_mean: str) -> tuple[Tensor, Tensor]:
-    """Each token's weight in the loss's sum, and how many terms each prompt adds to that sum."""
+def _token_weights(mask: Tensor, loss_mean: str) -> Tensor:
+    """Each token's weight in the loss's sum."""
     weights = mask.float()
     if loss_mean == "token":
-        return weights, mask.sum((1, 2))
+        return weights
     divisor = weights.sum(2, keepdim=True).clamp(min=1) if loss_mean == "sequence" else mask.shape[2]
-    return weights / divisor, mask.any(2).sum(1)
+    return weights / divisor
 
 
 def _surrogate(

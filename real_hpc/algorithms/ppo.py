@@ -11,10 +11,11 @@ from real_hpc.algorithms.common import (
     rollout_calls,
     sampled_tokens,
     train_call,
+    trained_tokens,
 )
 from real_hpc.algorithms.policy import train_policy
 from real_hpc.core.config import Config
-from real_hpc.core.graph import ModelFunctionCallDef, auto
+from real_hpc.core.graph import ADVANTAGES_KEY, ModelFunctionCallDef, auto
 from real_hpc.core.interface import Batch, Context, Model
 
 
@@ -41,9 +42,8 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
     mask = sampled_tokens(batch)
     steps = (~mask).byte().argsort(dim=2, stable=True)
     last = mask.sum(2, keepdim=True) - 1
-    rewards = (-kl_coef * log_ratio.gather(2, steps)).scatter_add(
-        2, last, clipped_reward(batch["reward"], settings)[..., None]
-    )
+    score = batch[ADVANTAGES_KEY] if settings.advantage else clipped_reward(batch["reward"], settings)
+    rewards = (-kl_coef * log_ratio.gather(2, steps)).scatter_add(2, last, score[..., None])
     context.log(kl_coef=kl_coef)
     if settings.kl_target is not None:
         # This is the proportional controller of Ziegler et al., 2019.
@@ -57,8 +57,8 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
 
 
 def scored_tokens(batch: Batch) -> Tensor:
-    """The sampled tokens of responses that have a reward."""
-    return sampled_tokens(batch) & ~batch["reward"].isnan()[..., None]
+    """The trained tokens of responses that have a reward."""
+    return trained_tokens(batch) & ~batch["reward"].isnan()[..., None]
 
 
 def actor_train(model: Model, batch: Batch, context: Context) -> None:

@@ -46,10 +46,23 @@ class QueueState(Struct):
     """How many rows the run has taken. None means a whole batch in each round."""
     files: dict[str, SavedFile] = {}
     """The files that hold the groups' tokens."""
+    named_scores: Omissible[dict[str, list[dict[str, float | None]]]] = None
+    """Each scorer's own scores of the ready groups that were scored ahead, by the groups' positions."""
 
     @property
     def positions(self) -> list[int]:
         return self.unfinished + self.unscored + self.ready
+
+
+class DrawState(Struct, omit_defaults=True):
+    """Where a run stands in data that it does not take in the plain order of its epochs."""
+
+    taken: list[int]
+    """How many rows each source has given or passed over. A run that never had weights has one source."""
+    owed: list[float] = []
+    """How many rows each source is behind its share."""
+    retired: bytes | None = None
+    """A bit for each row, compressed with zlib."""
 
 
 class LearningState(Struct):
@@ -75,6 +88,7 @@ class Manifest(Struct, frozen=True):
     unevaluated: dict[str, Any] | None = None
     """The iteration's line of metrics, while it waits for an evaluation."""
     queue: Omissible[QueueState] = None
+    draws: Omissible[DrawState] = None
     models: dict[str, SavedModel] = {}
 
     @property

@@ -1,6 +1,5 @@
 """A period of training begins with each `resume` that changes what is trained. The user docs say "stage"."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
@@ -14,12 +13,19 @@ Changes = dict[str, list[Any]]
 """The old and the new value of each key."""
 CODE_PREFIX = "code:"
 """A key with this prefix names one of the user's files, and its values are digests."""
+ROWS_PREFIX = "rows:"
+"""A key with this prefix names a split that has other rows now, and its values are digests."""
+_TRAINING_ROWS = f"{ROWS_PREFIX}train"
+_HELD_OUT_ROWS = f"{ROWS_PREFIX}eval"
+_ROWS_IN_WORDS = {_TRAINING_ROWS: "new training rows", _HELD_OUT_ROWS: "new held-out rows"}
 _QUEUE_KEYS = (
     CODE_PREFIX,
+    _TRAINING_ROWS,
     "batch_size",
     "generation.",
     "tools.",
     "reward.",
+    "algorithm.advantage",
     "algorithm.group_size",
     "algorithm.options",
     "algorithm.overlong_",
@@ -27,11 +33,11 @@ _QUEUE_KEYS = (
     "rollout.round_tokens",
     "rollout.drop_equal_rewards",
 )
-_SCORE_KEYS = (CODE_PREFIX, "reward.", "generation.", "tools.", "evaluation.")
+_SCORE_KEYS = (CODE_PREFIX, _HELD_OUT_ROWS, "reward.", "generation.", "tools.", "evaluation.")
 
 
 class Period(Struct):
-    """A period's start. Its counts are the totals of all earlier periods."""
+    """A period's start. Its counts are the totals of all earlier periods. New rows are counted from 0."""
 
     iteration: int = 0
     rows_taken: int = 0
@@ -49,10 +55,14 @@ class Period(Struct):
     def rows_taken_after(self, iteration: int, batch_size: int) -> int:
         return self.rows_taken + (iteration - self.iteration) * batch_size
 
-    def positions(self, rows: Iterable[int]) -> list[int]:
-        """The positions in the data of some rows, which are numbered in the order that the run takes them."""
-        requeued = dict(enumerate(self.requeued or [], self.rows_taken))
-        return [requeued.get(row, row) for row in rows]
+    @property
+    def has_new_rows(self) -> bool:
+        return _TRAINING_ROWS in self.changes
+
+    @property
+    def recalls_retired_rows(self) -> bool:
+        """Whether the period changes what counts as solved."""
+        return any(name.startswith(("data.retire_above", "reward.")) for name in self.changes)
 
     @property
     def shown_changes(self) -> Changes:
@@ -64,12 +74,7 @@ class Period(Struct):
         return any(name.startswith(_QUEUE_KEYS) for name in self.changes)
 
     def __str__(self) -> str:
-        changes = ", ".join(
-            f"new code in {name.removeprefix(CODE_PREFIX)}"
-            if name.startswith(CODE_PREFIX)
-            else f"{name} from {old} to {new}"
-            for name, (old, new) in self.shown_changes.items()
-        )
+        changes = ", ".join(_in_words(name, *pair) for name, pair in self.shown_changes.items())
         return f"after iteration {self.iteration}: {changes}"
 
     def kept_state(self, state: dict[str, Any], iteration: int) -> dict[str, Any]:
@@ -81,6 +86,12 @@ class Period(Struct):
         """Whether the period changes what an evaluation measures. Without a reward, that is the loss."""
         sections = _SCORE_KEYS if has_reward else (*_SCORE_KEYS, "algorithm.")
         return any(name.startswith(sections) for name in self.changes)
+
+
+def _in_words(name: str, old: Any, new: Any) -> str:
+    if name.startswith(CODE_PREFIX):
+        return f"new code in {name.removeprefix(CODE_PREFIX)}"
+    return _ROWS_IN_WORDS.get(name, f"{name} from {old} to {new}")
 
 
 def _without_free_texts(value: Any, *, is_free: bool = False) -> Any:
@@ -111,6 +122,9 @@ def with_new_period(
     batch_size = changes.get("batch_size", [config.batch_size])[0]
     minibatches = changes.get("algorithm.minibatches", [config.algorithm.minibatches])[0]
     done = iteration - before.iteration
+    updates = before.updates + done * minibatches
+    if _TRAINING_ROWS in changes:
+        return [*kept, Period(iteration, 0, updates, changes)]
     next_row = before.rows_taken_after(iteration, batch_size)
     trained = before.trained_rows + done * batch_size
     queue = manifest.queue
@@ -119,7 +133,7 @@ def with_new_period(
         missing = next_row - manifest.rows_taken
         next_row -= missing
         trained -= missing
-    period = Period(iteration, next_row, before.updates + done * minibatches, changes)
+    period = Period(iteration, next_row, updates, changes)
     requeued: list[int] = []
     if period.empties_queue and queue:
         next_row = queue.next_row or before.rows_taken_after(queue.next_round - 1, batch_size)

@@ -1,6 +1,8 @@
 """The tokenized rows, memory-mapped so that no rank loads them all, and the order in which they are read."""
 
+import bisect
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,6 +22,8 @@ SCHEMA = pa.schema(
         "mask": pa.list_(pa.bool_()),
     }
 )
+_CHOSEN = 2**32
+"""A position below this lies in the endless stream of epochs. A higher one names its row directly."""
 
 
 class Row(NamedTuple):
@@ -38,6 +42,18 @@ class Row(NamedTuple):
     """The index of the row's file in `data.path`."""
     arguments: dict[str, Any] | None = None
     """The chat template's arguments."""
+    place_in_data: int = 0
+    """The row's number among the kept rows of all files, from 0."""
+
+
+def chosen_position(draw: int, place_in_data: int) -> int:
+    """The position of a row that was drawn out of turn. Each draw has its own, and they rise."""
+    return (draw + 1) * _CHOSEN + place_in_data
+
+
+def draw_of(position: int) -> int:
+    """How many rows the run had taken before the row at this position."""
+    return position if position < _CHOSEN else position // _CHOSEN - 1
 
 
 @functools.lru_cache(maxsize=2)
@@ -56,26 +72,41 @@ class RowStore:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def epoch_order(self, epoch: int) -> np.ndarray:
+        return np.arange(len(self)) if self._seed is None else _epoch_order(len(self), self._seed, epoch)
+
+    def index_of(self, position: int) -> int:
+        """The `place_in_data` of the row at a position."""
+        if position >= _CHOSEN:
+            return position % _CHOSEN
+        epoch, index = divmod(position, len(self))
+        return index if self._seed is None else int(self.epoch_order(epoch)[index])
+
     def take(self, positions: Sequence[int]) -> list[Row]:
-        """The rows at some positions of the endless stream of epochs."""
-        rows = []
-        for position in positions:
-            epoch, index = divmod(position, len(self))
-            if self._seed is not None:
-                index = int(_epoch_order(len(self), self._seed, epoch)[index])
-            batch = int(np.searchsorted(self._starts, index, side="right")) - 1
-            rows.append(_row_of(self._batches[batch].slice(index - self._starts[batch], 1).to_pylist()[0]))
-        return rows
+        return [self._row_at(self.index_of(position)) for position in positions]
+
+    def rows_by_file(self, files: int) -> list[range]:
+        """Each file's rows, which lie together."""
+        edges = [
+            bisect.bisect_left(range(len(self)), file, key=lambda index: self._row_at(index).file)
+            for file in range(files + 1)
+        ]
+        return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
     def __iter__(self) -> Iterator[Row]:
         """Each row once, in the order of the files."""
-        return (_row_of(values) for batch in self._batches for values in batch.to_pylist())
+        rows = (values for batch in self._batches for values in batch.to_pylist())
+        return itertools.starmap(_row_of, enumerate(rows))
+
+    def _row_at(self, index: int) -> Row:
+        batch = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return _row_of(index, self._batches[batch].slice(index - self._starts[batch], 1).to_pylist()[0])
 
 
-def _row_of(values: dict[str, Any]) -> Row:
+def _row_of(index: int, values: dict[str, Any]) -> Row:
     """The column `row` holds, as JSON, the fields that have no column of their own."""
     other_fields = json.loads(values.pop("row"))
-    return Row(**values, **other_fields)
+    return Row(**values, **other_fields, place_in_data=index)
 
 
 def padded(sequences: Sequence[Sequence[int]], width: int) -> Tensor:

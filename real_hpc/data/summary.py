@@ -1,12 +1,16 @@
 """What is known about a stored data set without reading it, and how a launch describes it to the user."""
 
 import itertools
+import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from real_hpc.data.readers.sources import row_place
+from real_hpc.core.stored import Omissible
+from real_hpc.data.columns import column_key
+from real_hpc.data.readers.sources import is_file_name, row_place
 from real_hpc.data.store import Row
 from real_hpc.data.tokenizing import Tokens
 
@@ -41,6 +45,8 @@ class Summary(Struct):
     """The sum over all rows. A pair counts with both its responses."""
     masked_tokens: int = 0
     """The number of response tokens that are not trained."""
+    version: Omissible[int] = None
+    """How often `resume` has read these rows anew. Each version has its own file."""
 
     @property
     def files(self) -> list[SourceFile]:
@@ -53,6 +59,22 @@ class Summary(Struct):
         """A row's cells, with None in each column that only other rows have."""
         return dict.fromkeys(self.columns) | cells
 
+    def columns_of(self, rows: Sequence[Row]) -> dict[str, list[Any]]:
+        """Each column's values in some rows. A column is also there in lower case, with underscores."""
+        columns = {name: [row.cells.get(name) for row in rows] for name in self.columns}
+        return {column_key(name): values for name, values in columns.items()} | columns
+
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.more_files) or "data_source" in map(column_key, self.columns)
+
+    def data_source(self, row: Row) -> str | None:
+        """The row's `data_source` column, or else the name of its file if there are several."""
+        for name, value in row.cells.items():
+            if column_key(name) == "data_source" and value is not None:
+                return str(value)
+        return _short_names([file.source for file in self.files])[row.file] if self.more_files else None
+
     def add(self, tokens: Tokens) -> None:
         self.rows += 1
         self.prompt_tokens += len(tokens.prompt)
@@ -62,6 +84,18 @@ class Summary(Struct):
             self.max_response = max(self.max_response, *map(len, responses))
             self.all_response_tokens += sum(map(len, responses))
             self.masked_tokens += (tokens.mask or []).count(False)
+
+
+def _short_names(sources: list[str]) -> list[str]:
+    """Each file's name without its suffix. If names repeat, they keep the folders in which they differ."""
+    paths = [
+        os.path.splitext(each.removesuffix(".gz"))[0] if is_file_name(each) else each for each in sources
+    ]
+    for depth in range(1, max(path.count("/") for path in paths) + 2):
+        names = ["/".join(path.split("/")[-depth:]) for path in paths]
+        if len(set(names)) == len(names):
+            return names
+    return [os.path.basename(source) for source in sources]
 
 
 def describe_data(

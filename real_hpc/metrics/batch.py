@@ -2,13 +2,17 @@
 
 import functools
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from real_hpc.core.graph import DataflowGraph
+from real_hpc.algorithms.own_functions import NamedScores
+from real_hpc.core.graph import ADVANTAGES_KEY, DataflowGraph
 from real_hpc.core.interface import Batch
 from real_hpc.core.trajectory import PROBLEMS, Trajectory
 from real_hpc.experiment import Experiment
@@ -20,6 +24,8 @@ from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.texts import stop_strings
 
 ERROR_CHARACTERS = 300
+Extras = dict[tuple[int, int], dict[str, Any]]
+"""What the reward's call adds to each sample, by the replica's row and the response."""
 
 
 def recording_call(graph: DataflowGraph) -> str:
@@ -39,6 +45,24 @@ class RecordedBatch:
     ranks: ProcessGroups
     tensors: Batch
     trajectories: BatchTrajectories
+    extras: Extras = field(default_factory=dict)
+
+    @functools.cached_property
+    def sampled_lengths(self) -> Tensor:
+        return self.trajectories.loss_mask(self.tensors["response"]).sum(2)
+
+    def named_scores(self, row: int, member: int) -> dict[str, float | None]:
+        """Each scorer's own score of a response. Only a replica's leading rank is sure to know them."""
+        if self.current.named_scores and "reward" in self.tensors:
+            group = self.current.named_scores[self.current.own_rows(self.ranks)[row]]
+            return group[member] if member < len(group) else {}
+        return self.extras.get((row, member), {}).get("scores", {})
+
+    def all_named_scores(self) -> list[NamedScores]:
+        reward = self.tensors["reward"]
+        members = range(reward.shape[1])
+        own = [[self.named_scores(row, member) for member in members] for row in range(len(reward))]
+        return [group for groups in gather_json(own, self.ranks, reward.device) for group in groups]
 
     def metrics(self) -> dict[str, float]:
         batch = self.tensors
@@ -59,11 +83,39 @@ class RecordedBatch:
             metrics["tools/tokens"] = mean_over_replicas(lengths - sampled, ranks)
             metrics |= _tool_metrics(self._flat_trajectories, ranks, response.device)
             metrics["tools/prompt_tokens"] = mean_over_replicas(prompts, ranks)
-        else:
-            metrics["truncated"] = mean_over_replicas(_is_truncated(self.experiment, response), ranks)
+        is_cut = truncated_responses(self.experiment, self.trajectories, response)
+        metrics["truncated"] = mean_over_replicas(is_cut, ranks)
         if self.current.split == "train":
             metrics["longest_response"] = max_over_replicas(lengths, ranks)
+            metrics |= self._metrics_by_source({"response_length": sampled, "truncated": is_cut})
         return metrics
+
+    def _metrics_by_source(self, values: Batch) -> dict[str, float]:
+        """Each source's number of prompts, and its means of the reward and of these values."""
+        summary = self.experiment.inputs.data["train"]
+        if not summary.has_sources:
+            return {}
+        if "reward" in self.tensors:
+            values = {"reward": self.tensors["reward"]} | values
+        by_row = {
+            name: [row.flatten().tolist() for row in each.double().cpu()] for name, each in values.items()
+        }
+        own = list(zip(self._data_sources, *by_row.values()))
+        by_source = defaultdict(list)
+        for rows in gather_json(own, self.ranks, self.tensors["response"].device):
+            for source, *row in rows:
+                by_source[source].append(row)
+        metrics: dict[str, float] = {}
+        for source in sorted(by_source.keys() - {None}):
+            metrics[f"data_source/{source}/prompts"] = len(by_source[source])
+            for name, groups in zip(values, zip(*by_source[source])):
+                known = [value for group in groups for value in group if not math.isnan(value)]
+                metrics[f"data_source/{source}/{name}"] = statistics.fmean(known or [math.nan])
+        return metrics
+
+    @property
+    def _data_sources(self) -> list[str | None]:
+        return list(map(self.experiment.inputs.data[self.current.split].data_source, self.trajectories.rows))
 
     def result(self) -> StepResult:
         """What the master needs besides the metrics, to evaluate or to find a learning signal."""
@@ -72,15 +124,18 @@ class RecordedBatch:
         if self.current.split != "train":
             if {"prompt", "response", "reward"} <= set(batch):
                 result.rewards = all_rewards(batch["reward"], self.ranks)
-                sources = [row.cells.get("data_source") for row in self.trajectories.rows]
-                by_replica = gather_json(sources, self.ranks, batch["reward"].device)
-                result.sources = [None if each is None else str(each) for own in by_replica for each in own]
+                by_replica = gather_json(self._data_sources, self.ranks, batch["reward"].device)
+                result.sources = [source for own in by_replica for source in own]
             return result
         if "reward" in batch:
             scored = batch["reward"][~batch["reward"].isnan()].double()
             lowest = -max_over_replicas(-scored, self.ranks)
             highest = max_over_replicas(scored, self.ranks)
             result.reward_range = [lowest, highest] if lowest <= highest else []
+            if self.experiment.config.data.retire_above is not None:
+                result.rewards = all_rewards(batch["reward"], self.ranks)
+        if ADVANTAGES_KEY in batch:
+            result.has_advantage = max_over_replicas(batch[ADVANTAGES_KEY].abs(), self.ranks) > 0
         if self.trajectories.has_tools and "response" in batch:
             own_errors = _first_errors(_tool_outputs(self.experiment, self._flat_trajectories))
             errors = gather_json(own_errors, self.ranks, batch["response"].device)
@@ -114,7 +169,6 @@ def _tool_metrics(
 
     seconds = [each.seconds for each in trajectories]
     metrics = {
-        "truncated": mean([each.is_truncated for each in trajectories]),
         "tools/turns": mean([len(each.replies) for each in trajectories]),
         "tools/calls": mean([each.calls for each in trajectories]),
         "tools/seconds": mean(seconds),
@@ -144,8 +198,11 @@ def _first_errors(outputs: Iterable[tuple[str, str | None]]) -> dict[str, str | 
     return errors
 
 
-def _is_truncated(experiment: Experiment, response: Tensor) -> Tensor:
+def truncated_responses(experiment: Experiment, trajectories: BatchTrajectories, response: Tensor) -> Tensor:
     """Whether each response reached the limit, without a stop token or a stop string at its end."""
+    if trajectories.has_tools:
+        flags = [[each.is_truncated for each in group] for group in trajectories.matching(response)]
+        return torch.tensor(flags, dtype=torch.bool, device=response.device).view(response.shape[:2])
     last = response[:, :, experiment.new_tokens - 1 : experiment.new_tokens]
     is_cut = last >= 0
     if not experiment.config.generation.ignore_eos:

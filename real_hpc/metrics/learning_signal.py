@@ -54,7 +54,8 @@ class SignalWatch:
                 state.failing_tools.setdefault(tool, error)
                 self._warn_once(f"tool {tool}", _describe_tool(tool, error))
         rewards = next((each.reward_range for each in results if each.reward_range is not None), None)
-        found = self._find_cause(metrics, rewards) if self._experiment.graph.trainers else None
+        has_advantage = any(each.has_advantage for each in results)
+        found = self._find_cause(metrics, rewards, has_advantage) if self._experiment.graph.trainers else None
         state.last_reward = rewards[0] if rewards else None
         if found is None:
             state.flat_iterations = 0
@@ -67,14 +68,19 @@ class SignalWatch:
             self._warn_once(kind, f"iteration {self._iteration} had no learning signal: {cause}")
         retried(self._publish)
 
-    def _find_cause(self, metrics: dict[str, Any], rewards: list[float] | None) -> tuple[str, str] | None:
+    def _find_cause(
+        self, metrics: dict[str, Any], rewards: list[float] | None, has_advantage: bool
+    ) -> tuple[str, str] | None:
         """Why there was no signal, as a kind and a description. A KL penalty's gradient is no signal."""
         config = self._experiment.config
         graph = self._experiment.graph
         algorithm = PRESETS.get(config.algorithm.name, config.algorithm.name)
         norms = [value for name, value in metrics.items() if name.endswith("grad_norm")]
         has_no_gradient = bool(norms) and not any(norms)
-        if rewards is not None and any("reward" in call.inputs for call in graph.calls.values()):
+        reads_rewards = any("reward" in call.inputs for call in graph.calls.values())
+        # The user's own functions may find a signal where the rewards show none.
+        may_find_more = has_advantage or (config.algorithm.loss and not has_no_gradient)
+        if rewards is not None and reads_rewards and not may_find_more:
             if not rewards:
                 return "unscored", "no response was scored, because every reward function returned None"
             if self._is_constant(rewards, metrics.get("greedy_reward")):
@@ -82,6 +88,8 @@ class SignalWatch:
             compares_in_groups = algorithm in _GROUP_BASELINES and config.algorithm.file is None
             if metrics.get("equal_rewards") == 1 and (compares_in_groups or has_no_gradient):
                 return "equal", "the rewards within every group are equal, so all advantages are 0"
+            if config.algorithm.advantage and algorithm not in ("ppo", "distill"):
+                return "advantage", "algorithm.advantage gave 0 for every response"
         if has_no_gradient:
             return "gradient", "the gradient is zero"
         if not (config.optimizer.lr or ("critic" in graph.trainers and config.optimizer.critic_lr)):

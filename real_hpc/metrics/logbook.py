@@ -1,6 +1,8 @@
 """Writes each iteration's metrics to the run folder, the log and the dashboards."""
 
 import math
+import statistics
+from collections import deque
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,10 @@ from real_hpc.core.stored import to_json
 from real_hpc.experiment import Experiment
 from real_hpc.metrics.dashboards import Dashboards
 from real_hpc.planning.plans.steps import TimedStep
+
+_SHOWN = ("seconds", "loss", "reward", "kl", "accuracy", "response_length", "truncated", "entropy")
+_SHORT_NAMES = {"response_length": "length"}
+_TIMED_ITERATIONS = 10
 
 
 class Logbook:
@@ -26,13 +32,17 @@ class Logbook:
         self.last_evaluation = max((line["iteration"] for line in read_lines(folder.evaluations)), default=-1)
         drop_lines_after(folder.evaluation_samples, self.last_evaluation)
         self._logs += [folder.evaluations, folder.evaluation_samples]
+        self._recent_seconds: deque[float] = deque(maxlen=_TIMED_ITERATIONS)
         self._dashboards = Dashboards(experiment.config.logging, folder.path, self.last_iteration)
 
     def write_timeline(self, iteration: int, steps: list[TimedStep]) -> None:
         append_lines(self._folder.timeline, [{"iteration": iteration, "steps": to_json(steps)}])
 
     def write(self, metrics: dict[str, Any], wall_time: float) -> None:
-        numbers = self._append(self._folder.metrics, metrics, "iteration")
+        self._recent_seconds.append(metrics["seconds"])
+        left = (self._total - metrics["iteration"]) * statistics.median(self._recent_seconds)
+        forecast = f", {_duration(left)} left" if left > 0 else ""
+        numbers = self._append(self._folder.metrics, metrics, "iteration", forecast)
         self._dashboards.send(metrics["iteration"], numbers, wall_time)
 
     def write_evaluation(self, metrics: dict[str, Any], wall_time: float) -> None:
@@ -40,18 +50,16 @@ class Logbook:
         if metrics["iteration"] == 0:  # Later evaluations come with their iteration's line.
             self._dashboards.send(0, {f"eval_{name}": value for name, value in numbers.items()}, wall_time)
 
-    def _append(self, path: Path, metrics: dict[str, Any], title: str) -> dict[str, float]:
+    def _append(self, path: Path, metrics: dict[str, Any], title: str, ending: str = "") -> dict[str, float]:
         """Returns the finite values. Other values are written as null, because JSON has no NaN."""
         numbers = {
             name: value for name, value in metrics.items() if value is not None and math.isfinite(value)
         }
         append_lines(path, [dict.fromkeys(metrics) | numbers])
         shown = [
-            f"{name} {numbers[name]:.4g}"
-            for name in ("seconds", "loss", "reward", "kl", "accuracy")
-            if name in numbers
+            f"{_SHORT_NAMES.get(name, name)} {_number(numbers[name])}" for name in _SHOWN if name in numbers
         ]
-        print(f"{title} {numbers.pop('iteration')}/{self._total}: {', '.join(shown)}", flush=True)
+        print(f"{title} {numbers.pop('iteration')}/{self._total}: {', '.join(shown)}{ending}", flush=True)
         return numbers
 
     def flush(self) -> None:
@@ -62,3 +70,15 @@ class Logbook:
 
     def close(self) -> None:
         self._dashboards.close()
+
+
+def _number(value: float) -> str:
+    """A length of 12,345 tokens is shown whole, and not as a power of ten."""
+    return f"{value:.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
+
+
+def _duration(seconds: float) -> str:
+    minutes = round(seconds / 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min" if seconds >= 90 else f"{math.ceil(seconds)} s"

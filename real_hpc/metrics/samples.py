@@ -10,11 +10,8 @@ from real_hpc.parallel.sharing import share_lines
 from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.texts import decode_groups, response_text
 
-Extras = dict[tuple[int, int], dict[str, Any]]
-"""What reward functions gave to `log_extra`, by the replica's row and the response."""
 
-
-def write_samples(batch: RecordedBatch, extras: Extras) -> None:
+def write_samples(batch: RecordedBatch) -> None:
     """The replicas' leading ranks call this together. The first of them writes the file."""
     if not ({"prompt", "response"} <= set(batch.tensors) and batch.ranks.place.leads_replica):
         return
@@ -27,7 +24,7 @@ def write_samples(batch: RecordedBatch, extras: Extras) -> None:
     shares = [ranks.layout.rows(dp, len(batch.current.positions)) for dp in range(ranks.layout.dp)]
     counts = [min(limit, rows.stop * responses) - rows.start * responses for rows in shares]
     count = counts[ranks.place.dp]
-    samples = _samples(batch, -(-count // responses), extras)[:count] if count > 0 else []
+    samples = _samples(batch, -(-count // responses))[:count] if count > 0 else []
     own = "".join(json.dumps(sample) + "\n" for sample in samples).encode()
     for replica in range(ranks.layout.dp):  # one at a time, so that no rank holds the whole batch's text
         if counts[replica] <= 0:
@@ -51,13 +48,13 @@ def _sample_limit(config: Config, current: Round, responses: int) -> int:
     return max(0, prompts - current.positions[0]) * responses
 
 
-def _samples(batch: RecordedBatch, rows: int, extras: Extras) -> list[dict[str, Any]]:
+def _samples(batch: RecordedBatch, rows: int) -> list[dict[str, Any]]:
     """The samples of the replica's first `rows` rows."""
     response = batch.tensors["response"][:rows]
     decoded = decode_groups(batch.experiment, batch.trajectories, response)
     masks = batch.trajectories.loss_mask(response).cpu() if batch.trajectories.has_tools else None
     rewards = batch.tensors["reward"][:rows].float().tolist() if "reward" in batch.tensors else None
-    positions = batch.current.own_positions(batch.ranks)
+    summary = batch.experiment.inputs.data[batch.current.split]
     samples = []
     for index, (row, group) in enumerate(zip(batch.trajectories.rows, decoded)):
         for member, ids in enumerate(group["ids"]):
@@ -69,14 +66,13 @@ def _samples(batch: RecordedBatch, rows: int, extras: Extras) -> list[dict[str, 
                 "prompt_ids": row.prompt_ids,
                 "response_ids": ids,
                 "reward": None if math.isnan(reward) else reward,
+                "scores": batch.named_scores(index, member),
+                "row": row.place_in_data,
+                "line": abs(row.number),
+                "data_source": summary.data_source(row),
             }
-            if batch.current.split != "train":
-                sample["row"] = positions[index]
-                sample["data_source"] = row.cells.get("data_source")
             if masks is not None:
                 sample["loss_mask"] = masks[index, member, : len(ids)].int().tolist()
                 sample["messages"] = group["messages"][member]
-            if (index, member) in extras:
-                sample["extra"] = extras[index, member]
-            samples.append(sample)
+            samples.append(sample | batch.extras.get((index, member), {}))
     return samples

@@ -12,6 +12,7 @@ from real_hpc.parallel.sharing import Mean
 from real_hpc.planning.estimate.drift import TRANSFERS, StepSeconds
 from real_hpc.planning.plans.compiler import Part
 from real_hpc.planning.plans.steps import Step
+from real_hpc.rollout.prompts import passes
 from real_hpc.rollout.rounds import Round
 
 _COUNTS = ("reward_errors", "reward_unscored")
@@ -36,11 +37,15 @@ class StepResult(msgspec.Struct, omit_defaults=True):
     finished: list[int] = []
     """After a round that sampled ahead, the positions of the groups that have ended."""
     rewards: list[list[float]] = []
-    """Each row's rewards, in an evaluation and in a round that scored ahead."""
+    """Each row's rewards, in an evaluation, in a round that scored ahead, and with `data.retire_above`."""
+    named_scores: list[list[dict[str, float | None]]] = []
+    """Each scorer's own scores, in a round that scored ahead."""
     sources: list[str | None] = []
     """Each row's `data_source`, in an evaluation."""
     reward_range: list[float] | None = None
     """The lowest and the highest reward of a training batch. It is empty if no response was scored."""
+    has_advantage: bool | None = None
+    """Whether `algorithm.advantage` gave any response of a training batch an advantage."""
     tool_errors: dict[str, str | None] = {}
     """For each tool that was called: its first error if every call failed, and otherwise None."""
 
@@ -112,9 +117,7 @@ def _pass_rates(groups: list[list[float]], pass_score: float) -> dict[str, float
     if not groups:
         return {}
     size = len(groups[0])
-    # Rewards travel in float32, where a sum such as 0.1 + 0.9 may fall just short.
-    least = pass_score - 1e-6 * abs(pass_score)
-    failures = [size - sum(score >= least for score in scores) for scores in groups]
+    failures = [size - sum(passes(score, pass_score) for score in scores) for scores in groups]
     return {
         f"pass@{k}": statistics.fmean(1 - math.comb(count, k) / math.comb(size, k) for count in failures)
         for k in sorted({size, *(2**power for power in range(size.bit_length()))})

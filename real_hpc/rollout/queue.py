@@ -13,15 +13,21 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from real_hpc.core.errors import NoBatch, UserError
-from real_hpc.core.manifest import Manifest, QueueState
+from real_hpc.core.manifest import DrawState, Manifest, QueueState
+from real_hpc.data.store import draw_of
 from real_hpc.experiment import Experiment
 from real_hpc.planning.plans.compiler import Part
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.steps import Step, iteration_parts
+from real_hpc.rollout.prompts import PromptChooser
 from real_hpc.rollout.rounds import Round
 
 MODEL_SCORE_TOLERANCE = 1e-4
 """A model's scores of equal responses differ by rounding, and the rounding depends on the plan."""
+_ALL_RETIRED = (
+    "no prompt is left, because data.retire_above has retired them all. The run is saved, and "
+    "`real-hpc export` gives its model. Resume with another data.path, or with data.retire_above=null"
+)
 
 
 def saved_queue(experiment: Experiment, manifest: Manifest) -> QueueState | None:
@@ -51,12 +57,14 @@ class QueueResult(NamedTuple):
     metrics: dict[str, float]
     rows_taken: int | None = None
     state: QueueState | None = None
-    """`rows_taken` and `state` go into the manifest of this iteration's checkpoint."""
+    draws: DrawState | None = None
+    """`rows_taken`, `state` and `draws` go into the manifest of this iteration's checkpoint."""
 
 
 class RoundResult(Protocol):
     finished: list[int]
     rewards: list[list[float]]
+    named_scores: list[list[dict[str, float | None]]]
 
 
 class RolloutQueue:
@@ -80,6 +88,7 @@ class RolloutQueue:
         self._iteration = manifest.iteration
         self._state = saved_queue(experiment, manifest) or QueueState(self._iteration + 1)
         self._next_row = self._state.next_row or experiment.batch_positions(self._state.next_round).start
+        self._prompts = PromptChooser(experiment, manifest, self._next_row)
         self._end_row = experiment.batch_positions(experiment.iterations).stop
         # A run of whole epochs starts no row past its last row, because that could overtake a slower row.
         may_overtake = settings.round_tokens and not settings.drop_equal_rewards
@@ -104,20 +113,25 @@ class RolloutQueue:
         order = list(self._parts)
         if self._samples_ahead and order.index(Part.TRAINING) < order.index(Part.SAMPLING):
             self._fill(iteration, 1)  # This samples only for a run's first batch.
-            self._train()
+            positions, numbers = self._train()
             self._fill(iteration + 1, self._settings.staleness)
             self._send_part(Part.CLOSING)
         else:
             self._fill(iteration, 1 + self._settings.staleness)
             self._send_part(Part.CLOSING)
-            self._train()
+            positions, numbers = self._train()
+        # The batch's rewards count only now, because the plan decides whether it trains before it samples.
+        if self._prompts.retires and not self._settings.drop_equal_rewards:
+            self._prompts.observe(positions, self._wait_for_rewards(numbers))
         state = copy.deepcopy(self._state)
         state.next_row = self._next_row
-        rows_taken = min(state.positions, default=self._next_row)
+        rows_taken = min(map(draw_of, state.positions), default=self._next_row)
+        draws = self._prompts.state(self._next_row)
+        metrics = self._prompts.metrics()
         if not self._samples_ahead:
-            return QueueResult({}, rows_taken)
-        metrics = {"rounds": state.next_round - first_round, "queued_groups": len(state.positions)}
-        return QueueResult(self._scoring_metrics() | metrics, rows_taken, state)
+            return QueueResult(metrics, rows_taken, None, draws)
+        metrics |= {"rounds": state.next_round - first_round, "queued_groups": len(state.positions)}
+        return QueueResult(self._scoring_metrics() | metrics, rows_taken, state, draws)
 
     def _send_part(self, part: Part, positions: Sequence[int] = (), **details: Any) -> list[int]:
         if part not in self._parts:
@@ -133,14 +147,28 @@ class RolloutQueue:
         [number] = (number for number, step in numbered if step.kind == "call")
         return self._wait_for(number)
 
-    def _train(self) -> None:
+    def _wait_for_rewards(self, numbers: list[int]) -> list[list[float]]:
+        """Takes the numbers of the training part's steps. Training goes on while this waits."""
+        scorer = self._experiment.graph.producers["reward"]
+        numbered = zip(numbers, self._parts[Part.TRAINING])
+        [number] = (number for number, step in numbered if step.kind == "call" and step.call == scorer)
+        return self._wait_for(number).rewards
+
+    def _train(self) -> tuple[list[int], list[int]]:
+        """Returns the batch's positions, and the numbers of the steps that were sent."""
         state = self._state
         size = len(self._experiment.batch_positions(self._iteration))
         if len(state.ready) < size:
-            raise NoBatch(self._failure)
-        self._send_part(Part.TRAINING, state.ready[:size], scores=state.scores[:size] or None)
+            raise NoBatch(self._failure or _ALL_RETIRED)
+        positions = state.ready[:size]
+        scores = state.scores[:size] or None
+        named_scores = []
+        if state.named_scores:
+            named_scores = [state.named_scores.pop(str(position), []) for position in positions]
+        numbers = self._send_part(Part.TRAINING, positions, scores=scores, named_scores=named_scores)
         del state.ready[:size]
         del state.scores[:size]
+        return positions, numbers
 
     def _fill(self, first_iteration: int, batches: int) -> None:
         """Runs rounds until this many iterations from `first_iteration` on have a batch, or gives up."""
@@ -155,17 +183,20 @@ class RolloutQueue:
                     return
                 if len(state.unscored) >= self._size:
                     self._score()
-                elif state.unfinished or self._next_row < self._end_row:
+                elif state.unfinished or self._has_next_row():
                     self._sample(first_iteration)
                 else:
                     return
 
+    def _has_next_row(self) -> bool:
+        return self._next_row < self._end_row and self._prompts.has_row(self._next_row)
+
     def _sample(self, next_batch: int) -> None:
         """`next_batch` is the iteration that will train on the first ready groups."""
         state = self._state
-        rows = range(self._next_row, min(self._next_row + self._size, self._end_row))
-        state.unfinished += self._experiment.period.positions(rows)
-        self._next_row += len(rows)
+        started = self._prompts.take(range(self._next_row, min(self._next_row + self._size, self._end_row)))
+        state.unfinished += started
+        self._next_row += len(started)
         finished = set(state.unfinished)
         if self._samples_ahead:
             details = {"number": state.next_round, "scored_in": self._scoring_iterations(next_batch)}
@@ -187,13 +218,17 @@ class RolloutQueue:
         """Groups are scored a whole batch at a time, so that every transfer has the planned shape."""
         state = self._state
         positions = state.unscored[: self._size]
-        rewards = self._run_part(Part.SCORING, positions).rewards
-        self._scored_batches.append(rewards)
+        result = self._run_part(Part.SCORING, positions)
+        self._scored_batches.append(result.rewards)
+        self._prompts.observe(positions, result.rewards)
         del state.unscored[: self._size]
-        for position, scores in zip(positions, rewards, strict=True):
+        for position, scores, named in zip(positions, result.rewards, result.named_scores, strict=True):
             if self._rewards_differ(scores):
                 state.ready.append(position)
                 state.scores.append([None if math.isnan(score) else score for score in scores])
+                if any(named):
+                    state.named_scores = state.named_scores or {}
+                    state.named_scores[str(position)] = named
 
     def _scoring_metrics(self) -> dict[str, float]:
         groups = [scores for batch in self._scored_batches for scores in batch]

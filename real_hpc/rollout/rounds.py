@@ -27,6 +27,8 @@ class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     """The round's number among the rounds that sample for the queue. It seeds the noise of new groups."""
     scores: list[list[float | None]] | None = None
     """The batch's rewards, if it was scored ahead. None marks an unscored response."""
+    named_scores: list[list[dict[str, float | None]]] = []
+    """Each scorer's own scores, if the batch was scored ahead."""
     scored_in: list[int] = []
     """For the first, second and later groups that end in a sampling round, the iteration that scores them.
 

@@ -337,6 +337,7 @@ class Master:
             # The line waits for its evaluation, which may fall to the next job.
             unevaluated=metrics if evaluates else None,
             queue=queue.state,
+            draws=queue.draws,
         )
         self._reason_to_end = self._reason_to_end or oversized_state(states) or self._signal.reason_to_end()
         self._supervision.record_iteration(now - self._last_end)

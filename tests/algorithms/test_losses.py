@@ -10,7 +10,7 @@ from trl.rewards import get_soft_overlong_punishment
 
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json, read_lines
-from tests.support.models import load_reference, save_adapter, save_model, word_tokenizer
+from tests.support.models import STOP_TOKENS, load_reference, save_adapter, save_model, word_tokenizer
 from tests.support.planning import H100, planned
 from tests.support.runs import EPS, LR, call, metrics_of, prepare, run, tiny, tokens_of, weights_of
 
@@ -104,7 +104,7 @@ def replay(assets, folder, model, loss_of, *, scaled=True, overlong_tokens=0):
     return {name: value.data for name, value in model.named_parameters()}
 
 
-def trl_loss(model, settings):
+def trl_loss(model, settings, *, mask_truncated=False):
     arguments = trl.GRPOConfig(
         use_cpu=True,
         bf16=False,
@@ -123,6 +123,9 @@ def trl_loss(model, settings):
         for name, key, side in (("prompt", "prompt_ids", "left"), ("completion", "response_ids", "right")):
             ids = pad_sequence([torch.tensor(each[key]) for each in samples], True, -1, side)
             inputs |= {f"{name}_ids": ids.clamp(min=0), f"{name}_mask": (ids >= 0).long()}
+        if mask_truncated:  # TRL does this when it generates.
+            has_ended = [each["response_ids"][-1] in STOP_TOKENS for each in samples]
+            inputs["completion_mask"] *= torch.tensor(has_ended)[:, None]
         old = pad_sequence([each["old"] for each in samples], True)
         inputs |= {
             "old_per_token_logps": old,
@@ -169,6 +172,19 @@ def test_a_loss_gives_the_weights_of_trl(settings, assets, tmp_path):
     for folder in folders:
         assert_same_update(assets, folder, expected)
         assert metrics_of(folder, "clipped")[0] > 0
+
+
+@pytest.mark.slow
+def test_the_sapo_example_without_cut_responses_gives_the_weights_of_trl(assets, tmp_path):
+    settings = "grpo algorithm.loss=real_hpc.examples.sapo:sapo +algorithm.options.tau_neg=3"
+    settings += " algorithm.loss_mean=sequence algorithm.mask_truncated=true"
+    calls = {name: FOUR_RANKS[name] for name in ("actor_generate", "reward_infer")}
+    calls["actor_train"] = call(dp=2, pp=2)
+    folder = run(tmp_path / "run", three_updates(assets, settings), calls=calls, ranks=4)
+    model = load_reference(assets / "actor")
+    theirs = trl_loss(model, {"loss_type": "sapo", "sapo_temperature_neg": 3.0}, mask_truncated=True)
+    assert_same_update(assets, folder, replay(assets, folder, model, theirs))
+    assert 0 < metrics_of(folder, "truncated")[0] < 1
 
 
 @pytest.mark.slow

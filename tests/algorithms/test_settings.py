@@ -56,20 +56,20 @@ def test_other_names_bring_their_presets_in_a_sweep():
         ("algorithm=grpo algorithm.name=dapo", "keep one of them"),
         ("algorithm=sapo", "algorithm=sapo is not supported"),
         ("algorithm.name=kto", "algorithm=kto is not supported"),
-        ("+data.weights=[1,2]", "a weight for each data source, which is not supported"),
+        ("+lora.dropout=0.1", "dropout, which is not supported"),
         ("generation.min_p=0.1", "not supported"),
         ("evaluation.top_p=0.9", "not supported"),
         ("algorithm=capo", "there is no algorithm=capo"),
         ("cluster=dgx_h200", "give its data sheet"),
         ("data.seed=1", "There is seed, which may mean something else"),
         ("actor.name=qwen3_8b", "no key actor.name. `real-hpc"),
-        ("-cd conf experiment=weights", "a weight for each data source, which is not supported"),
+        ("-cd conf experiment=dropout", "dropout, which is not supported"),
         ("-cd conf experiment=bare", "as its first line"),
     ],
 )
 def test_advice_does_not_mislead(arguments, message):
     files = {
-        "experiment/weights.yaml": GLOBAL + "data:\n  weights: [1, 2]\n",
+        "experiment/dropout.yaml": GLOBAL + "lora:\n  dropout: 0.1\n",
         "experiment/bare.yaml": DAPO,
     }
     with pytest.raises(UserError, match=message) as caught:

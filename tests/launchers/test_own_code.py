@@ -19,7 +19,8 @@ from real_hpc.launchers.preflight import code_copy
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.rewards.functions import FunctionPool
 from real_hpc.supervision.restarts import read_restarts
-from real_hpc.user_code.loading import CodeCopy, load_name, using_copy
+from real_hpc.user_code.copies import CodeCopy
+from real_hpc.user_code.loading import load_name, using_copy
 from tests.support.models import save_model
 from tests.support.runs import (
     ROOT,
@@ -239,7 +240,7 @@ def test_data_files_are_found_however_they_are_named(source, data_file, tmp_path
 
 
 def test_a_change_at_the_end_of_a_large_data_file_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("real_hpc.user_code.loading.MOST_HASHED_BYTES", 4)
+    monkeypatch.setattr("real_hpc.user_code.copies.MOST_HASHED_BYTES", 4)
     copy = copy_of(tmp_path / "project", {"main.py": "open('large')", "large": "123456"}, "main:f")
     assert copy.changed_files() == []
     (tmp_path / "other").write_text("123457")
