@@ -24,7 +24,7 @@ from benchmarks.common import REAL_HPC, known, planned_experiment, print_table, 
 from real_hpc.backend.device import claim_device, collective_backend, synchronize
 from real_hpc.core.files import read_lines
 from real_hpc.core.run_folder import RunFolder
-from real_hpc.data.summary import Summary
+from real_hpc.data.prepare import synthesize
 from real_hpc.metrics.totals import StepResult
 from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import GroupFactory
@@ -116,7 +116,9 @@ def master(scratch: Path) -> None:
         "checkpoint.every=0",
     )
     experiment.folder = RunFolder(scratch)
-    experiment.inputs.data = {"train": Summary("", 1, 0, 1, 0, 1)}
+    experiment.folder.make_parts()
+    rows = synthesize(1, 0, experiment.expected_lengths, 2, 0, experiment.folder.rows("train"))
+    experiment.inputs.data = {"train": rows}
     plan = {
         name: CallPlan(Layout(64 * number, dp=16, tp=8, pp=4))
         for number, name in enumerate(experiment.graph.calls)

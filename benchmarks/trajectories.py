@@ -84,7 +84,7 @@ def _rank(rank: int, replicas: int, path: Path, ids: list[int]) -> None:
     experiment = Experiment.load(RunFolder(path))
     config = experiment.config
     ranks = known(GroupFactory(CPU).groups(Layout(0, replicas, 1, 1)))
-    store = RowStore(experiment.folder.rows("train"), None)
+    store = RowStore(experiment.rows_file("train"), None)
     engine: Any = InstantEngine(ids)
     driver = Driver(
         experiment, CALL, Replicas(ranks, CPU, keeps_groups=False), lambda: engine, None, {"train": store}

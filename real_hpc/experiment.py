@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -24,7 +25,8 @@ from real_hpc.planning.plans.drafts import Drafts, assumed_drafts
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.workload import Evaluation, Workload
-from real_hpc.user_code.loading import CodeCopy, using_copy
+from real_hpc.user_code.copies import CodeCopy
+from real_hpc.user_code.loading import using_copy
 
 
 def _first_known(*values: float | None) -> float | None:
@@ -55,6 +57,9 @@ class Experiment:
     def save_inputs(self) -> None:
         inputs = replace(self.inputs, iterations=self.iterations if self.inputs.data else None)
         write_record(self.folder.manifest, inputs, format=FORMAT, mode=PRIVATE)
+
+    def rows_file(self, split: str) -> Path:
+        return self.folder.rows(split, self.inputs.data[split].version)
 
     @functools.cached_property
     def graph(self) -> DataflowGraph:

@@ -18,7 +18,8 @@ from real_hpc.models.adapters import AdapterSource, with_adapters
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.spec import ModelShape, UnshardedModel
 from real_hpc.planning.plans.tool_load import ToolLoad
-from real_hpc.user_code.loading import CodeCopy, use_copy, watch_data_files
+from real_hpc.user_code.copies import CodeCopy
+from real_hpc.user_code.loading import use_copy, watch_data_files
 
 
 class ModelSource(Struct):

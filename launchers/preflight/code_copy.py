@@ -18,7 +18,8 @@ from real_hpc.core.periods import CODE_PREFIX, Changes
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.inputs import Inputs, changed_uncopied_files, check_code_is_kept, code_of
 from real_hpc.rewards.signatures import BUILT_IN
-from real_hpc.user_code.loading import CodeCopy, DataFile, digest_of, is_installed, split_reference
+from real_hpc.user_code.copies import CodeCopy, DataFile, digest_of
+from real_hpc.user_code.loading import is_installed, split_reference
 
 MOST_BYTES = 32 * 2**20
 DATA_DEPTH = 3
@@ -31,6 +32,7 @@ _LISTINGS = {"iterdir", "listdir", "scandir"}
 def code_sources(config: Config) -> list[str]:
     """The files and modules that the settings name."""
     references = [*(config.reward.function or []), config.algorithm.file]
+    references += [config.algorithm.advantage, config.algorithm.loss]
     references += [*(config.tools.functions or []), config.tools.environment]
     return [split_reference(each)[0] for each in references if each and each not in BUILT_IN]
 

@@ -13,7 +13,6 @@ from real_hpc.backend.device import DTYPES
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.run_folder import RunFolder
-from real_hpc.data.turns import TurnFinder
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
 from real_hpc.launchers.preflight.code_copy import fill_copy
@@ -25,7 +24,7 @@ from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, take_
 from real_hpc.launchers.preflight.lora import add_adapters, find_base_of_adapter
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
-from real_hpc.launchers.preflight.rows import prepare_data
+from real_hpc.launchers.preflight.rows import prepare_data, stop_at_turn_end, write_preview
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tokenizer_files import store_export_files, store_tokenizers
@@ -36,7 +35,8 @@ from real_hpc.planning.profiling.cache import cached_profile
 from real_hpc.planning.search.feasibility import check_anything_fits, check_given_plan
 from real_hpc.planning.search.planner import describe_plan, fixed_plan
 from real_hpc.planning.search.remedies import with_remedies
-from real_hpc.user_code.loading import CodeCopy, using_copy
+from real_hpc.user_code.copies import CodeCopy
+from real_hpc.user_code.loading import using_copy
 
 
 @dataclass
@@ -83,8 +83,8 @@ def prepare_run(
         inputs.drafter = find_drafter(config, graph, inputs.models, tokenizer)
         experiment = Experiment(folder, config, inputs)
         inputs.data = prepare_data(experiment, tokenizer)
-        if inputs.data["train"].chat and (config.tools.are_on or not graph.generates):
-            _stop_at_turn_end(experiment, tokenizer)
+        write_preview(experiment, tokenizer)
+        stop_at_turn_end(experiment, tokenizer)
         store_export_files(experiment, tokenizer)
         try_reward_functions(experiment, tokenizer, known.reward_trials, try_tools(experiment, tokenizer))
         experiment = choose_engine(experiment, said=known.engine_choices)
@@ -95,18 +95,6 @@ def prepare_run(
     experiment.inputs.code_number = 1 if copy.exists else None
     experiment.save()
     return experiment
-
-
-def _stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
-    """Adds the token that ends a chat's turn to the stop tokens. A base model's end token may be another."""
-    token = TurnFinder(tokenizer).closing_token(experiment.config.data.template_arguments)
-    if token is not None:
-        experiment.inputs.stop_tokens = sorted({*experiment.inputs.stop_tokens, token})
-    elif experiment.graph.exported_model == "actor":
-        warn(
-            "the chat template ends a reply with no special token of this tokenizer, so the model will not "
-            "learn to stop; end replies with {{ eos_token }} in data.chat_template"
-        )
 
 
 def _warn_of_slow_decoding(experiment: Experiment) -> None:

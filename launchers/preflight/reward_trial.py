@@ -73,7 +73,7 @@ def try_reward_functions(
     state = trainer_state(0, experiment.iterations * experiment.config.algorithm.minibatches, 0.0, 1.0)
     try:
         for split, summary in experiment.inputs.data.items():
-            rows = RowStore(experiment.folder.rows(split), None).take(range(min(_ROWS, summary.rows)))
+            rows = RowStore(experiment.rows_file(split), None).take(range(min(_ROWS, summary.rows)))
             place = f"a trial response to {summary.place(rows[0])}"
             count = experiment.config.algorithm.group_size
             if any(description["reads_labels"] for description in pool.descriptions()):
@@ -120,7 +120,7 @@ def _try_reward_template(experiment: Experiment) -> None:
     retokenizer = Retokenizer(load_tokenizer(experiment.folder.tokenizer("reward")))
     summary = experiment.inputs.data["train"]
     rejections = []
-    rows = RowStore(experiment.folder.rows("train"), None).take(range(min(_ROWS, summary.rows)))
+    rows = RowStore(experiment.rows_file("train"), None).take(range(min(_ROWS, summary.rows)))
     for row in rows:
         try:
             retokenizer.tokens(row.prompt or "", _RESPONSES[0], row.arguments or {}, close=True, max_tokens=8)
@@ -187,7 +187,7 @@ def check_ground_truths(experiment: Experiment) -> None:
 
 def _truths(experiment: Experiment, name: str, split: str) -> Iterator[tuple[Row, Any]]:
     has_own_function = any(each not in BUILT_IN for each in experiment.config.reward.function)
-    for row in RowStore(experiment.folder.rows(split), None):
+    for row in RowStore(experiment.rows_file(split), None):
         cells = with_lowered_names(row.cells)
         values = [cells.get(column) for column in _COLUMNS[name]]
         [truth] = ground_truths(*([value] for value in values))

@@ -12,6 +12,7 @@ from real_hpc.core.errors import UserError, warn
 from real_hpc.core.graph import DataflowGraph
 from real_hpc.data.readers.sources import is_file_name, sources_of
 from real_hpc.data.tokenizer_loading import BUILT_IN_TEMPLATES
+from real_hpc.launchers.preflight.data_choice import check_data_choice
 from real_hpc.launchers.preflight.lora import actor_is_adapter
 from real_hpc.launchers.slurm.units import minutes_of
 from real_hpc.user_code.loading import absolute_reference
@@ -39,6 +40,7 @@ def check_values(config: Config) -> None:
         entries = path if isinstance(path, list) else [path]
         if not entries or any(isinstance(each, dict | list) for each in entries):
             raise UserError(f"data.{key} must be a name or a list of names, not {path}")
+    check_data_choice(config.data)
     if config.data.delimiter is not None and len(config.data.delimiter) != 1:
         raise UserError(f"data.delimiter must be one character, not {config.data.delimiter!r}")
     for name in config.cluster.environment:
@@ -109,7 +111,10 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
     if config.plan.adapt and config.plan.file:
         warn("plan.adapt is not used, because a plan from plan.file never changes")
-    config.algorithm.file = config.algorithm.file and absolute_reference(config.algorithm.file)
+    algorithm = config.algorithm
+    algorithm.file = algorithm.file and absolute_reference(algorithm.file)
+    algorithm.advantage = algorithm.advantage and absolute_reference(algorithm.advantage)
+    algorithm.loss = algorithm.loss and absolute_reference(algorithm.loss)
 
     tools = config.tools
     functions = _listed("reward.function", reward.function or None)

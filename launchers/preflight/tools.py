@@ -112,7 +112,7 @@ def try_tools(experiment: Experiment, tokenizer: Any) -> dict[str, Any] | None:
 def _try_environment(experiment: Experiment, chat: ChatFormat) -> dict[str, Any]:
     """Resets a group of two episodes in two processes, and warns if they start differently."""
     config = experiment.config
-    [row] = RowStore(experiment.folder.rows("train"), None).take([0])
+    [row] = RowStore(experiment.rows_file("train"), None).take([0])
     group = Group("trial", 0, np.array(row.prompt_ids), [Trajectory(key) for key in range(2)])
     episodes = episodes_of(group, row, experiment, "train")
     with closing(Toolbox(dataclasses.replace(config.tools, workers=2))) as toolbox:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from real_hpc.algorithms import find_algorithm
+from real_hpc.algorithms.own_functions import load_function
 from real_hpc.core.bounds import settings_of
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
@@ -12,8 +13,10 @@ from real_hpc.data.columns import column_key
 from real_hpc.data.readers.sources import TEXT_SUFFIXES, is_file_name, sources_of
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.algorithm_code import find_mentions
+from real_hpc.launchers.preflight.data_choice import check_rows_can_be_chosen
 from real_hpc.launchers.preflight.fetch import named_model
 from real_hpc.launchers.preflight.learning import check_can_learn
+from real_hpc.launchers.preflight.own_functions import try_own_functions
 from real_hpc.launchers.preflight.rollout import check_rollout
 from real_hpc.launchers.preflight.settings import default_lr
 
@@ -37,6 +40,8 @@ _SLURM_KEYS = (
 def check_settings_are_used(experiment: Experiment, given_keys: Collection[str] = ()) -> None:
     _check_evaluation(experiment)
     check_rollout(experiment)
+    check_rows_can_be_chosen(experiment)
+    try_own_functions(experiment)
     check_can_learn(experiment)
     finders = [_by_algorithm, _by_models, _by_rewards, _by_sampling, _by_data, _by_machines]
     _warn_of_unread(experiment, given_keys, finders)
@@ -99,12 +104,14 @@ def _chosen_keys(config: Config, given_keys: Collection[str]) -> list[str]:
 
 def _unmentioned_keys(experiment: Experiment) -> list[str]:
     settings = experiment.config.algorithm
-    mentions = find_mentions(find_algorithm(settings), experiment.graph)
+    references = {"algorithm.advantage": settings.advantage, "algorithm.loss": settings.loss}
+    own_functions = [load_function(key, reference) for key, reference in references.items() if reference]
+    mentions = find_mentions(find_algorithm(settings), experiment.graph, own_functions)
     read = {*mentions.read_attributes, *_READ_BY_THE_RUNTIME}
     if "recomputes_logprobs" in read:
         read |= {"recompute_logprobs", "importance_cap"}
     unread = [name for name, _, _ in settings_of(settings) if name not in read]
-    known_options = mentions.words if "options" in mentions.read_attributes else set()
+    known_options = mentions.words if "options" in mentions.read_attributes or own_functions else set()
     unread += [f"options.{name}" for name in settings.options if name not in known_options]
     return [f"algorithm.{name}" for name in unread]
 
@@ -131,7 +138,15 @@ def _by_algorithm(experiment: Experiment) -> Unread:
         yield "algorithm.overlong_penalty", "algorithm.overlong_tokens is 0"
     if settings.file:
         return
-    if settings.name == "distill":
+    if not graph.sampling_call:
+        yield "algorithm.mask_truncated", "no response is sampled"
+    if settings.advantage:
+        yield "algorithm.divide_by_deviation", "algorithm.advantage gives the advantages"
+    if settings.loss:
+        keys = "algorithm.clip algorithm.clip_high algorithm.clip_mode algorithm.dual_clip algorithm.ratio"
+        yield keys, "algorithm.loss replaces the clipped objective"
+        yield "algorithm.skip_zero_advantages plan.equal_share", "algorithm.loss gets every response"
+    if settings.name == "distill" and not settings.advantage:
         yield "algorithm.overlong_tokens algorithm.overlong_penalty", "distillation learns from no reward"
     if settings.kl_target is None:
         yield "algorithm.kl_horizon", "there is no algorithm.kl_target"
@@ -182,7 +197,10 @@ def _by_sampling(experiment: Experiment) -> Unread:
     config = experiment.config
     graph = experiment.graph
     if "eval" not in experiment.inputs.data:
-        yield "evaluation. data.eval_split", "there is no data.eval_path"
+        unread = [key for key, _, _ in settings_of(config.evaluation, "evaluation.")]
+        if config.data.retire_above is not None:
+            unread.remove("evaluation.pass_score")
+        yield " ".join([*unread, "data.eval_split"]), "there is no data.eval_path"
     if not graph.sampling_call:
         keys = "evaluation.temperature evaluation.responses evaluation.pass_score evaluation.samples"
         yield keys, "no response is sampled"

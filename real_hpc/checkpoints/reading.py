@@ -7,7 +7,7 @@ import functools
 import time
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,7 @@ class Checkpoint:
 
     def reader(self, model: str, kind: str = "weight") -> Reader:
         entry = self.manifest.models[model]
-        layout = Layout()._replace(**entry.layout)
+        layout = Layout(**cast(dict[str, Any], entry.layout))
         stage_of_layer = [stage for stage, layers in enumerate(entry.stage_layers) for _ in range(layers)]
 
         def saved_elements(parameter: Parameter, shard: int, wanted: range) -> Tensor:

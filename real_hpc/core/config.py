@@ -71,7 +71,7 @@ class AlgorithmConfig:
     file: str | None = None
     """`file.py` or `file.py:name` of your own `@auto` algorithm."""
     options: dict[str, Any] = field(default_factory=dict)
-    """Arbitrary settings for your own algorithm, as in `+algorithm.options.keep=2`."""
+    """Arbitrary settings for your own algorithm, advantage or loss, as in `+algorithm.options.keep=2`."""
     minibatches: int = positive(1)
     """Optimizer updates per iteration."""
     group_size: int = positive(1)
@@ -120,6 +120,12 @@ class AlgorithmConfig:
     """Recompute, and weight each token by its recomputed over its sampled probability, up to this."""
     skip_zero_advantages: bool = True
     """Without a KL or entropy term, compute nothing for a response whose advantage is zero."""
+    advantage: str | None = None
+    """`file.py:name` of your function that turns the whole batch's rewards and scores into advantages."""
+    loss: str | None = None
+    """`file.py:name` of your function that gives each token's loss, in place of the clipped objective."""
+    mask_truncated: bool = False
+    """Put no loss on a response that was cut at its limit. Its reward still counts in its group."""
 
 
 @dataclass
@@ -164,6 +170,10 @@ class DataConfig:
     """SFT: train on `all` tokens of a whole chat or a completion, or only on the `assistant`'s turns."""
     quoted: bool | None = None
     """Whether quotes in a CSV or TSV file enclose cells. By default they do, and stray ones are reported."""
+    weights: list[float] | None = None
+    """A weight for each entry of `path`, which gives its share of every batch. By default, its size does."""
+    retire_above: float | None = not_negative(None, at_most=1)
+    """Leave a prompt out from now on, once the share of its group that passes is above this."""
 
 
 @dataclass
@@ -467,7 +477,7 @@ class EvaluationConfig:
     responses: int | None = positive(None)
     """Responses per held-out prompt. By default, as many as in training."""
     pass_score: float = 1.0
-    """The least reward that counts as a pass in pass@k."""
+    """The least reward that counts as a pass, in pass@k and for `data.retire_above`."""
     samples: int = 256
     """Responses per evaluation that are written to evaluation_samples.jsonl; -1 keeps all."""
 

@@ -18,7 +18,11 @@ MASK_KEY = "completion_mask"
 """This key comes from the data set with `completion`, unless a call produces it."""
 LOSS_MASK_KEY = "loss_mask"
 """This key marks the sampled tokens of `response`. The runtime adds it, unless a call produces it."""
-_COMPANIONS = {MASK_KEY: "completion", LOSS_MASK_KEY: "response"}
+TRUNCATED_KEY = "truncated responses"
+"""This key marks the responses in `response` that were cut at their limit. The runtime adds it."""
+ADVANTAGES_KEY = "algorithm.advantage"
+"""This key has what the user's function gave. The runtime adds it to the outputs of the reward's call."""
+_COMPANIONS = {MASK_KEY: "completion", LOSS_MASK_KEY: "response", TRUNCATED_KEY: "response"}
 
 
 def trajectories_key(call: str) -> str:
@@ -74,6 +78,8 @@ class DataflowGraph:
         """The train call of each model that is trained."""
         for call in calls:
             self._add(call)
+        if any(ADVANTAGES_KEY in call.inputs for call in calls):
+            self.producers[ADVANTAGES_KEY] = self.producers["reward"]
         self.parents = {call.name: self._find_parents(call) for call in calls}
         """For each call, the keys that it takes from each other call."""
         self.levels = self._find_levels()

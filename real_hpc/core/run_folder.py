@@ -86,8 +86,9 @@ class RunFolder:
         self.too_large = self.state / "plan-too-large"
         self.no_retry = self.state / "no-retry"
 
-    def rows(self, split: str) -> Path:
-        return self.inputs / f"{split}.arrow"
+    def rows(self, split: str, version: int | None = None) -> Path:
+        """`Experiment.rows_file` knows the version that is in use."""
+        return self.inputs / (f"{split}-{version}.arrow" if version else f"{split}.arrow")
 
     def tokenizer(self, model: str = "actor") -> Path:
         return self.inputs / f"{model}_tokenizer"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from real_hpc.core.config import RewardConfig
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.retries import LASTING_ERRORS, growing_pauses
-from real_hpc.rewards.signatures import DecodedGroup, function_names, request_for
+from real_hpc.rewards.signatures import DecodedGroup, distinct_names, request_for
 from real_hpc.user_code.background import BackgroundPool, Result, Task
 from real_hpc.user_code.pool import Call, Outcome, ProcessPool
 
@@ -76,6 +76,8 @@ class Scores:
     """Each function's unweighted scores under NAME, and its dicts' other values under NAME/KEY."""
     extras: dict[tuple[int, int], dict[str, Any]] = field(default_factory=dict)
     """What functions gave to `log_extra`, by row and response."""
+    by_name: dict[tuple[int, int], dict[str, float | None]] = field(default_factory=dict)
+    """Each function's unweighted score, by row and response. It is None if the function does not apply."""
     seconds_per_response: float | None = None
     """The time that the functions took in one process, if they ran while groups still decoded."""
 
@@ -189,7 +191,7 @@ class FunctionPool:
         """`places` and `sizes` describe all rows. A row that is not in `results` gets no score."""
         scores = Scores()
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
-        names = function_names(self.descriptions())
+        names = distinct_names([description["name"] for description in self.descriptions()])
         # The order is fixed, so that timing cannot change the rounding.
         ordered = [(row, result) for row, own in results.items() for result in own]
         ordered.sort(key=lambda pair: (pair[1].function, pair[0], pair[1].first_member))
@@ -198,6 +200,7 @@ class FunctionPool:
             members = range(first_member, first_member + len(scored["scores"]))
             for member, value in zip(members, scored["scores"]):
                 value = self._settings.error_score if isinstance(value, str) else value
+                scores.by_name.setdefault((row, member), {})[names[function]] = value
                 if value is not None:
                     terms[row, member].append(self._weights[function] * value)
                     scores.parts.setdefault(names[function], []).append(value)

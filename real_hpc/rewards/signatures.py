@@ -159,6 +159,12 @@ def _default_name(source: str) -> str:
     return "reward_func" if "reward_func" in names and "compute_score" not in names else "compute_score"
 
 
+def name_of(reference: str) -> str:
+    """A function's name in the metrics, the samples and an advantage's `scores`."""
+    source, name = split_reference(reference)
+    return reference if reference in BUILT_IN else name or _default_name(source)
+
+
 class RewardFunction:
     def __init__(self, reference: str, reward_kwargs: dict[str, Any], label_key: str | None) -> None:
         source, name = split_reference(BUILT_IN.get(reference, reference))
@@ -174,7 +180,7 @@ class RewardFunction:
         self._convention = _convention(self._function, name)
         is_openrlhf = self._convention == "openrlhf"
         self.description = {
-            "name": reference if reference in BUILT_IN else name,
+            "name": name_of(reference),
             "takes_queries": is_openrlhf,
             "reads_labels": is_openrlhf
             and any(_reads_parameter(self._function, each) for each in list(self._named)[2:3]),
@@ -243,9 +249,8 @@ class RewardFunction:
         return scored
 
 
-def function_names(descriptions: list[dict[str, Any]]) -> list[str]:
-    """The functions' names in the metrics. A repeated name gets a number."""
-    names = [description["name"] for description in descriptions]
+def distinct_names(names: list[str]) -> list[str]:
+    """A repeated name gets a number."""
     return [
         name if name not in names[:at] else f"{name}_{names[:at].count(name) + 1}"
         for at, name in enumerate(names)

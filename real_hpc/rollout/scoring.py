@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from real_hpc.algorithms.own_functions import MODEL_SCORE
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.trajectory import Trajectory
@@ -33,7 +34,7 @@ _OUR_METRICS |= {"ratio", "clipped", "grad_norm", "lr", "skipped_updates", "gree
 _OUR_METRICS |= {"entropy", "truncated", "equal_rewards", "logprob_gap", "importance_weight"}
 _OUR_METRICS |= {"tokens_per_second", "overlong_penalty", "rounds", "token_age", "oldest_token_age"}
 _OUR_METRICS |= {"queued_groups", "scored_groups", "dropped_groups", "reward_before_dropping"}
-_OUR_METRICS |= {"trained_tokens", "accepted_tokens", SECONDS_METRIC}
+_OUR_METRICS |= {"trained_tokens", "accepted_tokens", "retired_rows", SECONDS_METRIC}
 
 
 class Responses(NamedTuple):
@@ -58,7 +59,7 @@ class Rewards(NamedTuple):
     """The scores [prompts, responses], with NaN where nothing scored a response."""
     metrics: dict[str, float]
     extras: dict[tuple[int, int], dict[str, Any]]
-    """What functions gave to `log_extra`, by row and response. Only a leading rank has these values."""
+    """The `scores` and `extra` of each sample, by row and response. Only a leading rank has these."""
 
 
 class Scorer:
@@ -104,7 +105,8 @@ class Scorer:
                     self._retokenize, trajectories, responses.response, places, unscorable
                 )
             )
-        scores = self._hosted.score(layout, responses) * self._settings.model_weight
+        model_scores = self._hosted.score(layout, responses)
+        scores = model_scores * self._settings.model_weight
         not_finite = (~scores.isfinite()).any(1).nonzero().flatten().tolist()
         if not_finite:
             raise UserError(f"the reward model's score is not finite for {places[not_finite[0]]}")
@@ -120,6 +122,7 @@ class Scorer:
                 added = torch.tensor(own.totals, device=self._device).view_as(scores)
                 if self._experiment.models["reward"].parameters:
                     added = added.nan_to_num()  # The model scores every response.
+                    self._name_model_scores(own, model_scores)
             for process_group in (groups.tp, groups.cp, groups.pp):
                 if rows:
                     all_reduce(added, process_group)
@@ -128,18 +131,28 @@ class Scorer:
             return Rewards(scores, {}, {})
         scores = scores.masked_fill(unscorable.to(scores.device), math.nan)
         unscored = int(scores.isnan().sum()) if groups.place.leads_replica else 0
-        return Rewards(scores, self._metrics(groups, own, unscored), own.extras)
+        extras = {at: {"scores": named} for at, named in own.by_name.items()}
+        for at, logged in own.extras.items():
+            extras[at]["extra"] = logged
+        return Rewards(scores, self._metrics(groups, own, unscored), extras)
+
+    def _name_model_scores(self, scores: Scores, model_scores: Tensor) -> None:
+        if self._settings.model_weight:
+            values = model_scores.tolist()
+            for (row, member), named in scores.by_name.items():
+                named[MODEL_SCORE] = values[row][member]
 
     def _add_environment_rewards(
         self, scores: Scores, matching: list[list[Trajectory]], places: list[str]
     ) -> None:
         name = split_reference(str(self._experiment.config.tools.environment))[1]
-        for totals, group, place in zip(scores.totals, matching, places):
+        for row, (totals, group, place) in enumerate(zip(scores.totals, matching, places)):
             for member, reward in enumerate(each.reward for each in group):
                 if isinstance(reward, str):
                     message = f"{name}.get_reward failed on {place}: {reward}"
                     scores.failed_calls += 1
                     reward = error_score(self._settings, message)
+                scores.by_name.setdefault((row, member), {})[name] = reward
                 if reward is not None:
                     totals[member] = reward + (0.0 if math.isnan(totals[member]) else totals[member])
                     scores.parts.setdefault(name, []).append(reward)

@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 from real_hpc.core.trajectory import Group
+from real_hpc.data.store import draw_of
 from real_hpc.parallel.sharing import gather_json
 from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
@@ -26,7 +27,7 @@ class GroupStore:
     def own_members(self, position: int) -> list[int]:
         """Which of a group's responses this replica decodes. The group's row in a batch is not known yet."""
         size = self._batch_size
-        by_replica = self._replicas.members_by_replica(position % size, size, self._responses)
+        by_replica = self._replicas.members_by_replica(draw_of(position) % size, size, self._responses)
         return by_replica.get(self.ranks.place.dp, [])
 
     def begin(self, current: Round) -> None:

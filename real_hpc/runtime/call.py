@@ -15,7 +15,7 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.graph import HEADS, ModelFunctionCallDef
 from real_hpc.core.interface import Batch, Loss
 from real_hpc.experiment import Experiment
-from real_hpc.metrics.samples import Extras
+from real_hpc.metrics.batch import Extras
 from real_hpc.metrics.totals import SUMMED
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.row_transfer import DTYPES, MAX_DIMENSIONS

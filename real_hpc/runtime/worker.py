@@ -20,7 +20,7 @@ from real_hpc.checkpoints.queue_files import restore_queue
 from real_hpc.checkpoints.reading import Checkpoint
 from real_hpc.checkpoints.saving import Saver
 from real_hpc.core.errors import UserError
-from real_hpc.core.graph import LOSS_MASK_KEY, MASK_KEY, trajectories_key
+from real_hpc.core.graph import ADVANTAGES_KEY, LOSS_MASK_KEY, MASK_KEY, TRUNCATED_KEY, trajectories_key
 from real_hpc.core.identity import RankIdentity
 from real_hpc.core.interface import Batch
 from real_hpc.core.manifest import Manifest
@@ -28,7 +28,7 @@ from real_hpc.core.trajectory import Group, read_groups
 from real_hpc.data.store import Row, RowStore, padded
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
-from real_hpc.metrics.batch import RecordedBatch, all_rewards, recording_call
+from real_hpc.metrics.batch import RecordedBatch, all_rewards, recording_call, truncated_responses
 from real_hpc.metrics.samples import write_samples
 from real_hpc.metrics.totals import StepResult
 from real_hpc.parallel.groups import GroupFactory, ProcessGroups
@@ -47,6 +47,7 @@ from real_hpc.rollout.store import GroupStore
 from real_hpc.rollout.tools.chat_format import ChatFormat
 from real_hpc.rollout.tools.dialogue import Dialogue
 from real_hpc.rollout.tools.toolbox import Toolbox
+from real_hpc.runtime.advantages import advantages_of_batch
 from real_hpc.runtime.call import CallContext, RunningCall, check_state_survives_a_restart
 from real_hpc.runtime.control import NO_TIMEOUT
 from real_hpc.runtime.engines import Engines
@@ -103,10 +104,12 @@ class RoundData:
             if key not in batch and key in graph.producers:
                 # A transfer would copy too. A call that edits its input must not affect other calls.
                 batch[key] = self._outputs[graph.producers[key]][key].clone()
-            elif key not in batch and key != LOSS_MASK_KEY:
+            elif key not in batch and key not in (LOSS_MASK_KEY, TRUNCATED_KEY):
                 batch[key] = self._of_rows(key, rows)
         if LOSS_MASK_KEY in graph.calls[name].inputs and LOSS_MASK_KEY not in batch:
             batch[LOSS_MASK_KEY] = trajectories.loss_mask(batch["response"])
+        if TRUNCATED_KEY in graph.calls[name].inputs:
+            batch[TRUNCATED_KEY] = truncated_responses(self.experiment, trajectories, batch["response"])
         return {key: value.to(self.device) for key, value in batch.items()}
 
     def _of_rows(self, key: str, rows: list[Row]) -> Tensor:
@@ -144,7 +147,7 @@ class Worker:
         self._engines = Engines(experiment, plan, identity, sharded, device)
         seeds = {"train": config.seed if config.data.shuffle else None, "eval": None}
         self._stores = {
-            split: RowStore(experiment.folder.rows(split), seeds[split]) for split in experiment.inputs.data
+            split: RowStore(experiment.rows_file(split), seeds[split]) for split in experiment.inputs.data
         }
         scored = "reward" in self._models and "reward" not in graph.trainers
         self._scorer = Scorer(experiment, self._models["reward"], self._stores, device) if scored else None
@@ -344,7 +347,13 @@ class Worker:
         call = RunningCall(
             experiment, definition, self._plan[name], model, scorer, driver, current, trajectories, context
         )
-        batch |= self._data.keep(name, call.run(batch), trajectories)
+        outputs = self._data.keep(name, call.run(batch), trajectories)
+        batch |= outputs
+        recorded = RecordedBatch(experiment, current, ranks, batch, trajectories, call.sample_extras)
+        is_training_batch = current.split == "train" and current.part != Part.SCORING
+        if is_training_batch and name == experiment.graph.producers.get(ADVANTAGES_KEY):
+            outputs = outputs | {ADVANTAGES_KEY: advantages_of_batch(recorded, self._stores["train"])}
+            batch |= self._data.keep(name, outputs, trajectories)
         if is_preview:
             return StepResult()
         if definition.kind == "train" and current.split == "train":
@@ -354,10 +363,10 @@ class Worker:
             if batch["reward"].shape != (len(rows), definition.responses):
                 raise UserError(f"to drop groups, {name}'s `reward` must have one value per response")
             result.rewards = all_rewards(batch["reward"], ranks)
+            result.named_scores = recorded.all_named_scores()
         elif name == self._recording_call:
-            recorded = RecordedBatch(experiment, current, ranks, batch, trajectories)
             context.log(**recorded.metrics())
-            write_samples(recorded, call.sample_extras)
+            write_samples(recorded)
             result = recorded.result()
         check_state_survives_a_restart(state, f"{name}'s context.state")
         return msgspec.structs.replace(
