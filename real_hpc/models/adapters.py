@@ -141,6 +141,6 @@ def write_adapter(folder: Path, shape: ModelShape, source: AdapterSource, read: 
         "fan_in_fan_out": family_named(shape.family).tensors.transposed,
         "inference_mode": True,
     }
-    if shape.passed_through:  # A vision tower has modules with the targets' names too.
+    if family_named(shape.family).text_family:  # A vision tower has modules with the targets' names too.
         settings["exclude_modules"] = f"({'|'.join(map(re.escape, shape.passed_through))}).*"
     write_json(folder / CONFIG, settings)

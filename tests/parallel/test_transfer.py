@@ -19,6 +19,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.offload import Offloadable
 from real_hpc.parallel.reallocation import Reallocation, parameter_routes
 from real_hpc.parallel.row_transfer import move_rows, move_words
+from real_hpc.planning.plans.workload import divisors
 from tests.support.models import CONFIGS, SHAPE, SIZES
 from tests.support.ranks import on_ranks
 
@@ -29,6 +30,15 @@ SHAPES = [
     dataclasses.replace(SHAPE, head="value"),
     GPT2,
 ]
+WITH_EXPERTS = shape_from_config(
+    SIZES
+    | {
+        "model_type": "glm4_moe",
+        "num_key_value_heads": 1,
+        "n_routed_experts": 12,
+        "moe_intermediate_size": 12,
+    }
+)
 BUCKET_BYTES = 4000
 
 
@@ -99,6 +109,10 @@ def test_reallocation_is_bit_for_bit_and_moves_only_missing_bytes(device):
         for _ in range(40)
     ]
     cases.append((SHAPES[1], Layout(0, 2, 3, 1), Layout(0, 1, 2, 3), torch.float32))
+    for _ in range(8):
+        layouts = [random_layout(chance, 6) for _ in range(2)]
+        layouts = [each._replace(ep=chance.choice(divisors(each.stage_size))) for each in layouts]
+        cases.append((WITH_EXPERTS, *layouts, torch.float32))
     for outcomes in on_ranks(6, device, _reallocate, cases):
         for case, (exact, received, missing, largest_round) in zip(cases, outcomes):
             assert exact and received == missing and largest_round <= BUCKET_BYTES, case
