@@ -74,7 +74,11 @@ def _own_replica(device: "torch.device", node_size: int) -> "ProcessGroups":
 
 def _try_bfloat16(groups: "ProcessGroups", device: "torch.device") -> DoctorReport:
     """The report collects the warnings of the kernels that fall back to a slower path."""
+    import torch
+
     from real_hpc.backend.device import check_device_supports
+    from real_hpc.backend.traits import TRAITS
+    from real_hpc.planning.profiling.fla_check import check_fla
     from real_hpc.planning.profiling.self_check import check_bfloat16
 
     try:
@@ -84,7 +88,8 @@ def _try_bfloat16(groups: "ProcessGroups", device: "torch.device") -> DoctorRepo
     with contextlib.redirect_stderr(io.StringIO()) as output:
         found = check_bfloat16(groups, device)
     warnings = [line for line in output.getvalue().splitlines() if line.startswith("warning:")]
-    return DoctorReport(found, warnings)
+    delta_net = check_fla(device, torch.bfloat16) if TRAITS[device.type].has_triton else None
+    return DoctorReport(found, warnings, delta_net=delta_net)
 
 
 def _try_engines(attempt: Attempt, groups: "ProcessGroups", device: "torch.device") -> list[str]:

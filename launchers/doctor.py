@@ -215,9 +215,11 @@ def _describe_kernels(config: Config, folder: RunFolder) -> str:
         summary = f"bfloat16 has {reports[0].bfloat16}"
         if config.cluster.device == "cuda" and not any("graphs" in line for line in warnings):
             summary += "; decode graphs work"
+    # Nodes may have different software, so each distinct answer gets a line.
+    delta_nets = dict.fromkeys(f"Qwen3.5's delta net: {each.delta_net}" for each in reports if each.delta_net)
     heading = f"Generation, with a model of two layers in {config.dtype}:"
     engines = [f"  {line}" for line in reports[0].engines]
-    return "\n        ".join([summary, *warnings, heading, *engines])
+    return "\n        ".join([summary, *warnings, *delta_nets, heading, *engines])
 
 
 def short_job(config: Config) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,7 +12,6 @@ from real_hpc.backend.traits import DeviceTraits
 from real_hpc.core.limits import GATHERED_TOKENS
 from real_hpc.models.blocks.block import (
     FLOAT32,
-    Block,
     Load,
     Matmul,
     Memory,
@@ -21,6 +21,7 @@ from real_hpc.models.blocks.block import (
     Projection,
     Work,
 )
+from real_hpc.models.blocks.mixer import Mixer
 from real_hpc.models.blocks.norm import FLOAT32_BACKWARD_COPIES, Norm, float32_norm_work
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.placement import Parameter, Sharding
@@ -63,7 +64,7 @@ class Rotary:
 
 
 @dataclass(frozen=True)
-class Attention(Block):
+class Attention(Mixer):
     hidden: int
     heads: int
     kv_heads: int
@@ -79,6 +80,11 @@ class Attention(Block):
     """Whether `qk_norm` takes one mean over all of a token's heads, and has a weight for each head."""
     query_gain: float = 1.0
     """A factor on the queries after any norm, for scores that are not scaled by `head_dim ** -0.5`."""
+    gated: bool = False
+    """Whether a sigmoid gate multiplies the output. In `q`, each head's gate follows its query."""
+
+    core: ClassVar[str] = "attention"
+    length_power: ClassVar[int] = 2
 
     @property
     def norms_in_float32(self) -> bool:
@@ -86,7 +92,6 @@ class Attention(Block):
         return bool(self.qk_norm and (self.qk_norm.zero_centered or self.pools_heads or self.query_gain != 1))
 
     def pooled_bytes(self, layout: Layout) -> int:
-        """The bytes per token that the tp ranks sum for `pools_heads`, in each direction."""
         return self.pools_heads * (self.heads_per_rank(layout) + self.kv_heads_per_rank(layout)) * FLOAT32
 
     @property
@@ -99,7 +104,6 @@ class Attention(Block):
 
     @property
     def context_heads(self) -> Sharding:
-        """The heads that tp and cp must divide together."""
         return self._query_heads
 
     def heads_per_rank(self, layout: Layout) -> int:
@@ -120,18 +124,19 @@ class Attention(Block):
         return math.lcm(self.kv_heads_per_rank(layout), layout.cp) * self.head_dim
 
     def exchanged_width(self, layout: Layout) -> int:
-        """The values per token that one rank puts into context parallelism's all-to-alls, in one pass."""
         queries_and_output = 2 * self.query_width(layout)
         return (queries_and_output + KEY_AND_VALUE * self._attended_key_width(layout)) * (layout.cp > 1)
 
     def cache_width(self, layout: Layout) -> int:
-        """The values that one rank caches per token."""
         return KEY_AND_VALUE * self.key_width(layout)
+
+    def key_flops(self, layout: Layout) -> int:
+        return 2 * KEY_AND_VALUE * self.query_width(layout)
 
     @property
     def matmuls(self) -> dict[str, Matmul]:
         queries = self.heads * self.head_dim
-        q = Projection("q", queries, self.hidden, self._query_heads, self.qkv_bias)
+        q = Projection("q", queries * (1 + self.gated), self.hidden, self._query_heads, self.qkv_bias)
         k = Projection("k", self.kv_heads * self.head_dim, self.hidden, self._kv_heads, self.qkv_bias)
         out = Projection("out", self.hidden, queries, self._query_heads._replace(dim=1), self.out_bias)
         return {"qkv": (q, k, k._replace(name="v")), "out": (out,)}
@@ -147,6 +152,18 @@ class Attention(Block):
         return parameters + out.parameters()
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
+        plain = self._work_without_gate(kind, layout, value_bytes)
+        if not self.gated:
+            return plain
+        queries = self.query_width(layout) * value_bytes
+        keys = self.key_width(layout) * value_bytes
+        # The queries are copied out from between the gates, and their gradients are copied back.
+        gate = {"backward": Work(4, 13 * queries), "vllm_decode": Work(1, 3 * queries)}.get(
+            kind, Work(3, 7 * queries + 2 * keys)
+        )
+        return Work(plain.kernels + gate.kernels, plain.row_bytes + gate.row_bytes)
+
+    def _work_without_gate(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
         queries = self.query_width(layout) * value_bytes
         keys = self.key_width(layout) * value_bytes
         normed = self.qk_norm is not None and (kind == "vllm_decode" or not self.norms_in_float32)
@@ -178,7 +195,6 @@ class Attention(Block):
         )
 
     def mean_keys(self, prefix: Numbers, length: Numbers) -> Numbers:
-        """The keys that a token sees, on average over `length` tokens that follow a prefix."""
         without_window = prefix + length / 2
         if self.window is None:
             return without_window
@@ -188,7 +204,7 @@ class Attention(Block):
         return without_window - (last_loss**2 - first_loss**2) / 2 / np.maximum(length, 1)
 
     def as_computed(self, device: DeviceTraits, value_bytes: int) -> "Attention":
-        """The block whose work the device really does. Only flash skips the keys outside a window."""
+        """Only flash skips the keys outside a window."""
         skips_keys = device.flash_takes(self.head_dim, value_bytes)
         return self if skips_keys else dataclasses.replace(self, window=None)
 
@@ -246,6 +262,10 @@ class Attention(Block):
             backward = np.maximum(backward, FLOAT32_BACKWARD_COPIES * widened + normed)
             inverse_roots = (self.heads_per_rank(load.layout) + self.kv_heads_per_rank(load.layout)) * FLOAT32
             saved = saved + tokens * inverse_roots
+        if self.gated:
+            # The gate's sigmoid and its product with the output are saved. The projection is freed.
+            forward = forward + tokens * 2 * queries
+            saved = saved + tokens * (2 * queries - keys)
         return Memory(
             forward=forward,
             saved=saved + tokens * (before_qk_norm + softmax_sums),
@@ -290,7 +310,8 @@ class Attention(Block):
             "out_bias": self.out_bias,
             "qk_norm": self.qk_norm is not None,
         }
-        return key | {"pools_heads": True} if self.pools_heads else key
+        switches = {"pools_heads": self.pools_heads, "gated_attention": self.gated}
+        return key | {name: True for name, is_on in switches.items() if is_on}
 
     @staticmethod
     def from_profile_key(key: ProfileKey) -> "Attention":
@@ -304,4 +325,5 @@ class Attention(Block):
             out_bias=key["out_bias"],
             qk_norm=Norm(key["head_dim"], zero_centered="zero_centered" in key) if key["qk_norm"] else None,
             pools_heads="pools_heads" in key,
+            gated="gated_attention" in key,
         )
