@@ -205,7 +205,7 @@ def training(small: bool) -> Iterator[str]:
     ids = torch.randint(config["vocab_size"], (sequences, length + 1))
     [layer] = shape.distinct_layers
     weights = shape.depth * count_elements(layer.parameters()) + shape.vocab * shape.hidden
-    flops = sequences * 6 * length * (weights + shape.depth * length * layer.mixer.query_width(ONE_RANK))
+    flops = sequences * 6 * length * (weights + shape.depth * length * layer.attention.query_width(ONE_RANK))
     ours = _our_update(config, ids, groups, device)
     yield (
         f"{shape.depth} layers, an update from {sequences} x {length:,} tokens: {flops / ours / 1e12:.3g} "

@@ -103,8 +103,10 @@ def count(shape: ModelShape, device: torch.device) -> dict[str, Work]:
     ids = torch.arange(TOKENS, device=device)
     layer = stage.layers["0"]
     results: list[Work] = []
-    angles = RotaryTable(known(spec.mixer.rotary), spec.mixer.head_dim, device, torch.bfloat16).angles(ids)
-    kernel = packed_attention([Segment(range(TOKENS))], spec.mixer.head_dim, device, torch.bfloat16)
+    angles = RotaryTable(
+        known(spec.attention.rotary), spec.attention.head_dim, device, torch.bfloat16
+    ).angles(ids)
+    kernel = packed_attention([Segment(range(TOKENS))], spec.attention.head_dim, device, torch.bfloat16)
     decode = KVCache(stage, 1, 256).decode(torch.zeros(TOKENS, 64, dtype=torch.int32, device=device), ids)
     passes = {
         "layer": lambda: layer(x, angles, lambda _, q, k, v: kernel(q, k, v, None)),

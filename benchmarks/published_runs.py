@@ -52,7 +52,7 @@ class FusedKernels(Kernels):
     sampled_rows = math.inf
 
     def layer(self, layer: LayerSpec, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
-        rotated = layer.mixer.query_width(layout) + layer.mixer.key_width(layout)
+        rotated = layer.attention.query_width(layout) + layer.attention.key_width(layout)
         values = (10 * layer.mlp.hidden + 3 * layer.mlp.width) / layout.tp + 2 * rotated
         forward = Work(12, values * value_bytes)
         return _twice(forward) if kind == "backward" else forward

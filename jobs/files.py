@@ -34,3 +34,5 @@ class DoctorReport(Struct):
     """The measurements in bfloat16, or None if the device lacks bfloat16."""
     warnings: list[str] = []
     engines: list[str] = []
+    delta_net: str | None = None
+    """What a delta net runs on in bfloat16, if the device is one for fla's kernels."""

@@ -7,6 +7,7 @@ from real_hpc.core.errors import UserError, suggestion, warn
 from real_hpc.models.families import family_of, shape_from_config
 from real_hpc.models.family import (
     FULL,
+    IMAGE_POSITION_KEYS,
     LAYER_KINDS,
     ROTATED_SHARE,
     SLIDING,
@@ -17,13 +18,15 @@ from real_hpc.models.family import (
 )
 
 _ROTARY_KEYS = ("rope_theta", "rope_scaling", "rope_parameters")
-_WINDOW_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers")
+_PATTERN_KEYS = ("use_sliding_window", "sliding_window", "max_window_layers", "full_attention_interval")
 _COUNTS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"),
     *("max_position_embeddings", "n_layer", "n_embd", "n_head", "n_positions"),
     *("sliding_window_pattern", "no_rope_layer_interval"),
     *("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"),
-    *("decoder_sparse_step", "n_group", "topk_group"),
+    *("decoder_sparse_step", "n_group", "topk_group", "shared_expert_intermediate_size"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    *("linear_conv_kernel_dim", "full_attention_interval"),
 )
 _OPTIONAL_COUNTS = (
     *("num_key_value_heads", "head_dim", "sliding_window", "max_window_layers", "n_inner"),
@@ -117,7 +120,7 @@ def _split_at_wrapper(stored: Settings, text: Settings, overrides: Settings) -> 
 def _with_overrides(name: str, stored: Settings, overrides: Settings) -> Settings:
     settings = stored | overrides
     # Transformers 5 stores the `layer_types` that these keys imply, and would prefer that list to new values.
-    if overrides.keys() & _WINDOW_KEYS and "layer_types" not in overrides:
+    if overrides.keys() & _PATTERN_KEYS and "layer_types" not in overrides:
         settings.pop("layer_types", None)
     has_both_spellings = stored.get("rope_scaling") and stored.get("rope_parameters")
     if has_both_spellings or overrides.keys() & _ROTARY_KEYS:
@@ -126,10 +129,8 @@ def _with_overrides(name: str, stored: Settings, overrides: Settings) -> Setting
     if share := _rotated_share(overrides) or _rotated_share(stored):
         settings = _with_rotated_share(settings, share)
     given_scaling = overrides.get("rope_scaling") or overrides.get("rope_parameters") or {}
-    if (
-        given_scaling.keys() - {"rope_theta", "rope_type", "type", ROTATED_SHARE}
-        and not settings["rope_scaling"]
-    ):
+    amounts = given_scaling.keys() - {"rope_theta", "rope_type", "type", ROTATED_SHARE, *IMAGE_POSITION_KEYS}
+    if amounts and not _is_scaled(_scaling(settings)):
         raise UserError(f"the rotary scaling {given_scaling} needs a rope_type, such as yarn")
     if ignored := ignored_rotary_keys(settings):
         # Some engines do read such keys, and would then serve a model that differs from the trained model.
@@ -176,9 +177,13 @@ def _rotary_overrides_per_kind(overrides: Settings, sliding_theta_key: str) -> d
 def _with_rotary(settings: Settings, theta: float | None, scaling: Settings) -> Settings:
     """Writes the spelling that both Transformers 4 and 5 read, and drops the other."""
     others = {key: value for key, value in settings.items() if key not in _ROTARY_KEYS}
-    is_scaled = scaling.get("rope_type", "default") != "default"
-    others["rope_scaling"] = scaling if is_scaled else None
+    is_needed = _is_scaled(scaling) or scaling.keys() & IMAGE_POSITION_KEYS
+    others["rope_scaling"] = {"rope_type": "default"} | scaling if is_needed else None
     return others if theta is None else others | {"rope_theta": theta}
+
+
+def _is_scaled(scaling: Settings) -> bool:
+    return scaling.get("rope_type", "default") != "default"
 
 
 def _without_rotary_keys(settings: Settings, keys: list[str]) -> Settings:
@@ -219,7 +224,7 @@ def _scaling(settings: Settings) -> Settings:
 def _merged_scaling(stored: Settings, overrides: Settings) -> Settings:
     """A new type replaces the stored scaling, and null removes it. Other keys are merged into it."""
     earlier = _scaling(stored)
-    given = _scaling(overrides)
+    given = {key: earlier[key] for key in IMAGE_POSITION_KEYS if key in earlier} | _scaling(overrides)
     if any(overrides.get(key, {}) is None for key in ("rope_scaling", "rope_parameters")):
         return given
     keeps_type = given.get("rope_type") in (None, earlier.get("rope_type"))

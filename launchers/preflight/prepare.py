@@ -10,6 +10,7 @@ from typing import Any
 from real_hpc.algorithms import build_graph
 from real_hpc.backend.decode_attention import warn_without_paged_flash
 from real_hpc.backend.device import DTYPES
+from real_hpc.backend.fla_support import fla_obstacle
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.run_folder import RunFolder
@@ -30,6 +31,7 @@ from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_leng
 from real_hpc.launchers.preflight.tokenizer_files import store_export_files, store_tokenizers
 from real_hpc.launchers.preflight.tools import load_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
+from real_hpc.models.spec import ModelShape
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.profiling.cache import cached_profile
 from real_hpc.planning.search.feasibility import check_anything_fits, check_given_plan
@@ -89,6 +91,7 @@ def prepare_run(
         try_reward_functions(experiment, tokenizer, known.reward_trials, try_tools(experiment, tokenizer))
         experiment = choose_engine(experiment, said=known.engine_choices)
         _warn_of_slow_decoding(experiment)
+        _warn_of_slow_delta_nets(experiment)
         check_settings_are_used(experiment, given_keys)
         if document := plan_before_queueing(experiment):
             document.write(folder.plan)
@@ -104,8 +107,20 @@ def _warn_of_slow_decoding(experiment: Experiment) -> None:
     for name, call in experiment.graph.calls.items():
         is_built_in = call.kind == "generate" and not workload.uses_vllm(name)
         if is_built_in and workload.device.has_flash and not config.cluster.python:
-            for layer in workload.shape_of(name).distinct_layers:
-                warn_without_paged_flash(layer.mixer.head_dim, DTYPES[str(config.dtype)])
+            for attention in workload.shape_of(name).attentions:
+                warn_without_paged_flash(attention.head_dim, DTYPES[str(config.dtype)])
+
+
+def _warn_of_slow_delta_nets(experiment: Experiment) -> None:
+    """Says nothing if the ranks have other software than this machine."""
+    config = experiment.config
+    workload = experiment.workload
+    if not workload.device.has_triton or config.cluster.python or config.cluster.wrapper:
+        return
+    if any(isinstance(model, ModelShape) and model.is_recurrent for model in workload.models.values()):
+        obstacle = fla_obstacle(workload.device, workload.dtype_bytes, config.runtime.deterministic)
+        if obstacle:
+            warn(f"the delta nets run in plain torch, which is slower, because {obstacle}")
 
 
 def plan_before_queueing(experiment: Experiment) -> PlanDocument | None:

@@ -20,6 +20,7 @@ class DeviceTraits:
     logit_elements: int
     """The most logits that are held in memory at once."""
     has_flash: bool
+    has_triton: bool
 
     # The rest describes the backend's kernels to the memory estimate.
     allocator_gaps: float = 1.0
@@ -43,6 +44,10 @@ class DeviceTraits:
     def flash_takes(self, head_dim: int, dtype_bytes: int) -> bool:
         return self.has_flash and dtype_bytes == 2 and head_dim <= 256
 
+    def fla_takes(self, dtype_bytes: int) -> bool:
+        """Whether a delta net may run on fla-core. Its matmuls would round float32 to TF32."""
+        return self.has_triton and dtype_bytes == 2
+
     def widened_rows(self, width: int) -> int:
         return max(1, self.widened_elements // width)
 
@@ -59,6 +64,7 @@ CPU = DeviceTraits(
     widened_elements=2**17,  # fits a core's cache
     logit_elements=2**26,
     has_flash=False,
+    has_triton=False,
     packs_weights=True,
 )
 CUDA = DeviceTraits(
@@ -71,6 +77,7 @@ CUDA = DeviceTraits(
     widened_elements=2**24,
     logit_elements=2**27,  # with fewer, passes over the head's float32 gradient would dominate
     has_flash=True,
+    has_triton=True,
     allocator_gaps=1.35,
     workspace_bytes=2**27,  # cuBLAS has one workspace per stream and thread
     driver_bytes=2**30,  # an allowance for CUDA and NCCL, which has not been measured

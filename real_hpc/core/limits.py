@@ -19,6 +19,10 @@ KEPT_CHUNK_TOKENS = 256
 """A cache that is kept on the host takes whole chunks of this many tokens."""
 KEPT_SLAB_CHUNKS = 32
 """The host allocates at most this many chunks at once, and more than half as many. Under one is wasted."""
+DELTA_CHUNK_TOKENS = 64
+"""A delta net passes its state from one chunk of this many tokens to the next."""
+DELTA_RUN_CHUNKS = 32
+"""In plain torch, a delta net holds the intermediate results of this many chunks at once."""
 VLLM_SPARE_PAGES = 3
 """vLLM keeps one page of its cache empty, and reserves room for the token after each sampled token."""
 

@@ -89,6 +89,8 @@ _ACTIVATIONS = {
 }
 _CONTEXT = "original_max_position_embeddings"
 ROTATED_SHARE = "partial_rotary_factor"
+IMAGE_POSITION_KEYS = ("mrope_section", "mrope_interleaved")
+"""These rotary keys matter only for images. They hold under any scaling, and exports keep them."""
 # For each kind of rotary scaling, the settings that it needs and those that it may have.
 _ROTARY_SETTINGS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "default": ((), ()),
@@ -121,13 +123,15 @@ def read_activation(settings: Settings, key: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def read_layer_kinds(settings: Settings, default: list[str]) -> list[str]:
+def read_layer_kinds(
+    settings: Settings, default: list[str], choices: tuple[str, ...] = LAYER_KINDS
+) -> list[str]:
     kinds = settings.get("layer_types") or default
     if len(kinds) != len(default):
         raise UserError(f"layer_types has {len(kinds)} entries for {len(default)} layers")
     for kind in kinds:
-        if kind not in LAYER_KINDS:
-            raise UserError(f"layer_types has {kind}; the choices are {', '.join(LAYER_KINDS)}")
+        if kind not in choices:
+            raise UserError(f"layer_types has {kind}; the choices are {', '.join(choices)}")
     if SLIDING in kinds and not settings.get("sliding_window"):
         raise UserError(f"layers of the kind {SLIDING} need a sliding_window")
     return kinds
@@ -137,9 +141,9 @@ def windows_of(settings: Settings, kinds: list[str]) -> list[int | None]:
     return [settings["sliding_window"] if kind == SLIDING else None for kind in kinds]
 
 
-def full_in_every(period: int, depth: int) -> list[str]:
-    """The kinds of layer of a model in which each run of sliding layers ends with one full layer."""
-    return [SLIDING if (number + 1) % period else FULL for number in range(depth)]
+def full_in_every(period: int, depth: int, others: str = SLIDING) -> list[str]:
+    """The kinds of layer of a model in which each run of other layers ends with one full layer."""
+    return [others if (number + 1) % period else FULL for number in range(depth)]
 
 
 def rotary_settings_per_kind(settings: Settings, sliding_theta_key: str) -> dict[str, Settings]:
@@ -185,7 +189,11 @@ def ignored_rotary_keys(settings: Settings) -> list[str]:
     """The rotary keys that neither we nor Transformers read for the configured kind of scaling."""
     _, kind, given = _rotary_settings(settings)
     needed, optional = _ROTARY_SETTINGS[kind]
-    return [name for name in given if name not in ("rope_theta", ROTATED_SHARE, *needed, *optional)]
+    return [
+        name
+        for name in given
+        if name not in ("rope_theta", ROTATED_SHARE, *IMAGE_POSITION_KEYS, *needed, *optional)
+    ]
 
 
 def read_rotary(settings: Settings, max_positions: int, default_share: float | None = None) -> Rotary:

@@ -18,17 +18,22 @@ from real_hpc.backend.megatron import ColumnParallelLinear, RowParallelLinear, T
 from real_hpc.backend.pointwise import float32_rms_norm, rms_norm, rotate, swiglu
 from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Matmul
+from real_hpc.models.blocks.delta_net import DeltaNet
 from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec, Lora
 from real_hpc.models.blocks.mlp import Mlp
 from real_hpc.models.blocks.norm import Norm
+from real_hpc.models.delta_net import DeltaNetModule
 from real_hpc.models.experts import ExpertsModule, Routing
 from real_hpc.models.rotary import Angles
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import Layout
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Maps (layer number, q, k, v) to the attention's output; tensors are [tokens, heads, head_dim]."""
+Attend = Callable[..., Tensor]
+"""Maps (layer number, q, k, v) to the output of the layer's core; tensors are [tokens, heads, head_dim].
+
+A delta net also passes the other arguments of `DeltaRule`.
+"""
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -210,8 +215,7 @@ class AttentionModule(nn.Module):
         return self.out(self._attend(self.attention_norm(x), angles, attend))
 
     def _attend(self, x: Tensor, angles: Angles | None, attend: Attend) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (-1, self.spec.head_dim))
-        qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+        qk, v, gate = self._project(x)
         if self.spec.qk_norm and self.spec.norms_in_float32:
             gains = torch.cat([self.q_norm() * self.spec.query_gain, self.k_norm()])
             pool = self._pool_heads if self.spec.pools_heads else None
@@ -227,7 +231,18 @@ class AttentionModule(nn.Module):
         q, k = qk.split([self.heads, self.kv_heads], dim=1)
         if self.spec.query_gain != 1 and not self.spec.qk_norm:
             q = q * self.spec.query_gain
-        return attend(self.number, q, k, v).flatten(1)
+        output = attend(self.number, q, k, v)
+        return (output if gate is None else output * gate).flatten(1)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The queries and keys in one tensor, the values, and any gate on the output."""
+        qkv = self.qkv(x).unflatten(1, (-1, self.spec.head_dim))
+        if not self.spec.gated:
+            qk, v = qkv.split([self.heads + self.kv_heads, self.kv_heads], dim=1)
+            return qk, v, None
+        pairs, k, v = qkv.split([2 * self.heads, self.kv_heads, self.kv_heads], dim=1)
+        q, gate = pairs.unflatten(1, (-1, 2)).unbind(2)
+        return torch.cat([q, k], dim=1), v.contiguous(), gate.sigmoid()
 
     def _pool_heads(self, means: Tensor) -> Tensor:
         """Averages over all query heads, and over all KV heads. One sum over the ranks serves both."""
@@ -258,6 +273,12 @@ class MlpModule(nn.Module):
         return activation(gate) * up
 
 
+def _mixer(spec: LayerSpec, number: int, groups: ProcessGroups, linear: MakeLinear) -> nn.Module:
+    if isinstance(spec.mixer, DeltaNet):
+        return DeltaNetModule(spec.mixer, _norm(spec.mixer_norm), number, groups.layout, linear)
+    return AttentionModule(spec.attention, spec.mixer_norm, number, groups, linear)
+
+
 class Layer(nn.Module):
     def __init__(
         self, spec: LayerSpec, number: int, config: TransformerConfig, groups: ProcessGroups
@@ -265,7 +286,7 @@ class Layer(nn.Module):
         super().__init__()
         self.spec = spec
         linear = functools.partial(_linear, config, groups, spec.lora)
-        self.mixer = AttentionModule(spec.mixer, spec.mixer_norm, number, groups, linear)
+        self.mixer = _mixer(spec, number, groups, linear)
         self.attention_post_norm = _norm(spec.post_norm)
         if isinstance(spec.mlp, Experts):
             shared = MlpModule(spec.mlp.shared, None, linear) if spec.mlp.shared else None

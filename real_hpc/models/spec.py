@@ -16,6 +16,7 @@ from real_hpc.models.blocks.attention import Attention, Rotary
 from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec, Lora
+from real_hpc.models.blocks.mixer import Mixer
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.parallel.layout import ONE_RANK, Layout
 from real_hpc.parallel.placement import Parameter, Sharding, count_elements
@@ -41,7 +42,7 @@ class Stages(NamedTuple):
 class SequenceWork(NamedTuple):
     """Measures a sequence's work. The unit is one token's time in the matmuls of all layers."""
 
-    key_work: dict[Attention, float]
+    key_work: dict[Mixer, float]
     """The work of one query against one key, in all the layers that have this mixer."""
 
     def __call__(self, prefix: Numbers, length: Numbers) -> Numbers:
@@ -113,8 +114,19 @@ class ModelShape:
         return all(map(self.is_trained, itertools.chain(*self.layer_parameters.values())))
 
     @property
+    def attentions(self) -> list[Attention]:
+        """The distinct mixers that attend."""
+        mixers = dict.fromkeys(layer.mixer for layer in self.distinct_layers)
+        return [mixer for mixer in mixers if isinstance(mixer, Attention)]
+
+    @functools.cached_property
+    def is_recurrent(self) -> bool:
+        """Whether some layer keeps a state in place of a KV cache. The built-in engine has no such states."""
+        return any(layer.mixer.state_bytes(ONE_RANK, 1) for layer in self.distinct_layers)
+
+    @property
     def rotaries(self) -> list[Rotary]:
-        return list(dict.fromkeys(layer.mixer.rotary for layer in self.distinct_layers if layer.mixer.rotary))
+        return list(dict.fromkeys(attention.rotary for attention in self.attentions if attention.rotary))
 
     @functools.cached_property
     def lora(self) -> Lora | None:
@@ -221,12 +233,18 @@ class ModelShape:
         """The values that a cached token takes on a rank of the fullest stage."""
         return int(self.stages(layout).total(lambda layer: layer.mixer.cache_width(layout)).max())
 
+    def state_bytes(self, layout: Layout, value_bytes: int) -> int:
+        """The bytes that a response's states take on a rank of the fullest stage."""
+        by_stage = self.stages(layout).total(lambda layer: layer.mixer.state_bytes(layout, value_bytes))
+        return int(by_stage.max())
+
     def sequence_work(self, device: DeviceTraits, value_bytes: int) -> SequenceWork:
-        """Attention's arithmetic counts twice, because its kernels reach about half of a matmul's speed."""
-        widths: Counter[Attention] = Counter()
+        """A mixer's arithmetic counts twice, because its kernels reach about half of a matmul's speed."""
+        flops: Counter[Mixer] = Counter()
         for layer, count in self.distinct_layers.items():
-            widths[layer.mixer.as_computed(device, value_bytes)] += count * layer.mixer.query_width(ONE_RANK)
-        return SequenceWork({mixer: 2 * 2 * width / self._active_elements for mixer, width in widths.items()})
+            flops[layer.mixer.as_computed(device, value_bytes)] += count * layer.mixer.key_flops(ONE_RANK)
+        matmul_flops = 2 * self._active_elements
+        return SequenceWork({mixer: 2 * own / matmul_flops for mixer, own in flops.items()})
 
     def split_error(self, layout: Layout) -> str | None:
         """Why the model cannot be split this way, or None if it can."""

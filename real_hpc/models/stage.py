@@ -1,6 +1,7 @@
 """One rank's part of a transformer: a pipeline stage's layers, split for tensor parallelism."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.collectives import all_gather, all_reduce
+from real_hpc.backend.delta_rule import DeltaRule
 from real_hpc.backend.linear import project
 from real_hpc.backend.megatron import TransformerConfig, mappings
 from real_hpc.models.experts import Routing
@@ -72,10 +74,13 @@ class Stage(nn.Module):
         # Transformers and vLLM both round this factor to the model's dtype.
         self._embedding_scale = torch.tensor(shape.embedding_scale, dtype=dtype, device="cpu").item()
         specs = {number: shape.layers[number] for number in shape.stage_layers(layout.pp)[groups.place.pp]}
-        self.mixers = {number: spec.mixer for number, spec in specs.items()}
+        self.attentions = {
+            number: spec.attention for number, spec in specs.items() if spec.mixer in shape.attentions
+        }
+        """The mixers of the layers that attend. The other layers are delta nets."""
         self._rotary_tables = {
             (rotary, head_dim): RotaryTable(rotary, head_dim, device, dtype)
-            for rotary, head_dim in {(mixer.rotary, mixer.head_dim) for mixer in self.mixers.values()}
+            for rotary, head_dim in {(mixer.rotary, mixer.head_dim) for mixer in self.attentions.values()}
             if rotary
         }
         self.tables = nn.ParameterDict()
@@ -155,17 +160,22 @@ class Stage(nn.Module):
         return x
 
     def attend_packed(self, segments: list[Segment]) -> Attend:
-        """Attention for one batch of packed tokens. The segments cover all context-parallel ranks' tokens."""
+        """The mixers' cores for one batch of packed tokens. The segments cover all cp ranks' tokens."""
         cp = self._context_group
         kernels = {
             head_dim: packed_attention(segments, head_dim, self.device, self.dtype)
-            for head_dim in {mixer.head_dim for mixer in self.mixers.values()}
+            for head_dim in {mixer.head_dim for mixer in self.attentions.values()}
         }
+        delta_rule = functools.cache(lambda: DeltaRule(segments, self.device, self.dtype))
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            mixer = self.mixers[layer]
-            output = kernels[mixer.head_dim](by_heads(q, cp), by_heads(k, cp), by_heads(v, cp), mixer.window)
-            return by_tokens(output, cp)
+        def core(layer: int, inputs: list[Tensor], filters: Sequence[Tensor]) -> Tensor:
+            if mixer := self.attentions.get(layer):
+                q, k, v = inputs
+                return kernels[mixer.head_dim](q, k, v, mixer.window)
+            return delta_rule()(*inputs, filters=[each.chunk(cp.size())[cp.rank()] for each in filters])
+
+        def attend(layer: int, *inputs: Tensor, filters: Sequence[Tensor] = ()) -> Tensor:
+            return by_tokens(core(layer, [by_heads(x, cp) for x in inputs], filters), cp)
 
         return attend
 
@@ -179,8 +189,9 @@ class Stage(nn.Module):
     ) -> Tensor:
         """Runs this stage's layers on x [tokens, hidden]."""
         all_angles = {key: table.angles(positions) for key, table in self._rotary_tables.items()}
-        for layer, mixer in zip(self.layers.values(), self.mixers.values()):
-            angles = all_angles[mixer.rotary, mixer.head_dim] if mixer.rotary else None
+        for number, layer in self.layers.items():
+            mixer = self.attentions.get(int(number))
+            angles = all_angles[mixer.rotary, mixer.head_dim] if mixer and mixer.rotary else None
             if recompute:
                 x = checkpoint(
                     layer, x, angles, attend, routing, use_reentrant=False, preserve_rng_state=False

@@ -34,6 +34,8 @@ class RandomWeights:
         self._latest: dict[Parameter, Tensor] = {}
 
     def __call__(self, parameter: Parameter, span: range) -> Tensor:
+        if parameter.name.endswith("delta_norm.weight"):  # this gain is never 1 + weight
+            return torch.ones(len(span))
         if len(parameter.shape) == 1:
             return torch.full((len(span),), self._norm_weight if parameter.name.endswith("weight") else 0.0)
         if parameter.axis == "ep":

@@ -165,6 +165,32 @@ NEW_CONFIGS = {
 """Families that the package lacks. `add_new_families` gives it one file for each."""
 
 
+_QWEN3_5 = _DECODER | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 4,
+    "full_attention_interval": 3,
+    # A tiny head's output can be near zero. The usual eps would let its norm amplify rounding a thousandfold.
+    "rms_norm_eps": 1e-3,
+    "rope_parameters": {"rope_theta": 500.0, "mrope_section": [1, 1, 0], "mrope_interleaved": True},
+}
+_QWEN3_5_MOE = _QWEN3_5 | {"num_experts": 8, "num_experts_per_tok": 3}
+_QWEN3_5_MOE |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 24}
+_QWEN3_5_TOWER = {"depth": 1, "hidden_size": 8, "intermediate_size": 6, "num_heads": 2, "patch_size": 2}
+_QWEN3_5_TOWER |= {"out_hidden_size": 32, "num_position_embeddings": 4}
+RECURRENT_CONFIGS = {
+    "qwen3_5_text": ("qwen3_5_text", _QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _QWEN3_5_TOWER}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", _QWEN3_5_MOE),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5_MOE, "vision_config": _QWEN3_5_TOWER}),
+}
+"""Families that the built-in engine cannot serve."""
+
+
 def add_new_families():
     folder = Path(__file__).parents[1] / "models/new_families"
     return patch.object(families, "__path__", [*families.__path__, str(folder)])
@@ -180,18 +206,27 @@ def word_tokenizer(order=None):
     )
 
 
+def _auto_class(config, score):
+    if score:
+        return transformers.AutoModelForSequenceClassification
+    # Of Qwen3.5's wrappers, the class for language models would give only the text model.
+    is_wrapper = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
 def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", fused=False, **changes):
-    family, settings = copy.deepcopy((CONFIGS | EXPERT_CONFIGS | NEW_CONFIGS)[name])
+    family, settings = copy.deepcopy((CONFIGS | EXPERT_CONFIGS | NEW_CONFIGS | RECURRENT_CONFIGS)[name])
     config = transformers.AutoConfig.for_model(
         family, **settings | changes | ({"num_labels": 1} if score else {})
     )
-    model = (
-        transformers.AutoModelForSequenceClassification if score else transformers.AutoModelForCausalLM
-    ).from_config(config)
+    model = _auto_class(config, score).from_config(config)
     generator = torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
-        is_scale = parameter.dim() == 1 and key.endswith("weight") and not family.startswith("gemma")
+        is_zero_centered = family.startswith(("gemma", "qwen3_5")) and "linear_attn" not in key
+        is_scale = parameter.dim() == 1 and key.endswith("weight") and not is_zero_centered
         parameter.data = torch.randn(parameter.shape, generator=generator) * 0.15 + is_scale
+        if key.endswith("A_log"):  # Some heads forget at once, and others remember for hundreds of tokens.
+            parameter.data = torch.linspace(-6, 3, len(parameter))
     for key, buffer in model.named_buffers():
         if key.endswith("correction_bias"):
             buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.15 + 5)
@@ -203,7 +238,7 @@ def save_model(folder, name="llama", *, score=False, seed=0, shard_size="1GB", f
 
 
 def load_reference(folder, *, score=False, **changes):
-    kind = transformers.AutoModelForSequenceClassification if score else transformers.AutoModelForCausalLM
+    kind = _auto_class(transformers.AutoConfig.from_pretrained(folder), score)
     return kind.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", **changes).eval()
 
 

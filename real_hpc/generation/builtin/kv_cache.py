@@ -16,7 +16,7 @@ class KVCache:
         self._stage = stage
         self._page_tokens = page_tokens
         layers_by_size: dict[tuple[int, int], list[int]] = {}
-        for layer, mixer in stage.mixers.items():
+        for layer, mixer in stage.attentions.items():
             size = mixer.kv_heads_per_rank(stage.layout), mixer.head_dim
             layers_by_size.setdefault(size, []).append(layer)
         self._memories: list[Tensor] = []
@@ -31,8 +31,8 @@ class KVCache:
         # A slot holds one token. Each layer has a key and a value tensor, both [slots, heads, head_dim].
         self._slots = {layer: pages.flatten(1, 2).unbind() for layer, pages in self._pages.items()}
         # Layers with equal mixers share the decode kernel of the last of them.
-        last_layer = {mixer: layer for layer, mixer in stage.mixers.items()}
-        self._kernel_layer = {layer: last_layer[mixer] for layer, mixer in stage.mixers.items()}
+        last_layer = {mixer: layer for layer, mixer in stage.attentions.items()}
+        self._kernel_layer = {layer: last_layer[mixer] for layer, mixer in stage.attentions.items()}
 
     @property
     def by_page(self) -> list[Tensor]:
@@ -89,7 +89,7 @@ class KVCache:
         slots = torch.add(positions % page_tokens, pages, alpha=page_tokens)
         lengths = (positions + 1).int()
         kernels = {
-            layer: decode_attention(table, lengths, stage.mixers[layer].window, self._pages[layer])
+            layer: decode_attention(table, lengths, stage.attentions[layer].window, self._pages[layer])
             for layer in dict.fromkeys(self._kernel_layer.values())
         }
 

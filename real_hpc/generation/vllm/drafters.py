@@ -168,9 +168,9 @@ def drafter_problem(
         return None
     if shape.vocab != actor.vocab:
         return f"its vocab_size is {shape.vocab}, and vLLM needs the actor's {actor.vocab}"
-    if len({layer.mixer.window for layer in actor.layers}) > 1:
+    if len({attention.window for attention in actor.attentions}) > 1:
         return "only ngram can draft for a model with both sliding and full layers"
-    if {layer.mixer.window for layer in (*shape.layers, *actor.layers)} != {shape.layers[0].mixer.window}:
+    if {each.window for each in (*shape.attentions, *actor.attentions)} != {shape.attentions[0].window}:
         return "its sliding window differs from the actor's, so the two cannot share pages"
     if drafter.method == "eagle3":
         if actor.family not in _EAGLE_TARGETS:

@@ -51,7 +51,7 @@ def model_problem(shape: ModelShape, device: str, dtype: str, sequence_tokens: i
         return f"real-hpc does not use vLLM for model_type={shape.family}"
     if problem := in_vllm.problem(shape):
         return problem
-    for head_dim in (layer.mixer.head_dim for layer in shape.distinct_layers):
+    for head_dim in (attention.head_dim for attention in shape.attentions):
         if device == "cuda" and (head_dim % 8 or not 32 <= head_dim <= 256):
             return f"vLLM's attention kernels do not take heads of size {head_dim}"
     if sequence_tokens > (most := most_positions(shape, sequence_tokens)):

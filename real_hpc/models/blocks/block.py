@@ -68,6 +68,8 @@ class Load(NamedTuple):
     """The pairs of a token and an expert that the busiest rank of an expert group gets, over their mean."""
     merges_prompts: Numbers = False
     """Whether shared prompts can be too long to copy. Attention then merges two outputs."""
+    sequences: Numbers = 1
+    """The responses, and the prompts that several of them share."""
 
 
 class Memory(NamedTuple):

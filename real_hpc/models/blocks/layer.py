@@ -7,7 +7,9 @@ import numpy as np
 
 from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Block, Load, Matmul, Memory, Numbers, PassKind, ProfileKey, Work
+from real_hpc.models.blocks.delta_net import DeltaNet
 from real_hpc.models.blocks.experts import Experts
+from real_hpc.models.blocks.mixer import Mixer
 from real_hpc.models.blocks.mlp import Mlp
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.parallel.layout import Layout
@@ -33,8 +35,7 @@ class Lora:
 @dataclass(frozen=True)
 class LayerSpec(Block):
     mixer_norm: Norm | None
-    mixer: Attention
-    """The block that mixes information between tokens."""
+    mixer: Mixer
     mlp_norm: Norm | None
     mlp: Mlp | Experts
     lora: Lora | None = None
@@ -42,6 +43,12 @@ class LayerSpec(Block):
     """Each branch has one of these on its output, before the residual sum."""
     branch_scale: float = 1.0
     """A factor on each branch's output."""
+
+    @property
+    def attention(self) -> Attention:
+        """The mixer, for code that serves only models whose layers all attend."""
+        assert isinstance(self.mixer, Attention)
+        return self.mixer
 
     @property
     def _norms(self) -> dict[str, Norm]:
@@ -161,6 +168,6 @@ class LayerSpec(Block):
             lora = Lora(stored["rank"], 1.0, tuple(map(tuple, stored["targets"])))
         before = None if key.get("norms") == "after" else norm
         after = norm if "norms" in key else None
-        mixer = Attention.from_profile_key(key)
+        mixer = (DeltaNet if "delta_net" in key else Attention).from_profile_key(key)
         mlp = Experts.from_profile_key(key) if "experts" in key else Mlp.from_profile_key(key)
         return LayerSpec(before, mixer, before, mlp, lora, after)

@@ -69,14 +69,14 @@ def read_config(settings: Settings) -> ModelShape:
         out_bias=bias,
     )
     norm = replace(shape.final_norm, zero_centered=True)
-    head_dim = shape.layers[0].mixer.head_dim
+    head_dim = shape.layers[0].attention.head_dim
     qk_norm = replace(norm, width=head_dim)
     query_gain = (head_dim / settings["query_pre_attn_scalar"]) ** 0.5
     layers = tuple(
         replace(
             layer,
             mixer_norm=norm,
-            mixer=replace(layer.mixer, qk_norm=qk_norm, query_gain=query_gain),
+            mixer=replace(layer.attention, qk_norm=qk_norm, query_gain=query_gain),
             mlp_norm=norm,
             post_norm=norm,
         )
@@ -88,7 +88,7 @@ def read_config(settings: Settings) -> ModelShape:
 def _vllm_config(shape: ModelShape) -> Settings:
     config = llama.vllm_config(shape) | llama.vllm_layer_kinds(shape) | llama.vllm_rotary_per_kind(shape)
     activation = config.pop("hidden_act")
-    mixer = shape.layers[0].mixer
+    mixer = shape.layers[0].attention
     return config | {
         "hidden_activation": "gelu_pytorch_tanh" if activation == "gelu_tanh" else activation,
         "query_pre_attn_scalar": round(mixer.head_dim / mixer.query_gain**2),
@@ -99,7 +99,7 @@ def _vllm_problem(shape: ModelShape) -> str | None:
     layer = shape.layers[0]
     if layer.mlp.activation == "relu":
         return "vLLM has no gated MLP with relu"
-    scalar = layer.mixer.head_dim / layer.mixer.query_gain**2
+    scalar = layer.attention.head_dim / layer.attention.query_gain**2
     return None if abs(scalar - round(scalar)) < 1e-6 else "vLLM needs a whole query_pre_attn_scalar"
 
 

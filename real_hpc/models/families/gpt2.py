@@ -55,7 +55,7 @@ def _vllm_config(shape: ModelShape) -> Settings:
         "n_layer": shape.depth,
         "n_embd": shape.hidden,
         "n_inner": layer.mlp.width,
-        "n_head": layer.mixer.heads,
+        "n_head": layer.attention.heads,
         "n_positions": shape.max_positions,
         "layer_norm_epsilon": shape.final_norm.eps,
         "activation_function": "gelu_new" if layer.mlp.activation == "gelu_tanh" else layer.mlp.activation,

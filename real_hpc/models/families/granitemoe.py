@@ -28,10 +28,10 @@ def _read_config(settings: Settings) -> ModelShape:
     bias = settings.get("attention_bias", False)
     shape = llama.read_decoder(settings, kv_heads=None, max_positions=2048, qkv_bias=bias, out_bias=bias)
     first = shape.layers[0]
-    query_gain = settings.get("attention_multiplier", 1.0) * first.mixer.head_dim**0.5
+    query_gain = settings.get("attention_multiplier", 1.0) * first.attention.head_dim**0.5
     layer = replace(
         first,
-        mixer=replace(first.mixer, query_gain=query_gain),
+        mixer=replace(first.attention, query_gain=query_gain),
         branch_scale=settings.get("residual_multiplier", 1.0),
     )
     shape = replace(

@@ -103,7 +103,7 @@ def vllm_mlp_problem(shape: ModelShape) -> str | None:
 def vllm_problem(shape: ModelShape) -> str | None:
     if problem := vllm_mlp_problem(shape):
         return problem
-    if len({layer.mixer.window for layer in shape.distinct_layers}) > 1:
+    if len({layer.attention.window for layer in shape.distinct_layers}) > 1:
         return "vLLM cannot serve this family with a sliding window in only some layers"
     return None
 
@@ -122,22 +122,22 @@ def vllm_config(shape: ModelShape) -> Settings:
         "num_hidden_layers": shape.depth,
         "hidden_size": shape.hidden,
         "intermediate_size": layer.mlp.width,
-        "num_attention_heads": layer.mixer.heads,
-        "num_key_value_heads": layer.mixer.kv_heads,
-        "head_dim": layer.mixer.head_dim,
+        "num_attention_heads": layer.attention.heads,
+        "num_key_value_heads": layer.attention.kv_heads,
+        "head_dim": layer.attention.head_dim,
         "max_position_embeddings": shape.max_positions,
         "rope_parameters": _rope_parameters(next(iter(shape.rotaries), Rotary())),
         "rms_norm_eps": shape.final_norm.eps,
         "hidden_act": layer.mlp.activation,
-        "attention_bias": layer.mixer.out_bias,
+        "attention_bias": layer.attention.out_bias,
         "mlp_bias": layer.mlp.bias,
-        "sliding_window": layer.mixer.window,
+        "sliding_window": layer.attention.window,
     }
 
 
 def vllm_layer_kinds(shape: ModelShape) -> Settings:
     """The keys that say which layers have a sliding window."""
-    windows = [layer.mixer.window for layer in shape.layers]
+    windows = [layer.attention.window for layer in shape.layers]
     return {
         "layer_types": [SLIDING if window else FULL for window in windows],
         "sliding_window": next(filter(None, windows), None),
@@ -145,7 +145,9 @@ def vllm_layer_kinds(shape: ModelShape) -> Settings:
 
 
 def vllm_rotary_per_kind(shape: ModelShape) -> Settings:
-    rotaries = {SLIDING if each.mixer.window else FULL: each.mixer.rotary for each in shape.distinct_layers}
+    rotaries = {
+        SLIDING if each.attention.window else FULL: each.attention.rotary for each in shape.distinct_layers
+    }
     return {
         "rope_parameters": {kind: _rope_parameters(rotaries.get(kind) or Rotary()) for kind in LAYER_KINDS}
     }

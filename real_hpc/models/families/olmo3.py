@@ -59,7 +59,7 @@ def _read_config(settings: Settings) -> ModelShape:
         replace(
             layer,
             mixer_norm=None,
-            mixer=replace(layer.mixer, pools_heads=True),
+            mixer=replace(layer.attention, pools_heads=True),
             mlp_norm=None,
             post_norm=shape.final_norm,
         )

@@ -63,7 +63,7 @@ def _vllm_config(shape: ModelShape) -> Settings:
     config = llama.vllm_config(shape) | llama.vllm_layer_kinds(shape)
     return config | {
         "use_sliding_window": config["sliding_window"] is not None,
-        "no_rope_layers": [int(layer.mixer.rotary is not None) for layer in shape.layers],
+        "no_rope_layers": [int(layer.attention.rotary is not None) for layer in shape.layers],
         "pad_token_id": None,
     }
 

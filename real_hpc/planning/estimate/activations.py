@@ -55,6 +55,7 @@ class Activations:
         # Shorter prompts than the longest may be copied, even if the longest are not.
         copied = shares_prompts * np.minimum(largest.prompt_keys, most_copied_keys(largest.tokens))
         keys = largest.tokens + copied
+        responses = largest.prompt_keys / self.lengths.max_prompt
         load = Load(
             self.layout,
             self.device,
@@ -64,6 +65,7 @@ class Activations:
             shares_prompts,
             largest.block_padding,
             merges_prompts=shares_prompts & (largest.prompt_keys > most_copied_keys(largest.tokens)),
+            sequences=responses + shares_prompts * np.ceil(responses / self.responses),
         )
         shared: dict[Hashable, Numbers] = {}
         for layer in self.shape.distinct_layers:
@@ -139,7 +141,7 @@ class Activations:
         # Cached keys are gathered, and then copied again to join the new ones.
         load = self._load(tokens, tokens + 2 * cached)
         peak = self._peak(
-            lambda layer: layer.memory(load).forward + layer.mixer.prefill_bytes(load, span, chunked)
+            lambda layer: layer.memory(load).forward + layer.attention.prefill_bytes(load, span, chunked)
         )
         return peak + tokens * INDEX_BYTES
 
@@ -161,7 +163,7 @@ class Activations:
         rows = np.vectorize(lambda count: paging.bucket(int(count)))(np.minimum(rows, MOST_ROWS))
         load = self._load(rows, 0)
         decode = self._peak(
-            lambda layer: layer.memory(load).forward + layer.mixer.decode_bytes(load, self._longest)
+            lambda layer: layer.memory(load).forward + layer.attention.decode_bytes(load, self._longest)
         )
         prefill = self._prefill(prompts, responses, cache_tokens, continues)
         sampling = np.minimum(rows, SAMPLED_ROWS) * self.shape.vocab * SAMPLED_LOGIT_BYTES

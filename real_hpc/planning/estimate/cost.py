@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from real_hpc.models.blocks.attention import Attention
 from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.blocks.layer import LayerSpec
+from real_hpc.models.blocks.mixer import Mixer
 from real_hpc.models.spec import ModelShape, Stages, UnshardedModel
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.kernels import ENTROPY_COPY_BYTES
@@ -59,12 +59,14 @@ def sharded_seconds(
     return balancing + cost.infer(share.prompts, share.micro_batches) + functions * prompts * call.responses
 
 
-def squared_length(mixer: Attention, length: Numbers) -> Numbers:
-    """The squared length at which attention without a window works as much as `mixer` on `length` tokens.
+def core_work(mixer: Mixer, length: Numbers) -> Numbers:
+    """The work of a mixer's core on one sequence. Without a window, it is `length ** mixer.length_power`."""
+    return mixer.length_power * length * mixer.mean_keys(0, length)
 
-    Attention is profiled without a window, where its work grows with the square of the length.
-    """
-    return 2 * length * mixer.mean_keys(0, length)
+
+def profiled_length(mixer: Mixer, work: Numbers) -> Numbers:
+    """The length at which the core's curves do this much work. They are profiled without a window."""
+    return work ** (1 / mixer.length_power)
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class ModelCost:
         suffix = self.shape.curve_suffixes[layer]
         return {name.removesuffix(suffix): curve for name, curve in curves.items() if name.endswith(suffix)}
 
-    def _computed_mixer(self, layer: LayerSpec) -> Attention:
+    def _computed_mixer(self, layer: LayerSpec) -> Mixer:
         return layer.mixer.as_computed(self.workload.device, self.workload.dtype_bytes)
 
     def _tokens(self, prompts: Numbers) -> Numbers:
@@ -160,17 +162,17 @@ class ModelCost:
         curves = self._curves_of(layer, self.curves)
         mixer = self._computed_mixer(layer)
         lengths = self.workload.lengths
-        prompt = squared_length(mixer, lengths.mean_prompt)
-        whole = lengths.responses.expected(lambda length: squared_length(mixer, lengths.mean_prompt + length))
+        prompt = core_work(mixer, lengths.mean_prompt)
+        whole = lengths.responses.expected(lambda length: core_work(mixer, lengths.mean_prompt + length))
         # Each response costs a whole sequence's attention, minus the prompt's part, which is computed once.
         sequences = self.responses - (self.responses - 1) * prompt / whole
-        attention = prompts * sequences * curves[f"attention_{direction}"](whole**0.5)
+        attention = prompts * sequences * curves[f"attention_{direction}"](profiled_length(mixer, whole))
         tokens = self._tokens(prompts)
         return curves[f"layer_{direction}"](tokens) + attention + self._pooling(layer, tokens)
 
     def _pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
         """The sum over tp that a norm over all heads needs."""
-        if self.layout.tp == 1 or not layer.mixer.pools_heads:
+        if self.layout.tp == 1 or not layer.mixer.pooled_bytes(self.layout):
             return 0.0
         return self.device[f"all_reduce/{self.layout.tp}"](tokens * layer.mixer.pooled_bytes(self.layout))
 

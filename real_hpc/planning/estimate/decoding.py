@@ -50,12 +50,14 @@ def decode_load(
     window: int | None = None,
     sharers: Numbers = 1,
     kept_tokens: Numbers = 0,
+    state_tokens: int = 0,
 ) -> DecodeLoad:
     """The load of the slowest of some replicas, which each start `prompts` prompts per round.
 
     A replica has `responses` of each group, and `sharers` replicas have the whole group between them.
     With a `window`, the engine frees all but that many of a response's latest tokens.
     The host has room for `kept_tokens` of the interrupted responses' caches.
+    A running response's recurrent states take as much of the cache as `state_tokens`.
     """
     mean = lengths.mean_response
     limit = lengths.max_response
@@ -79,8 +81,10 @@ def decode_load(
     unshared = kept * shared * (1 - 1 / responses)
     later_share = distribution.expected(lambda length: np.maximum(0, length - round_tokens)) / mean
     beside_generated = lengths.mean_prompt - shared + shared / responses + later_share * unshared + page / 2
+    beside_generated = beside_generated + state_tokens
     held = beside_generated + mean_generated
     full_length = prompts * paging.pages_for_group(np.ceil(lengths.mean_prompt), responses, limit) * page
+    full_length = full_length + prompts * responses * state_tokens
     fullest = unfinished_tokens.argmax()
     most_held = unfinished_tokens[fullest] + unfinished[fullest] * beside_generated
     if window is not None:

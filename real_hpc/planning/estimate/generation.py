@@ -13,7 +13,7 @@ from real_hpc.models.blocks.block import Numbers
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.parallel.layout import ONE_RANK
 from real_hpc.parallel.placement import count_elements
-from real_hpc.planning.estimate.cost import ModelCost, squared_length
+from real_hpc.planning.estimate.cost import ModelCost, core_work, profiled_length
 from real_hpc.planning.estimate.decoding import DecodeLoad, decode_load
 from real_hpc.planning.estimate.kernels import CAPTURE_LAYER_SECONDS, TOP_K_COPY_BYTES, TOP_P_COPY_BYTES
 from real_hpc.planning.estimate.profile import Curve, Curves, Profile
@@ -39,6 +39,7 @@ class GenerationCost(ModelCost):
     token_bytes: int = 0
     """The host's room for kept caches, and what one of their tokens takes on a rank."""
     multiplies_fp8: bool = True
+    state_tokens: int = 0
 
     @classmethod
     def of_call(cls, workload: Workload, profile: Profile, name: str, plan: CallPlan) -> Numbers:
@@ -57,6 +58,7 @@ class GenerationCost(ModelCost):
             kept_tokens=plan.kept_tokens if name == workload.kept_cache_call else 0,
             token_bytes=workload.cache_token_bytes(name, layout),
             multiplies_fp8=profile.multiplies_fp8,
+            state_tokens=workload.state_pages(name, layout) * workload.paging.page_tokens,
         )
         seconds = cost.generate(own.prompts, plan.cache_tokens, workload.round_tokens(name))
         seconds = seconds + cost.preparation()
@@ -95,6 +97,7 @@ class GenerationCost(ModelCost):
             self._cached_window,
             self.sharers,
             self.kept_tokens,
+            self.state_tokens,
         )
 
     def _lanes(self, prompts: Numbers) -> Numbers:
@@ -128,8 +131,10 @@ class GenerationCost(ModelCost):
         def prefill_layer(layer: LayerSpec) -> Numbers:
             own = self._curves_of(layer, curves)
             mixer = self._computed_mixer(layer)
-            prompt_seconds = own["attention_forward"](squared_length(mixer, lengths.mean_prompt) ** 0.5)
-            context_seconds = own["attention_forward"](squared_length(mixer, load.context) ** 0.5)
+            prompt_seconds, context_seconds = (
+                own["attention_forward"](profiled_length(mixer, core_work(mixer, length)))
+                for length in (lengths.mean_prompt, load.context)
+            )
             attention = prompts * prompt_seconds + repeated_contexts * context_seconds
             matmuls = self._without_attention(layer, own[prefill_curve], tokens / chunks)
             return matmuls + attention / chunks + 2 * reduce + self._engine_pooling(layer, tokens / chunks)
@@ -179,9 +184,9 @@ class GenerationCost(ModelCost):
 
     def _engine_pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
         """For that norm, vLLM gathers all the queries, and then all the keys."""
-        mixer = layer.mixer
-        if not (self._is_vllm and mixer.pools_heads):
+        if not (self._is_vllm and layer.mixer.pooled_bytes(self.layout)):
             return self._pooling(layer, tokens)
+        mixer = layer.attention
         widths = (heads * mixer.head_dim for heads in (mixer.heads, mixer.kv_heads))
         return sum(self._over_tp("all_gather", tokens * width / self.shape.hidden) for width in widths)
 
@@ -201,7 +206,9 @@ class GenerationCost(ModelCost):
             lambda length: length * layer.mixer.mean_keys(lengths.mean_prompt, length)
         )
         keys = rows * per_response / lengths.mean_response
-        reading = curves["attention_decode"](keys * workload.cache_value_bytes / workload.dtype_bytes)
+        # A cache in FP8 has smaller keys and values, and the same states.
+        narrowing = workload.cache_value_bytes / workload.dtype_bytes
+        reading = curves["attention_decode"](keys * (narrowing if layer.mixer.cache_width(ONE_RANK) else 1))
         if row_tokens == 1:
             return reading
         per_key = curves["attention_forward"](LONG_SEQUENCE) / (LONG_SEQUENCE**2 / 2)
@@ -260,7 +267,7 @@ class GenerationCost(ModelCost):
     @property
     def _cached_window(self) -> int | None:
         """vLLM frees the pages before a window that all layers have. The built-in engine keeps them."""
-        windows = {layer.mixer.window for layer in self.shape.distinct_layers}
+        windows = {attention.window for attention in self.shape.attentions}
         return windows.pop() if self._is_vllm and len(windows) == 1 else None
 
     @property

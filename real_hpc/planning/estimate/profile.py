@@ -6,6 +6,8 @@ Curves of a model, for one rank at a given tp and without communication:
     attention_forward, attention_backward  the length of one causal sequence
     layer_decode                           rows, with an empty cache
     attention_decode                       cached tokens over all rows
+                                           (for a delta net, these three are its convolution and its rule,
+                                           and a row's state counts as one cached token)
     attention_decode_padded                replaces it without paged flash: all rows at the longest length
     embed_forward, embed_backward          tokens
     head_forward, head_backward            positions at which the head is computed

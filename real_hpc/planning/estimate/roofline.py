@@ -117,13 +117,17 @@ class Roofline:
         parameters = layer.parameters()
         matmuls = functools.partial(self.matmul, weights=count_elements(parameters, layout))
         trained = count_elements(filter(shape.is_trained, parameters), layout)
-        cached_bytes = layer.mixer.cache_width(layout) * self.dtype_bytes
+        mixer = layer.mixer
+        power = mixer.length_power
+        # A decode step reads each cached token. It reads a state, and writes it again.
+        cached_bytes = mixer.cache_width(layout) * self.dtype_bytes
+        cached_bytes += 2 * mixer.state_bytes(layout, self.dtype_bytes)
 
         def work(kind: PassKind) -> Work:
             return self.kernels.layer(layer, kind, layout, self.dtype_bytes)
 
         def attention(length: Numbers) -> Numbers:
-            return 2 * length**2 * layer.mixer.query_width(layout) / self.attention_flops
+            return length**power / power * mixer.key_flops(layout) / self.attention_flops
 
         return {
             "layer_forward": self._eager(work("forward"), matmuls),
@@ -132,8 +136,8 @@ class Roofline:
                 work("backward"),
                 lambda rows: matmuls(rows) + self.matmul(rows, trained) + self.stream(8 * trained),
             ),
-            "attention_forward": _curve(attention, power=2),
-            "attention_backward": _curve(lambda length: 2.5 * attention(length), power=2),
+            "attention_forward": _curve(attention, power),
+            "attention_backward": _curve(lambda length: 2.5 * attention(length), power),
             "layer_decode": _curve(lambda rows: matmuls(rows) + self._other_kernels(work("decode"), rows)),
             "attention_decode": _curve(lambda tokens: self.stream(tokens * cached_bytes)),
         }

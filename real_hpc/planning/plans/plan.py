@@ -122,7 +122,7 @@ def check_plan(plan: Plan, workload: Workload) -> None:
             )
         _check_split(workload, name, layout)
         if call.cache_tokens is not None:
-            _check_cache(workload, name, call.cache_tokens)
+            _check_cache(workload, name, layout, call.cache_tokens)
         if call.keep_groups and calls[name].kind != "generate":
             raise UserError(f"{name} does not generate, so it takes no keep_groups")
         if call.kept_tokens is not None and calls[name].kind != "generate":
@@ -181,15 +181,20 @@ def _check_budget(workload: Workload, name: str, tokens: int) -> None:
         )
 
 
-def _check_cache(workload: Workload, name: str, tokens: int) -> None:
+def _check_cache(workload: Workload, name: str, layout: Layout, tokens: int) -> None:
     if workload.graph.calls[name].kind != "generate":
         raise UserError(f"{name} does not generate, so it takes no cache_tokens")
-    lengths = workload.lengths
-    if workload.paging.pages_for(tokens) < workload.pages_for_group(1):
+    if workload.paging.pages_for(tokens) < workload.least_pages(name, layout):
         raise UserError(
             f"{name}: cache_tokens={tokens} cannot hold the longest prompt with a full response; "
-            f"raise it to {lengths.max_prompt + lengths.max_response}"
+            f"raise it to {_response_tokens(workload, name, layout)}"
         )
+
+
+def _response_tokens(workload: Workload, name: str, layout: Layout) -> int:
+    """What the longest prompt and a full response take of the cache."""
+    states = workload.state_pages(name, layout) * workload.paging.page_tokens
+    return workload.lengths.max_prompt + workload.lengths.max_response + states
 
 
 def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
@@ -197,7 +202,6 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
 
     By default the cache holds one micro-batch per stage at full length.
     """
-    lengths = workload.lengths
     paging = workload.paging
     layout = plan.layout
     most_pages = int(workload.useful_pages(name, layout, plan.keep_groups))
@@ -206,7 +210,7 @@ def cache_tokens(workload: Workload, name: str, plan: CallPlan) -> int:
     prompts, responses, _ = map(int, workload.assignment(name, layout.dp, plan.keep_groups))
     micro_batch = -(-prompts // plan.micro_batches) * -(-responses // prompts)
     in_flight = min(layout.pp, plan.micro_batches) * min(micro_batch, responses)
-    tokens = in_flight * (lengths.max_prompt + lengths.max_response)
+    tokens = in_flight * _response_tokens(workload, name, layout)
     if plan.micro_batches <= layout.pp:
         # A small cache gets spare pages, or responses would wait for pages that are only partly filled.
         tokens = max(tokens, SMALL_CACHE_BYTES // workload.cache_token_bytes(name, layout))

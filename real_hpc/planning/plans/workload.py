@@ -16,6 +16,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.drafts import Drafts
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
+from real_hpc.planning.plans.vllm_pages import vllm_pages
 from real_hpc.planning.plans.vllm_splits import split_problem
 
 
@@ -122,6 +123,19 @@ class Workload:
         counts: Any = np.expand_dims(responses, -1)
         return paging.pages_for_group(np.array(prompts), counts, longest).max(-1)
 
+    def state_pages(self, call: str, layout: Layout) -> int:
+        """The pages that a running response takes beyond its tokens, if the model has recurrent states."""
+        if not (self.uses_vllm(call) and self.shape_of(call).is_recurrent):
+            return 0
+        large = vllm_pages(self.shape_of(call), layout, self.paging, self.dtype_bytes, self.cache_value_bytes)
+        # vLLM's pages are then larger than ours. On average, a response leaves half of its last one empty,
+        # and has its own copy of half a page of its prompt.
+        return self.paging.pages_for(large.state_tokens + large.page_tokens)
+
+    def least_pages(self, call: str, layout: Layout) -> int:
+        """The pages that the longest prompt and one full response take."""
+        return self.pages_for_group(1) + self.state_pages(call, layout)
+
     def useful_pages(self, call: str, layout: Layout, keep_groups: Any) -> Any:
         """The pages that let a replica decode all its responses at once. Two stages may split a group."""
         prompts, responses, _ = self.assignment(call, layout.dp, keep_groups)
@@ -129,6 +143,7 @@ class Workload:
         drafted = self.drafts.tokens if self.drafts else 0
         batch_pages = (prompts - larger_groups) * self.pages_for_group(fewest, drafted)
         batch_pages += larger_groups * self.pages_for_group(fewest + 1, drafted)
+        batch_pages += responses * self.state_pages(call, layout)
         split_prompt_pages = (layout.pp - 1) * (self.lengths.max_prompt // self.paging.page_tokens)
         resumed_pages = batch_pages
         if call == self.kept_cache_call:  # a restored response shares no pages with its group

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from real_hpc.backend.fla_support import fla_version
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.config import ClusterConfig
 from real_hpc.core.errors import UserError, warn
@@ -57,6 +58,7 @@ _CURVES = {
     "network": ("send_between_nodes",),
     "layers": ("layer_forward", "layer_backward", "layer_decode"),
     "attention": ("attention_forward", "attention_backward", "attention_decode"),
+    "delta_rule": ("attention_forward", "attention_backward"),
     "ends": ("embed_forward", "embed_backward", "head_forward", "head_backward"),
     "classifier": ("classify",),
     "vllm": (
@@ -82,11 +84,12 @@ def _without(share: ProfileKey, *names: str) -> ProfileKey:
 
 
 def _transformer_units(shape: ModelShape, layout: Layout) -> list[Unit]:
-    units = []
+    units: list[Unit] = []
     for suffix, layer in _timed_layers(shape).items():
         share = _UNTIMED | layer.profile_key(layout) | {"vocab": 1, "head": "value"}
         units.append({"kind": "layers", "shape": share, "suffix": suffix})
-        units.append({"kind": "attention", "shape": _without(share, "lora"), "suffix": suffix})
+        core = {"kind": layer.mixer.core, "shape": _without(share, "lora"), "suffix": suffix}
+        units.append(core | {"fla": fla_version()} if core["kind"] == "delta_rule" else core)
     # The ends are timed without any layer, but their key has the last layer's switches.
     ends = _UNTIMED | _without(shape.layers[-1].profile_key(layout), "lora")
     ends |= {"ffn": 1, "heads": 1, "kv_heads": 1, "rotary": not shape.learned_positions}
@@ -100,12 +103,19 @@ def _timed_layers(shape: ModelShape) -> dict[str, LayerSpec]:
 
 
 def _vllm_units(shape: ModelShape, layout: Layout, python: str | None) -> list[Unit]:
-    """One unit for each kind of layer. A unit times a model that has only that kind."""
+    """One unit for each kind of layer. A unit times a model that has only that kind.
+
+    vLLM needs attention beside a delta net, so both kinds of layer get the same unit, which times the mix.
+    """
     model = {"family": shape.family, "layers": shape.depth, "tied": shape.tied, "max_positions": 1}
     model |= {"vocab": len(shape.embedding.span(layout)), "lora": None}
     units = []
     for suffix, layer in _timed_layers(shape).items():
         share = _without(model | layer.profile_key(layout), *_AS_IN_LLAMA)
+        if shape.is_recurrent:
+            for other in shape.distinct_layers:
+                share |= _without(other.profile_key(layout), *_AS_IN_LLAMA)
+            share["attends"] = [each.mixer in shape.attentions for each in shape.layers]
         if shape.learned_positions:
             # A rank's share of GPT-2 is no GPT-2, so a Llama with as many weights stands in for it.
             share = _without(share, *_SWITCHES) | {"family": "llama", "ffn": share["ffn"] * 2 // 3}
@@ -116,9 +126,11 @@ def _vllm_units(shape: ModelShape, layout: Layout, python: str | None) -> list[U
 def shape_to_time(unit: Unit) -> ModelShape:
     """The model that a unit's key describes, which is as large as one rank's share of the real one."""
     share = {"head": "lm", **_AS_IN_LLAMA, **_SWITCHES, **unit["shape"]}
+    attending = _without(share, "delta_net")
+    keys = [attending if attends else share for attends in share.get("attends", [False] * share["layers"])]
     return ModelShape(
         family=share["family"],
-        layers=(LayerSpec.from_profile_key(share),) * share["layers"],
+        layers=tuple(map(LayerSpec.from_profile_key, keys)),
         final_norm=Norm.from_profile_key(share),
         vocab=share["vocab"],
         max_positions=share["max_positions"],
@@ -188,6 +200,8 @@ def needed_curves(unit: Unit) -> list[str]:
         operations = "all_reduce", "reduce_scatter", "all_gather"
         return ["send", *(f"{name}/{size}" for name in operations for size in divisors(unit["ranks"])[1:])]
     names = list(_CURVES[unit["kind"]])
+    if unit["kind"] == "layers" and "delta_net" in unit["shape"]:
+        names.remove("layer_decode")  # only vLLM decodes with a delta net
     if unit["kind"] == "ends" and unit["shape"]["head"] == "lm":
         names.append("head_decode")
     if unit["kind"] == "device" and TRAITS[unit["context"]["device"]].packs_weights:

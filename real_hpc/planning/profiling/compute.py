@@ -11,16 +11,19 @@ from torch import Tensor
 
 from real_hpc.backend.attention import Segment, packed_attention
 from real_hpc.backend.decode_attention import reads_padded_rows
+from real_hpc.backend.delta_rule import DeltaRule
 from real_hpc.backend.device import step_runner
 from real_hpc.backend.linear import packed_weights
 from real_hpc.backend.megatron import megatron_scope
 from real_hpc.backend.traits import TRAITS
+from real_hpc.core.limits import DELTA_CHUNK_TOKENS
 from real_hpc.generation.builtin.kv_cache import KVCache
 from real_hpc.generation.builtin.runner import Runner
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Decode
 from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
+from real_hpc.models.blocks.delta_net import DeltaNet
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.layers import Attend
 from real_hpc.models.spec import ModelShape
@@ -42,6 +45,17 @@ MOST_BURSTS = 512
 UNCACHED_BYTES = 2**26
 
 
+def _without_attention(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """This and the next stand in for a core. They take little time, and give each input a gradient."""
+    return q + (k + v)[:, :1]
+
+
+def _without_delta_rule(
+    _: int, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, filters: object
+) -> Tensor:
+    return v + (q + k)[:, :1, :1] + (log_decay.to(v.dtype) + beta)[:, :, None]
+
+
 class ComputeProfiler:
     def __init__(
         self, timer: Timer, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype
@@ -57,7 +71,8 @@ class ComputeProfiler:
             return self._classifier(unit)
         shape = dataclasses.replace(shape_to_time(unit), max_positions=MOST_TOKENS)
         with megatron_scope(self._device):
-            methods = {"layers": self._layers, "attention": self._attention, "ends": self._ends}
+            methods = {"layers": self._layers, "ends": self._ends}
+            methods |= {"attention": self._attention, "delta_rule": self._delta_rule}
             return methods[unit["kind"]](shape)
 
     def _stage(self, shape: ModelShape, layers: Sequence[LayerSpec]) -> Stage:
@@ -113,7 +128,9 @@ class ComputeProfiler:
         def packed(tokens: int) -> Callable[[], Tensor]:
             x = self._random(tokens, shape.hidden)
             positions = self._ids(tokens, MOST_TOKENS)
-            return lambda: stage(x, positions, lambda _, q, k, v: q + (k + v)[:, :1])
+            return lambda: stage(
+                x, positions, _without_delta_rule if shape.is_recurrent else _without_attention
+            )
 
         def decode(rows: int) -> Operation:
             x = self._random(rows, shape.hidden)
@@ -121,13 +138,15 @@ class ComputeProfiler:
             return self._decode_step(stage, rows, 1, lambda attend: stage(x, positions, attend))
 
         curves = self._passes("layer", packed, share=lambda _: 1 / depth)
+        if shape.is_recurrent:
+            return curves
         with torch.no_grad(), packed_weights(stage.matrices()):
             curves["layer_decode"] = self._timer.curve(decode, 1, MOST_TIMED_ROWS, share=lambda _: 1 / depth)
         return curves
 
     def _attention(self, shape: ModelShape) -> Curves:
         [layer] = shape.layers
-        mixer = layer.mixer
+        mixer = layer.attention
 
         def sequences(length: int) -> int:
             return max(1, 512 // length)
@@ -166,6 +185,30 @@ class ComputeProfiler:
         padded = reads_padded_rows(self._device, mixer.head_dim, self._dtype)
         name = "attention_decode_padded" if padded else "attention_decode"
         return curves | {name: dataclasses.replace(cached, seconds=seconds)}
+
+    def _delta_rule(self, shape: ModelShape) -> Curves:
+        """A micro-batch pays the kernels' fixed cost once, so short sequences are timed many at once."""
+        [layer] = shape.layers
+        mixer = layer.mixer
+        assert isinstance(mixer, DeltaNet)
+        sizes = [(mixer.key_heads, mixer.key_dim)] * 2 + [(mixer.value_heads, mixer.value_dim)]
+        filters = tuple(self._random(*size, mixer.taps) for size in sizes)
+
+        def sequences(length: int) -> int:
+            return max(1, self._paging.prefill_tokens // length)
+
+        def packed(length: int) -> Callable[[], Tensor]:
+            segments = [Segment(range(n * length, (n + 1) * length)) for n in range(sequences(length))]
+            tokens = len(segments) * length
+            q, k, v = (self._random(tokens, *size) for size in sizes)
+            beta = self._random(tokens, mixer.value_heads).detach().sigmoid()
+            gates = (-beta.float()).requires_grad_(), beta.requires_grad_()
+            rule = DeltaRule(segments, self._device, self._dtype)
+            return functools.partial(rule, q, k, v, *gates, filters=filters)
+
+        return self._passes(
+            "attention", packed, DELTA_CHUNK_TOKENS, share=lambda length: 1 / sequences(length)
+        )
 
     def _ends(self, shape: ModelShape) -> Curves:
         stage = self._stage(dataclasses.replace(shape, tied=shape.head == "lm"), [])

@@ -136,13 +136,19 @@ class _EngineTimer:
 def measure_vllm(
     unit: Unit, groups: ProcessGroups, device: torch.device, node_size: int, watch: Callable[[str], None]
 ) -> Curves:
-    """The deeper model is the real one where that fits, because the host's work hides behind the device's."""
+    """The deeper model is the real one where that fits, because the host's work hides behind the device's.
+
+    Both models have whole periods of the layers' pattern, and a layer's time is the mean over a period.
+    """
     shape = shape_to_time(unit)
-    [spec] = shape.distinct_layers
+    pattern = shape.layers[: 1 + max(map(shape.layers.index, shape.distinct_layers))]
     size = DTYPES[unit["context"]["dtype"]].itemsize
     room = MEMORY_SHARE * device_memory_bytes(device.type, node_size)
-    depth = max(2, min(shape.depth, int(room / size / count_elements(spec.parameters()))))
-    shapes = [dataclasses.replace(shape, layers=(spec,) * count) for count in (depth // 2, depth)]
+    pattern_bytes = size * sum(count_elements(layer.parameters()) for layer in pattern)
+    periods = max(2, min(shape.depth // len(pattern), int(room / pattern_bytes)))
+    shapes = [dataclasses.replace(shape, layers=pattern * count) for count in (periods // 2, periods)]
+    depth = shapes[1].depth
+    attending = sum(layer.mixer in shape.attentions for layer in shapes[1].layers)
     times = []
     for each in shapes:
         watch(f"the profiling of vLLM with {each.depth} layers")  # each start may take minutes
@@ -153,7 +159,7 @@ def measure_vllm(
 
     def per_layer(less: dict[int, float], more: dict[int, float]) -> dict[int, float]:
         """One layer's seconds. They are clamped, or noise could give the layers none or all of a step."""
-        gains = {at: (more[at] - less[at]) / (depth - depth // 2) for at in more if at in less}
+        gains = {at: (more[at] - less[at]) / (depth - shapes[0].depth) for at in more if at in less}
         return {
             at: min(max(gain, 0.05 * more[at] / depth), 0.99 * more[at] / depth) for at, gain in gains.items()
         }
@@ -166,7 +172,7 @@ def measure_vllm(
     return {
         "vllm_layer_decode": curve(layer),
         "vllm_head_decode": curve({rows: deep.decode[rows] - depth * layer[rows] for rows in layer}),
-        "vllm_attention_decode": Curve([0, 1], [0, deep.cached_token / depth]),
+        "vllm_attention_decode": Curve([0, 1], [0, deep.cached_token / attending]),
         "vllm_layer_prefill": curve(per_layer(shallow.prefill, deep.prefill)),
         "vllm_update": Curve([0, sent_bytes], [0, deep.update]),
         "vllm_sleep": Curve([1], [deep.sleep]),

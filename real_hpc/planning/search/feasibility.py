@@ -70,13 +70,13 @@ def check_plan_fits(workload: Workload, estimate: Estimate, limit_bytes: float, 
 
 
 def _least_bytes(workload: Workload, name: str) -> float:
-    least_cache = workload.pages_for_group(1) * workload.paging.page_tokens
     budget = workload.least_budget(name) if workload.takes_budget(name) else None
     needs = []
     for split in workload.splits(name):
         if dps := workload.replica_counts(split):
             dp: Any = np.full(2, dps[-1])
             recompute: Any = np.array([False, True])
+            least_cache = workload.least_pages(name, split) * workload.paging.page_tokens
             plans = CallPlan(split._replace(dp=dp), 1, recompute, False, least_cache, budget, kept_tokens=0)
             needs.append(needed_bytes(priced_rows(workload, None, name, plans)).min())
     return min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)

@@ -56,7 +56,7 @@ def _cache_sizes(
 ) -> list[int]:
     """The cache sizes to try, in tokens: from one response's worth to all that the responses can fill."""
     page = workload.paging.page_tokens
-    least = workload.pages_for_group(1)
+    least = workload.least_pages(name, layout)
     most = workload.useful_pages(name, layout, keep_groups)
     step = limit_bytes / CACHE_SHARES / (page * workload.cache_token_bytes(name, layout))
     pages = {int(step * share) for share in (1 / 64, 1 / 16, 1 / 4, 1 / 2, *range(1, CACHE_SHARES))}
