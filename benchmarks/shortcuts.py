@@ -10,11 +10,14 @@ from unittest.mock import patch
 
 import torch
 
+from real_hpc.backend import collectives
 from real_hpc.backend.traits import CUDA, TRAITS
 from real_hpc.checkpoints import saving
 from real_hpc.generation.builtin.runner import Burst
+from real_hpc.models.experts import RouterModule
 from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.weights import RandomWeights
+from real_hpc.parallel import dispatch
 from real_hpc.parallel.placement import Parameter
 from real_hpc.runtime import call
 from real_hpc.training import pipeline
@@ -38,6 +41,26 @@ def long_bursts() -> Iterator[None]:
         patch.object(Burst, "result", result),
         # The checks of the fused kernels and of the first graph would compare values that were skipped.
         patch("torch.allclose", return_value=True),
+    ):
+        yield
+
+
+@contextmanager
+def skewed_routing(load: float) -> Iterator[None]:
+    """For one rank on a fake process group: its tokens spread evenly, and it gets `load` times as many."""
+
+    def choose_in_turn(router: RouterModule, scores: torch.Tensor) -> torch.Tensor:
+        pairs = torch.arange(len(scores) * router.spec.top, device=scores.device)
+        return pairs.remainder(router.spec.count).view(len(scores), -1)
+
+    def all_to_all(x: torch.Tensor, group: Any, *sizes: list[int]) -> torch.Tensor:
+        if sizes:
+            return collectives.all_to_all(x, group, *sizes)
+        return torch.diff((x.cumsum(0) * load).int(), prepend=x.new_zeros(1))  # these are the counts
+
+    with (
+        patch.object(RouterModule, "_choose", choose_in_turn),
+        patch.object(dispatch, "all_to_all", all_to_all),
     ):
         yield
 
