@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.document import CallEstimate, Estimate, PlanDocument
 
 GIB = 2**30
@@ -42,6 +43,13 @@ def _number(value: float | None, form: str = ".3g", unit: float = 1) -> str:
 
 def rank_span(ranks: range) -> str:
     return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
+
+
+def describe_layout(layout: Layout) -> str:
+    """How a layout divides its ranks, such as `dp=4 tp=2 zero3`. An axis of one rank is left out."""
+    degrees = layout.degrees | {"ep": layout.ep}
+    parts = [f"{axis}={degree}" for axis, degree in degrees.items() if degree > 1]
+    return " ".join(parts + ["zero3"] * layout.zero3) or "dp=1"
 
 
 def call_table(document: PlanDocument) -> Table:
@@ -117,6 +125,11 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         sentences.append(
             f"Assumed: {estimate.equal_share:.0%} of the groups have equal rewards, "
             "and training skips them (plan.equal_share)."
+        )
+    if estimate.expert_skew is not None:
+        sentences.append(
+            f"Assumed: the experts' loads deviate by {estimate.expert_skew:.0%} of their mean "
+            "(plan.expert_skew)."
         )
     if drafts := estimate.drafts:
         size = f"{drafts.parameters / 1e9:.2g}B parameters"

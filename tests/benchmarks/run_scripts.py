@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import common, tools
+from benchmarks import common, experts, tools
 from real_hpc.core.config import HardwareConfig
 from real_hpc.core.files import read_json, write_json
+from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import analytic_profile
 from real_hpc.planning.search.planner import make_plan
 from tests.support import runs
@@ -103,6 +104,15 @@ def test_long_jobs(script):
     [row] = script(JOBS=[SMALL_JOB], make_plan=quick_plan)
     generation, training, iteration = map(number, row[2:5])
     assert 0 < max(generation, training) <= iteration
+
+
+def test_experts(script):
+    small = experts.PeerJob(
+        "qwen3_30b_a3b", 4, 100, 512, Layout(dp=4, tp=4, ep=4), Layout(dp=8, pp=2, ep=8), 1
+    )
+    even, skewed, _, peer, searched = script(JOBS=[small], make_plan=quick_plan)
+    assert number(even[2]) < number(skewed[2])
+    assert number(searched[5]) <= number(peer[5])
 
 
 def test_rollouts(script, monkeypatch):

@@ -13,11 +13,14 @@ from real_hpc.planning.search.space import build_space
 from tests.support.runs import compose
 
 H100 = ("cluster=dgx_h100", "model@actor=llama3_8b", "batch_size=512", "context_length=2048")
+EXPERTS = ("model@actor=qwen3_30b_a3b", "actor.config.num_hidden_layers=4", "actor.config.vocab_size=12800")
+"""A twelfth of the model, with its proportions."""
 GRAPHS = [
     ("cluster.nodes=3",),
     ("algorithm=remax", "cluster.nodes=2"),
     ("algorithm=remax", "reward.function=gsm8k"),
     ("algorithm=dpo",),
+    (*EXPERTS, "algorithm=grpo", "actor.config.num_hidden_layers=12", "cluster.nodes=2"),
     ("algorithm=dapo", "algorithm.kl_coef=0.1", "rollout.staleness=1", "rollout.round_tokens=100"),
     (
         *("algorithm=remax", "algorithm.kl_coef=0", "reward.function=gsm8k", "plan.reward_seconds=0.1"),

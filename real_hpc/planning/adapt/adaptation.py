@@ -22,7 +22,7 @@ from real_hpc.planning.estimate.drift import Mismatch, StepClock, StepSeconds, f
 from real_hpc.planning.estimate.simulator import simulate
 from real_hpc.planning.plans.changes import KEEP, PROFILE, SWITCH, PlanChange, read_changes
 from real_hpc.planning.plans.document import PlanDocument, plan_checksum
-from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of
+from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of, expert_skew_of
 from real_hpc.planning.plans.steps import TimedStep
 from real_hpc.planning.plans.tool_load import tool_load_of, whole_length
 from real_hpc.planning.profiling.cache import all_units, cached_profile
@@ -145,6 +145,7 @@ class Adaptation:
         if any(map(workload.may_skip, workload.graph.calls)):
             findings.equal_share = equal_share_of([metrics])
         findings.accepted_tokens = accepted_tokens_of([metrics])
+        findings.expert_skew = expert_skew_of([metrics])
         if busy_seconds := metrics.get("seconds_per_score"):
             findings.function_seconds = busy_seconds / self._experiment.config.reward.workers
         for name in self._function_calls:
@@ -218,6 +219,7 @@ class Adaptation:
             dropped_share=mean([each.dropped_share for each in found]),
             equal_share=mean([each.equal_share for each in found]),
             accepted_tokens=mean([each.accepted_tokens for each in found]),
+            expert_skew=mean([each.expert_skew for each in found]),
             tools=tool_load_of(each.metrics for each in self._recent),
         )
 
@@ -240,6 +242,8 @@ class Adaptation:
             facts.append(f"training skips {findings.equal_share:.0%} of the tokens")
         if findings.accepted_tokens:
             facts.append(f"a decode step gives {findings.accepted_tokens:.2g} tokens")
+        if findings.expert_skew is not None:
+            facts.append(f"the experts' loads deviate by {findings.expert_skew:.0%} of their mean")
         in_functions = sum(self._recent[-1].steps.get(name, 0.0) for name in self._function_calls)
         if findings.function_seconds and in_functions > LEAST_GAIN * self._recent[-1].seconds:
             facts.append(f"the reward functions take {findings.function_seconds:.2g} s per response")

@@ -52,6 +52,7 @@ class Findings(Struct):
     """The most that a plan may be estimated at, now that the memory outside torch has been measured."""
     equal_share: float | None = None
     accepted_tokens: float | None = None
+    expert_skew: float | None = None
 
     def applied_to(self, experiment: Experiment) -> Experiment:
         inputs = copy.copy(experiment.inputs)
@@ -62,6 +63,8 @@ class Findings(Struct):
         inputs.measured_accepted_tokens = self.accepted_tokens or inputs.measured_accepted_tokens
         if self.equal_share is not None:
             inputs.measured_equal_share = self.equal_share
+        if self.expert_skew is not None:
+            inputs.measured_expert_skew = self.expert_skew
         if self.dropped_share is not None:
             inputs.measured_dropped_share = min(self.dropped_share, MOST_DROPPED_SHARE)
         if self.longest_response:

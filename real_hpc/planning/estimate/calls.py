@@ -21,6 +21,9 @@ def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: Ca
     rows = call_rows(workload, name, plan)
     if isinstance(model, ModelShape):
         memory.fill_sharded_memory(rows, model, workload, name, plan)
+        if not workload.keeps_copies(workload.graph.calls[name].model):
+            stages = model.stages(plan.layout)
+            rows.moved_expert_share = max(stages.expert_elements) / max(stages.elements)
         if profile and workload.graph.calls[name].kind == "generate":
             rows.seconds = GenerationCost.of_call(workload, profile, name, plan)
         elif profile:
@@ -42,7 +45,7 @@ def priced_rows(workload: Workload, profile: Profile | None, name: str, plan: Ca
 
 
 def needed_bytes(rows: Table) -> Numbers:
-    """What each call needs on a device of its own. A cache that vLLM frees can replace our weights."""
+    """The least that each call needs on a device. We may free our weights before vLLM wakes its cache."""
     engine = rows.engine_asleep_bytes + rows.engine_weight_bytes
     weights_or_cache = np.maximum(rows.weight_bytes, rows.engine_active_bytes)
     return engine + weights_or_cache + rows.state_bytes + rows.active_bytes
@@ -52,7 +55,7 @@ def analytic_profile(workload: Workload, hardware: HardwareConfig, device_memory
     roofline = Roofline(hardware, workload.dtype_bytes)
     models = {}
     for name, model in workload.models.items():
-        for tp in workload.tensor_degrees(name):
+        for tp in workload.tensor_degrees(name) + workload.wide_degrees(name):
             if isinstance(model, ModelShape):
                 models[name, tp] = roofline.model_curves(model, Layout(tp=tp))
             else:

@@ -3,21 +3,23 @@
 A profile has neither drafts nor FP8, so their times are derived here from its plain curves.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from real_hpc.core.limits import BUCKET_BYTES, KEPT_CHUNK_TOKENS, MOST_ROWS
-from real_hpc.models.blocks.block import Numbers
+from real_hpc.models.blocks.block import Numbers, PassKind
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.parallel.layout import ONE_RANK
-from real_hpc.parallel.placement import count_elements
 from real_hpc.planning.estimate.cost import ModelCost, core_work, profiled_length
 from real_hpc.planning.estimate.decoding import DecodeLoad, decode_load
+from real_hpc.planning.estimate.experts import routed_part, tp_branches
 from real_hpc.planning.estimate.kernels import CAPTURE_LAYER_SECONDS, TOP_K_COPY_BYTES, TOP_P_COPY_BYTES
 from real_hpc.planning.estimate.profile import Curve, Curves, Profile
 from real_hpc.planning.estimate.roofline import CONSTANTS
+from real_hpc.planning.plans.expert_load import busiest_load, touched_elements
 from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.rollout import QUEUED_TOKEN_BYTES
 from real_hpc.planning.plans.tool_load import ToolLoad
@@ -27,6 +29,17 @@ STALLED_BURSTS = 1.5
 """The bursts that a turn loses: it ends within one burst, and its reply is taken after a later burst."""
 LONG_SEQUENCE = 8192
 """At this length, attention's fixed cost no longer shows in its time."""
+NORMAL_POINTS = ((-(3**0.5), 1 / 6), (0.0, 2 / 3), (3**0.5, 1 / 6))
+"""Gauss-Hermite's three scores and their weights, over which a mean stands for that of a normal variable."""
+
+
+def _step_sizes(rows: Numbers, busy_rows: Numbers) -> list[tuple[Numbers, float]]:
+    """A log-normal spread of the steps' rows, each size with its share of the steps.
+
+    The last steps have few rows, which hit few experts. So the mean step is faster than a step of mean size.
+    """
+    variance = np.log(busy_rows / rows)
+    return [(rows * np.exp(score * variance**0.5 - variance / 2), share) for score, share in NORMAL_POINTS]
 
 
 @dataclass(frozen=True)
@@ -126,7 +139,6 @@ class GenerationCost(ModelCost):
         chunks = chunks + reply_passes
         repeated_contexts = (load.prefilled_again + responses * inserted) / load.context
         reduce = self._over_tp("all_reduce", tokens / chunks)
-        prefill_curve = "layer_prefill" if self._is_vllm else "layer_forward"
 
         def prefill_layer(layer: LayerSpec) -> Numbers:
             own = self._curves_of(layer, curves)
@@ -136,17 +148,18 @@ class GenerationCost(ModelCost):
                 for length in (lengths.mean_prompt, load.context)
             )
             attention = prompts * prompt_seconds + repeated_contexts * context_seconds
-            matmuls = self._without_attention(layer, own[prefill_curve], tokens / chunks)
-            return matmuls + attention / chunks + 2 * reduce + self._engine_pooling(layer, tokens / chunks)
+            matmuls = self._matmuls(layer, "forward", tokens / chunks)
+            sums = self._tp_sums(layer) * reduce + self._engine_pooling(layer, tokens / chunks)
+            return matmuls + attention / chunks + sums
 
         prefill = self._to_next_stage(tokens / chunks) + self._stage_seconds(
             prefill_layer,
             curves["embed_forward"](tokens / chunks) + reduce,
-            self._drafter_pass(prefill_curve, tokens / chunks),
+            self._drafter_pass("forward", tokens / chunks),
         )
 
         rows = load.rows
-        decode = self._decode_stages(rows)
+        decode = self._decode_stages(rows, busy_rows=load.busy_rows)
         step = np.maximum(decode.sum(0), lanes * decode.max(0)) + self._drafting(load)
         if "host" in curves:
             step = np.maximum(step, curves["host"](rows))
@@ -167,20 +180,45 @@ class GenerationCost(ModelCost):
         copies = self._host_copies(load.restored + waits * load.context)
         return self.pipelined(prefill, chunks) + decoding - shared + copies
 
-    def _decode_stages(self, rows: Numbers, row_tokens: int = 1) -> np.ndarray:
-        """Each stage's seconds in a decode step that computes `row_tokens` tokens for each row."""
+    def _decode_stages(self, rows: Numbers, row_tokens: int = 1, busy_rows: Numbers = None) -> np.ndarray:
+        """Each stage's seconds in a decode step that computes `row_tokens` tokens for each row.
+
+        With `busy_rows`, as in `DecodeLoad`, this is the mean over steps of different sizes.
+        """
         curves = self._engine_curves
         tokens = rows * row_tokens
         reduce = self._decode_reduce(tokens)
 
         def decode_layer(layer: LayerSpec) -> Numbers:
-            matmuls = self._without_attention(layer, self._curves_of(layer, curves)["layer_decode"], tokens)
+            sizes = [(rows, 1.0)]
+            if busy_rows is not None and routed_part(layer):
+                sizes = _step_sizes(rows, busy_rows)
+            matmuls = sum(share * self._matmuls(layer, "decode", size * row_tokens) for size, share in sizes)
             attention = self._attend_to_cache(layer, rows, row_tokens)
-            return matmuls + attention + 2 * reduce + self._engine_pooling(layer, tokens)
+            return matmuls + attention + self._tp_sums(layer) * reduce + self._engine_pooling(layer, tokens)
 
         gather = self._over_tp("all_gather", tokens * self.shape.vocab / self.shape.hidden)
         head = curves["head_decode"](tokens) + self._truncation(tokens) + gather
         return self._to_next_stage(tokens) + self._stage_seconds(decode_layer, reduce, head)
+
+    def _layer_curve(self, layer: LayerSpec, kind: PassKind) -> Curve:
+        """The engine's curve for a decode step, or for a prefill, which is a forward pass."""
+        name = "prefill" if self._is_vllm and kind == "forward" else kind
+        return self._curves_of(layer, self._engine_curves)[f"layer_{name}"]
+
+    def _matmuls(self, layer: LayerSpec, kind: PassKind, tokens: Numbers) -> Numbers:
+        """A layer's seconds without its attention, on the rank whose experts are the busiest."""
+        curve = self._layer_curve(layer, kind)
+        if (cost := self._experts_of(layer)) is None:
+            return self._with_fp8(layer, curve, tokens)
+        if not self._is_vllm:
+            return curve(tokens) + cost.inference(kind, tokens)
+        load = busiest_load(cost.experts, self.layout.tp, cost.skew, tokens)
+        return self._with_fp8(layer, curve, tokens * load)
+
+    def _tp_sums(self, layer: LayerSpec) -> int:
+        """vLLM sums all experts with one all-reduce. Our routed experts' own is part of their time."""
+        return 2 if self._is_vllm else tp_branches(layer)
 
     def _engine_pooling(self, layer: LayerSpec, tokens: Numbers) -> Numbers:
         """For that norm, vLLM gathers all the queries, and then all the keys."""
@@ -214,8 +252,8 @@ class GenerationCost(ModelCost):
         per_key = curves["attention_forward"](LONG_SEQUENCE) / (LONG_SEQUENCE**2 / 2)
         return np.maximum(reading, keys * row_tokens * per_key)
 
-    def _without_attention(self, layer: LayerSpec, plain: Curve, tokens: Numbers) -> Numbers:
-        """A layer's seconds without its attention. FP8 weights shorten only its matmuls."""
+    def _with_fp8(self, layer: LayerSpec, plain: Curve, tokens: Numbers) -> Numbers:
+        """A layer's curve, if need be for FP8 weights, which shorten only its matmuls."""
         if not self.workload.fp8_weights:
             return plain(tokens)
         value_bytes = self.workload.dtype_bytes
@@ -246,23 +284,27 @@ class GenerationCost(ModelCost):
         # A check is nearly free in a step with few rows, so it is priced in the steps that are busy.
         busy = load.busy_rows
         widening = (self._decode_stages(busy, checked) - self._decode_stages(busy)).sum(0) * load.rows / busy
+        if self.shape.has_experts:  # there, a wider step with few rows reads more experts
+            wide, plain = (self._decode_stages(load.rows, tokens, busy) for tokens in (checked, 1))
+            widening = np.maximum(widening, (wide - plain).sum(0))
         # The drafter's first pass catches up with the checked tokens. Each later pass takes one token.
-        passes = self._drafter_pass("layer_decode", load.rows * checked)
-        passes = passes + (drafts.tokens - 1) * self._drafter_pass("layer_decode", load.rows)
+        passes = self._drafter_pass("decode", load.rows * checked)
+        passes = passes + (drafts.tokens - 1) * self._drafter_pass("decode", load.rows)
         layer = self.shape.layers[-1]
         cache_share = drafts.cache_width / layer.mixer.cache_width(ONE_RANK)
         return widening + passes + drafts.tokens * cache_share * self._attend_to_cache(layer, load.rows, 1)
 
-    def _drafter_pass(self, curve: str, tokens: Numbers) -> Numbers:
+    def _drafter_pass(self, kind: PassKind, tokens: Numbers) -> Numbers:
         """The drafter's pass without attention. Its weights take as long as that many in an actor's layer."""
         drafts = self.workload.drafts
         if drafts is None or not drafts.parameters:
             return 0.0
         layer = self.shape.layers[-1]
-        share = drafts.parameters / count_elements(self.shape.layer_parameters[layer])
+        # A decode step's time goes to reading all the experts that are hit, and a prefill's to arithmetic.
+        share = drafts.parameters / touched_elements(layer, tokens if kind == "decode" else 1)
         kernels = layer.work("vllm_decode", self.layout, self.workload.dtype_bytes).kernels
         per_layer = kernels * CONSTANTS.kernel_seconds + 2 * self._decode_reduce(tokens)
-        return share * self._curves_of(layer, self._engine_curves)[curve](tokens) + drafts.layers * per_layer
+        return share * self._layer_curve(layer, kind)(tokens) + drafts.layers * per_layer
 
     @property
     def _cached_window(self) -> int | None:
@@ -274,7 +316,7 @@ class GenerationCost(ModelCost):
     def _is_vllm(self) -> bool:
         return self.workload.engine == "vllm"
 
-    @property
+    @functools.cached_property
     def _engine_curves(self) -> Curves:
         """With vLLM, its curves take the places of the built-in engine's."""
         if not self._is_vllm:

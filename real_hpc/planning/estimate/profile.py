@@ -2,7 +2,9 @@
 
 Curves of a model, for one rank at a given tp and without communication:
 
-    layer_forward, layer_backward          packed tokens, without the attention itself
+    layer_forward, layer_backward          packed tokens, without the attention itself or routed experts
+    experts_forward, experts_backward      tokens, for a router and all its experts on one rank
+    experts_decode                         rows, for the same
     attention_forward, attention_backward  the length of one causal sequence
     layer_decode                           rows, with an empty cache
     attention_decode                       cached tokens over all rows
@@ -12,7 +14,7 @@ Curves of a model, for one rank at a given tp and without communication:
     embed_forward, embed_backward          tokens
     head_forward, head_backward            positions at which the head is computed
     head_decode                            rows: embedding, logits, sampling and the step's own overhead
-    vllm_layer_decode, vllm_attention_decode, vllm_head_decode    the same three for vLLM
+    vllm_layer_decode, vllm_attention_decode, vllm_head_decode    the same for vLLM, with its share of experts
     vllm_layer_prefill                     tokens, without the attention itself
     vllm_host                              rows: the host's work beside a step, unless the head's has it
     vllm_update, vllm_sleep                bytes of weights sent; and a constant
@@ -28,6 +30,7 @@ Curves of the devices:
     send, send_between_nodes               bytes
 """
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -55,13 +58,24 @@ class Curve:
         are_positive = all(0 < value < math.inf for value in (*sizes, *seconds, self.power))
         return are_positive and 0 < len(sizes) == len(seconds) and sizes == sorted(sizes)
 
-    def __call__(self, size: Numbers) -> Numbers:
-        work = np.asarray(size, dtype=float) ** self.power
+    @functools.cached_property
+    def _points(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """The work and the seconds at each point, and the seconds per work past the last."""
         known = np.asarray(self.sizes, dtype=float) ** self.power
         # The first point gives the fixed cost, which must not grow when we extrapolate past the last point.
         fixed = self.seconds[0] - self.seconds[-1] * known[0] / known[-1]
         rate = (self.seconds[-1] - np.clip(fixed, 0, self.seconds[-1] / 2)) / known[-1]
-        return np.interp(work, known, self.seconds) + rate * np.maximum(0.0, work - known[-1])
+        return known, np.asarray(self.seconds, dtype=float), rate
+
+    def __call__(self, size: Numbers) -> Numbers:
+        known, seconds, rate = self._points
+        work = np.asarray(size, dtype=float) ** self.power
+        return np.interp(work, known, seconds) + rate * np.maximum(0.0, work - known[-1])
+
+
+def is_before_hopper(device_name: str) -> bool:
+    """GPUs up to Ampere have neither FP8 tensor cores nor torch's grouped matmul. Their names show it."""
+    return bool(re.search(r"\b(A\d+G?|V100|T4|RTX [23]0\d0)\b", device_name, re.IGNORECASE))
 
 
 Curves = dict[str, Curve]
@@ -79,8 +93,7 @@ class Profile:
 
     @property
     def multiplies_fp8(self) -> bool:
-        """Whether the device has FP8 tensor cores. GPUs up to Ampere have none, and their names show it."""
-        return not re.search(r"\b(A\d+G?|V100|T4|RTX [23]0\d0)\b", self.device_name, re.IGNORECASE)
+        return not is_before_hopper(self.device_name)
 
     def links(self, node_size: int) -> Links:
         curves = self.device

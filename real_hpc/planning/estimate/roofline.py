@@ -14,16 +14,21 @@ import numpy as np
 from real_hpc.core.config import HardwareConfig
 from real_hpc.core.limits import MOST_ROWS
 from real_hpc.models.blocks.block import Numbers, PassKind, Work
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.spec import ModelShape, UnshardedModel
-from real_hpc.parallel.layout import Layout
+from real_hpc.parallel.layout import ONE_RANK, Layout
 from real_hpc.parallel.placement import count_elements
 from real_hpc.planning.estimate import vllm
+from real_hpc.planning.estimate.experts import dense_part, routed_part
 from real_hpc.planning.estimate.kernels import OUR_KERNELS, Kernels, logit_width
-from real_hpc.planning.estimate.profile import Curve, Curves
+from real_hpc.planning.estimate.profile import Curve, Curves, is_before_hopper
+from real_hpc.planning.plans.expert_load import experts_hit
 from real_hpc.planning.plans.workload import divisors
 
 SIZES = 2.0 ** np.arange(41)
+EXPERT_GRADIENT_BYTES = 16
+"""Each element of the experts' gradient is written, masked, and added to its float32 total."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +87,15 @@ class Roofline:
         for_vllm = dataclasses.replace(self, kernels=vllm.VllmKernels())
         curves = self._end_curves(shape, layout) | for_vllm._vllm_curves(shape, layout)
         for layer, suffix in shape.curve_suffixes.items():
-            in_vllm = for_vllm._layer_curves(shape, layer, layout)
-            own = self._layer_curves(shape, layer, layout) | {
-                "vllm_layer_decode": in_vllm["layer_decode"],
-                "vllm_layer_prefill": in_vllm["layer_decode"],
-                "vllm_attention_decode": in_vllm["attention_decode"],
+            in_vllm = for_vllm._vllm_layer(layer, layout)
+            own = self._layer_curves(shape, dense_part(layer), layout)
+            own |= {
+                "vllm_layer_decode": in_vllm,
+                "vllm_layer_prefill": in_vllm,
+                "vllm_attention_decode": own["attention_decode"],
             }
+            if experts := routed_part(layer):
+                own |= self._expert_curves(experts, are_trained=not shape.lora)
             curves |= {name + suffix: curve for name, curve in own.items()}
         return curves
 
@@ -111,6 +119,46 @@ class Roofline:
                 lambda sent: vllm.UPDATE_PASSES * sent / host_rate + self.stream((layout.tp + 4) * sent)
             ),
             "vllm_sleep": Curve([1], [vllm.SLEEP_SECONDS]),
+        }
+
+    def _vllm_layer(self, layer: LayerSpec, layout: Layout) -> Curve:
+        """vLLM's layer includes the rank's share of the experts, under even routing."""
+        weights = count_elements(dense_part(layer).parameters(), layout)
+        work = self.kernels.layer(layer, "decode", layout._replace(ep=layout.tp), self.dtype_bytes)
+        experts = routed_part(layer)
+
+        def seconds(rows: Numbers) -> Numbers:
+            routed = self._expert_matmuls(experts, rows) / layout.tp if experts else 0.0
+            return self.matmul(rows, weights) + routed + self._other_kernels(work, rows)
+
+        return _curve(seconds)
+
+    def _expert_matmuls(self, experts: Experts, tokens: Numbers) -> Numbers:
+        hit = experts_hit(experts, tokens)
+        return hit * self.matmul(tokens * experts.top / hit, experts.expert_elements)
+
+    def _expert_curves(self, experts: Experts, *, are_trained: bool) -> Curves:
+        matmuls = functools.partial(self._expert_matmuls, experts)
+        elements = experts.count * experts.expert_elements
+
+        def work(kind: PassKind) -> Work:
+            return experts.work(kind, ONE_RANK, self.dtype_bytes)
+
+        def backward(tokens: Numbers) -> Numbers:
+            return matmuls(tokens) + are_trained * (
+                matmuls(tokens) + self.stream(EXPERT_GRADIENT_BYTES * elements)
+            )
+
+        def decode(rows: Numbers) -> Numbers:
+            # Without a grouped kernel, a graph runs every expert on every row.
+            can_group = self.dtype_bytes == 2 and not is_before_hopper(self.hardware.name)
+            multiplying = matmuls(rows) if can_group else self.matmul(rows, elements)
+            return multiplying + self._other_kernels(work("decode"), rows)
+
+        return {
+            "experts_forward": self._eager(work("forward"), matmuls),
+            "experts_backward": self._eager(work("backward"), backward),
+            "experts_decode": _curve(decode),
         }
 
     def _layer_curves(self, shape: ModelShape, layer: LayerSpec, layout: Layout) -> Curves:

@@ -91,6 +91,8 @@ def simulate(workload: Workload, profile: Profile | None, plan: Plan) -> Estimat
     )
     if any(map(workload.may_skip, graph.calls)):
         estimate.equal_share = workload.equal_share
+    if any(model.has_experts for model in workload.models.values()):
+        estimate.expert_skew = workload.expert_skew
     if drafts := workload.drafts:
         estimate.drafts = AssumedDrafts(
             drafts.tokens, drafts.accepted, drafts.parameters, not drafts.is_assumed

@@ -11,7 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from real_hpc.core.limits import BUCKET_BYTES
-from real_hpc.planning.plans.tables import CallRow, Table, layout_of, new_table
+from real_hpc.planning.plans.residency import (
+    borrows_weights,
+    engine_bytes,
+    host_copy_bytes,
+    is_loaded_earlier,
+    needs_reallocation,
+    offloaded_bytes,
+    offloads,
+    releases_early,
+    shares_weights,
+)
+from real_hpc.planning.plans.tables import Table, layout_of, new_table
 from real_hpc.planning.plans.transfers import Links, data_seconds, reallocation_seconds
 from real_hpc.planning.plans.workload import Workload
 
@@ -120,18 +131,18 @@ def add_loading(schedule: Schedule) -> None:
     calls = schedule.calls
     for call, row in enumerate(calls):
         # vLLM starts fully awake, so it goes first, while the devices are empty.
-        if row.included and row.uses_vllm and not _is_loaded_earlier(calls, call, in_vllm=True):
-            asleep, active = _engine_bytes(calls, call)
+        if row.included and row.uses_vllm and not is_loaded_earlier(calls, call, in_vllm=True):
+            asleep, active = engine_bytes(calls, call)
             awake = row.engine_weight_bytes + active
             _add(schedule, Kind.START_ENGINE, call, call, 0.0, asleep, awake, row.engine_host_bytes)
     for call, row in enumerate(calls):
         at_home = call == row.home
         own_copy = row.keeps_copies and layout_of(row) != layout_of(calls[row.home])
-        if row.included and (at_home or (own_copy and not _is_loaded_earlier(calls, call, in_vllm=False))):
-            offloads = at_home and _offloads(calls, call)
-            host_bytes = _host_copy_bytes(row) if offloads else 0.0
+        if row.included and (at_home or (own_copy and not is_loaded_earlier(calls, call, in_vllm=False))):
+            is_offloaded = at_home and offloads(calls, call)
+            host_bytes = host_copy_bytes(row) if is_offloaded else 0.0
             _add(schedule, Kind.LOAD, call, call, kept=row.weight_bytes + row.state_bytes, host=host_bytes)
-            if offloads:
+            if is_offloaded:
                 _add_offload(schedule, call)
 
 
@@ -146,7 +157,7 @@ def add_iteration(schedule: Schedule) -> None:
         return
     sampler = schedule.sampler
     first = schedule.length[0]
-    if _needs_reallocation(schedule.calls, sampler):
+    if needs_reallocation(schedule.calls, sampler):
         _add_reallocation(schedule, sampler)
     _add_engine_update(schedule, sampler)
     _assign_part(schedule, first, Part.OPENING)
@@ -188,7 +199,7 @@ def _add_rollout(schedule: Schedule) -> None:
         _add_call(schedule, scorer, no_calls)
     first = _assign_part(schedule, first, Part.SCORING)
     _add_engine_sleep(schedule, sampler)
-    if _borrows_weights(schedule.calls, sampler) and not _releases_early(schedule.calls, sampler):
+    if borrows_weights(schedule.calls, sampler) and not releases_early(schedule.calls, sampler):
         _add(schedule, Kind.RELEASE, sampler, sampler, kept=-row.weight_bytes)
     _assign_part(schedule, first, Part.CLOSING)
 
@@ -242,7 +253,7 @@ def _runs_in_level(schedule: Schedule, call: int) -> bool:
 
 
 def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> None:
-    if _needs_reallocation(schedule.calls, call) and not _has_copy_through(schedule, call, earlier_in_level):
+    if needs_reallocation(schedule.calls, call) and not _has_copy_through(schedule, call, earlier_in_level):
         _add_reallocation(schedule, call)
     for producer in range(call):
         if _runs_in_level(schedule, producer):
@@ -252,12 +263,13 @@ def _add_inputs(schedule: Schedule, call: int, earlier_in_level: np.ndarray) -> 
 def _add_reallocation(schedule: Schedule, call: int) -> None:
     calls = schedule.calls
     row = schedule.calls[call]
-    weights_on_host = not row.trained and _offloads(calls, row.home)
+    weights_on_host = not row.trained and offloads(calls, row.home)
     if weights_on_host:
         _add_onload(schedule, row.home)
     size = row.moved_bytes
     kept = 0.0 if row.keeps_copies else row.weight_bytes
-    seconds = reallocation_seconds(schedule.links, layout_of(calls[row.home]), layout_of(row), size)
+    source = layout_of(calls[row.home])
+    seconds = reallocation_seconds(schedule.links, source, layout_of(row), size, row.moved_expert_share)
     staged = 2 * min(BUCKET_BYTES, size)  # one bucket going out, and one coming in
     _add(schedule, Kind.REALLOCATE, call, row.home, seconds, kept=kept, temporary=staged)
     if weights_on_host:
@@ -277,7 +289,7 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     row = schedule.calls[call]
     # A trained model offloads only its optimizer state, which only its train call needs.
     uses_offloaded = call == row.home if row.trained else layout_of(row) == layout_of(calls[row.home])
-    onloads = uses_offloaded and _offloads(calls, row.home)
+    onloads = uses_offloaded and offloads(calls, row.home)
     if onloads:
         _add_onload(schedule, row.home)
     _add_engine_update(schedule, call)
@@ -285,7 +297,7 @@ def _add_call(schedule: Schedule, call: int, later_in_level: np.ndarray) -> None
     _add_engine_sleep(schedule, call)
     if onloads:
         _add_offload(schedule, row.home)
-    holds_copy = _borrows_weights(calls, call) and not _releases_early(calls, call)
+    holds_copy = borrows_weights(calls, call) and not releases_early(calls, call)
     if holds_copy and not _has_copy_through(schedule, call, later_in_level):
         _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
@@ -295,7 +307,7 @@ def _add_own_work(schedule: Schedule, call: int, host_bytes: float) -> None:
     calls = schedule.calls
     row = calls[call]
     seconds = max(row.seconds, _scoring_left(schedule, call)) if row.background_seconds else row.seconds
-    kept = _engine_bytes(calls, call)[1]
+    kept = engine_bytes(calls, call)[1]
     _add(schedule, Kind.CALL, call, call, seconds, kept, row.active_bytes, host_bytes)
 
 
@@ -327,28 +339,28 @@ def _add_engine_update(schedule: Schedule, call: int) -> None:
     if row.uses_vllm:
         seconds = row.sleep_seconds + row.update_seconds
         _add(schedule, Kind.UPDATE_ENGINE, call, call, seconds, row.engine_weight_bytes, row.update_bytes)
-        if _releases_early(schedule.calls, call):
+        if releases_early(schedule.calls, call):
             _add(schedule, Kind.RELEASE, call, call, kept=-row.weight_bytes)
 
 
 def _add_engine_sleep(schedule: Schedule, call: int) -> None:
     row = schedule.calls[call]
     if row.uses_vllm:
-        freed = row.engine_weight_bytes + _engine_bytes(schedule.calls, call)[1]
+        freed = row.engine_weight_bytes + engine_bytes(schedule.calls, call)[1]
         _add(schedule, Kind.SLEEP_ENGINE, call, call, row.sleep_seconds, -freed)
 
 
 def _add_onload(schedule: Schedule, home: int) -> None:
     row = schedule.calls[home]
-    seconds = _host_copy_bytes(row) * schedule.links.host_copy
-    _add(schedule, Kind.ONLOAD, home, home, seconds, kept=_offloaded_bytes(row))
+    seconds = host_copy_bytes(row) * schedule.links.host_copy
+    _add(schedule, Kind.ONLOAD, home, home, seconds, kept=offloaded_bytes(row))
 
 
 def _add_offload(schedule: Schedule, home: int) -> None:
     """Frozen weights keep their copy on the host, so only optimizer state takes time."""
     row = schedule.calls[home]
     seconds = row.optimizer_bytes * schedule.links.host_copy
-    _add(schedule, Kind.OFFLOAD, home, home, seconds, kept=-_offloaded_bytes(row))
+    _add(schedule, Kind.OFFLOAD, home, home, seconds, kept=-offloaded_bytes(row))
 
 
 def _add(
@@ -374,70 +386,9 @@ def _add(
     schedule.length[0] += 1
 
 
-def _offloaded_bytes(home: CallRow) -> float:
-    return home.state_bytes if home.trained else home.weight_bytes
-
-
-def _host_copy_bytes(home: CallRow) -> float:
-    """What an offload keeps on the host. Gradients are freed and not copied."""
-    return home.optimizer_bytes if home.trained else home.weight_bytes
-
-
-def _needs_reallocation(calls: Table, call: int) -> bool:
-    return calls[call].sharded and layout_of(calls[call]) != layout_of(calls[calls[call].home])
-
-
-def _borrows_weights(calls: Table, call: int) -> bool:
-    return _needs_reallocation(calls, call) and not calls[call].keeps_copies
-
-
-def _releases_early(calls: Table, call: int) -> bool:
-    """Whether our copy of the weights serves only to fill vLLM's."""
-    row = calls[call]
-    if not row.uses_vllm or row.needs_own_weights or not _borrows_weights(calls, call):
-        return False
-    for other in range(len(calls)):
-        if other != call and calls[other].included and _shares_weights(calls, call, other):
-            return False
-    return True
-
-
-def _engine_bytes(calls: Table, call: int) -> tuple[float, float]:
-    """What vLLM holds asleep, and what it adds in a call. A shared engine has the largest cache."""
-    asleep = 0.0
-    active = 0.0
-    if calls[call].uses_vllm:
-        for other in range(len(calls)):
-            if calls[other].uses_vllm and _shares_weights(calls, call, other):
-                asleep = max(asleep, calls[other].engine_asleep_bytes)
-                active = max(active, calls[other].engine_active_bytes)
-    return asleep, active
-
-
-def _offloads(calls: Table, home: int) -> bool:
-    """Whether a model is offloaded. `offload` on any of its calls applies to the whole model."""
-    for row in calls:  # noqa: SIM110, because Numba has no generator expressions
-        if row.home == home and row.offload:
-            return True
-    return False
-
-
 def _has_copy_through(schedule: Schedule, call: int, in_level: np.ndarray) -> bool:
     """Whether another call's copy of the weights serves this call too."""
     for other in in_level:
-        if _runs_in_level(schedule, other) and _shares_weights(schedule.calls, call, other):
+        if _runs_in_level(schedule, other) and shares_weights(schedule.calls, call, other):
             return True
-    return _samples_beside_training(schedule) and _shares_weights(schedule.calls, call, schedule.sampler)
-
-
-def _is_loaded_earlier(calls: Table, call: int, in_vllm: bool) -> bool:
-    """Whether an earlier call has the same weights, or with `in_vllm`, the same vLLM engine."""
-    for other, row in enumerate(calls[:call]):
-        if row.included and (row.uses_vllm or not in_vllm) and _shares_weights(calls, call, other):
-            return True
-    return False
-
-
-def _shares_weights(calls: Table, call: int, other: int) -> bool:
-    """Whether two calls run the same model on the same layout."""
-    return calls[other].home == calls[call].home and layout_of(calls[other]) == layout_of(calls[call])
+    return _samples_beside_training(schedule) and shares_weights(schedule.calls, call, schedule.sampler)

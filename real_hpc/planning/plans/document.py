@@ -73,6 +73,7 @@ class Estimate(Struct):
     equal_share: Omissible[float] = None
     """The share of groups that training is expected to skip, if it can skip any."""
     drafts: Omissible[AssumedDrafts] = None
+    expert_skew: Omissible[float] = None
     first_iteration_seconds: Omissible[float] = None
     """The first iteration takes longer than the others if it also fills the rollout queue."""
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import ONE_RANK
-from real_hpc.parallel.placement import count_elements
+from real_hpc.planning.plans.expert_load import touched_elements
 
 ASSUMED_VOCAB = 32_000
 """The assumed drafter's head covers only this many of the most frequent tokens."""
@@ -28,5 +28,6 @@ def assumed_drafts(actor: ModelShape, tokens: int, accepted: float) -> Drafts:
     layer = actor.layers[-1]
     # The projection joins the actor's hidden states from three depths.
     ends = actor.hidden * (3 * actor.hidden + min(actor.vocab, ASSUMED_VOCAB))
-    parameters = count_elements(layer.parameters()) + ends
+    # The drafter is dense, so of a layer with experts it has what one token uses.
+    parameters = round(touched_elements(layer, 1)) + ends
     return Drafts(tokens, accepted, parameters, 1, layer.mixer.cache_width(ONE_RANK), is_assumed=True)

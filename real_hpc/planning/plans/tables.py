@@ -46,6 +46,8 @@ class CallRow:
     keeps_copies: bool
     """Whether each of the model's layouts loads the weights at the start, and never frees them."""
     tied: bool
+    has_experts: bool
+    generates: bool
     needs_home_tp: bool
     """Whether the call must have its home's tp; see `Workload.needs_home_tp`."""
     uses_vllm: bool
@@ -59,6 +61,7 @@ class CallRow:
     weight_bytes: float
     moved_bytes: float
     """The part of the weights that a reallocation fills."""
+    moved_expert_share: float
     state_bytes: float
     """Gradients and optimizer state."""
     optimizer_bytes: float
@@ -123,6 +126,8 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
     rows.trained = role in graph.trainers
     rows.sharded = model.sharded
     rows.tied = model.tied
+    rows.has_experts = model.has_experts
+    rows.generates = graph.calls[name].kind == "generate"
     rows.keeps_copies = workload.keeps_copies(role) or not model.sharded
     rows.needs_home_tp = workload.needs_home_tp(name)
     rows.uses_vllm = workload.uses_vllm(name)
@@ -132,7 +137,7 @@ def call_rows(workload: Workload, name: str, plan: CallPlan) -> Table:
 
 def plan_of(row: CallRow) -> CallPlan:
     return CallPlan(
-        Layout._make(value.item() for value in layout_of(row)),
+        Layout._make(np.asarray(value).item() for value in layout_of(row)),
         int(row.micro_batches),
         bool(row.recompute),
         bool(row.offload),

@@ -25,28 +25,45 @@ def _wire_rate(links: Links, source: Layout, target: Layout) -> float:
     return links.within_node if first // links.node_size == last // links.node_size else links.between_nodes
 
 
-def _held_share(source: Layout, target: Layout) -> float:
+def _held_share(source: Layout, target: Layout, source_ways: int, target_ways: int) -> float:
     """The share of its new shard that a rank of both meshes is sure to hold already."""
-    if source.pp == 1 and source.tp in (1, target.tp):
-        return 1.0
-    if target.tp == 1 and (source.pp == 1 or target.pp == 1):
-        return 1 / (source.tp * source.pp)
-    return 0.0
+    share = 0.0
+    if source.pp == 1 and source_ways in (1, target_ways):
+        share = 1.0
+    elif target_ways == 1 and (source.pp == 1 or target.pp == 1):
+        share = 1 / (source_ways * source.pp)
+    return share * source_ways / source.stage_size if source.zero3 else share
 
 
-def reallocation_seconds(links: Links, source: Layout, target: Layout, shard_bytes: float) -> float:
-    """`shard_bytes` is what each target rank ends up with."""
+def _part_seconds(
+    links: Links, source: Layout, target: Layout, shard_bytes: float, ways: tuple[int, int], staged: float
+) -> float:
+    """`ways` has the number of ranks that divide these parameters in the source, and in the target."""
+    source_ways, target_ways = ways
     shared_ranks = max(0, min(source.stop_rank, target.stop_rank) - max(source.first_rank, target.first_rank))
     inside = shared_ranks == target.size
-    held = _held_share(source, target)
+    held = _held_share(source, target, source_ways, target_ways)
     received = shard_bytes * (1 - held if inside else 1.0)
     sent = shard_bytes * (target.size - shared_ranks * held) / source.size
-    # Without a pipeline, each of the source's nodes has a whole copy.
-    rate = links.within_node if inside and source.pp == 1 else _wire_rate(links, source, target)
+    nodes_have_copies = source.pp == 1 and source_ways <= links.node_size and not source.zero3
+    rate = links.within_node if inside and nodes_have_copies else _wire_rate(links, source, target)
     wire = max(received, sent) * rate
-    staged = STAGED_SHARE if source.tp != target.tp else 0.0
     copied = 1.0 if held else staged
     return (links.latency_seconds + wire if wire else 0.0) + copied * shard_bytes * links.device_copy
+
+
+def reallocation_seconds(
+    links: Links, source: Layout, target: Layout, shard_bytes: float, expert_share: float
+) -> float:
+    """`shard_bytes` is what each target rank ends up with, and `expert_share` the experts' part of that."""
+    staged = STAGED_SHARE if source.tp != target.tp else 0.0
+    dense_bytes = shard_bytes * (1 - expert_share)
+    seconds = _part_seconds(links, source, target, dense_bytes, (source.tp, target.tp), staged)
+    if expert_share:
+        seconds += _part_seconds(
+            links, source, target, shard_bytes - dense_bytes, (source.ep, target.ep), 0.0
+        )
+    return seconds
 
 
 def data_seconds(links: Links, source: Layout, target: Layout, size_bytes: float) -> float:

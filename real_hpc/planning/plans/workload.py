@@ -14,10 +14,14 @@ from real_hpc.core.limits import Paging
 from real_hpc.models.spec import AnyModel, ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.drafts import Drafts
+from real_hpc.planning.plans.expert_load import ASSUMED_SKEW
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.vllm_pages import vllm_pages
 from real_hpc.planning.plans.vllm_splits import split_problem
+
+WIDE_RANK_BYTES = 12 * 2**30
+"""vLLM's tp may span nodes if half as many ranks would each hold more than this of the weights."""
 
 
 class Evaluation(NamedTuple):
@@ -99,6 +103,8 @@ class Workload:
     drafts: Drafts | None = None
     fp8_cache: bool = False
     """Only vLLM has drafts and FP8."""
+    expert_skew: float = ASSUMED_SKEW
+    """The expected or measured deviation of the experts' loads; see `expert_load.py`."""
 
     @property
     def world_size(self) -> int:
@@ -265,16 +271,18 @@ class Workload:
             tp for tp in divisors(self.node_size) if self.models[model].split_error(Layout(tp=tp)) is None
         ]
 
+    def wide_degrees(self, model: str) -> list[int]:
+        """The tp values over whole nodes. vLLM has no pipeline, so a large model needs them to generate."""
+        shape = self.models[model]
+        if not any(call.kind == "generate" and call.model == model for call in self.graph.calls.values()):
+            return []
+        most = min(self.world_size, int(2 * shape.parameters * self.dtype_bytes / WIDE_RANK_BYTES))
+        whole_nodes = range(2 * self.node_size, most + 1, self.node_size)
+        return [tp for tp in whole_nodes if shape.split_error(Layout(tp=tp)) is None]
+
     def mesh_sizes(self) -> list[int]:
         """A mesh is an aligned part of one node, or consecutive whole nodes."""
         return divisors(self.node_size)[:-1] + [nodes * self.node_size for nodes in range(1, self.nodes + 1)]
-
-    def splits(self, call: str) -> list[Layout]:
-        """The layouts that one replica of the call may have."""
-        model = self.graph.calls[call].model
-        stages = 1 if self.uses_vllm(call) else min(self.models[model].depth, self.world_size)
-        degrees = [tp for tp in self.tensor_degrees(model) if not self.vllm_split_problem(call, tp)]
-        return [Layout(tp=tp, pp=pp) for tp in degrees for pp in range(1, stages + 1)]
 
     def vllm_split_problem(self, call: str, tp: int) -> str | None:
         if not self.uses_vllm(call):
@@ -283,7 +291,9 @@ class Workload:
 
     def replica_counts(self, split: Layout) -> list[int]:
         """The dp values with which a split fills some mesh."""
-        return [size // split.size for size in self.mesh_sizes() if size % split.size == 0]
+        counts = (size // split.size for size in self.mesh_sizes() if size % split.size == 0)
+        least = 2 if split.zero3 and split.cp == 1 else 1
+        return [dp for dp in counts if dp >= least and dp * split.stage_size % split.ep == 0]
 
     def is_mesh(self, first_rank: int, size: int) -> bool:
         whole_or_part = size > 0 and (size % self.node_size == 0 or self.node_size % size == 0)

@@ -7,6 +7,7 @@ dtype, the hardware and the software. The times do not depend on the model's dep
 import dataclasses
 import hashlib
 import json
+import math
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,14 @@ from real_hpc.core.stored import read_record, to_json
 from real_hpc.experiment import Experiment
 from real_hpc.generation.vllm.support import VERSION
 from real_hpc.models.blocks.block import ProfileKey
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.models.spec import ModelShape
-from real_hpc.parallel.layout import Layout
+from real_hpc.parallel.layout import ONE_RANK, Layout
+from real_hpc.planning.estimate.experts import dense_part, routed_part
 from real_hpc.planning.estimate.profile import Curves, Profile
-from real_hpc.planning.plans.workload import divisors
+from real_hpc.planning.plans.workload import Workload, divisors
 
 FORMAT = 1
 ENGINE_VERSION = 4
@@ -52,11 +55,14 @@ _AS_IN_LLAMA = {"rotary": True, "layer_norm": False, "gated": True, "activation"
 """The key of every vLLM unit leaves these settings out."""
 _SWITCHES = dict.fromkeys(("qk_norm", "qkv_bias", "out_bias", "mlp_bias"), False)
 """The key of a vLLM unit leaves these settings out if a Llama stands in for the model."""
+WIDTH_STEP = 8
+"""Grouped matmuls need widths that are multiples of this."""
 
 _CURVES = {
     "device": ("optimizer", "zero", "copy", "host_copy"),
     "network": ("send_between_nodes",),
     "layers": ("layer_forward", "layer_backward", "layer_decode"),
+    "experts": ("experts_forward", "experts_backward", "experts_decode"),
     "attention": ("attention_forward", "attention_backward", "attention_decode"),
     "delta_rule": ("attention_forward", "attention_backward"),
     "ends": ("embed_forward", "embed_backward", "head_forward", "head_backward"),
@@ -86,15 +92,37 @@ def _without(share: ProfileKey, *names: str) -> ProfileKey:
 def _transformer_units(shape: ModelShape, layout: Layout) -> list[Unit]:
     units: list[Unit] = []
     for suffix, layer in _timed_layers(shape).items():
-        share = _UNTIMED | layer.profile_key(layout) | {"vocab": 1, "head": "value"}
+        share = _UNTIMED | dense_part(layer).profile_key(layout) | {"vocab": 1, "head": "value"}
         units.append({"kind": "layers", "shape": share, "suffix": suffix})
         core = {"kind": layer.mixer.core, "shape": _without(share, "lora"), "suffix": suffix}
         units.append(core | {"fla": fla_version()} if core["kind"] == "delta_rule" else core)
+        if experts := routed_part(layer):
+            units.append({"kind": "experts", "shape": _experts_key(experts, shape), "suffix": suffix})
     # The ends are timed without any layer, but their key has the last layer's switches.
-    ends = _UNTIMED | _without(shape.layers[-1].profile_key(layout), "lora")
+    ends = _UNTIMED | _without(dense_part(shape.layers[-1]).profile_key(layout), "lora")
     ends |= {"ffn": 1, "heads": 1, "kv_heads": 1, "rotary": not shape.learned_positions}
     ends |= {"vocab": len(shape.embedding.span(layout)), "head": "lm" if shape.head == "lm" else "value"}
     return [*units, {"kind": "ends", "shape": ends}]
+
+
+def _experts_key(experts: Experts, shape: ModelShape) -> ProfileKey:
+    """The experts are timed whole and alone, so one unit serves every tp and ep."""
+    return {"hidden": experts.hidden, "trained": not shape.lora} | experts.profile_key(ONE_RANK)
+
+
+def _vllm_share(layer: LayerSpec, layout: Layout) -> ProfileKey:
+    """A rank's share of the experts has fewer of them for each token, or if it must, narrower ones."""
+    if isinstance(experts := layer.mlp, Experts):
+        fewer = math.gcd(layout.tp, experts.top, experts.count)
+        share = dataclasses.replace(
+            experts,
+            count=experts.count // fewer,
+            top=experts.top // fewer,
+            width=math.ceil(experts.width * fewer / layout.tp / WIDTH_STEP) * WIDTH_STEP,
+            router=dataclasses.replace(experts.router, groups=1, top_groups=1),
+        )
+        layer = dataclasses.replace(layer, mlp=share)
+    return layer.profile_key(layout)
 
 
 def _timed_layers(shape: ModelShape) -> dict[str, LayerSpec]:
@@ -111,10 +139,10 @@ def _vllm_units(shape: ModelShape, layout: Layout, python: str | None) -> list[U
     model |= {"vocab": len(shape.embedding.span(layout)), "lora": None}
     units = []
     for suffix, layer in _timed_layers(shape).items():
-        share = _without(model | layer.profile_key(layout), *_AS_IN_LLAMA)
+        share = _without(model | _vllm_share(layer, layout), *_AS_IN_LLAMA)
         if shape.is_recurrent:
             for other in shape.distinct_layers:
-                share |= _without(other.profile_key(layout), *_AS_IN_LLAMA)
+                share |= _without(_vllm_share(other, layout), *_AS_IN_LLAMA)
             share["attends"] = [each.mixer in shape.attentions for each in shape.layers]
         if shape.learned_positions:
             # A rank's share of GPT-2 is no GPT-2, so a Llama with as many weights stands in for it.
@@ -148,6 +176,12 @@ def describe_software(cluster: ClusterConfig) -> str:
     return f"{own}, {json.dumps([cluster.python, cluster.site, cluster.wrapper], sort_keys=True)}"
 
 
+def _degrees(workload: Workload, model: str) -> list[int]:
+    return workload.tensor_degrees(model) + (
+        workload.wide_degrees(model) if workload.engine == "vllm" else []
+    )
+
+
 def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
     """The units for each (model, tp). The devices' units are under None."""
     workload = experiment.workload
@@ -159,7 +193,7 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
         units[None].append({"kind": "network", "ranks": workload.node_size})
     for name, model in workload.models.items():
         folder = experiment.inputs.models[name].folder
-        for tp in workload.tensor_degrees(name):
+        for tp in _degrees(workload, name):
             if isinstance(model, ModelShape):
                 units[name, tp] = _transformer_units(model, Layout(tp=tp))
             else:
@@ -168,7 +202,7 @@ def _units(experiment: Experiment) -> dict[tuple[str, int] | None, list[Unit]]:
                 )
     for call in filter(workload.uses_vllm, workload.graph.calls):
         name = workload.graph.calls[call].model
-        for tp in workload.tensor_degrees(name):
+        for tp in _degrees(workload, name):
             units[name, tp] += _vllm_units(workload.shape_of(call), Layout(tp=tp), config.generation.python)
     context = {
         "device": config.cluster.device,

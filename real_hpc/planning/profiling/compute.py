@@ -24,7 +24,9 @@ from real_hpc.generation.builtin.work import Decode
 from real_hpc.generation.interface import Request
 from real_hpc.generation.sampling import Sampling
 from real_hpc.models.blocks.delta_net import DeltaNet
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import LayerSpec
+from real_hpc.models.experts import ExpertsModule
 from real_hpc.models.layers import Attend
 from real_hpc.models.spec import ModelShape
 from real_hpc.models.stage import Stage
@@ -56,6 +58,15 @@ def _without_delta_rule(
     return v + (q + k)[:, :1, :1] + (log_decay.to(v.dtype) + beta)[:, :, None]
 
 
+def _randomise(module: torch.nn.Module) -> None:
+    """Draws the weights, and gives the trained ones the float32 totals that the optimizer would."""
+    parameter: Any
+    for parameter in module.parameters():
+        parameter.data.normal_(std=0.02)
+        if parameter.requires_grad:
+            parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+
+
 class ComputeProfiler:
     def __init__(
         self, timer: Timer, group: dist.ProcessGroup, device: torch.device, dtype: torch.dtype
@@ -69,6 +80,8 @@ class ComputeProfiler:
     def measure(self, unit: Unit) -> Curves:
         if unit["kind"] == "classifier":
             return self._classifier(unit)
+        if unit["kind"] == "experts":
+            return self._experts(Experts.from_profile_key(unit["shape"]), unit["shape"]["trained"])
         shape = dataclasses.replace(shape_to_time(unit), max_positions=MOST_TOKENS)
         with megatron_scope(self._device):
             methods = {"layers": self._layers, "ends": self._ends}
@@ -78,11 +91,7 @@ class ComputeProfiler:
     def _stage(self, shape: ModelShape, layers: Sequence[LayerSpec]) -> Stage:
         shape = dataclasses.replace(shape, layers=tuple(layers))
         stage = Stage(shape, ProcessGroups.of_one_rank(self._group), self._device, self._dtype)
-        parameter: Any
-        for parameter in stage.parameters():
-            parameter.data.normal_(std=0.02)
-            if parameter.requires_grad:
-                parameter.main_grad = torch.zeros_like(parameter, dtype=torch.float32)
+        _randomise(stage)
         return stage
 
     def _random(self, *size: int) -> Tensor:
@@ -143,6 +152,27 @@ class ComputeProfiler:
         with torch.no_grad(), packed_weights(stage.matrices()):
             curves["layer_decode"] = self._timer.curve(decode, 1, MOST_TIMED_ROWS, share=lambda _: 1 / depth)
         return curves
+
+    def _experts(self, experts: Experts, are_trained: bool) -> Curves:
+        """Random weights route evenly, so the estimate adds the skew."""
+        groups = ProcessGroups.of_one_rank(self._group)
+        with torch.device("meta"):
+            module = ExpertsModule(experts, 0, groups, norm=torch.nn.Identity(), shared=None)
+        module.to(self._dtype).to_empty(device=self._device).requires_grad_(are_trained)
+        if module.router.bias is not None:
+            module.router.bias.requires_grad_(False)
+        _randomise(module)
+
+        def packed(tokens: int) -> Callable[[], Tensor]:
+            return functools.partial(module, self._random(tokens, experts.hidden), None)
+
+        def decode(rows: int) -> Operation:
+            run = step_runner(self._device, self._group, rows)
+            return functools.partial(run, lambda x: module(x, None), self._random(rows, experts.hidden))
+
+        curves = self._passes("experts", packed)
+        with torch.no_grad():
+            return curves | {"experts_decode": self._timer.curve(decode, 1, MOST_TIMED_ROWS)}
 
     def _attention(self, shape: ModelShape) -> Curves:
         [layer] = shape.layers

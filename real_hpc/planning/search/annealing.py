@@ -22,7 +22,7 @@ DOES_NOT_FIT = 1000.0
 """Ranks a plan behind every plan that fits."""
 COMPLICATION_SHARE = 0.01
 """Among plans within noise, each complication must save this share of the time."""
-_NO_RULES = np.zeros(0, dtype=int)
+_NO_TIES = np.zeros(0, dtype=int)
 
 
 class Evaluator(NamedTuple):
@@ -70,6 +70,7 @@ def complications(calls: Table) -> float:
             if layout_of(calls[earlier]) == layout_of(call):
                 new_layout = 0
         count += new_layout + int(call.tp > 1) + int(call.pp > 1) + int(call.recompute) + int(call.offload)
+        count += int(call.cp > 1) + int(call.ep > 1) + int(call.zero3)
         count += np.log2(call.micro_batches) / 4
     return count
 
@@ -104,9 +105,8 @@ def _anneal(
     best: Table,
     moves: int,
     temperature: float,
-    rules: tuple[np.ndarray, np.ndarray],
+    ties: np.ndarray,
 ) -> tuple[float, int]:
-    ties, max_pp = rules
     cost, best_score = _costs(evaluator)
     cooling = (FINAL_TEMPERATURE / temperature) ** (1 / moves)
     tried = 0
@@ -114,7 +114,7 @@ def _anneal(
         temperature *= cooling
         _copy(current, proposal.calls)
         if len(ties):
-            legal = move_within_meshes(proposal, ties, max_pp)
+            legal = move_within_meshes(proposal, ties)
         else:
             legal = move(proposal) and (uniform(proposal) < 0.75 or move(proposal))
         if not legal:
@@ -136,15 +136,15 @@ def anneal(
     moves: int,
     temperature: float,
     seed: int,
-    rules: tuple[np.ndarray, np.ndarray] = (_NO_RULES, _NO_RULES),
+    ties: np.ndarray = _NO_TIES,
     simplify_below_seconds: float = 0.0,
 ) -> Chain:
-    """`rules` holds the chain to a baseline's placement; see `move_within_meshes`."""
+    """With `ties`, the chain keeps to the start's meshes; see `move_within_meshes`."""
     calls = start.copy()
     best = start.copy()
     workload = space.workload
     state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % 2**64], np.uint64)
     proposal = Proposal(calls, space.options, space.starts, state, workload.node_size, workload.world_size)
     evaluator = Evaluator.of(space, calls, simplify_below_seconds)
-    result = _anneal(evaluator, proposal, start.copy(), best, moves, temperature, rules)
+    result = _anneal(evaluator, proposal, start.copy(), best, moves, temperature, ties)
     return Chain(best, *result)

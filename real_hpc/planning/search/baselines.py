@@ -13,19 +13,23 @@ import numpy as np
 from real_hpc.core.graph import ModelFunctionCallDef
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import needed_bytes
+from real_hpc.planning.estimate.profile import Profile
+from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.tables import CallRow, Table, join_tables, new_table
 from real_hpc.planning.plans.workload import Workload, divisors
 from real_hpc.planning.search.annealing import Evaluator, anneal, evaluate
-from real_hpc.planning.search.space import Space
+from real_hpc.planning.search.space import Space, build_space, price_layout
 
 MOST_CUTS = 16
+POLISHING_MOVES = 30_000
 
 
 @dataclass(frozen=True)
 class Rules:
     group: Callable[[ModelFunctionCallDef], int]
     """Calls with the same number share a mesh, and the meshes split the cluster."""
-    pipelines: Callable[[ModelFunctionCallDef], bool]
+    allows: Callable[[Table], np.ndarray] | None = None
+    """Which of a call's options the system has. By default it has all."""
     splits_evenly: bool = False
 
 
@@ -33,15 +37,22 @@ def _is_scoring(call: ModelFunctionCallDef) -> bool:
     return call.model in ("critic", "reward")
 
 
+def _has_no_pipeline(options: Table) -> np.ndarray:
+    return options.pp == 1
+
+
+def _generates_without_pipeline(options: Table) -> np.ndarray:
+    return ~options.generates | (options.pp == 1)
+
+
 # In all four systems, a model has one layout for inference and training, and another for generation.
 RULES = {
-    "deepspeed_chat": Rules(lambda call: 0, lambda call: False),
+    "deepspeed_chat": Rules(lambda call: 0, _has_no_pipeline),
     "openrlhf": Rules(
-        lambda call: 0 if call.kind == "generate" else 1 + _is_scoring(call),
-        lambda call: call.kind != "generate",
+        lambda call: 0 if call.kind == "generate" else 1 + _is_scoring(call), _generates_without_pipeline
     ),
-    "nemo_aligner": Rules(lambda call: int(_is_scoring(call)), lambda call: call.kind != "generate"),
-    "verl": Rules(lambda call: 0, lambda call: True),
+    "nemo_aligner": Rules(lambda call: int(_is_scoring(call)), _generates_without_pipeline),
+    "verl": Rules(lambda call: 0),
 }
 BASELINES = ("heuristic", *RULES)
 EVEN_SPLIT = "even_split"
@@ -60,6 +71,22 @@ def best_split(space: Space, *, evenly: bool = False) -> Table | None:
     return _best_under(_split_rules(space.workload, evenly), space)
 
 
+def best_on_layouts(
+    workload: Workload, profile: Profile, limit_bytes: float, layouts: dict[str, Layout]
+) -> tuple[Plan, float]:
+    """These layouts with their best micro-batches, caches, recomputation and offload, and the plan's seconds.
+
+    The seconds are infinite if no such plan fits. Each layout must be on one of the search's meshes.
+    """
+    known = {name: price_layout(workload, profile, name, limit_bytes, layouts[name]) for name in layouts}
+    space = build_space(workload, profile, limit_bytes, known)
+    start = join_tables([known[name][-1:] for name in workload.graph.order])
+    start.first_rank = [layouts[name].first_rank for name in workload.graph.order]
+    best = anneal(space, start, POLISHING_MOVES, 0.1, 0, ties=np.arange(len(start))).best
+    seconds, overflow = evaluate(Evaluator.of(space, best))
+    return space.to_plan(best), np.inf if overflow else seconds
+
+
 def rough_starts(space: Space) -> list[Table]:
     """A colocated plan, and a split one where staleness makes that worthwhile. Neither is polished."""
     rollout = space.workload.rollout
@@ -72,7 +99,7 @@ def rough_starts(space: Space) -> list[Table]:
 
 def _split_rules(workload: Workload, evenly: bool) -> Rules:
     ahead = workload.queued_calls
-    return Rules(lambda call: int(call.kind != "generate" and call.name not in ahead), lambda _: True, evenly)
+    return Rules(lambda call: int(call.kind != "generate" and call.name not in ahead), splits_evenly=evenly)
 
 
 def _splits(workload: Workload, parts: int, evenly: bool) -> Iterator[list[int]]:
@@ -87,20 +114,26 @@ def _splits(workload: Workload, parts: int, evenly: bool) -> Iterator[list[int]]
             yield edges
 
 
-def _smallest_common_layout(space: Space, calls: list[int], size: int, max_pp: int) -> Table | None:
+def _smallest_common_layout(space: Space, calls: list[int], size: int) -> Table | None:
     """One option per call, all on the layout where the calls together need the least memory."""
-    smallest: list[dict[Layout, Table]] = []
+    tables = []
+    smallest: list[dict[Layout, int]] = []
     for call in calls:
         options = space.options_of(call, size)
         # The dict keeps each layout's last option, so the smallest that offloads is sorted last.
         options = options[np.lexsort((options.offload, -needed_bytes(options)))]
         layouts = options[list(Layout._fields)].tolist()
         numbers = {layout: number for number, layout in enumerate(layouts)}
-        by_layout = {Layout._make(layout): options[[number]] for layout, number in numbers.items()}
-        smallest.append({layout: option for layout, option in by_layout.items() if layout.pp <= max_pp})
+        tables.append(options)
+        smallest.append({Layout._make(layout): number for layout, number in numbers.items()})
     common = sorted(set.intersection(*map(set, smallest)), key=lambda layout: layout.split)
-    candidates = [join_tables([options[layout] for options in smallest]) for layout in common]
-    return min(candidates, key=lambda rows: needed_bytes(rows).sum(), default=None)
+    if not common:
+        return None
+    candidates = [
+        options[[numbers[layout] for layout in common]] for options, numbers in zip(tables, smallest)
+    ]
+    best = np.sum([needed_bytes(options) for options in candidates], axis=0).argmin()
+    return join_tables([options[[best]] for options in candidates])
 
 
 def _numbered(labels: list[Hashable]) -> np.ndarray:
@@ -108,12 +141,13 @@ def _numbered(labels: list[Hashable]) -> np.ndarray:
     return np.array([distinct.index(label) for label in labels])
 
 
-def _best_under(rules: Rules, space: Space, polishing_moves: int = 30000) -> Table | None:
+def _best_under(rules: Rules, space: Space, polishing_moves: int = POLISHING_MOVES) -> Table | None:
     workload = space.workload
     calls = [workload.graph.calls[name] for name in workload.graph.order]
     groups = _numbered([rules.group(call) for call in calls])
     ties = _numbered([(call.model, call.kind == "generate", rules.group(call)) for call in calls])
-    max_pp = np.array([workload.world_size if rules.pipelines(call) else 1 for call in calls])
+    if rules.allows:
+        space = space.only(rules.allows)
     chains = []
     for edges in _splits(workload, groups.max() + 1, rules.splits_evenly):
         start = new_table(CallRow, len(calls))
@@ -121,37 +155,44 @@ def _best_under(rules: Rules, space: Space, polishing_moves: int = 30000) -> Tab
             members = np.flatnonzero(ties == tie).tolist()
             group = groups[members[0]]
             first_rank, stop_rank = edges[group : group + 2]
-            rows = _smallest_common_layout(space, members, stop_rank - first_rank, max_pp[members[0]])
+            rows = _smallest_common_layout(space, members, stop_rank - first_rank)
             if rows is None:
                 break
             start[members] = rows
             start.first_rank[members] = first_rank
         else:
-            chains.append(anneal(space, start, 3000, 0.1, 0, (ties, max_pp)))
+            chains.append(anneal(space, start, 3000, 0.1, 0, ties))
     finalists = sorted(chains, key=lambda chain: chain.score)[:3]
     polished = [
-        anneal(space, each.best, polishing_moves, 0.1, seed, (ties, max_pp))
-        for each in finalists
-        for seed in (1, 2)
+        anneal(space, each.best, polishing_moves, 0.1, seed, ties) for each in finalists for seed in (1, 2)
     ]
     return min(polished, key=lambda chain: chain.score).best if polished else None
 
 
+def _widest_in_node(degrees: np.ndarray, node_size: int) -> int:
+    """The largest degree that stays in a node, or else the smallest."""
+    return int(degrees[degrees <= max(node_size, degrees.min())].max())
+
+
 def _heuristic(space: Space) -> Table | None:
-    """Gives every call all devices, the largest tp, and no more stages than memory needs."""
+    """Gives every call all devices, the largest tp and ep in a node, and no more stages than memory needs."""
     workload = space.workload
     graph = space.workload.graph
     world = space.workload.world_size
     models = [graph.calls[name].model for name in graph.order]
     calls = new_table(CallRow, len(models))
     evaluator = Evaluator.of(space, calls)
+    degrees = [_widest_in_node(space.options_of(call).tp, workload.node_size) for call in range(len(models))]
 
     def options_with(call: int, pp: int, offload: bool) -> Table:
         """The call's matching options, ordered from the fastest to the smallest."""
         options = space.options_of(call, world)
         pp = 1 if workload.uses_vllm(graph.order[call]) else pp
-        tp = max(split.tp for split in workload.splits(graph.order[call]))
-        options = options[(options.tp == tp) & (options.pp == pp)]
+        options = options[
+            (options.tp == degrees[call]) & (options.pp == pp) & (options.cp == 1) & ~options.zero3
+        ]
+        if len(options):
+            options = options[options.ep == _widest_in_node(options.ep, workload.node_size)]
         return options[options.offload == (offload and options.offload.any())]
 
     def fit(choices: list[Table]) -> tuple[tuple[float, float], Table]:

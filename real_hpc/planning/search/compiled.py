@@ -12,7 +12,7 @@ from numba.extending import overload_attribute, register_jitable
 from real_hpc.core.numba_cache import cached_njit
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate import connections, simulation
-from real_hpc.planning.plans import compiler, ledger, tables, transfers
+from real_hpc.planning.plans import compiler, ledger, residency, tables, transfers
 
 _PACKAGE = Path(__file__).parents[2]
 _FOLDERS = ("core", "parallel", "planning/plans", "planning/estimate", "planning/search")
@@ -42,7 +42,7 @@ def _register_property(name: str) -> None:
         return function if self.instance_class is Layout else None
 
 
-for _module in (tables, transfers, compiler, ledger, connections, simulation):
+for _module in (tables, transfers, residency, compiler, ledger, connections, simulation):
     _register_functions(_module)
 for _name in ("size", "stage_size", "stop_rank"):
     _register_property(_name)

@@ -1,5 +1,6 @@
 """Says when memory or a job's time is short: for what, and by how much."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from real_hpc.planning.estimate.simulation import process_bytes
 from real_hpc.planning.plans.document import Estimate
 from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.workload import Workload
+from real_hpc.planning.search.splits import splits_of
 
 GIB = 2**30
 USUAL_RESPONSE_SHARE = 0.2
@@ -69,17 +71,20 @@ def check_plan_fits(workload: Workload, estimate: Estimate, limit_bytes: float, 
         raise NoFit(f"{opening} {problem}", estimate.peak_memory_bytes - limit_bytes)
 
 
-def _least_bytes(workload: Workload, name: str) -> float:
+def _least_bytes(workload: Workload, name: str, enough_bytes: float) -> float:
+    """The least that the call can need, or the first need that is within `enough_bytes`."""
     budget = workload.least_budget(name) if workload.takes_budget(name) else None
-    needs = []
-    for split in workload.splits(name):
-        if dps := workload.replica_counts(split):
-            dp: Any = np.full(2, dps[-1])
-            recompute: Any = np.array([False, True])
-            least_cache = workload.least_pages(name, split) * workload.paging.page_tokens
-            plans = CallPlan(split._replace(dp=dp), 1, recompute, False, least_cache, budget, kept_tokens=0)
-            needs.append(needed_bytes(priced_rows(workload, None, name, plans)).min())
-    return min(needs) + (CONTEXT_BYTES if workload.device.own_memory else 0)
+    context_bytes = CONTEXT_BYTES if workload.device.own_memory else 0
+    least = math.inf
+    for split in reversed(splits_of(workload, name)):
+        dp: Any = np.full(2, workload.replica_counts(split)[-1])
+        recompute: Any = np.array([False, True])
+        least_cache = workload.least_pages(name, split) * workload.paging.page_tokens
+        plans = CallPlan(split._replace(dp=dp), 1, recompute, False, least_cache, budget, kept_tokens=0)
+        least = min(least, needed_bytes(priced_rows(workload, None, name, plans)).min() + context_bytes)
+        if least <= enough_bytes:
+            break
+    return least
 
 
 def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
@@ -89,7 +94,7 @@ def check_anything_fits(workload: Workload, limit_bytes: float) -> None:
         raise NoFit(
             f"no plan fits. For its ranks' processes alone, {problem}", processes - workload.node_memory_bytes
         )
-    least, name = max((_least_bytes(workload, name), name) for name in workload.graph.calls)
+    least, name = max((_least_bytes(workload, name, limit_bytes), name) for name in workload.graph.calls)
     if least > limit_bytes:
         raise NoFit(f"no plan fits. Even alone, {_over(name, least, limit_bytes)}", least - limit_bytes)
 

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from real_hpc.parallel.layout import AXES, Layout
+from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.tables import Table, layout_of
 from real_hpc.planning.search.compiled import helper
 
-ANY_SPLIT = Layout(**dict.fromkeys(AXES, 0))
+ANY_SPLIT = Layout(tp=0)
 
 
 class Proposal(NamedTuple):
@@ -40,8 +40,27 @@ def _random_below(proposal: Proposal, count: int) -> int:
 
 
 @helper
+def _similar_option(proposal: Proposal, start: int, stop: int, like: Layout, otherwise: int) -> int:
+    """An option with the split of `like`. Another kind of call or model may have only its tp and pp."""
+    option = otherwise
+    has_match = False
+    for other in range(start, stop):
+        row = proposal.options[other]
+        if row.tp == like.tp and row.pp == like.pp:
+            if row.cp == like.cp and row.ep == like.ep and row.zero3 == like.zero3:
+                option = other
+                if uniform(proposal) < 0.35:
+                    break
+                has_match = True
+            elif not has_match:
+                option = other
+                has_match = True
+    return option
+
+
+@helper
 def _place(proposal: Proposal, call: int, first_rank: int, size: int, like: Layout) -> bool:
-    """Put a call on a mesh, with the tp and pp of `like` if possible. Fast options are drawn most often."""
+    """Put a call on a mesh, split as `like` is if possible. Fast options are drawn most often."""
     if (
         size < 1
         or not 0 <= first_rank <= proposal.world_size - size
@@ -54,11 +73,7 @@ def _place(proposal: Proposal, call: int, first_rank: int, size: int, like: Layo
         return False
     option = start + int((stop - start + 1) ** uniform(proposal)) - 1
     if like != ANY_SPLIT:
-        for other in range(start, stop):
-            if proposal.options[other].tp == like.tp and proposal.options[other].pp == like.pp:
-                option = other
-                if uniform(proposal) < 0.35:
-                    break
+        option = _similar_option(proposal, start, stop, like, option)
     proposal.calls[call] = proposal.options[option]
     proposal.calls[call].first_rank = first_rank
     return True
@@ -151,7 +166,7 @@ def move(proposal: Proposal) -> bool:
 
 
 @helper
-def move_within_meshes(proposal: Proposal, ties: np.ndarray, max_pp: np.ndarray) -> bool:
+def move_within_meshes(proposal: Proposal, ties: np.ndarray) -> bool:
     """A baseline's move. Meshes stay, and calls with the same number in `ties` keep one layout."""
     calls = proposal.calls
     call = _random_below(proposal, len(calls))
@@ -165,4 +180,4 @@ def move_within_meshes(proposal: Proposal, ties: np.ndarray, max_pp: np.ndarray)
                 _place_on(proposal, other, new, new)
             if layout_of(calls[other]) != new:
                 return False
-    return new.pp <= max_pp[call]
+    return True

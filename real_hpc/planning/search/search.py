@@ -54,6 +54,8 @@ def _nearest_plan(space: Space, plan: Plan) -> Table | None:
             abs(options.micro_batches - wanted.micro_batches),
             options.recompute != wanted.recompute,
             options.offload != wanted.offload,
+            (options.cp != wanted.layout.cp) | (options.zero3 != wanted.layout.zero3),
+            options.ep != wanted.layout.ep,
             (options.tp != wanted.layout.tp) | (options.pp != wanted.layout.pp),
         )
         rows.append(options[np.lexsort(differences)[:1]])

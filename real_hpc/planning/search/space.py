@@ -6,10 +6,12 @@ The search builds a plan's table from one option per call, and sets their first 
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from real_hpc.models.blocks.block import FLOAT32
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import needed_bytes, priced_rows
 from real_hpc.planning.estimate.profile import Profile
@@ -18,6 +20,7 @@ from real_hpc.planning.plans.kept_room import room_tokens
 from real_hpc.planning.plans.plan import CallPlan, Plan
 from real_hpc.planning.plans.tables import Table, join_tables, layout_of, plan_of
 from real_hpc.planning.plans.workload import Workload
+from real_hpc.planning.search.splits import splits_of
 
 CACHE_SHARES = 24
 """A device's memory is divided into this many shares, and KV cache sizes are tried a share apart."""
@@ -40,6 +43,12 @@ class Space:
         if size is None:
             return self.options[starts[0] : starts[-1]]
         return self.options[starts[size] : starts[size + 1]]
+
+    def only(self, allows: Callable[[Table], np.ndarray]) -> "Space":
+        """The space of the options for which `allows` is true."""
+        tables = zip(self.workload.graph.order, map(self.options_of, range(len(self.starts))))
+        known = {name: options[allows(options)] for name, options in tables}
+        return build_space(self.workload, self.profile, self.limit_bytes, known)
 
     def to_plan(self, calls: Table) -> Plan:
         rows = dict(zip(self.workload.graph.order, calls))
@@ -71,11 +80,18 @@ def _rooms(workload: Workload, name: str, layout: Layout, keep_groups: bool) -> 
     return sorted({room_tokens(workload, name, layout, keep_groups, share) for share in HOST_SHARES})
 
 
-def _price_split(workload: Workload, profile: Profile, name: str, split: Layout, limit_bytes: float) -> Table:
+def _price_split(
+    workload: Workload,
+    profile: Profile,
+    name: str,
+    split: Layout,
+    replica_counts: list[int],
+    limit_bytes: float,
+) -> Table:
     """All options with one split."""
     kind = workload.graph.calls[name].kind
     grid: list[tuple[int, ...]] = []
-    for replicas in workload.replica_counts(split):
+    for replicas in replica_counts:
         if kind == "generate":
             may_divide_groups = replicas > 1 and workload.graph.calls[name].responses > 1
             for keeps in (False, True) if may_divide_groups else (False,):
@@ -100,7 +116,8 @@ def _price_split(workload: Workload, profile: Profile, name: str, split: Layout,
 def best_options(options: Table) -> Table:
     """Drops each option if another with its layout and room is faster and smaller, and sorts the rest."""
     sizes = options.active_bytes + options.engine_active_bytes + options.engine_asleep_bytes
-    order = np.lexsort((sizes, options.seconds, options.kept_tokens, options.dp, options.pp, options.tp))
+    splits = options.dp, options.pp, options.tp, options.ep, options.cp, options.zero3
+    order = np.lexsort((sizes, options.seconds, options.kept_tokens, *splits))
     layouts = options[[*Layout._fields, "kept_tokens"]][order].tolist()
     kept = []
     previous_layout = None
@@ -114,15 +131,39 @@ def best_options(options: Table) -> Table:
     return options[np.lexsort((options.seconds, layout_of(options).size))]
 
 
+def _weights_fit(workload: Workload, name: str, split: Layout, limit_bytes: float) -> bool:
+    """A quick test that spares pricing most splits of a large model. vLLM's weights may be FP8."""
+    if split.zero3 or workload.uses_vllm(name) or not workload.model_of(name).sharded:
+        return True
+    stages = workload.shape_of(name).stages(split)
+    gradient_bytes = FLOAT32 * max(stages.trained_elements) * (workload.graph.calls[name].kind == "train")
+    return workload.dtype_bytes * max(stages.elements) + gradient_bytes <= limit_bytes
+
+
 def price_call(
     workload: Workload, profile: Profile, name: str, limit_bytes: float, most_stages: float = math.inf
 ) -> Table:
     """A call's options, in the order of `Space.options`."""
-    model = workload.graph.calls[name].model
-    splits = [
-        split for split in workload.splits(name) if split.pp <= most_stages and workload.replica_counts(split)
+    splits = [split for split in splits_of(workload, name) if split.pp <= most_stages]
+    fitting = [split for split in splits if _weights_fit(workload, name, split, limit_bytes)]
+    tables = [
+        _price_split(workload, profile, name, split, workload.replica_counts(split), limit_bytes)
+        for split in fitting or splits
     ]
-    options = join_tables([_price_split(workload, profile, name, split, limit_bytes) for split in splits])
+    return _worth_trying(workload, name, join_tables(tables), limit_bytes)
+
+
+def price_layout(
+    workload: Workload, profile: Profile, name: str, limit_bytes: float, layout: Layout
+) -> Table:
+    """A call's options on one layout."""
+    options = _price_split(workload, profile, name, layout.split, [layout.dp], limit_bytes)
+    return _worth_trying(workload, name, options, limit_bytes)
+
+
+def _worth_trying(workload: Workload, name: str, options: Table, limit_bytes: float) -> Table:
+    """The best of these options that may fit, each with and without offload."""
+    model = workload.graph.calls[name].model
     options = best_options(options)
     # When nothing fits even alone, the smallest option stays, so that the search can say by how much.
     options = options[needed_bytes(options) <= max(limit_bytes, needed_bytes(options).min())]

@@ -7,9 +7,16 @@ import pytest
 
 from real_hpc.core.errors import UserError
 from real_hpc.parallel.layout import Layout
-from real_hpc.planning.plans.plan import CallPlan, cache_tokens, plan_from_json, plan_to_json, read_plan
+from real_hpc.planning.plans.plan import (
+    CallPlan,
+    cache_tokens,
+    check_plan,
+    plan_from_json,
+    plan_to_json,
+    read_plan,
+)
 from real_hpc.planning.search.planner import fixed_plan
-from tests.support.planning import H100, experiment_of
+from tests.support.planning import EXPERTS, H100, experiment_of
 from tests.support.runs import call
 
 
@@ -39,6 +46,20 @@ def test_a_bad_plan_file_is_refused(change, message):
     )
     with pytest.raises(UserError, match=message):
         read_plan(Path("plan.json"), workload)
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"actor_train": call(dp=6, ep=3)}, "ep=3 does not divide the model's 128 experts"),
+        ({"actor_train": call(dp=2, pp=2, ep=4)}, "ep=4 does not divide a stage's 2 ranks"),
+        ({"actor_generate": call(dp=2, tp=2, ep=4)}, "ep=4 must divide tp=2"),
+    ],
+)
+def test_an_ep_that_does_not_suit_its_call_is_refused(change, message):
+    workload = experiment_of(*H100, *EXPERTS, "algorithm=grpo", "reward.function=gsm8k").workload
+    with pytest.raises(UserError, match=message):
+        check_plan(plan_from_json(dict.fromkeys(workload.graph.calls, call()) | change), workload)
 
 
 def test_a_symmetric_plan_gives_each_axis_to_the_calls_that_can_use_it():

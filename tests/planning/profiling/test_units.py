@@ -71,6 +71,26 @@ def test_layers_with_other_norms_are_measured(name, tmp_path):
     assert on_ranks(1, "cpu", _measure_once, timed) == [[needed_curves(unit) for unit in timed]]
 
 
+def test_experts_are_measured_once_for_all_layouts_and_priced_by_their_own_curves(tmp_path):
+    folder = save_model(tmp_path / "model", "glm4_moe")  # two of its three layers have experts
+    settings = f"actor.path={folder}", "context_length=64", f"profile.cache_dir={tmp_path}"
+    experiment = experiment_of(*ONE_GPU, *settings, "cluster.devices_per_node=2", "plan.expert_skew=0")
+    units = all_units(experiment)
+    timed = [unit for unit in units if "shape" in unit]
+    assert on_ranks(1, "cpu", _measure_once, timed) == [[needed_curves(unit) for unit in timed]]
+    assert [unit["kind"] for unit in units].count("experts") == 1
+
+    for unit in units:
+        curves = dict.fromkeys(needed_curves(unit), Curve([0, 1], [0, 1e-12]))
+        if unit["kind"] == "experts":
+            curves["experts_forward"] = Curve([1, 1e9], [100, 100])
+        store_unit(tmp_path, unit, curves, "a GPU", 2**30)
+    for ep in (1, 2):
+        plan = CallPlan(Layout(dp=2, ep=ep))
+        [row] = priced_rows(experiment.workload, load_profile(experiment), "reference_infer", plan)
+        assert round(row.seconds) == 2 * 100 / ep
+
+
 def test_each_kind_of_layer_is_measured_and_priced_by_its_own_curves(tmp_path):
     folder = save_model(tmp_path / "model", "smollm3")  # two of its five layers have no rotary positions
     experiment = experiment_of(

@@ -1,0 +1,17 @@
+# The model's published architecture. A run reads the checkpoint's own config.json.
+path: Qwen/Qwen3-30B-A3B
+config:
+  model_type: qwen3_moe
+  num_hidden_layers: 48
+  hidden_size: 2048
+  intermediate_size: 6144
+  num_attention_heads: 32
+  num_key_value_heads: 4
+  vocab_size: 151936
+  max_position_embeddings: 40960
+  tie_word_embeddings: false
+  head_dim: 128
+  num_experts: 128
+  num_experts_per_tok: 8
+  moe_intermediate_size: 768
+  norm_topk_prob: true
