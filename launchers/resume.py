@@ -170,6 +170,8 @@ def _changed_experiment(
         inputs.measured_dropped_share = None
     if "plan.equal_share" in plan_keys:
         inputs.measured_equal_share = None
+    if "plan.expert_skew" in plan_keys:
+        inputs.measured_expert_skew = None
     if "plan.accepted_tokens" in plan_keys:
         inputs.measured_accepted_tokens = None
     changes_workers = {"reward.workers", "reward.concurrency"} & set(changed)

@@ -22,6 +22,7 @@ from real_hpc.inputs import Inputs, code_of, read_inputs
 from real_hpc.models.spec import AnyModel, ModelShape
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.drafts import Drafts, assumed_drafts
+from real_hpc.planning.plans.expert_load import ASSUMED_SKEW
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.workload import Evaluation, Workload
@@ -89,6 +90,7 @@ class Experiment:
         inputs = self.inputs
         uses_vllm = config.generation.engine == "vllm"
         keeps_cache = config.rollout.keep_cache and config.rollout.round_tokens
+        skew = _first_known(inputs.measured_expert_skew, config.plan.expert_skew, inputs.earlier_expert_skew)
         return Workload(
             self.graph,
             self.models,
@@ -118,6 +120,7 @@ class Experiment:
             kept_cache_call=self.graph.sampling_call if keeps_cache else None,
             drafts=self._drafts() if uses_vllm else None,
             fp8_cache=uses_vllm and bool(config.generation.cache_dtype),
+            expert_skew=ASSUMED_SKEW if skew is None else skew,
         )
 
     @property

@@ -92,9 +92,11 @@ class Inputs(Struct):
     measured_dropped_share: Omissible[float] = None
     measured_equal_share: Omissible[float] = None
     measured_accepted_tokens: Omissible[float] = None
+    measured_expert_skew: Omissible[float] = None
+    earlier_expert_skew: Omissible[float] = None
     earlier_equal_share: Omissible[float] = None
     earlier_accepted_tokens: Omissible[float] = None
-    """These two come from `lengths.from_run`. Settings replace them, and measured values replace both."""
+    """These three come from `lengths.from_run`. Settings replace them, and measured values replace both."""
     drafter: Omissible[Drafter] = None
     tools: Omissible[list[Any]] = None
     """The schemas in the prompts, if the run has tools."""

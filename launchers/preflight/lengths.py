@@ -12,7 +12,7 @@ from real_hpc.core.lengths import shape_of_sample
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
-from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of
+from real_hpc.planning.plans.measured import accepted_tokens_of, equal_share_of, expert_skew_of
 from real_hpc.planning.plans.tool_load import tool_load_of, whole_length
 
 RECENT_ITERATIONS = 10
@@ -92,6 +92,9 @@ def take_earlier_figures(config: Config, inputs: Inputs) -> None:
     if accepted := accepted_tokens_of(recent):
         inputs.earlier_accepted_tokens = accepted
         inputs.measured_accepted_tokens = None
+    if (skew := expert_skew_of(recent)) is not None:
+        inputs.earlier_expert_skew = skew
+        inputs.measured_expert_skew = None
 
 
 def warn_of_unused_context(experiment: Experiment) -> None:

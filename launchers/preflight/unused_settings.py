@@ -260,7 +260,7 @@ def _by_machines(experiment: Experiment) -> Unread:
         yield _SYMMETRIC_KEYS, "only plan=symmetric takes such settings"
     workload = experiment.workload
     if not any(model.has_experts for model in workload.models.values()):
-        yield "plan.ep", "no model has experts"
+        yield "plan.ep plan.expert_skew", "no model has experts"
     if not any(map(workload.takes_budget, workload.graph.calls)):
         yield "plan.cp plan.zero3", "no sharded model infers or trains"
     if plan.tp * plan.pp == workload.world_size:

@@ -444,6 +444,8 @@ class PlanConfig:
     """The tokens that a decode step is expected to give with a drafter; 1 until set or measured."""
     equal_share: float | None = not_negative(None, at_most=1)
     """The share of groups that are expected to have equal rewards; 0 until set or measured."""
+    expert_skew: float | None = not_negative(None)
+    """The standard deviation of the experts' loads over their mean; 0.8 until set or measured."""
 
     @property
     def needs_profile(self) -> bool:

@@ -55,7 +55,7 @@ class Layout(NamedTuple):
     @property
     def in_lockstep(self) -> bool:
         """Whether a layer communicates across replicas, so that all of them must make every pass together."""
-        return self.dp > 1 and (self.zero3 or self.cp * self.tp % self.ep > 0)
+        return (self.dp > 1) & (self.zero3 or self.cp * self.tp % self.ep > 0)  # the search's dp is an array
 
     @property
     def stop_rank(self) -> int:

@@ -15,6 +15,7 @@ from real_hpc.core.files import write_atomically
 from real_hpc.experiment import Experiment
 from real_hpc.generation.vllm.support import PYTHON_VARIABLE, VERSION
 from real_hpc.launchers.preflight import drafter, fetch, hub
+from real_hpc.planning.search.splits import splits_of
 from tests.support.drafters import save_eagle
 from tests.support.models import VOCAB, save_model, word_tokenizer
 from tests.support.planning import experiment_of
@@ -191,8 +192,8 @@ def test_planning_takes_a_drafter_s_config_alone_and_only_its_tp_values():
         *ON_GPUS, "generation.drafter=drafter", "generation.quantization=fp8_per_block"
     )
     assert experiment.inputs.drafter.parameters == 494_032_768 + 128 * 896  # Qwen2.5-0.5B, with more rows
-    assert [split.tp for split in experiment.workload.splits("actor_generate")] == [1, 2]
-    assert max(split.tp for split in experiment.workload.splits("actor_train")) == 4
+    assert [split.tp for split in splits_of(experiment.workload, "actor_generate")] == [1, 2]
+    assert max(split.tp for split in splits_of(experiment.workload, "actor_train")) == 4
 
 
 def test_a_gpu_without_fp8_is_refused(monkeypatch):

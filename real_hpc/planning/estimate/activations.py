@@ -9,11 +9,13 @@ import numpy as np
 from real_hpc.backend.traits import DeviceTraits
 from real_hpc.core.lengths import Lengths
 from real_hpc.core.limits import GATHERED_TOKENS, MOST_ROWS, SAMPLED_ROWS, most_copied_keys
-from real_hpc.models.blocks.block import FLOAT32, Load, Numbers
+from real_hpc.models.blocks.block import FLOAT32, Load, Memory, Numbers
+from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.blocks.layer import FORWARD_HIDDEN, LayerSpec
 from real_hpc.models.spec import ModelShape
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.shares import LargestMicroBatch
+from real_hpc.planning.plans.expert_load import WORST_LAYER_EXCESS, busiest_load
 
 INDEX_BYTES = 64
 """The bytes per key for its token id, its position and the indices that gather it."""
@@ -33,6 +35,7 @@ class Activations:
     layout: Layout
     value_bytes: int
     device: DeviceTraits
+    expert_skew: float = 0.0
 
     @property
     def _vocab(self) -> int:
@@ -44,6 +47,16 @@ class Activations:
 
     def _load(self, tokens: Numbers, keys: Numbers) -> Load:
         return Load(self.layout, self.device, self.value_bytes, tokens, keys)
+
+    def _memory(self, layer: LayerSpec, load: Load, excess: float) -> Memory:
+        """A layer's memory on the rank whose experts are the busiest."""
+        if isinstance(layer.mlp, Experts):
+            layout = self.layout
+            tokens = load.tokens / layout.tp * layout.ep
+            load = load._replace(
+                expert_load=busiest_load(layer.mlp, layout.ep, self.expert_skew, tokens, excess)
+            )
+        return layer.memory(load)
 
     def _peak(self, per_layer: Callable[[LayerSpec], Numbers]) -> Numbers:
         """The most that any layer takes for a moment. Every stage is given room for it."""
@@ -88,7 +101,7 @@ class Activations:
         pp = self.layout.pp
         load, shared = self._micro_batch(largest)
         hidden = load.tokens * self.shape.hidden * self.value_bytes
-        in_layer = self._peak(lambda layer: layer.memory(load).forward)
+        in_layer = self._peak(lambda layer: self._memory(layer, load, WORST_LAYER_EXCESS).forward)
         # Megatron keeps a stage's previous output until the next is done.
         previous_output = hidden if pp > 1 else 0
         head = FORWARD_HIDDEN * hidden + self._logits(largest) + previous_output
@@ -104,10 +117,16 @@ class Activations:
         own_hidden = hidden / layout.tp
         gathered = hidden if layout.tp > 1 else 0
         with_gradient = 2
-        memory = {layer: layer.memory(load) for layer in shape.distinct_layers}
+        # What all layers keep adds up over mean layers, but a moment's peak is that of the worst one.
+        memory = {layer: self._memory(layer, load, 1.0) for layer in shape.distinct_layers}
+        worst = (
+            {layer: self._memory(layer, load, WORST_LAYER_EXCESS) for layer in shape.distinct_layers}
+            if layout.ep > 1
+            else memory
+        )
         kept = shape.stages(layout).total(lambda layer: np.where(recompute, own_hidden, memory[layer].saved))
         backward = self._peak(
-            lambda layer: np.where(recompute, memory[layer].saved, 0) + memory[layer].backward
+            lambda layer: np.where(recompute, worst[layer].saved, 0) + worst[layer].backward
         )
         backward = backward + with_gradient * (own_hidden + gathered)
         head = with_gradient * (own_hidden + hidden) + gathered + self._logits(largest)

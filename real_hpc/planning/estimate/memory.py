@@ -70,7 +70,9 @@ def fill_sharded_memory(
     value_bytes = workload.dtype_bytes
     largest = largest_micro_batch(workload, name, plan)
     lengths = workload.lengths
-    activations = Activations(shape, lengths, call.responses, plan.layout, value_bytes, workload.device)
+    activations = Activations(
+        shape, lengths, call.responses, plan.layout, value_bytes, workload.device, workload.expert_skew
+    )
     # These are bytes per parameter. Only trained parameters have optimizer state and a gradient.
     optimizer = 0.0
     gradient = 0.0
