@@ -31,6 +31,7 @@ from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import ONE_RANK
 from real_hpc.planning.estimate.kernels import OUR_KERNELS
+from real_hpc.planning.estimate.roofline import EXPERT_GRADIENT_BYTES
 from tests import standin
 
 TOKENS = 128
@@ -138,6 +139,11 @@ def compare(model: str, device: torch.device) -> list[tuple[str, Work, Work]]:
     for kind in ("forward", "backward", "decode"):
         modelled[f"layer_{kind}"] = OUR_KERNELS.layer(layer, kind, ONE_RANK, 2)
         modelled[f"head_{kind}"] = getattr(OUR_KERNELS, f"head_{kind}")(shape, ONE_RANK, 2)
+    if experts := shape.expert_layers.get(0):  # adding up their gradients costs the same for any tokens
+        # The count leaves out the bfloat16 value that the matmul writes.
+        fixed_bytes = (EXPERT_GRADIENT_BYTES - 2) * experts.count * experts.expert_elements
+        own = modelled["layer_backward"]
+        modelled["layer_backward"] = own._replace(row_bytes=own.row_bytes + fixed_bytes / TOKENS)
     return [(name, work, modelled[name]) for name, work in counted.items()]
 
 
@@ -146,7 +152,7 @@ def main() -> None:
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     rows = [
         [model, name, counted.kernels, modelled.kernels, counted.row_bytes / 1024, modelled.row_bytes / 1024]
-        for model in ("llama3_8b", "qwen2_5_7b", "qwen3_8b", "olmo3_7b", "gemma3_4b")
+        for model in ("llama3_8b", "qwen2_5_7b", "qwen3_8b", "olmo3_7b", "gemma3_4b", "qwen3_30b_a3b")
         for name, counted, modelled in compare(model, device)
     ]
     print_table(["model", "pass", "kernels", "in the profile", "KiB per token", "in the profile"], rows)

@@ -241,7 +241,7 @@ def _count_kernels(device, model):
 
 
 @pytest.mark.standin_only
-@pytest.mark.parametrize("model", ["qwen2_5_0_5b", "qwen3_0_6b"])
+@pytest.mark.parametrize("model", ["qwen2_5_0_5b", "qwen3_0_6b", "qwen3_30b_a3b"])
 def test_the_analytic_profile_has_the_counted_kernels_and_bytes(model):
     for name, counted, modelled in on_ranks(1, "cuda", _count_kernels, model)[0]:
         if "decode" in name and paged_flash_obstacle(128, torch.bfloat16):

@@ -12,6 +12,8 @@ from real_hpc.parallel.placement import Parameter, Sharding
 
 INDEX = 8
 """The bytes of an int64."""
+PAIR_INDEX_BYTES = 300
+"""What choosing, sorting and weighting a pair of a token and an expert reads and writes."""
 SHARED = "shared_"
 """The prefix of the shared expert's projections."""
 
@@ -85,16 +87,15 @@ class Experts(Block):
         if kind == "vllm_decode":
             # vLLM launches the router, its top-k, an alignment, two matmuls, the activation and the sum.
             own = Work(7, self.top / layout.ep * (3 * width + hidden))
-        elif kind == "decode":
-            own = Work(27, self.top * (7 * hidden + 5 * width))
         else:
             # Pairs are gathered, and later put back and summed. An exchange reorders them twice more.
-            exchanges = layout.ep > 1
-            moves = (5 + 4 * exchanges) * hidden
-            pair = Work(24 + 12 * exchanges, moves + 5 * width)
-            if kind == "backward":
-                pair = Work(36 + 6 * exchanges, moves + 17 * width)
-            own = Work(pair.kernels, self.top / layout.tp * pair.row_bytes)
+            is_decoding = kind == "decode"
+            exchanges = layout.ep > 1 and not is_decoding
+            masks = layout.ep > 1 and is_decoding
+            pair_bytes = (5 + 4 * exchanges + 2 * masks) * hidden + (17 if kind == "backward" else 5) * width
+            kernels = 42 + 6 * exchanges if kind == "backward" else 29 + 12 * exchanges + 4 * masks
+            row_bytes = self.top * (pair_bytes + PAIR_INDEX_BYTES) + hidden
+            own = Work(kernels, row_bytes if is_decoding else row_bytes / layout.tp)
         if self.shared is None:
             return own
         shared = self.shared.work(kind, layout, value_bytes)
