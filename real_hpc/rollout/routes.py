@@ -1,4 +1,4 @@
-"""Records which experts the sampler chose, so that training can replay them.
+"""Records which experts the sampler chose, and finds them again for the responses that a call replays.
 
 A position keeps the routes with which it was first computed, because those gave the next token's stored
 log-probability. Training packs a prompt once, so only a group's first response records the prompt's routes.
@@ -11,8 +11,22 @@ import torch
 
 from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.generation.interface import Output, Request
+from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.sharing import share_words
+from real_hpc.rollout.batch import Source
+from real_hpc.training.routes import RowRoutes, blank_routes, stage_routes
+
+
+def routes_to_replay(sources: list[Source | None], stage: Stage) -> RowRoutes:
+    """A row's routes. Those of a response hold only as far as the algorithm has left its tokens unchanged."""
+    first = next(filter(None, sources), None)
+    prompt = stage_routes(first.group.trajectories[0].prompt_routes if first else None, stage)
+    responses = [
+        stage_routes(source.trajectory.routes, stage)[: source.shared] if source else blank_routes(stage)
+        for source in sources
+    ]
+    return RowRoutes(prompt, responses)
 
 
 def first_missing_position(group: Group, member: int) -> int:

@@ -26,12 +26,14 @@ from real_hpc.rollout.batch import BatchTrajectories, padded_responses
 from real_hpc.rollout.driver import Driver
 from real_hpc.rollout.queue import CannotSampleAhead
 from real_hpc.rollout.rounds import Round
+from real_hpc.rollout.routes import routes_to_replay
 from real_hpc.rollout.sampler_check import check_a_skipped_group, check_gap, with_gap
 from real_hpc.rollout.scoring import Responses, Scorer
 from real_hpc.runtime.hosted import HostedModel, ShardedModel
 from real_hpc.training.balancing import Balancer
 from real_hpc.training.optimizer import lr_ratio
 from real_hpc.training.pipeline import Pipeline
+from real_hpc.training.routes import routed_layers
 from real_hpc.training.rows import Rows
 from real_hpc.training.training import Minibatch, measure_loss, update
 
@@ -213,8 +215,21 @@ class RunningCall:
         if skip is not None and (skip.dtype != torch.bool or skip.shape != response.shape[:2]):
             raise UserError(f"{self.call.name}: `skip` must be booleans of the shape [prompts, responses]")
 
+    def _rows(self, prompt: Tensor, response: Tensor, data: Batch, skip: Tensor | None) -> Rows:
+        """A generate call can replay only the routes that it has recorded itself."""
+        graph = self.experiment.graph
+        name = self.call.name
+        samplers = [name] if graph.route_readers(name) else graph.route_sources[name]
+        stage = self._pipeline.stage
+        routes = None
+        if samplers and routed_layers(stage):
+            routes = [
+                routes_to_replay(row, stage) for row in self.trajectories.sources(samplers, prompt, response)
+            ]
+        return Rows.of_groups(prompt, response, data, self._own_rows.start, skip, routes)
+
     def _infer_tokens(self, prompt: Tensor, response: Tensor, skip: Tensor | None = None) -> Tensor:
-        rows = Rows.of_groups(prompt, response, first=self._own_rows.start, skip=skip)
+        rows = self._rows(prompt, response, {}, skip)
         batching = self._batching
         if self.call.kind == "generate":
             # A generate call's plan budgets for a KV cache, and for passes no larger than a prefill.
@@ -285,7 +300,7 @@ class RunningCall:
                 check_a_skipped_group(self.context, expected, is_first & ~skip, infer)
                 expected.masked_fill_(skip[..., None], math.nan)
             loss, data = with_gap(loss, data, expected)
-        rows = Rows.of_groups(prompt, response, data, self._own_rows.start, skip)
+        rows = self._rows(prompt, response, data, skip)
         minibatches = self.call.minibatches
         batching = self._batching
         pipeline = self._pipeline
@@ -313,8 +328,11 @@ class RunningCall:
         applied = [result for result in results if math.isfinite(result["grad_norm"])] or results
         means = {name: sum(result[name] for result in applied) / len(applied) for name in results[0]}
         # The master reads the norm to find a zero gradient, and a custom call need not log the norm.
-        norm_name = "critic_grad_norm" if self.call.model == "critic" else "grad_norm"
-        self.context.log(**{norm_name: means["grad_norm"]})
+        logged = {"grad_norm": means["grad_norm"]}
+        if pipeline.expert_load:
+            logged |= pipeline.expert_load.take_metrics(pipeline.groups)
+        prefix = "critic_" if self.call.model == "critic" else ""
+        self.context.log(**{prefix + name: value for name, value in logged.items()})
         skipped = sum(result["skipped_updates"] for result in results)
         self.skipped_updates += int(skipped)
         self.applied_updates += minibatches - int(skipped)

@@ -6,6 +6,7 @@ Rows travel in all-reduces of mostly zeros. Sends between pairs would open NCCL 
 import math
 import zlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,8 +15,10 @@ from real_hpc.backend.device import upload
 from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import ProcessGroups
+from real_hpc.parallel.sharing import exchange_words
 from real_hpc.planning.plans.batching import ASSIGNED_ROWS, Budget
 from real_hpc.training.assignment import assign
+from real_hpc.training.routes import RowRoutes, read_routes
 from real_hpc.training.rows import Rows, row_sizes
 
 
@@ -26,6 +29,7 @@ class Balancer:
         """No replica may have more than `most_rows`."""
         self._rows = rows
         self._groups = groups
+        self._stage = stage
         self._device = stage.device
         # For each row, the replica that owns it and the replica that works on it.
         self._homes: list[int] = []
@@ -65,7 +69,23 @@ class Balancer:
         prompt, response, group, *data = (
             self._move(each, self._homes, self._assigned) for each in self._tensors()
         )
-        return Rows(prompt, response, group, dict(zip(sorted(self._rows.data), data)))
+        routes = None if self._rows.routes is None else self._move_routes(self._rows.routes)
+        return Rows(prompt, response, group, dict(zip(sorted(self._rows.data), data)), routes=routes)
+
+    def _move_routes(self, routes: list[RowRoutes]) -> list[RowRoutes]:
+        if self._homes == self._assigned:
+            return routes
+        replica = self._groups.place.dp
+        held = {row: routes[index] for row, index in self._own_indices(self._homes).items()}
+        outgoing: dict[int, list[np.ndarray]] = {}
+        for row, own in held.items():
+            if self._assigned[row] != replica:
+                outgoing.setdefault(self._assigned[row], []).extend(own.to_words())
+        joined = {target: np.concatenate(arrays) for target, arrays in outgoing.items()}
+        words = exchange_words(joined, self._groups.dp, self._device)
+        # Rows are numbered in the order of their homes, which is the order in which they arrive.
+        arrived = read_routes(words, self._rows.response.shape[1], self._stage)
+        return [held[row] if row in held else next(arrived) for row in self._own_indices(self._assigned)]
 
     def returned(self, values: Tensor) -> Tensor:
         """Takes a result for each assigned row, and returns the results of this replica's own rows."""

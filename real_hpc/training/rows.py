@@ -13,6 +13,7 @@ from real_hpc.models.spec import ModelShape
 from real_hpc.models.stage import Stage
 from real_hpc.training.assignment import RowSize
 from real_hpc.training.packing import packed_lengths
+from real_hpc.training.routes import RowRoutes
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Rows:
     """The tensors that the loss reads."""
     may_skip: bool = False
     """Whether a row whose responses are all empty needs no pass."""
+    routes: list[RowRoutes] | None = None
+    """For each row, the experts that this rank's layers replay."""
 
     @staticmethod
     def of_groups(
@@ -36,12 +39,13 @@ class Rows:
         data: Batch | None = None,
         first: int = 0,
         skip: Tensor | None = None,
+        routes: list[RowRoutes] | None = None,
     ) -> "Rows":
         """One row per prompt. `first` is the first prompt's index in the whole batch."""
         if skip is not None:
             response = response.cpu().masked_fill(skip.cpu()[..., None], -1)
         group = torch.arange(first, first + len(prompt))
-        return Rows(prompt.cpu(), response.cpu(), group, data or {}, may_skip=skip is not None)
+        return Rows(prompt.cpu(), response.cpu(), group, data or {}, may_skip=skip is not None, routes=routes)
 
     @property
     def needed(self) -> list[int]:
@@ -63,7 +67,8 @@ class Rows:
         devices = {value.device for value in self.data.values()}
         on_devices = {device: upload(index, device) for device in devices}
         data = {key: value[on_devices[value.device]] for key, value in self.data.items()}
-        return Rows(self.prompt[index], self.response[index], self.group[index], data, self.may_skip)
+        routes = self.routes and [self.routes[row] for row in rows]
+        return Rows(self.prompt[index], self.response[index], self.group[index], data, self.may_skip, routes)
 
     def split_groups(self) -> "Rows":
         """One row per response."""
@@ -80,7 +85,8 @@ class Rows:
         prompt = self.prompt.repeat_interleave(count, 0)
         group = self.group.repeat_interleave(count, 0)
         data = {key: per_response(key, value) for key, value in self.data.items()}
-        return Rows(prompt, self.response.flatten(0, 1).unsqueeze(1), group, data, self.may_skip)
+        routes = self.routes and [each for row in self.routes for each in row.split()]
+        return Rows(prompt, self.response.flatten(0, 1).unsqueeze(1), group, data, self.may_skip, routes)
 
     def lengths(self, shape: ModelShape) -> Tensor:
         """A table with each row's group, its prompt's length, and each response's packed length."""

@@ -81,10 +81,9 @@ class BuiltinEngine:
     def _new_decoding(self) -> "_Decoding":
         _, settings = next(iter(self._submitted.values()))
         prompts = [len(request.prompt) for request, own in self._submitted.values() if own == settings]
-        capacity = Capacity(
-            self._capacity.cache_tokens,
-            max(self._capacity.rows, len(prompts)),
-            max(self._capacity.sequence_tokens, max(prompts) + settings.max_new_tokens),
+        capacity = self._capacity._replace(
+            rows=max(self._capacity.rows, len(prompts)),
+            sequence_tokens=max(self._capacity.sequence_tokens, max(prompts) + settings.max_new_tokens),
         )
         return _Decoding(self._groups, settings, self._paging, capacity, self._kept)
 
@@ -110,6 +109,7 @@ class _Decoding:
         self._settings = settings
         self._paging = paging
         self._sequence_tokens = capacity.sequence_tokens
+        self._reports_routes = capacity.reports_routes
         self._row_pages = paging.pages_for(capacity.sequence_tokens - 1)  # the last token is never cached
         self._pages = max(self._row_pages, paging.pages_for(capacity.cache_tokens))
         self._lane_rows = min(MOST_ROWS, -(-capacity.rows // groups.layout.pp))
@@ -142,7 +142,7 @@ class _Decoding:
         adapters = nullcontext() if self._settings.with_adapters else stage.without_adapters()
         with adapters, packed_weights(stage.matrices()):
             sizes = self._pages, self._row_pages, self._lane_rows
-            runner = Runner(stage, self._settings, self._paging, *sizes)
+            runner = Runner(stage, self._settings, self._paging, *sizes, self._reports_routes)
             self._kept.memories = runner.cache.by_page
             yield from self._visit_lanes(stage, runner)
             self._kept.memories = ()
@@ -174,7 +174,7 @@ class _Decoding:
                 scheduler.reply(*reply)
             sampled = received if self._groups.place.pp < stages - 2 else None
             if lane.burst is not None and lane.burst.complete:
-                scheduler.record(lane.number, *lane.burst.result())
+                scheduler.record(lane.number, *runner.result(lane.burst))
                 lane.burst = None
             yield True  # This comes before the pass, so that a tool can start while the pass runs.
 
@@ -211,7 +211,7 @@ class _Decoding:
         while lane.queue:
             match work := lane.queue.popleft():
                 case Copy():
-                    runner.cache.copy(work)
+                    runner.copy(work)
                 case Restore():
                     self._kept.restore(*work)
                 case Prefill():

@@ -54,6 +54,15 @@ class KVCache:
         at = torch.arange(positions.start, positions.stop)
         return torch.tensor(pages)[at // self._page_tokens] * self._page_tokens + at % self._page_tokens
 
+    def prefill_slots(self, spans: list[Span]) -> Tensor:
+        slots = [self._slots_of(sequence.pages, at) for sequence, at in spans]
+        return upload(torch.cat(slots), self._stage.device)
+
+    def decode_slots(self, table: Tensor, positions: Tensor) -> Tensor:
+        page_tokens = self._page_tokens
+        pages = table.gather(1, (positions // page_tokens)[:, None])[:, 0]
+        return torch.add(positions % page_tokens, pages, alpha=page_tokens)
+
     def prefill(self, spans: list[Span]) -> Attend:
         """Attention for the spans' packed tokens. Cached keys and values are appended after the new ones."""
         stage = self._stage
@@ -66,9 +75,8 @@ class KVCache:
             own_start = own.stop
             earlier_start += positions.start
         attend_packed = stage.attend_packed(segments)
-        new_slots = [self._slots_of(sequence.pages, at) for sequence, at in spans]
         cached_slots = [self._slots_of(sequence.pages, range(at.start)) for sequence, at in spans]
-        slots = upload(torch.cat(new_slots), stage.device)
+        slots = self.prefill_slots(spans)
         earlier = upload(torch.cat(cached_slots), stage.device)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -84,9 +92,7 @@ class KVCache:
     def decode(self, table: Tensor, positions: Tensor) -> Attend:
         """Attention for one new token per row. `table` [rows, pages] lists each row's pages."""
         stage = self._stage
-        page_tokens = self._page_tokens
-        pages = table.gather(1, (positions // page_tokens)[:, None])[:, 0]
-        slots = torch.add(positions % page_tokens, pages, alpha=page_tokens)
+        slots = self.decode_slots(table, positions)
         lengths = (positions + 1).int()
         kernels = {
             layer: decode_attention(table, lengths, stage.attentions[layer].window, self._pages[layer])

@@ -1,5 +1,6 @@
 """Runs the scheduler's work on one stage of the model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from real_hpc.backend.device import step_runner, upload
 from real_hpc.core.limits import SAMPLED_ROWS, Paging
+from real_hpc.generation.builtin.cached_routes import CachedRoutes
 from real_hpc.generation.builtin.kv_cache import KVCache
-from real_hpc.generation.builtin.work import Decode, Prefill
+from real_hpc.generation.builtin.work import Copy, Decode, Prefill
 from real_hpc.generation.sampling import Sampling, sample
+from real_hpc.models.layers import Attend
 from real_hpc.models.stage import Stage
 
 
@@ -54,7 +57,14 @@ class Burst:
 
 class Runner:
     def __init__(
-        self, stage: Stage, settings: Sampling, paging: Paging, pages: int, row_pages: int, most_rows: int
+        self,
+        stage: Stage,
+        settings: Sampling,
+        paging: Paging,
+        pages: int,
+        row_pages: int,
+        most_rows: int,
+        reports_routes: bool = False,
     ) -> None:
         """`row_pages` is the most pages that one sequence can hold."""
         self._stage = stage
@@ -63,14 +73,35 @@ class Runner:
         self._row_pages = row_pages
         # Padding rows write to one page past the pool.
         self.cache = KVCache(stage, pages + 1, paging.page_tokens)
+        self._routes = CachedRoutes(stage, pages + 1, paging.page_tokens) if reports_routes else None
         self._spare_page = pages
         self._run_step = step_runner(stage.device, stage.group, paging.bucket(most_rows))
+
+    def copy(self, work: Copy) -> None:
+        self.cache.copy(work)
+        if self._routes:
+            self._routes.copy(work)
+
+    def _forward(self, x: Tensor, positions: Tensor, attend: Attend, slots: Callable[[], Tensor]) -> Tensor:
+        """Runs the stage. `slots` gives the tokens' places in the cache, where their routes are kept."""
+        if self._routes is None:
+            return self._stage(x, positions, attend)
+        chosen: list[Tensor] = []
+
+        def keep(layer: int, choices: Tensor) -> Tensor:
+            chosen.append(choices)
+            return choices
+
+        x = self._stage(x, positions, attend, routing=keep)
+        self._routes.write(slots(), chosen)
+        return x
 
     def prefill(self, work: Prefill, hidden: Tensor | None) -> Tensor:
         """`hidden` is the previous stage's output, and None on the first stage."""
         positions = self._positions(work)
         x = self._stage.embed(self._tokens(work), positions) if hidden is None else hidden
-        return self._stage(x, positions, self.cache.prefill(work.spans))
+        cache = self.cache
+        return self._forward(x, positions, cache.prefill(work.spans), lambda: cache.prefill_slots(work.spans))
 
     def _positions(self, work: Prefill) -> Tensor:
         positions = [torch.arange(at.start, at.stop) for _, at in work.spans]
@@ -99,13 +130,22 @@ class Runner:
         x = burst.tokens if hidden is None else hidden
         return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.prompt_lengths)
 
+    def result(self, burst: Burst) -> tuple[list[list[int]], list[list[float]], list[np.ndarray]]:
+        """The burst's result, and each sequence's new routes if the engine reports any."""
+        read_routes = self._routes.start_reading(burst.work) if self._routes else list
+        tokens, logprobs = burst.result()
+        return tokens, logprobs, read_routes()
+
     def _step(
         self, x: Tensor, positions: Tensor, table: Tensor, keys: Tensor, prompt_lengths: Tensor
     ) -> Tensor:
         stage = self._stage
         if stage.first:
             x = stage.embed(x, positions)
-        x = stage(x, positions, self.cache.decode(table, positions))
+        cache = self.cache
+        x = self._forward(
+            x, positions, cache.decode(table, positions), lambda: cache.decode_slots(table, positions)
+        )
         return self._samples(x, positions, keys, prompt_lengths) if stage.last else x
 
     def _step_with_prefill(self, burst: Burst, work: Prefill, hidden: Tensor | None) -> Tensor:
@@ -115,7 +155,14 @@ class Runner:
         x = hidden
         if x is None:
             x = stage.embed(torch.cat([self._tokens(work), burst.tokens]), positions)
-        x = stage(x, positions, self.cache.prefill_and_decode(work, burst.table, burst.positions))
+        cache = self.cache
+
+        def slots() -> Tensor:
+            return torch.cat(
+                [cache.prefill_slots(work.spans), cache.decode_slots(burst.table, burst.positions)]
+            )
+
+        x = self._forward(x, positions, cache.prefill_and_decode(work, burst.table, burst.positions), slots)
         if not stage.last:
             return x
         return self._samples(x[work.tokens :], burst.positions, burst.keys, burst.prompt_lengths)

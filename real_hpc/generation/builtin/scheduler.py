@@ -15,6 +15,8 @@ import bisect
 import itertools
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from real_hpc.core.limits import MOST_ROWS, Paging
 from real_hpc.generation.builtin.work import (
     Copy,
@@ -184,13 +186,21 @@ class Scheduler:
             return [*before[:-1], Decode(list(running), steps, last)]
         return [*before, Decode(list(running), steps)]
 
-    def record(self, lane: int, tokens: list[list[int]], logprobs: list[list[float]]) -> None:
-        """Records the result [sequences, steps] of the lane's Decode."""
+    def record(
+        self,
+        lane: int,
+        tokens: list[list[int]],
+        logprobs: list[list[float]],
+        routes: list[np.ndarray] | None = None,
+    ) -> None:
+        """Records the result [sequences, steps] of the lane's Decode, and each sequence's missing routes."""
         running = self._running[lane]
         self._steps += len(tokens[0])
         still_running = []
-        for sequence, own_tokens, own_logprobs in zip(running, tokens, logprobs):
+        for row, (sequence, own_tokens, own_logprobs) in enumerate(zip(running, tokens, logprobs)):
             stopped = sequence.add_sampled(own_tokens, own_logprobs)
+            if routes and sequence.next_routed is not None:
+                sequence.add_routes(sequence.next_routed, routes[row])
             sequence.cached = len(sequence.tokens) - 1
             if stopped and self._settings.takes_replies and not sequence.is_aborted:
                 self._park(sequence)
