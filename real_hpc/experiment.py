@@ -65,7 +65,11 @@ class Experiment:
     @functools.cached_property
     def graph(self) -> DataflowGraph:
         with using_copy(self.code):
-            return build_graph(self.config)
+            return build_graph(self.config, actor_has_experts=self.actor_has_experts)
+
+    @property
+    def actor_has_experts(self) -> bool:
+        return "actor" in self.models and self.models["actor"].has_experts
 
     @property
     def code(self) -> CodeCopy | None:

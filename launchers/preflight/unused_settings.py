@@ -23,7 +23,7 @@ from real_hpc.launchers.preflight.settings import default_lr
 Unread = Iterator[tuple[str, str]]
 """Pairs of space-separated keys and the reason why they are unread. A key that ends in a dot is a section."""
 
-_READ_BY_THE_RUNTIME = ("name", "file", "options", "overlong_tokens", "overlong_penalty")
+_READ_BY_THE_RUNTIME = ("name", "file", "options", "overlong_tokens", "overlong_penalty", "replay_routing")
 _HINTS = {"algorithm.beta": " (TRL's beta is our kl_coef)"}
 _SYMMETRIC_KEYS = (
     "plan.tp plan.pp plan.micro_batches plan.recompute plan.cache_tokens plan.micro_batch_tokens "
@@ -214,6 +214,8 @@ def _by_sampling(experiment: Experiment) -> Unread:
         yield "generation.draft_tokens plan.accepted_tokens", "there is no generation.drafter"
     if config.generation.temperature == 0 and not config.evaluation.temperature:
         yield "generation.top_k generation.top_p", "generation.temperature=0 takes the likeliest token"
+    if not (experiment.actor_has_experts and graph.generates and "actor" in graph.trainers):
+        yield "algorithm.replay_routing", "no actor with experts is trained on its own responses"
     if not config.tools.are_on:
         keys = "tools.timeout_seconds tools.max_output tools.workers tools.trial"
         yield keys, "there is no tools.functions or tools.environment"

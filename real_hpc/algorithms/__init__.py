@@ -24,7 +24,7 @@ def find_algorithm(settings: AlgorithmConfig) -> Algorithm:
     return found[0]
 
 
-def build_graph(config: Config) -> DataflowGraph:
+def build_graph(config: Config, *, actor_has_experts: bool = False) -> DataflowGraph:
     algorithm = find_algorithm(config.algorithm)
     try:
         calls = list(algorithm.calls(config))
@@ -37,4 +37,9 @@ def build_graph(config: Config) -> DataflowGraph:
     has_adapters = bool(config.lora.rank or config.lora.path)
     is_base = reference == config.actor or not (reference.path or reference.config)
     is_base &= not config.reference_has_adapter
-    return DataflowGraph(calls, reference_is_base=has_adapters and is_base, has_tools=config.tools.are_on)
+    return DataflowGraph(
+        calls,
+        reference_is_base=has_adapters and is_base,
+        has_tools=config.tools.are_on,
+        replays_routing=actor_has_experts and config.algorithm.replay_routing,
+    )

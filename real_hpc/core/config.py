@@ -126,6 +126,8 @@ class AlgorithmConfig:
     """`file.py:name` of your function that gives each token's loss, in place of the clipped objective."""
     mask_truncated: bool = False
     """Put no loss on a response that was cut at its limit. Its reward still counts in its group."""
+    replay_routing: bool = True
+    """With experts, the actor trains with the experts that it chose while it sampled."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from real_hpc.models.spec import ModelShape
 
 @dataclass
 class Packed:
-    """One context-parallel part of a micro-batch. Only `segments` and `output_shape` describe the whole."""
+    """One context-parallel part of a micro-batch. `segments`, `output_shape` and `spans` cover all."""
 
     tokens: Tensor
     positions: Tensor
@@ -28,6 +28,8 @@ class Packed:
     slots: Tensor
     """Where each read goes in the flattened output."""
     output_shape: tuple[int, ...]
+    spans: list[list[range]]
+    """For each row, where its prompt and each of its responses lie among the packed tokens."""
 
     def unpack(self, values: Tensor) -> Tensor:
         size = torch.Size(self.output_shape).numel()
@@ -68,14 +70,17 @@ def pack(
     sequences = _Sequences()
     reads = [np.zeros(0, np.int64)]
     segments = []
+    spans = []
     start = 0
     for size in group.unique_consecutive(return_counts=True)[1].tolist():
         prompt_ids = prompts[start][prompts[start] >= 0]
         prefix = sequences.add(prompt_ids, 0)
         members = [Segment(prefix)]
+        spans += [[prefix] for _ in range(size)]
         for row, member in np.ndindex(size, response.shape[1]):
             ids = responses[start + row, member]
             own = sequences.add(ids[: lengths[start + row, member]], len(prefix))
+            spans[start + row].append(own)
             if own:
                 members.append(Segment(own, prefix))
             if scored:
@@ -107,6 +112,7 @@ def pack(
         targets=on_device(targets[is_own]),
         slots=on_device(slots[is_own]),
         output_shape=tuple(response.shape[:2] if scored else response.shape),
+        spans=spans,
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from real_hpc.backend.device import upload
 from real_hpc.backend.megatron import ModelType, StageLink, megatron_scope, schedules
+from real_hpc.models.experts import Routing
 from real_hpc.models.stage import Stage
 from real_hpc.parallel.context import joined
 from real_hpc.parallel.groups import ProcessGroups
@@ -16,6 +17,7 @@ from real_hpc.parallel.sharing import max_over_replicas
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.training.assignment import into_micro_batches, packed_tokens
 from real_hpc.training.packing import Packed, pack, padded_length
+from real_hpc.training.routes import ExpertLoad, PackedRouting
 from real_hpc.training.rows import Rows, row_sizes
 
 Finish = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
@@ -36,6 +38,7 @@ class Pipeline(nn.Module):
         self.pre_process = stage.first
         self.post_process = stage.last
         self.share_embeddings_and_output_weights = stage.shape.tied and not stage.shape.lora
+        self.expert_load = ExpertLoad(stage) if stage.shape.has_experts else None
         self._received: Tensor | None = None
 
     def shared_embedding_or_output_weight(self) -> Tensor:
@@ -44,14 +47,16 @@ class Pipeline(nn.Module):
     def set_input_tensor(self, received: list[Tensor | None]) -> None:
         self._received = received[0]
 
-    def forward(self, packed: Packed, recompute: bool, with_entropy: bool) -> Tensor | tuple[Tensor, Any]:
+    def forward(
+        self, packed: Packed, recompute: bool, with_entropy: bool, routing: Routing | None
+    ) -> Tensor | tuple[Tensor, Any]:
         stage = self.stage
         received = self._received
         self._received = None
         attend = stage.attend_packed(packed.segments)
         # Megatron sends 3-D tensors between stages.
         x = stage.embed(packed.tokens, packed.positions) if received is None else received.squeeze(1)
-        x = stage(x, packed.positions, attend, recompute)
+        x = stage(x, packed.positions, attend, recompute, routing)
         if not stage.last:
             return x.unsqueeze(1)
         output, entropy = stage.read_out(x, packed.reads, packed.targets, self.temperature, with_entropy)
@@ -62,6 +67,11 @@ class Pipeline(nn.Module):
     def _whole_rows(self, packed: Packed, values: Tensor) -> Tensor:
         """A loss may combine any tokens of its rows, so every context-parallel rank gets them all."""
         return joined(packed.unpack(values), self.groups.cp)
+
+    def _routing(self, packed: Packed, rows: Rows, own: list[int]) -> Routing | None:
+        load = self.expert_load if torch.is_grad_enabled() else None
+        routes = [rows.routes[row] for row in own] if rows.routes else None
+        return PackedRouting(packed, routes, self.stage, self.groups, load) if load or routes else None
 
     def run(
         self,
@@ -97,9 +107,11 @@ class Pipeline(nn.Module):
                 part=groups.place.cp,
                 parts=groups.layout.cp,
             )
+            routing = self._routing(packed, rows, own.tolist())
             device_rows = upload(own, stage.device)
+            output = module(packed, recompute, with_entropy, routing)
             # Megatron would divide the loss by a token count. Ours is already divided.
-            return module(packed, recompute, with_entropy), lambda out: (finish(device_rows, *out), 0, None)
+            return output, lambda out: (finish(device_rows, *out), 0, None)
 
         pipelined = groups.layout.pp > 1
         schedule = (

@@ -45,7 +45,7 @@ def character_tokenizer(template=TEMPLATE, special=ENDS, whole=(*CALLS, MALFORME
     )
 
 
-def save_tool_assets(root):
+def save_tool_assets(root, family="llama"):
     sizes = {
         "vocab_size": len(PIECES),
         "max_position_embeddings": 256,
@@ -53,7 +53,7 @@ def save_tool_assets(root):
         "num_hidden_layers": 3,
     }
     for seed, name in enumerate(("actor", "critic", "reward")):
-        save_model(root / name, score=name != "actor", seed=seed, **sizes)
+        save_model(root / name, family, score=name != "actor", seed=seed, fused=True, **sizes)
         character_tokenizer().save_pretrained(root / name)
     (root / "actor/generation_config.json").write_text(json.dumps({"eos_token_id": list(range(len(ENDS)))}))
     rows = [{"prompt": f"Task {number}", "number": number} for number in range(8)]

@@ -64,6 +64,11 @@ class Experts(Block):
         return 3 * self.width * self.hidden
 
     @property
+    def route_dtype(self) -> np.dtype:
+        """The type in which routing replay keeps an expert's number."""
+        return np.min_scalar_type(self.count - 1)
+
+    @property
     def matmuls(self) -> dict[str, Matmul]:
         """The routed experts are not among these, so LoRA leaves them frozen."""
         return self.shared.matmuls if self.shared else {}
