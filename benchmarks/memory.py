@@ -7,12 +7,14 @@ One rank of a layout runs against torch's fake process group, so no other rank i
 peak is what torch's allocator reserved. Traces leave out the optimizer's step, which allocates nothing.
 """
 
+import argparse
 import dataclasses
 import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -46,7 +48,8 @@ L8 = "model@actor=llama3_8b"
 L70 = "model@actor=llama3_70b"
 Q8 = "model@actor=qwen3_8b"
 DAPO = "model@actor=qwen2_5_32b max_prompt_length=2048 generation.max_new_tokens=20480"
-# Model, dtype, context, prompts, responses, call, (dp, tp, pp), micro-batches, recomputation, any budget.
+# Model, dtype, context, prompts, responses, call, layout, micro-batches, recomputation, any budget.
+# A layout is dp, tp and pp, and may go on with cp, ep and whether it has ZeRO-3.
 CASES: list[tuple[Any, ...]] = [
     (SMOL, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
     (SMOL, "float32", 128, 2, 4, "actor_train", (2, 3, 1), 1, 1),
@@ -75,6 +78,14 @@ CASES: list[tuple[Any, ...]] = [
     (DAPO, "bfloat16", 22528, 32, 16, "actor_train", (16, 8, 1), 1, 0, 22528),
     (L8, "float32", 4096, 1, 2, "actor_train", (4, 4, 1), 1, 0),
     (L8, "float32", 2048, 4, 1, "actor_train", (4, 4, 1), 1, 0),
+    (SMOL, "float32", 128, 8, 1, "actor_train", (4, 1, 1, 1, 1, True), 2, 1),
+    (L8, "bfloat16", 2048, 16, 1, "actor_train", (4, 1, 1, 1, 1, True), 2, 1),
+    (L8, "bfloat16", 4096, 128, 1, "actor_train", (64, 1, 1, 1, 1, True), 2, 0),
+    (L8, "bfloat16", 8192, 128, 1, "actor_train", (64, 1, 1, 1, 1, True), 2, 1),
+    (L8, "bfloat16", 8192, 32, 1, "reference_infer", (8, 1, 1, 1, 1, True), 2, 0),
+    (f"{Q8} lora.rank=32", "bfloat16", 16384, 16, 1, "actor_train", (8, 1, 1, 1, 1, True), 2, 1),
+    (L70, "bfloat16", 4096, 64, 1, "actor_train", (32, 1, 1, 1, 1, True), 2, 1),
+    (L70, "bfloat16", 4096, 32, 1, "actor_train", (8, 4, 2, 1, 1, True), 4, 0),
 ]
 
 
@@ -85,7 +96,23 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.now = 0
         self.peak = 0
-        self._seen: set[int] = set()
+        self._sizes: dict[int, int] = {}
+        resize = torch.UntypedStorage.resize_
+
+        def resize_and_count(storage: Any, size_bytes: int) -> None:
+            resize(storage, size_bytes)
+            self._count(storage)
+
+        # ZeRO-3 and offloads resize storages, which is no operator.
+        self._resizing = patch.object(torch.UntypedStorage, "resize_", resize_and_count)
+
+    def __enter__(self) -> "Tracer":
+        self._resizing.start()
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        self._resizing.stop()
+        super().__exit__(*details)
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
@@ -97,15 +124,14 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _count(self, storage: Any) -> None:
-        if storage._cdata not in self._seen:
-            self._seen.add(storage._cdata)
-            self.now += storage.nbytes()
-            self.peak = max(self.peak, self.now)
-            weakref.finalize(storage, self._forget, storage._cdata, storage.nbytes())
+        if storage._cdata not in self._sizes:
+            weakref.finalize(storage, self._forget, storage._cdata)
+        self.now += storage.nbytes() - self._sizes.get(storage._cdata, 0)
+        self._sizes[storage._cdata] = storage.nbytes()
+        self.peak = max(self.peak, self.now)
 
-    def _forget(self, key: int, size_bytes: int) -> None:
-        self._seen.discard(key)
-        self.now -= size_bytes
+    def _forget(self, key: int) -> None:
+        self.now -= self._sizes.pop(key)
 
 
 @contextmanager
@@ -141,7 +167,7 @@ def _run_call(
     if call.kind == "train":
         optimizer = ShardedAdam(pipeline, OptimizerConfig())
         release_cached_memory(device)
-        options = {"with_gradients": optimizer.module, "recompute": plan.recompute}
+        options: dict[str, Any] = {"with_gradients": optimizer.module, "recompute": plan.recompute}
         options["with_entropy"] = stage.shape.head == "lm"  # as the policy loss asks
         pipeline.run(rows, batching, lambda _, output, entropy: output.sum(), **options)
     elif call.kind == "infer":
@@ -154,19 +180,20 @@ def _run_call(
 
 def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
     """The traced peak of the fullest stage, and its estimate."""
-    model, dtype, context, prompts, responses, name, (dp, tp, pp), count, recompute, *budget = case
+    model, dtype, context, prompts, responses, name, degrees, count, recompute, *budget = case
     settings = f"dtype={dtype} context_length={context} batch_size={prompts} algorithm.group_size={responses}"
     workload = planned_experiment(
         *model.split(), "cluster=dgx_h100", "algorithm.minibatches=1", *settings.split()
     ).workload
     workload = dataclasses.replace(workload, device=TRAITS[device.type])
     peaks: list[int] = []
-    plan = CallPlan(
-        Layout(dp=dp, tp=tp, pp=pp), count, recompute, micro_batch_tokens=next(iter(budget), None)
-    )
+    layout = Layout(0, *degrees)
+    plan = CallPlan(layout, count, recompute, micro_batch_tokens=next(iter(budget), None))
     plan = dataclasses.replace(plan, cache_tokens=cache_tokens(workload, name, plan))
-    for stage in {0, min(1, pp - 1), pp - 1}:
-        dist.init_process_group("fake", store=FakeStore(), rank=stage * dp * tp, world_size=dp * tp * pp)
+    for stage in {0, min(1, layout.pp - 1), layout.pp - 1}:
+        dist.init_process_group(
+            "fake", store=FakeStore(), rank=stage * layout.stage_size, world_size=layout.size
+        )
         with _peak(device, peaks):
             _run_call(workload, name, plan, device, DTYPES[dtype])
         dist.destroy_process_group()
@@ -174,18 +201,21 @@ def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", type=int, default=range(len(CASES)), help="case numbers, from 0")
     device = claim_device("cuda" if torch.cuda.is_available() else "cpu", 0)
     rows = []
-    for case in CASES:
+    for case in (CASES[number] for number in parser.parse_args().only):
         model, dtype, context, prompts, responses, name, layout, count, recompute, *budget = case
         if (model in (SMOL, GPT2)) == (device.type == "cpu"):
             traced, estimate = compare(case, device)
             label = model.split()[0].split("=")[1].split("/")[-1] + ", float32" * (dtype == "float32")
-            setting = f"{'/'.join(map(str, layout))}, {count} micro" + ", recompute" * recompute
+            setting = "/".join(map(str, layout[:5])) + ", ZeRO-3" * Layout(0, *layout).zero3
+            setting += f", {count} micro" + ", recompute" * recompute
             setting += "".join(f", {tokens:,} tokens" for tokens in budget)
             figures = traced / 2**30, estimate / 2**30, 100 * (estimate / traced - 1)
             rows.append([label, name, f"{prompts} x {responses} x {context:,}", setting, *figures])
-    print_table(["model", "call", "batch", "dp/tp/pp", "traced GiB", "estimate GiB", "over, %"], rows)
+    print_table(["model", "call", "batch", "dp/tp/pp/cp/ep", "traced GiB", "estimate GiB", "over, %"], rows)
 
 
 if __name__ == "__main__":

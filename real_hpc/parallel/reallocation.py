@@ -12,54 +12,103 @@ from torch import Tensor
 from real_hpc.backend.collectives import exchanging
 from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.parallel.layout import Layout, Place
+from real_hpc.parallel.parts import (
+    Bundle,
+    Part,
+    PlacedModel,
+    bundle_of_each,
+    copy_at,
+    elements_within,
+    stage_bundles,
+)
 from real_hpc.parallel.placement import Parameter, Sharding, holders, overlap
-from real_hpc.parallel.routing import Need, Piece, Routes, route
+from real_hpc.parallel.routing import Need, Routes, route
 
 
-class PlacedModel(Protocol):
-    """A model that says which parameters each pipeline stage holds."""
+class Piece(NamedTuple):
+    """Consecutive elements of a parameter's flattened span. Without ZeRO-3, they are all its elements."""
 
-    def stage_parameters(self, pp: int, stage: int) -> list[Parameter]: ...
-
-    def is_trained(self, parameter: Parameter) -> bool: ...
+    name: str
+    span: range
+    elements: range
 
 
 class Shard(Protocol):
     """One rank's part of a model."""
 
-    def view(self, name: str, span: range) -> Tensor: ...
+    def kept(self, name: str) -> Part: ...
+
+
+class _Source:
+    """Says which ranks of a layout keep which elements."""
+
+    def __init__(self, model: PlacedModel, layout: Layout) -> None:
+        self._layout = layout
+        self._stages: dict[Parameter, tuple[int, ...]] = {}
+        self._bundles: dict[Parameter, Bundle] = {}
+        self._holders = functools.cache(self._find_holders)
+        for stage in range(layout.pp):
+            self._bundles |= bundle_of_each(stage_bundles(model, layout, stage))
+            for parameter in model.stage_parameters(layout.pp, stage):
+                self._stages[parameter] = (*self._stages.get(parameter, ()), stage)
+
+    def _find_holders(
+        self, stages: tuple[int, ...], sharding: Sharding | None, shard: int, copies: int
+    ) -> list[tuple[int, ...]]:
+        """For each of a slice's parts, the ranks that keep it."""
+        ranks: list[list[int]] = [[] for _ in range(copies)]
+        for stage in stages:
+            for rank in holders(sharding, self._layout, stage, shard):
+                ranks[copy_at(self._layout, rank, copies)].append(rank)
+        return list(map(tuple, ranks))
+
+    def pieces(
+        self, parameter: Parameter, span: range, elements: range
+    ) -> Iterator[tuple[tuple[int, ...], Piece]]:
+        """The pieces that make up some elements of a flattened span, each with the ranks that keep it."""
+        bundle = self._bundles.get(parameter)
+        for shard, held in enumerate(parameter.shards(self._layout)):
+            if not (common := overlap(span, held)):
+                continue
+            wanted = elements_within(parameter, span, elements, common)
+            ranks = self._holders(
+                self._stages[parameter], parameter.sharding, shard, bundle.copies if bundle else 1
+            )
+            parts = bundle.parts(parameter, held) if bundle else {0: range(parameter.elements(held))}
+            for copy, kept in parts.items():
+                if moved := overlap(wanted, elements_within(parameter, held, kept, common)):
+                    yield ranks[copy], Piece(parameter.name, common, moved)
 
 
 @functools.lru_cache(maxsize=16)
 def parameter_routes(
     model: PlacedModel, source: Layout, target: Layout, node_size: int, only_trained: bool = False
-) -> Routes:
-    holding_stages: dict[Parameter, tuple[int, ...]] = {}
-    for stage in range(source.pp):
-        for parameter in model.stage_parameters(source.pp, stage):
-            holding_stages[parameter] = (*holding_stages.get(parameter, ()), stage)
+) -> Routes[Piece]:
+    origin = _Source(model, source)
+    parameters = [model.stage_parameters(target.pp, stage) for stage in range(target.pp)]
+    bundles = [bundle_of_each(stage_bundles(model, target, stage)) for stage in range(target.pp)]
 
     @functools.cache
-    def holders_of(stages: tuple[int, ...], sharding: Sharding | None, shard: int) -> tuple[int, ...]:
-        return tuple(rank for stage in stages for rank in holders(sharding, source, stage, shard))
-
-    @functools.cache
-    def needs_of(place: Place) -> list[Need]:
-        """All replicas of a shard need the same pieces, so the needs are worked out once."""
+    def needs_of(place: Place) -> list[Need[Piece]]:
         pieces: dict[tuple[int, ...], list[Piece]] = {}
-        sizes: Counter[tuple[int, ...]] = Counter()
-        for parameter in model.stage_parameters(target.pp, place.pp):
+        for parameter in parameters[place.pp]:
             if only_trained and not model.is_trained(parameter):
                 continue
-            wanted = parameter.span(target, place)
-            for shard, held in enumerate(parameter.shards(source)):
-                if span := overlap(wanted, held):
-                    ranks = holders_of(holding_stages[parameter], parameter.sharding, shard)
-                    pieces.setdefault(ranks, []).append(Piece(parameter.name, span))
-                    sizes[ranks] += parameter.elements(span)
-        return [Need(-1, ranks, group, sizes[ranks]) for ranks, group in pieces.items()]
+            span = parameter.span(target, place)
+            elements = range(parameter.elements(span))
+            if bundle := bundles[place.pp].get(parameter):
+                elements = bundle.kept(parameter, span, copy_at(target, target.rank(place), bundle.copies))
+            if elements:
+                for ranks, piece in origin.pieces(parameter, span, elements):
+                    pieces.setdefault(ranks, []).append(piece)
+        return [
+            Need(-1, ranks, group, sum(len(piece.elements) for piece in group))
+            for ranks, group in pieces.items()
+        ]
 
-    places = {rank: target.first_alike(target.place(rank)) for rank in target.ranks}
+    places = {rank: target.place(rank) for rank in target.ranks}
+    if not target.zero3:  # All replicas of a shard need the same pieces, so the needs are worked out once.
+        places = {rank: target.first_alike(place) for rank, place in places.items()}
     needs = (need._replace(receiver=rank) for rank, place in places.items() for need in needs_of(place))
     return route(needs, node_size)
 
@@ -69,12 +118,14 @@ class _Message(NamedTuple):
     tensor: Tensor
 
 
-def _view(shard: Shard | None, piece: Piece) -> Tensor:
-    assert shard is not None
-    return shard.view(piece.name, piece.span)
+def _views(shard: Shard | None, pieces: list[Piece]) -> Iterator[Tensor]:
+    """The sender's views of a piece have the same shapes as the receiver's."""
+    for piece in pieces:
+        assert shard is not None
+        yield from shard.kept(piece.name).views(piece.span, piece.elements)
 
 
-def _in_exchanges(views: list[Tensor], limit_bytes: int) -> Iterator[tuple[int, Tensor]]:
+def _in_exchanges(views: Iterator[Tensor], limit_bytes: int) -> Iterator[tuple[int, Tensor]]:
     """Splits one pair's tensors by rows into numbered exchanges of bounded size. Both ranks split alike."""
     number = 0
     filled = 0
@@ -98,15 +149,18 @@ class Reallocation:
     """
 
     def __init__(
-        self, routes: Routes, source: Shard | None, target: Shard | None, bucket_bytes: int = BUCKET_BYTES
+        self,
+        routes: Routes[Piece],
+        source: Shard | None,
+        target: Shard | None,
+        bucket_bytes: int = BUCKET_BYTES,
     ) -> None:
         rank = dist.get_rank()
         pairs = [pair for pair in routes if pair[0] != pair[1]]
         fan_out = Counter(sender for sender, _ in pairs)
         fan_in = Counter(receiver for _, receiver in pairs)
-        self._copies = [
-            (_view(source, piece), _view(target, piece)) for piece in routes.get((rank, rank), [])
-        ]
+        own = routes.get((rank, rank), [])
+        self._copies = list(zip(_views(source, own), _views(target, own)))
         sends: dict[int, list[_Message]] = defaultdict(list)
         receives: dict[int, list[_Message]] = defaultdict(list)
         for sender, receiver in pairs:
@@ -115,7 +169,7 @@ class Reallocation:
                 shard = source if is_sender else target
                 peer = receiver if is_sender else sender
                 messages = sends if is_sender else receives
-                views = [_view(shard, piece) for piece in routes[sender, receiver]]
+                views = _views(shard, routes[sender, receiver])
                 limit_bytes = bucket_bytes // max(fan_out[sender], fan_in[receiver])
                 for number, part in _in_exchanges(views, limit_bytes):
                     messages[number].append(_Message(peer, part))

@@ -1,12 +1,13 @@
 """A model as one rank hosts it. The plan's steps say when it is loaded, moved and freed."""
 
 import functools
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from real_hpc.backend.device import DTYPES, synchronize
+from real_hpc.backend.device import DTYPES, synchronize, upload
 from real_hpc.checkpoints.model_readers import model_reader
 from real_hpc.checkpoints.reading import Checkpoint
 from real_hpc.data.store import padded
@@ -15,7 +16,7 @@ from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import GroupFactory, ProcessGroups
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.offload import Offloadable, Releasable
-from real_hpc.parallel.reallocation import Reallocation, parameter_routes
+from real_hpc.parallel.reallocation import Piece, Reallocation, parameter_routes
 from real_hpc.parallel.routing import Routes
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.planning.plans.plan import Plan
@@ -25,6 +26,17 @@ from real_hpc.rollout.scoring import Responses
 from real_hpc.training.optimizer import STATE_KINDS, ShardedAdam
 from real_hpc.training.pipeline import Pipeline
 from real_hpc.training.rows import Rows
+
+
+def _equal_for_equal_texts(scores: Tensor, texts: Iterable[Hashable]) -> Tensor:
+    """Gives a group's identical responses the first one's score. `texts` has an entry for each response.
+
+    Their scores may differ by rounding, so the plan would decide whether a group's rewards count as equal.
+    """
+    group_size = scores.shape[1]
+    first: dict[Hashable, int] = {}
+    sources = [first.setdefault((at // group_size, text), at) for at, text in enumerate(texts)]
+    return scores.flatten()[upload(torch.tensor(sources, dtype=torch.long), scores.device)].view_as(scores)
 
 
 @dataclass
@@ -81,7 +93,8 @@ class HostedClassifier(HostedModel):
     def score(self, layout: Layout, responses: Responses) -> Tensor:
         assert responses.retokenized is not None and self._source.unsharded is not None
         sequences = responses.retokenized(self._source.unsharded.max_tokens, False)
-        return self._copies[layout].score(sequences).view(responses.response.shape[:2])
+        scores = self._copies[layout].score(sequences).view(responses.response.shape[:2])
+        return _equal_for_equal_texts(scores, map(tuple, sequences))
 
     @functools.cached_property
     def _idle_memory(self) -> list[Releasable]:
@@ -134,7 +147,8 @@ class ShardedModel(HostedModel):
 
     def score(self, layout: Layout, responses: Responses) -> Tensor:
         if responses.retokenized is None:
-            return responses.score_tokens()
+            texts = (ids[ids >= 0].tobytes() for ids in responses.response.flatten(0, 1).cpu().numpy())
+            return _equal_for_equal_texts(responses.score_tokens(), texts)
         sequences = responses.retokenized(self._shape.max_positions, True)
         whole = padded(sequences, max(map(len, sequences), default=1))
         size = responses.response.shape[:2]
@@ -142,12 +156,13 @@ class ShardedModel(HostedModel):
         # Each text is a row of its own, so without a budget more micro-batches keep each one's size.
         batching = Batching(count if budget else count * size[1], budget)
         rows = Rows.of_groups(whole[:, :1], whole[:, None, 1:])
-        return self.pipelines[layout].infer(rows, batching).view(size)
+        scores = self.pipelines[layout].infer(rows, batching).view(size)
+        return _equal_for_equal_texts(scores, map(tuple, sequences))
 
     @functools.cached_property
     def _idle_memory(self) -> list[Releasable]:
         if self.optimizer is None:
-            return [Offloadable(self.pipelines[self.home].stage.parameters(), self.device, changes=False)]
+            return [Offloadable(self.pipelines[self.home].stage.kept_weights(), self.device, changes=False)]
         state = Offloadable(self.optimizer.state_tensors(), self.device, changes=True)
         return [state, Releasable(self.optimizer.gradient_buffers())]
 
@@ -186,7 +201,7 @@ class ShardedModel(HostedModel):
                 state[key] = offloaded.host_pieces(tensor) if isinstance(offloaded, Offloadable) else [tensor]
         return state
 
-    def parameter_routes(self, target: Layout) -> Routes:
+    def parameter_routes(self, target: Layout) -> Routes[Piece]:
         workload = self.experiment.workload
         return parameter_routes(
             self._shape, self.home, target, workload.node_size, workload.keeps_copies(self.name)
@@ -197,7 +212,7 @@ class ShardedModel(HostedModel):
         if target in self._copies:
             self._copies[target].restore()
         elif target in self.groups and target not in self.pipelines:
-            self._copies[target] = Releasable(self._build(target).parameters())
+            self._copies[target] = Releasable(self._build(target).kept_weights())
         if target not in self._reallocations:
             source = self.pipelines[self.home].stage if self.home in self.groups else None
             copy = self.pipelines[target].stage if target in self.groups else None

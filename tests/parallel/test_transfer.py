@@ -20,7 +20,7 @@ from real_hpc.parallel.offload import Offloadable
 from real_hpc.parallel.reallocation import Reallocation, parameter_routes
 from real_hpc.parallel.row_transfer import move_rows, move_words
 from real_hpc.planning.plans.workload import divisors
-from tests.support.models import CONFIGS, SHAPE, SIZES
+from tests.support.models import CONFIGS, LORA, SHAPE, SIZES
 from tests.support.ranks import on_ranks
 
 GPT2 = shape_from_config(CONFIGS["gpt2"][1] | {"model_type": "gpt2", "n_embd": 24, "n_head": 12})
@@ -49,6 +49,13 @@ def random_layout(chance, ranks):
             return Layout(chance.randint(0, ranks - dp * tp * pp), dp, tp, pp)
 
 
+def divided_layout(chance, shape, zero3):
+    while True:
+        layout = random_layout(chance, 6)._replace(ep=chance.choice([1, 2, 4]), zero3=bool(zero3))
+        if layout.dp > zero3 and not layout.stage_size % layout.ep and not shape.split_error(layout):
+            return layout
+
+
 def held(shape, layout, rank):
     """For each parameter, a mask of the elements that a rank holds."""
     masks = {
@@ -61,6 +68,17 @@ def held(shape, layout, rank):
             span = parameter.span(layout, place)
             masks[parameter.name].narrow(parameter.dim, span.start, len(span)).fill_(True)
     return masks
+
+
+def kept(stage, whole):
+    """The numbers in `whole` of the elements that a stage keeps."""
+    parts = [stage.kept(name) for name in stage.slices] if stage else []
+    numbers = set()
+    for parameter, span, elements, _ in parts:
+        own = torch.arange(whole[parameter.name].numel()).view(parameter.shape)
+        own = own.narrow(parameter.dim, span.start, len(span)).flatten().tolist()
+        numbers |= {(parameter.name, own[element]) for element in elements}
+    return numbers
 
 
 def _reallocate(device, cases):
@@ -89,8 +107,11 @@ def _reallocate(device, cases):
         ]
         before, after = held(shape, source, rank), held(shape, target, rank)
         missing = sum(int((after[name] & ~before[name]).sum()) for name in whole) * dtype.itemsize
+        if source.zero3 or target.zero3:
+            missing = len(kept(new, whole) - kept(old, whole)) * dtype.itemsize
         exact = not new or all(
-            torch.equal(part.tensor, read(part.parameter, part.span)) for part in new.slices.values()
+            torch.equal(values, read(parameter, span).flatten()[elements.start :][: len(elements)])
+            for parameter, span, elements, values in map(new.kept, new.slices)
         )
         outcomes.append((exact, sum(rounds[0]), missing, max(rounds[0] + rounds[1], default=0)))
     return outcomes
@@ -113,6 +134,10 @@ def test_reallocation_is_bit_for_bit_and_moves_only_missing_bytes(device):
         layouts = [random_layout(chance, 6) for _ in range(2)]
         layouts = [each._replace(ep=chance.choice(divisors(each.stage_size))) for each in layouts]
         cases.append((WITH_EXPERTS, *layouts, torch.float32))
+    for number in range(12):
+        shape = [*SHAPES, LORA, WITH_EXPERTS][number % 6]
+        layouts = [divided_layout(chance, shape, zero3) for zero3 in ((1, 0), (0, 1), (1, 1))[number // 4]]
+        cases.append((shape, *layouts, torch.float32))
     for outcomes in on_ranks(6, device, _reallocate, cases):
         for case, (exact, received, missing, largest_round) in zip(cases, outcomes):
             assert exact and received == missing and largest_round <= BUCKET_BYTES, case
@@ -124,7 +149,7 @@ def test_a_receiver_takes_from_its_own_node_when_it_can(chance, shape):
     masks = {rank: held(shape, source, rank) for rank in range(16)}
     dims = {parameter.name: parameter.dim for parameter in shape.stage_parameters()}
     for (sender, receiver), pieces in parameter_routes(shape, source, target, 4).items():
-        name, span = pieces[0]
+        name, span, _ = pieces[0]
         holders = [
             rank for rank in source.ranks if masks[rank][name].narrow(dims[name], span.start, len(span)).all()
         ]

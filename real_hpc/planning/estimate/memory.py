@@ -1,5 +1,6 @@
 """A call's peak memory over its ranks, at the longest lengths. `benchmarks.memory` checks it by tracing."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from real_hpc.core.limits import BUCKET_BYTES, CLASSIFIER_TOKENS
 from real_hpc.models.blocks.block import FLOAT32, Numbers
 from real_hpc.models.spec import ModelShape, UnshardedModel
+from real_hpc.parallel.layout import Layout
+from real_hpc.parallel.placement import Parameter, count_elements
 from real_hpc.planning.estimate.activations import Activations
 from real_hpc.planning.estimate.shares import largest_micro_batch
 from real_hpc.planning.plans.batching import ASSIGNED_ROWS
@@ -51,6 +54,35 @@ def _exchange_bytes(workload: Workload, name: str, plan: CallPlan) -> Numbers:
     return bucket * (workload.exchanges_responses(name, plan.keep_groups) & (plan.layout.dp > 1))
 
 
+def _own_parts(elements: list[int], expert_elements: list[int], layout: Layout) -> list[Numbers]:
+    """For each stage, a rank's part of its elements if all the ranks that use them divide them."""
+    return [
+        ((total - experts) * layout.tp + experts * layout.ep) / layout.stage_size
+        for total, experts in zip(elements, expert_elements)
+    ]
+
+
+def _gathered_bytes(
+    shape: ModelShape, layout: Layout, value_bytes: int, gradient_bytes: float
+) -> list[Numbers]:
+    """What ZeRO-3 holds whole on each stage: the weights and gradients of two neighbouring sections."""
+
+    def section_bytes(parameters: list[Parameter]) -> Numbers:
+        total = 0.0
+        for parameter in parameters:
+            is_divided = layout.stage_size > (layout.ep if parameter.axis == "ep" else layout.tp)
+            element_bytes = value_bytes + gradient_bytes * shape.is_trained(parameter)
+            total = total + count_elements([parameter], layout) * element_bytes * is_divided
+        return total
+
+    layer = functools.reduce(np.maximum, map(section_bytes, shape.layer_parameters.values()))
+    neighbours = [layer] * layout.pp
+    for stage, first in ((0, True), (-1, False)):
+        end = section_bytes(shape.end_parameters(first=first, last=not first))
+        neighbours[stage] = np.maximum(neighbours[stage], end)
+    return [layer + neighbour for neighbour in neighbours]
+
+
 def fill_unsharded_memory(
     rows: Table, model: UnshardedModel, workload: Workload, name: str, plan: CallPlan
 ) -> None:
@@ -92,15 +124,23 @@ def fill_sharded_memory(
     else:
         stages = activations.train(largest, plan.recompute)
         master_copy = 0 if value_bytes == FLOAT32 else FLOAT32
-        optimizer = (ADAM_MOMENT_BYTES + master_copy) / dp
+        optimizer = ADAM_MOMENT_BYTES + master_copy
         gradient = FLOAT32
-    elements = shape.stages(plan.layout).elements
-    trained = shape.stages(plan.layout).trained_elements
-    state = gradient + optimizer
+    layout = plan.layout
+    counts = shape.stages(layout)
+    elements: list[Numbers] = counts.elements
+    trained: list[Numbers] = counts.trained_elements
+    updated = _own_parts(trained, counts.trained_expert_elements, layout)
+    if layout.zero3:
+        elements = _own_parts(elements, counts.expert_elements, layout)
+        trained = updated
+        gathered = _gathered_bytes(shape, layout, value_bytes, gradient)
+        stages = [own + workload.device.allocator_gaps * whole for own, whole in zip(stages, gathered)]
+    states = [held * gradient + own * optimizer for held, own in zip(trained, updated)]
     # The stage with the most weights need not be the one with the most activations.
     stage_bytes = [
-        held_elements * (value_bytes + packed_copy) + trained_elements * state + activation_bytes
-        for held_elements, trained_elements, activation_bytes in zip(elements, trained, stages)
+        held_elements * (value_bytes + packed_copy) + state_bytes + activation_bytes
+        for held_elements, state_bytes, activation_bytes in zip(elements, states, stages)
     ]
     fullest = np.max(stage_bytes, axis=0)
     response_tokens, batch_bytes = _batch(workload, name, dp)
@@ -114,11 +154,11 @@ def fill_sharded_memory(
         batch_bytes = batch_bytes + np.minimum(largest.padded_tokens, assigned) * LOSS_TOKEN_BYTES
         # Each split response has a copy of its prompt on the host, before and after balancing.
         split_prompts = (1 + 1 / ASSIGNED_ROWS) * assigned / lengths.max_response * lengths.max_prompt * INT64
-    most_trained = max(trained) * MARGIN
-    rows.weight_bytes = max(elements) * MARGIN * value_bytes
-    rows.moved_bytes = most_trained * value_bytes if workload.keeps_copies(call.model) else rows.weight_bytes
-    rows.state_bytes = most_trained * state
-    rows.optimizer_bytes = most_trained * optimizer
+    rows.weight_bytes = np.max(elements, axis=0) * MARGIN * value_bytes
+    trained_bytes = np.max(trained, axis=0) * MARGIN * value_bytes
+    rows.moved_bytes = trained_bytes if workload.keeps_copies(call.model) else rows.weight_bytes
+    rows.state_bytes = np.max(states, axis=0) * MARGIN
+    rows.optimizer_bytes = np.max(updated, axis=0) * MARGIN * optimizer
     peak = (fullest + batch_bytes + workload.device.workspace_bytes) * MARGIN
     rows.active_bytes = peak - rows.weight_bytes - rows.state_bytes
     if name == workload.kept_cache_call:

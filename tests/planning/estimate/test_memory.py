@@ -21,6 +21,8 @@ CASES = [
     (SMALL, "float32", 128, 2, 8, "actor_train", (1, 1, 2), 1, 0, 320),
     (LONG_PROMPTS, "float32", 352, 1, 8, "actor_train", (1, 1, 1), 1, 0),
     (SMALL, "float32", 64, 4, 8, "actor_generate", (1, 1, 1), 1, 0),
+    (SMALL, "float32", 128, 8, 1, "actor_train", (4, 1, 1, 1, 1, True), 2, 1),
+    (SMALL, "float32", 128, 8, 1, "reference_infer", (4, 1, 1, 1, 1, True), 1, 0),
 ]
 
 

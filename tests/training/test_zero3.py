@@ -1,0 +1,116 @@
+"""ZeRO-3 gives the results of whole weights, and holds only two sections whole."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from real_hpc.core.config import OptimizerConfig
+from real_hpc.models.families import shape_from_config
+from real_hpc.models.stage import Stage
+from real_hpc.models.weights import RandomWeights
+from real_hpc.parallel.groups import GroupFactory
+from real_hpc.parallel.layout import Layout
+from real_hpc.planning.plans.batching import Batching
+from real_hpc.training.optimizer import ShardedAdam
+from real_hpc.training.pipeline import Pipeline
+from real_hpc.training.rows import Rows
+from real_hpc.training.training import Minibatch, update
+from tests.support.models import CONFIGS, EXPERTS, LORA, SHAPE, SIZES
+from tests.support.ranks import on_ranks
+
+TIED = shape_from_config(
+    SIZES | {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1}
+)
+GPT2 = shape_from_config(CONFIGS["gpt2"][1] | {"model_type": "gpt2", "n_layer": 3})
+SETTINGS = OptimizerConfig(eps=1e-4, weight_decay=0.1, max_grad_norm=0.5)
+FLOAT32 = torch.float32
+# A model, a layout, each replica's number of rows, whether layers are recomputed, and the dtype.
+CASES = [
+    (SHAPE, Layout(dp=4), [3, 0, 1, 2], False, FLOAT32),
+    (TIED, Layout(dp=2, tp=2), [0, 3], True, FLOAT32),
+    (TIED, Layout(dp=2, pp=2), [3, 1], False, FLOAT32),
+    (GPT2, Layout(dp=2, pp=2), [1, 3], True, FLOAT32),
+    (dataclasses.replace(LORA, head="value"), Layout(dp=2, tp=2), [2, 1], True, FLOAT32),
+    (LORA, Layout(dp=4), [1, 1, 0, 2], False, FLOAT32),
+    (EXPERTS, Layout(dp=2, tp=2), [2, 0], False, FLOAT32),
+    (EXPERTS, Layout(dp=4, ep=2), [1, 0, 2, 1], True, FLOAT32),
+    (EXPERTS, Layout(dp=2, tp=2, ep=4), [1, 2], False, FLOAT32),
+    (TIED, Layout(cp=2, pp=2), [2], True, FLOAT32),
+    (EXPERTS, Layout(dp=2, cp=2, ep=2), [0, 2], False, FLOAT32),
+    (SHAPE, Layout(dp=2, tp=2), [1, 1], False, torch.bfloat16),
+]
+
+
+def _rows(count, replica):
+    tokens = torch.randint(SHAPE.vocab, (count, 9), generator=torch.Generator().manual_seed(replica))
+    return Rows.of_groups(tokens[:, :4], tokens[:, None, 4:])
+
+
+def _update(pipeline, optimizer, rows, recompute):
+    batch = Minibatch(rows, torch.full((len(rows.prompt),), 5, device=pipeline.stage.device))
+    return update(
+        pipeline, optimizer, batch, lambda out, _: {"loss": -out.sum()}, 1e-2, Batching(3), recompute
+    )
+
+
+def _loaded(shape, groups, device, dtype):
+    groups.open(device, "train", tied=shape.tied, has_experts=shape.has_experts)
+    pipeline = Pipeline(Stage(shape, groups, device, dtype), groups, 1.0)
+    optimizer = ShardedAdam(pipeline, SETTINGS)
+    pipeline.stage.load(RandomWeights(0))
+    optimizer.load("weight", RandomWeights(0))
+    return pipeline, optimizer
+
+
+def _train(shape, groups, counts, recompute, device, dtype):
+    pipeline, optimizer = _loaded(shape, groups, device, dtype)
+    rows = _rows(counts[groups.place.dp], groups.place.dp)
+    before = pipeline.infer(rows, Batching(3)).cpu()
+    metrics = [_update(pipeline, optimizer, rows, recompute) for _ in range(2)]
+    optimizer.gather_weights()
+    return before, metrics, pipeline.infer(rows, Batching(3)).cpu()
+
+
+def _whole_layers(groups, device):
+    """Which layers' weights and gradients have memory, whenever a layer computes and after the update."""
+    pipeline, optimizer = _loaded(SHAPE, groups, device, FLOAT32)
+    weights = [layer.mlp.down.weight for layer in pipeline.stage.layers.values()]
+    seen = []
+
+    def record(*_):
+        both = (weights, [weight.main_grad for weight in weights])
+        seen.append([[at for at, each in enumerate(own) if each.untyped_storage().nbytes()] for own in both])
+
+    def record_in_both_directions(module, inputs, output):
+        record()
+        output.register_hook(record)
+
+    for layer in pipeline.stage.layers.values():
+        layer.mixer.register_forward_hook(record_in_both_directions)
+    _update(pipeline, optimizer, _rows(1, 0), False)
+    record()
+    return seen
+
+
+def _both_ways(device):
+    factory = GroupFactory(device)
+    results = []
+    for shape, layout, counts, recompute, dtype in CASES:
+        both = [factory.groups(layout._replace(zero3=zero3)) for zero3 in (False, True)]
+        results.append([_train(shape, groups, counts, recompute, device, dtype) for groups in both])
+    return results, _whole_layers(factory.groups(Layout(dp=4, zero3=True)), device)
+
+
+@pytest.mark.slow
+def test_it_trains_and_infers_as_whole_weights_do_and_gathers_one_layer_ahead(device):
+    forward = [[[0, 1], []], [[1, 2], []], [[2, 3], []], [[3, 4], []], [[4], []]]
+    backward = [[[3, 4], [4]], [[2, 3], [3, 4]], [[1, 2], [2, 3]], [[0, 1], [1, 2]], [[0], [0, 1]]]
+    for results, whole_layers in on_ranks(4, device, _both_ways):
+        assert whole_layers == [*forward, *backward, [[], []]]
+        for number, (whole, divided) in enumerate(results):
+            torch.testing.assert_close(
+                divided, whole, atol=2e-5, rtol=1e-4, msg=f"case {number}: {{}}".format
+            )
+            before, _, after = divided
+            assert not len(before) or (after - before).abs().max() > 1e-2
