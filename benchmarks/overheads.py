@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks.common import REAL_HPC, known, planned_experiment, print_table, run
+from benchmarks.common import REAL_HPC, planned_experiment, print_table, run
 from real_hpc.backend.device import claim_device, collective_backend, synchronize
 from real_hpc.core.files import read_lines
 from real_hpc.core.run_folder import RunFolder
@@ -68,8 +68,7 @@ def _reallocate(rank: int, scratch: Path, shape: Any) -> None:
         old = stage_on(source)
         new = stage_on(target)
         routes = parameter_routes(shape, source, target, 2)
-        parameters = {name: part.parameter for name, part in known(new or old).slices.items()}
-        raw = torch.zeros(sum(parameters[name].elements(span) for name, span in routes[0, 1]), device=device)
+        raw = torch.zeros(sum(len(piece.elements) for piece in routes[0, 1]), device=device)
         reallocation = Reallocation(routes, old, new)
         send_raw = functools.partial(dist.recv, raw, 0) if rank else functools.partial(dist.send, raw, 1)
         pairs = [(seconds(reallocation.run), seconds(send_raw)) for _ in range(7)]

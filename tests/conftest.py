@@ -41,6 +41,7 @@ LONGEST_FILES = [
     "test_lora.py",
     "test_losses.py",
     "test_equivalence.py",
+    "test_every_axis.py",
     "test_handover.py",
     "test_faults.py",
     "test_formats.py",

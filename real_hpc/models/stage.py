@@ -21,8 +21,10 @@ from real_hpc.models.spec import ModelShape
 from real_hpc.models.vocabulary import Embed, LogProbs
 from real_hpc.models.weights import Reader
 from real_hpc.parallel.context import by_heads, by_tokens
+from real_hpc.parallel.gathering import Gatherer
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import Layout, Place
+from real_hpc.parallel.parts import Part, stage_bundles
 from real_hpc.parallel.placement import Parameter
 
 
@@ -96,13 +98,31 @@ class Stage(nn.Module):
                 self.norm = NormModule(shape.final_norm)
         parameters = shape.stage_parameters(layout.pp, groups.place.pp)
         owners = {parameter: _owner_name(parameter, layers) for parameter in parameters}
+        bundles = stage_bundles(shape, layout, groups.place.pp)
+        self.gatherer = Gatherer(bundles, self._sections(), groups, device)
+        self._allocate_divided(owners)
         kinds = {
             name: (shape.is_trained(parameter), torch.float32 if parameter.is_buffer else dtype)
             for parameter, name in owners.items()
+            if not self.gatherer.divides(parameter)
         }
         for kind in dict.fromkeys(kinds.values()):
-            self._allocate([name for name, _ in self.named_parameters() if kinds[name] == kind], *kind)
+            self._allocate([name for name, _ in self.named_parameters() if kinds.get(name) == kind], *kind)
         self.slices = {part.parameter.name: part for part in self._find_slices(owners, groups.place)}
+
+    def _sections(self) -> dict[str, list[str]]:
+        """What ZeRO-3 gathers at once, in the order of the forward pass."""
+        sections: dict[str, list[str]] = {"input": ["embedding", "positions"]} if self.first else {}
+        sections |= {number: [f"layers.{number}"] for number in self.layers}
+        if self.last:
+            sections["head"] = ["norm", "score", "embedding" if self.shape.tied else "lm_head"]
+        return sections
+
+    def _allocate_divided(self, owners: dict[Parameter, str]) -> None:
+        firsts = {name: parameter for parameter, name in reversed(owners.items())}
+        shapes = {first: self.get_parameter(name).shape for name, first in firsts.items()}
+        for first, parameter in self.gatherer.allocate_weights(shapes, self.dtype).items():
+            self._register(owners[first], parameter)
 
     def _allocate(self, names: list[str], requires_grad: bool, dtype: torch.dtype) -> None:
         """Makes the parameters views of one buffer, which can be freed and restored as a whole."""
@@ -111,9 +131,12 @@ class Stage(nn.Module):
         sizes = [-(-placeholder.numel() // 64) * 64 for placeholder in placeholders]
         buffer = torch.zeros(sum(sizes), device=self.device, dtype=dtype)
         for name, placeholder, part in zip(names, placeholders, buffer.split(sizes)):
-            module, _, attribute = name.rpartition(".")
-            parameter = nn.Parameter(part[: placeholder.numel()].view(placeholder.shape).data, requires_grad)
-            self.get_submodule(module).register_parameter(attribute, parameter)
+            view = part[: placeholder.numel()].view(placeholder.shape)
+            self._register(name, nn.Parameter(view.data, requires_grad))
+
+    def _register(self, name: str, parameter: nn.Parameter) -> None:
+        module, _, attribute = name.rpartition(".")
+        self.get_submodule(module).register_parameter(attribute, parameter)
 
     def _find_slices(self, owners: dict[Parameter, str], place: Place) -> Iterator[Slice]:
         used: dict[str, int] = {}
@@ -122,13 +145,20 @@ class Stage(nn.Module):
             yield Slice(parameter, span, self.get_parameter(name), used.get(name, 0))
             used[name] = used.get(name, 0) + parameter.elements(span)
 
-    def load(self, read: Reader) -> None:
-        for part in self.slices.values():
-            for span in part.parameter.pieces(part.span):
-                part.view(span).copy_(read(part.parameter, span))
+    def kept(self, name: str) -> Part:
+        """The elements of a slice that stay on this rank. Without ZeRO-3, all do."""
+        part = self.slices[name]
+        if self.gatherer.divides(part.parameter):
+            return self.gatherer.weight_part(part.parameter, part.span)
+        values = part.tensor.view(-1)
+        return Part(part.parameter, part.span, range(len(values)), values)
 
-    def view(self, name: str, span: range) -> Tensor:
-        return self.slices[name].view(span)
+    def kept_weights(self) -> list[Tensor]:
+        return [self.kept(name).values for name in self.slices]
+
+    def load(self, read: Reader) -> None:
+        for name in self.slices:
+            self.kept(name).load(read)
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -147,6 +177,7 @@ class Stage(nn.Module):
         return self.group.size() > 1 and torch.is_grad_enabled()
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        self.gatherer.enter("input")
         x = Embed.apply(self.tables["embedding"], tokens, self.vocab_span, self.shape.padding_row)
         if self._tokens_are_split:
             x = mappings.reduce_scatter_to_sequence_parallel_region(x, group=self.group)
@@ -157,6 +188,7 @@ class Stage(nn.Module):
             x = x * self._embedding_scale
         if self.shape.learned_positions:
             x = x + Embed.apply(self.tables["positions"], positions, range(self.shape.max_positions), None)
+        self.gatherer.leave("input", x)
         return x
 
     def attend_packed(self, segments: list[Segment]) -> Attend:
@@ -190,6 +222,7 @@ class Stage(nn.Module):
         """Runs this stage's layers on x [tokens, hidden]."""
         all_angles = {key: table.angles(positions) for key, table in self._rotary_tables.items()}
         for number, layer in self.layers.items():
+            self.gatherer.enter(number)
             mixer = self.attentions.get(int(number))
             angles = all_angles[mixer.rotary, mixer.head_dim] if mixer and mixer.rotary else None
             if recompute:
@@ -198,6 +231,7 @@ class Stage(nn.Module):
                 )
             else:
                 x = layer(x, angles, attend, routing)
+            self.gatherer.leave(number, x)
         return x
 
     @property
@@ -217,6 +251,7 @@ class Stage(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The targets' log-probabilities or the values at some rows, in float32, and entropies if asked."""
         gather = mappings.gather_from_sequence_parallel_region
+        self.gatherer.enter("head", backward_follows=True)
         x = self.norm(x)
         if self.shape.head != "lm":
             values = x.float() @ self.tables["score"].float().T

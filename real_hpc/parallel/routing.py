@@ -2,17 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
+
+Piece = TypeVar("Piece")
 
 
-class Piece(NamedTuple):
-    """A span of a named tensor."""
-
-    name: str
-    span: range
-
-
-class Need(NamedTuple):
+class Need(NamedTuple, Generic[Piece]):
     receiver: int
     holders: Sequence[int]
     """Ranks that each hold all the pieces."""
@@ -24,9 +19,9 @@ Routes = dict[tuple[int, int], list[Piece]]
 """Pieces, keyed by (sender, receiver). A rank that holds a piece is its own sender."""
 
 
-def route(needs: Iterable[Need], node_size: int) -> Routes:
+def route(needs: Iterable[Need[Piece]], node_size: int) -> Routes[Piece]:
     """Picks each need's sender: the receiver, else the least loaded holder on its node, else on any node."""
-    routes: Routes = {}
+    routes: Routes[Piece] = {}
     load: Counter[int] = Counter()
     for receiver, holders, pieces, size in needs:
         sender = receiver

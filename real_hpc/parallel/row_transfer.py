@@ -13,7 +13,7 @@ from real_hpc.core.interface import Batch
 from real_hpc.core.limits import BUCKET_BYTES
 from real_hpc.parallel.layout import Layout
 from real_hpc.parallel.placement import overlap
-from real_hpc.parallel.routing import Need, Piece, route
+from real_hpc.parallel.routing import Need, route
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16, torch.float64, torch.int32, torch.float16)
 MAX_DIMENSIONS = 6
@@ -31,10 +31,8 @@ def row_routes(source: Layout, target: Layout, batch_size: int, node_size: int, 
         parts = [(span, holders) for rows, holders in held if (span := overlap(wanted, rows))]
         # A replica without rows still needs the tensors' shapes.
         for span, holders in parts or [(range(0), held[0][1])]:
-            needs += [
-                Need(receiver, holders, [Piece("", span)], len(span)) for receiver in target.replica(dp)
-            ]
-    return [(*pair, pieces[0].span) for pair, pieces in route(needs, node_size).items() if rank in pair]
+            needs += [Need(receiver, holders, [span], len(span)) for receiver in target.replica(dp)]
+    return [(*pair, pieces[0]) for pair, pieces in route(needs, node_size).items() if rank in pair]
 
 
 def _describe(tensors: list[Tensor], device: torch.device) -> Tensor:

@@ -131,6 +131,7 @@ class Pipeline(nn.Module):
                 p2p_communicator=StageLink(groups.pp, self.config, shapes) if pipelined else None,
                 pg_collection=groups.for_megatron(),
             )
+        stage.gatherer.finish()
 
     def infer(self, rows: Rows, batching: Batching) -> Tensor:
         """The head's output for every response, on every rank of the replica."""

@@ -42,6 +42,11 @@ LAYOUTS = {
         "reference_infer": call(dp=3, offload=True),
         "actor_train": call(tp=2, pp=2, micro_batches=2, recompute=True, offload=True),
     },
+    "ZeRO-3": {
+        "actor_generate": call(),
+        "reference_infer": call(cp=2, zero3=True),
+        "actor_train": call(dp=2, zero3=True, micro_batches=2, offload=True),
+    },
 }
 
 
@@ -69,7 +74,7 @@ def assert_adapter_gives_the_merged_logits(base, adapter, merged, score=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layouts", "reference"), list(zip(LAYOUTS, ("start", "base"))))
+@pytest.mark.parametrize(("layouts", "reference"), list(zip(LAYOUTS, ("start", "base", "base"))))
 def test_grpo_matches_peft(layouts, reference, assets, tmp_path, device):
     adapter = save_adapter(tmp_path / "start", assets / "actor")
     overrides = [*tiny(assets, "grpo"), *GRPO, f"lora.path={adapter}", "iterations=2"]
@@ -154,9 +159,8 @@ def test_a_replica_gets_under_2_percent_of_the_model_after_an_update(model, tp):
     routes = parameter_routes(
         shape, Layout(0, 2, 2, 2), Layout(8, 1, tp, 1), 8, workload.keeps_copies("actor")
     )
-    parameters = {parameter.name: parameter for parameter in shape.stage_parameters()}
-    moved = sum(parameters[name].elements(span) for pieces in routes.values() for name, span in pieces)
-    assert 0 < moved < 0.02 * count_elements(parameters.values())
+    moved = sum(len(piece.elements) for pieces in routes.values() for piece in pieces)
+    assert 0 < moved < 0.02 * count_elements(shape.stage_parameters())
 
 
 def test_an_adapter_brings_its_own_template_and_stop_tokens(assets, tmp_path):

@@ -197,7 +197,7 @@ def _second_update(device, folder, layout):
     # Small buckets, as a large model has many.
     config = functools.partial(DistributedDataParallelConfig, bucket_size=4000)
     with patch(
-        "real_hpc.training.optimizer.DistributedDataParallelConfig",
+        "real_hpc.training.data_parallel.DistributedDataParallelConfig",
         config,
     ):
         optimizer = ShardedAdam(pipeline, OptimizerConfig())

@@ -184,13 +184,8 @@ def _gradients(device, folders, cases):
                     micro_batches == 2,
                 )
                 pieces = [
-                    (
-                        part.parameter,
-                        part.span,
-                        own,
-                        part.owner.main_grad.flatten()[part.offset :][own.start : own.stop].cpu().clone(),
-                    )
-                    for part, own, _, _ in optimizer.pieces
+                    (each.slice.parameter, each.slice.span, each.elements, each.gradient.cpu().clone())
+                    for each in optimizer.pieces
                 ]
                 results[folder.name, layout] = pieces, metrics["grad_norm"]
     return results
@@ -205,6 +200,7 @@ def test_gradients_match_transformers_however_the_batch_is_split(families, devic
         (Layout(0, 1, 2, 2), 3),
         (Layout(0, 2, 1, 2), 2),
         (Layout(tp=2, cp=2), 2),
+        (Layout(dp=2, tp=2, zero3=True), 1),
     ]
     check_gradients(families, cases, device)
 

@@ -31,7 +31,9 @@ from real_hpc.supervision.state import Attempt
 from real_hpc.supervision.supervisor import Heartbeats
 from tests.support.ranks import Execution, wait_until
 from tests.support.runs import (
+    PPO_CALLS,
     assert_same_run,
+    call,
     finish,
     heal,
     in_process,
@@ -89,6 +91,18 @@ def test_a_reward_that_always_raises_ends_the_run_with_the_sound_iterations_save
     Path("errors").write_text(f"{error} 1000")
     assert not heal(folder) and not read_restarts(folder)
     assert "the judge is away" in read_json(folder.failure)["cause"] and folder.saved_iteration() == 2
+    os.remove("errors")
+    prepare_resume([folder], [])
+    assert_same_run(finish(folder), unbroken, exactly=True)
+
+
+def test_a_rescue_saves_zero3_s_parts_and_master_weights(assets, tmp_path):
+    calls = dict.fromkeys(PPO_CALLS, call(dp=2, zero3=True)) | {"actor_generate": call(tp=2)}
+    calls["critic_train"] = call(dp=2, zero3=True, offload=True)
+    unbroken = finish(with_reward(assets, tmp_path / "unbroken", "dtype=bfloat16", calls=calls, ranks=2))
+    folder = with_reward(assets, tmp_path / "run", "dtype=bfloat16", calls=calls, ranks=2)
+    Path("errors").write_text("ValueError 1000")
+    assert not heal(folder) and folder.saved_iteration() == 2
     os.remove("errors")
     prepare_resume([folder], [])
     assert_same_run(finish(folder), unbroken, exactly=True)

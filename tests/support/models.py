@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from real_hpc.core.files import read_json
 from real_hpc.models import families
+from real_hpc.models.blocks.layer import Lora
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.models.weights import StoredWeights
@@ -282,3 +283,9 @@ SIZES = {
     "vocab_size": 67,
 }
 SHAPE = shape_from_config(SIZES)
+LORA = SHAPE.with_lora(Lora(2, 1.5, (("q",), ("v",), ("down",))))
+EXPERTS = shape_from_config(
+    SIZES
+    | {"model_type": "qwen3_moe", "num_hidden_layers": 2, "num_experts": 4, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 8}
+)
