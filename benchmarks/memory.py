@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.common import known, planned_experiment, print_table
-from benchmarks.shortcuts import long_bursts
+from benchmarks.shortcuts import long_bursts, skewed_routing
 from real_hpc.backend.device import DTYPES, claim_device, release_cached_memory
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.config import OptimizerConfig
@@ -47,6 +47,7 @@ GPT2 = "actor.path=distilbert/distilgpt2"
 L8 = "model@actor=llama3_8b"
 L70 = "model@actor=llama3_70b"
 Q8 = "model@actor=qwen3_8b"
+Q30 = "model@actor=qwen3_30b_a3b"
 DAPO = "model@actor=qwen2_5_32b max_prompt_length=2048 generation.max_new_tokens=20480"
 # Model, dtype, context, prompts, responses, call, layout, micro-batches, recomputation, any budget.
 # A layout is dp, tp and pp, and may go on with cp, ep and whether it has ZeRO-3.
@@ -86,6 +87,12 @@ CASES: list[tuple[Any, ...]] = [
     (f"{Q8} lora.rank=32", "bfloat16", 16384, 16, 1, "actor_train", (8, 1, 1, 1, 1, True), 2, 1),
     (L70, "bfloat16", 4096, 64, 1, "actor_train", (32, 1, 1, 1, 1, True), 2, 1),
     (L70, "bfloat16", 4096, 32, 1, "actor_train", (8, 4, 2, 1, 1, True), 4, 0),
+    (Q30, "bfloat16", 4096, 32, 1, "actor_train", (16, 1, 1, 1, 16), 2, 0),
+    (Q30, "bfloat16", 16384, 16, 2, "actor_train", (16, 1, 1, 1, 8), 1, 1),
+    (Q30, "bfloat16", 8192, 16, 2, "actor_train", (4, 2, 2, 1, 4), 4, 0),
+    (Q30, "bfloat16", 16384, 16, 4, "reference_infer", (16, 1, 1, 1, 8), 1, 0),
+    (Q30, "bfloat16", 16384, 4, 2, "reference_infer", (4, 4, 1, 1, 4), 1, 0),
+    (Q30, "bfloat16", 2048, 32, 8, "actor_generate", (2, 8, 1, 1, 8), 1, 0),
 ]
 
 
@@ -194,7 +201,7 @@ def compare(case: tuple[Any, ...], device: torch.device) -> tuple[int, float]:
         dist.init_process_group(
             "fake", store=FakeStore(), rank=stage * layout.stage_size, world_size=layout.size
         )
-        with _peak(device, peaks):
+        with _peak(device, peaks), skewed_routing(layout.ep, workload.expert_skew):
             _run_call(workload, name, plan, device, DTYPES[dtype])
         dist.destroy_process_group()
     return max(peaks), float(needed_bytes(priced_rows(workload, None, name, plan))[0])

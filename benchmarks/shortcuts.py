@@ -19,6 +19,7 @@ from real_hpc.models.tensor_files import Streamed, write_tensors
 from real_hpc.models.weights import RandomWeights
 from real_hpc.parallel import dispatch
 from real_hpc.parallel.placement import Parameter
+from real_hpc.planning.plans.expert_load import WORST_LAYER_EXCESS, busiest_load
 from real_hpc.runtime import call
 from real_hpc.training import pipeline
 
@@ -46,12 +47,19 @@ def long_bursts() -> Iterator[None]:
 
 
 @contextmanager
-def skewed_routing(load: float) -> Iterator[None]:
-    """For one rank on a fake process group: its tokens spread evenly, and it gets `load` times as many."""
+def skewed_routing(ep: int, skew: float) -> Iterator[None]:
+    """Makes one rank on a fake process group the busiest of its expert group, as the planner assumes it.
+
+    In every sixth layer it gets the worst layer's load, and in the others so much less that the mean holds.
+    """
+    load = 1.0
 
     def choose_in_turn(router: RouterModule, scores: torch.Tensor) -> torch.Tensor:
+        nonlocal load
+        excess = WORST_LAYER_EXCESS if router.number % 6 == 5 else (6 - WORST_LAYER_EXCESS) / 5
+        load = float(busiest_load(router.spec, ep, skew, len(scores) * ep, excess))
         pairs = torch.arange(len(scores) * router.spec.top, device=scores.device)
-        return pairs.remainder(router.spec.count).view(len(scores), -1)
+        return pairs.remainder(router.spec.count).view(len(scores), router.spec.top)
 
     def all_to_all(x: torch.Tensor, group: Any, *sizes: list[int]) -> torch.Tensor:
         if sizes:
