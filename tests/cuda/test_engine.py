@@ -283,6 +283,7 @@ for case in [
     (L8, "bfloat16", 1024, 8, 8, "actor_generate", (1, 2, 1), 2, 0),
     ("model@actor=gemma3_27b actor.config.num_hidden_layers=6", "bfloat16", 8192, 1, 4, *TRAIN),
     ("model@actor=olmo3_7b actor.config.num_hidden_layers=8", "bfloat16", 8192, 1, 4, *TRAIN),
+    ("model@actor=qwen3_30b_a3b", "bfloat16", 4096, 16, 1, "actor_train", (16, 1, 1, 1, 16), 1, 0),
 ]:
     traced, estimate = compare(case, claim_device("cuda", 0))
     assert traced <= estimate <= 1.15 * traced, (case, traced, estimate)
