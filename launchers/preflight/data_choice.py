@@ -44,6 +44,12 @@ def _check_retiring(experiment: Experiment) -> None:
 
 
 def _check_sources(experiment: Experiment, weights: list[float]) -> None:
+    rollout = experiment.config.rollout
+    if rollout.round_tokens or rollout.drop_equal_rewards:
+        warn(
+            "data.weights gives the shares of the prompts that are started. A batch has the groups that the "
+            "rollout queue finishes and keeps, which data_source/SOURCE/prompts counts"
+        )
     files = experiment.inputs.data["train"].files
     rows_by_file = RowStore(experiment.rows_file("train"), None).rows_by_file(len(files))
     for file, rows, weight in zip(files, rows_by_file, weights):

@@ -14,15 +14,19 @@ from matplotlib.ticker import MaxNLocator
 from real_hpc.report.charts import as_svg, new_figure
 
 MAX_POINTS = 400
+FEWEST_SMOOTHED = 30
+SMOOTHED_SHARE = 0.05
+"""The share of a curve's points that its moving average spans."""
 MAX_LINES = 10
 MAX_REWARD_PANELS = 12
 COLUMNS = 3
 _LEGEND_LINE_INCHES = 0.17
 _LABEL_CHARACTERS = 40
 _PLOTTED = (
-    *("kl", "loss", "accuracy", "critic_loss", "entropy", "response_length", "longest_response"),
+    *("kl", "loss", "grad_norm", "accuracy", "critic_loss", "critic_grad_norm"),
+    *("entropy", "response_length", "longest_response"),
     *("truncated", "equal_rewards", "clipped", "logprob_gap", "importance_weight", "tokens_per_second"),
-    *("token_age", "rounds", "dropped_groups", "reward_before_dropping"),
+    *("token_age", "rounds", "dropped_groups", "reward_before_dropping", "retired_rows"),
     *("tools/calls", "tools/seconds", "tools/malformed", "tools/failed", "tools/timed_out"),
 )
 _COMPARED = ("reward", "loss", "accuracy", "entropy", "response_length")
@@ -76,6 +80,8 @@ def run_chart(history: History, period_starts: list[int]) -> str:
         name: {label: curves[name] for label, curves in splits.items() if name in curves}
         for name in ("reward", *parts, *_PLOTTED)
     }
+    for name in ("reward", "response_length", "prompts"):
+        panels[f"{name} by source"] = _matching(training, f"data_source/(.+)/{name}")
     panels["held-out pass rate"] = _matching(held_out, r"(pass@\d+)")
     panels["held-out reward by source"] = _matching(held_out, "data_source/(.+)/reward")
     panels["seconds"] = _matching(training, "(seconds)") | _matching(training, "seconds/(.+)")
@@ -108,7 +114,9 @@ def _draw(panels: Panels, period_starts: list[int], *, own_legends: bool) -> Fig
         axes.set_title(_shortened(title) + left_out, loc="left")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         own = {
-            label: _plot(axes, curves[label], index) for index, label in enumerate(labels) if label in curves
+            label: _plot(axes, curves[label], index, period_starts)
+            for index, label in enumerate(labels)
+            if label in curves
         }
         for iteration in period_starts:
             axes.axvline(iteration + 0.5, color="#999", linestyle=":")
@@ -121,11 +129,24 @@ def _draw(panels: Panels, period_starts: list[int], *, own_legends: bool) -> Fig
     return figure
 
 
-def _plot(axes: Axes, curve: Curve, index: int) -> Artist:
+def _plot(axes: Axes, curve: Curve, index: int, period_starts: list[int]) -> Artist:
     colours = matplotlib.colormaps["tab10"]
     dashes = ("-", "--", ":", "-.")
     style: dict[str, Any] = {"color": colours(index % 10), "linestyle": dashes[index // 10 % len(dashes)]}
-    return axes.plot(*curve, marker="." if curve.shape[1] < 30 else None, **style)[0]
+    iterations, values = curve
+    if len(values) < FEWEST_SMOOTHED:
+        return axes.plot(iterations, values, marker=".", **style)[0]
+    axes.plot(iterations, values, alpha=0.25, linewidth=1, **style)
+    reach = max(2, round(SMOOTHED_SHARE * len(values) / 2))
+    # An average across a change of settings would show its effect before the change.
+    periods = np.split(values, np.searchsorted(iterations, period_starts, side="right"))
+    averages = np.concatenate([smoothed(part, reach) for part in periods if len(part)])
+    return axes.plot(iterations, averages, **style)[0]
+
+
+def smoothed(values: np.ndarray, reach: int) -> np.ndarray:
+    """The mean of each value and of `reach` values on either side, so that it does not lag."""
+    return np.array([values[max(0, at - reach) : at + reach + 1].mean() for at in range(len(values))])
 
 
 def _shortened(text: str) -> str:

@@ -1,6 +1,5 @@
 """report.html: one file that opens offline, for a run, a plan or a sweep."""
 
-import itertools
 import json
 import traceback
 from pathlib import Path
@@ -17,15 +16,13 @@ from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.report import charts
 from real_hpc.report.curves import History, history_of, run_chart, sweep_curves_chart
 from real_hpc.report.progress import sweep_rows, warnings_of
+from real_hpc.report.samples import sample_browser
 from real_hpc.report.secrets import hide, secrets_of_run
 from real_hpc.report.tables import baseline_table, call_table, estimate_summary, sweep_table
 from real_hpc.report.terminal import print_sweep, sweep_notes
 from real_hpc.report.timeline import TRACED_ITERATIONS, bars_of, measured_iterations, trace_events
 from real_hpc.supervision.restarts import read_restarts
 from real_hpc.supervision.state import read_run_state
-
-SHOWN_SAMPLES = 8
-SHOWN_CHARACTERS = 2000
 
 
 def _render(path: Path, **values: Any) -> Path:
@@ -35,38 +32,6 @@ def _render(path: Path, **values: Any) -> Path:
     page = environment.get_template("report.html.j2").render(values)
     write_atomically(path, page.encode(errors="replace").decode())
     return path
-
-
-def _turn_as_text(message: dict[str, Any]) -> str:
-    thought = message.get("reasoning_content")
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
-    parts = [thought and f"<think>{thought}</think>", message.get("content")]
-    parts += [
-        f"→ {call.get('name')}({json.dumps(call.get('arguments'), ensure_ascii=False)})" for call in calls
-    ]
-    return f"{message['role']}: {' '.join(str(part) for part in parts if part)}"
-
-
-def _shortened_text(text: Any) -> str:
-    if isinstance(text, list):
-        text = "\n".join(map(_turn_as_text, text))
-    if len(text) <= SHOWN_CHARACTERS:
-        return text
-    return f"{text[: SHOWN_CHARACTERS // 2]} […] {text[-SHOWN_CHARACTERS // 2 :]}"
-
-
-def _samples(folder: RunFolder) -> list[dict[str, Any]]:
-    """The first few samples of the first and the last iteration."""
-    first: list[dict[str, Any]] = []
-    last: list[dict[str, Any]] = []
-    for _, samples in itertools.groupby(read_lines(folder.samples), lambda sample: sample["iteration"]):
-        last = list(itertools.islice(samples, SHOWN_SAMPLES))
-        first = first or last
-    shown = first if last is first else first + last
-    for sample in shown:
-        sample["prompt"] = _shortened_text(sample["prompt"])
-        sample["response"] = _shortened_text(sample.get("messages", sample["response"]))
-    return shown
 
 
 def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]]) -> dict[str, Any]:
@@ -122,7 +87,7 @@ def _write_run_report(folder: RunFolder) -> Path:
         curves=run_chart(_history(folder), period_starts) if metrics else None,
         periods=outline.periods,
         plan_changes=read_changes(folder.plan_changes),
-        samples=hide(_samples(folder), secrets_of_run(folder)),
+        browser=sample_browser(folder.samples, secrets_of_run(folder)),
         **hide(errors, secrets_of_run(folder, suspect_all=True)),  # An error may quote any setting.
         on_cpu=cluster.device == "cpu",
         **(_plan_sections(folder, cluster.world_size, metrics) if folder.plan.exists() else {}),

@@ -1,0 +1,34 @@
+# @package _global_
+# PPO on GSM8K and MATH, as verl's examples/ppo_trainer/run_qwen3_8b_fsdp.sh has it at commit 39b2343e.
+# Give data.path and data.eval_path. docs/from-verl.md says what differs.
+defaults:
+  - override /algorithm: ppo
+  - override /model@actor: qwen3_8b
+
+epochs: 15
+batch_size: 1024
+context_length: 3072
+max_prompt_length: 1024
+generation:
+  max_new_tokens: 2048
+data:
+  overlong: drop
+reward:
+  function: math
+algorithm:
+  minibatches: 4 # 1,024 prompts over a ppo_mini_batch_size of 256
+  kl_coef: 0
+  gae_lambda: 1
+  value_clip: 0.5
+  dual_clip: 3
+  recompute_logprobs: true
+optimizer:
+  lr: 1e-6
+  critic_lr: 1e-5
+  weight_decay: 0.01
+checkpoint:
+  every: 20
+evaluation:
+  every: 5
+  at_start: true
+  temperature: 0
