@@ -4,7 +4,8 @@ _OURS = {
     "actor.path": "model_name_or_path actor_rollout_ref.model.path pretrain",
     "reference.path": "teacher_model_name_or_path ref_model",
     "critic.path": "critic.model.path",
-    "reward.path": "reward_model_name_or_path reward_model_path reward_model.model.path",
+    "reward.path": "reward_model_name_or_path reward_model_path reward_model.model.path "
+    "reward_model.model_path",
     "reward.function": "reward_funcs custom_reward_function.path custom_reward_function.name",
     "reward.weights": "reward_weights",
     "data.path": "dataset_name train_dataset train_files",
@@ -48,6 +49,8 @@ _OURS = {
     "generation.temperature": "temperature",
     "generation.stop": "stop_strings stop",
     "generation.engine": "use_vllm rollout.name",
+    "generation.drafter": "speculative_config",
+    "generation.quantization": "quantization",
     "tools.environment": "environment_factory",
     "tools.max_turns": "max_tool_calling_iterations max_assistant_turns max_user_turns",
     "tools.max_output": "max_tool_response_length",
@@ -61,7 +64,7 @@ _OURS = {
     "optimizer.beta1 and optimizer.beta2": "betas adam_betas",
     "optimizer.beta2": "adam_beta2",
     "optimizer.eps": "adam_epsilon",
-    "optimizer.max_grad_norm": "grad_clip",
+    "optimizer.max_grad_norm": "grad_clip clip_grad",
     "optimizer.warmup_updates": "warmup_steps warmup_ratio lr_warmup_steps lr_warmup_steps_ratio",
     "optimizer.final_lr_ratio": "min_lr min_lr_ratio",
     "optimizer.decay": "lr_scheduler_type warmup_style",
@@ -80,6 +83,10 @@ _OURS = {
     "cluster.nodes": "nnodes",
     "cluster.devices_per_node": "n_gpus_per_node",
     "plan.tp": "tensor_model_parallel_size",
+    "plan.pp": "pipeline_model_parallel_size",
+    "plan.ep": "expert_model_parallel_size expert_parallel_size",
+    "plan.cp": "context_parallel_size ulysses_sequence_parallel_size ring_attn_size",
+    "plan.zero3": "zero_stage deepspeed fsdp fsdp_config",
     "plan.recompute": "gradient_checkpointing enable_gradient_checkpointing",
     "plan.micro_batch_tokens": "ppo_max_token_len_per_gpu",
     "plan.micro_batches": "ppo_micro_batch_size_per_gpu",
@@ -91,22 +98,17 @@ _OTHER_MEANINGS = {
     "algorithm.loss": ", which names a function, such as real_hpc.examples.sapo:sapo",
     "algorithm.advantage": ", which names a function, such as real_hpc.examples.gdpo:gdpo",
 }
+_EXAMPLES = {"sapo": "algorithm.loss", "gdpo": "algorithm.advantage"}
 _UNSUPPORTED_ALGORITHMS = (
-    "sapo vapo gmpo gpg gfpo gdpo gigpo opo papo prime reinforce reinforce_plus_plus reinforce++ "
+    "vapo gmpo gpg gfpo gigpo opo papo prime reinforce reinforce_plus_plus reinforce++ "
     "reinforce_baseline reinforce_plus_plus_baseline grpo_passk clip_cov kl_cov bnpo luspo vespo dppo srpo "
     "spo sppo spin kto orpo simpo cpo ipo bco xpo nash_md online_dpo iterative_dpo gkd prm raft a2c trpo "
     "sdpo sdft minillm reinforce_pp"
 )
 _UNSUPPORTED_FEATURES = {
     "an agent of your own": "agent.function agent_func_path agent_loop_config_path",
-    "a mixture of experts": "plan.ep algorithm.replay_routing expert_model_parallel_size "
-    "router_aux_loss_coef",
-    "context parallelism": "plan.cp context_parallel_size ulysses_sequence_parallel_size ring_attn_size",
-    "sharding parameters over replicas": "plan.zero3 zero_stage deepspeed fsdp fsdp_config",
-    "speculative decoding": "generation.drafter generation.draft_tokens plan.accepted_tokens "
-    "speculative_config",
-    "quantization": "quantization generation.cache_dtype load_in_4bit load_in_8bit fp8",
-    "keeping a KV cache across updates": "rollout.keep_cache",
+    "an auxiliary loss on the routers": "router_aux_loss_coef moe_aux_loss_coeff",
+    "training quantized weights": "load_in_4bit load_in_8bit fp8",
     "training in float16": "fp16",
     "sampling with a penalty or a minimum": "min_p repetition_penalty presence_penalty frequency_penalty "
     "min_new_tokens min_tokens",
@@ -139,6 +141,12 @@ def our_name_for(key: str) -> str:
     """Returns a hint that names our setting, or an empty text."""
     ours = _look_up(key, _OUR_KEY_BY_THEIRS)
     return f" Did you mean {ours}{_OTHER_MEANINGS.get(ours, '')}?" if ours else ""
+
+
+def example_for(algorithm: str) -> str | None:
+    """The overrides for an algorithm that ships as an example function."""
+    name = algorithm.lower()
+    return f"algorithm=grpo {_EXAMPLES[name]}=real_hpc.examples.{name}:{name}" if name in _EXAMPLES else None
 
 
 def is_unsupported_algorithm(name: str) -> bool:
