@@ -78,9 +78,8 @@ class SignalWatch:
         norms = [value for name, value in metrics.items() if name.endswith("grad_norm")]
         has_no_gradient = bool(norms) and not any(norms)
         reads_rewards = any("reward" in call.inputs for call in graph.calls.values())
-        # The user's own functions may find a signal where the rewards show none.
-        may_find_more = has_advantage or (config.algorithm.loss and not has_no_gradient)
-        if rewards is not None and reads_rewards and not may_find_more:
+        # The user's own advantage may find a signal where the rewards show none.
+        if rewards is not None and reads_rewards and not has_advantage:
             if not rewards:
                 return "unscored", "no response was scored, because every reward function returned None"
             if self._is_constant(rewards, metrics.get("greedy_reward")):

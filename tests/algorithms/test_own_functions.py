@@ -15,9 +15,12 @@ from real_hpc.core.config import AlgorithmConfig, Config, ModelConfig, RewardCon
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_lines
 from real_hpc.core.graph import ADVANTAGES_KEY
+from real_hpc.core.manifest import Manifest
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.launchers.resume import prepare_resume
+from real_hpc.metrics.learning_signal import SignalWatch
+from real_hpc.metrics.totals import FinishedStep, StepResult
 from tests.support.plain import assert_matches_plain
 from tests.support.plain_queue import REWARD, PlainQueue
 from tests.support.runs import assert_same_run, call, finish, prepare, run, stopped_copy, tiny
@@ -168,3 +171,16 @@ def test_mistakes_are_found_before_queueing(assets, tmp_path, capsys):
     warnings = capsys.readouterr().err
     assert "algorithm.clip is not used" in warnings
     assert "tau_ngative" in warnings and "tau_pos" not in warnings
+
+
+def test_an_own_advantage_decides_whether_there_is_a_learning_signal(assets, tmp_path):
+    overrides = [*tiny(assets, "grpo"), "algorithm.advantage=real_hpc.examples.gdpo:gdpo"]
+    overrides += ["reward.function=gsm8k_format", "reward.trial=false", "runtime.flat_iterations=1"]
+    watch = SignalWatch(Experiment.load(prepare(tmp_path / "run", overrides)), Manifest())
+
+    def reason_after(result):
+        watch.observe({"iteration": 1, "grad_norm": 0.1}, [FinishedStep(None, None, result)])
+        return watch.reason_to_end()
+
+    assert reason_after(StepResult(reward_range=[1, 1], has_advantage=True)) is None
+    assert "gave 0 for every response" in reason_after(StepResult(reward_range=[0, 1], has_advantage=False))
