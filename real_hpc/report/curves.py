@@ -82,6 +82,7 @@ def run_chart(history: History, period_starts: list[int]) -> str:
     }
     for name in ("reward", "response_length", "prompts"):
         panels[f"{name} by source"] = _matching(training, f"data_source/(.+)/{name}")
+    panels["expert_load"] = _matching(training, r"expert_load/(ep\d+)")
     panels["held-out pass rate"] = _matching(held_out, r"(pass@\d+)")
     panels["held-out reward by source"] = _matching(held_out, "data_source/(.+)/reward")
     panels["seconds"] = _matching(training, "(seconds)") | _matching(training, "seconds/(.+)")

@@ -5,6 +5,7 @@ import html
 import itertools
 import json
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -72,11 +73,11 @@ def _spread_over_the_run(path: Path) -> dict[int, list[dict[str, Any]]]:
     if not last:
         return {}
 
-    def iteration_at(offset: int) -> float:
-        return next(read_lines(path, offset), {"iteration": math.inf})["iteration"]
+    def iteration_at(offset: int) -> int:
+        return next(read_lines(path, offset), {"iteration": sys.maxsize})["iteration"]
 
     by_iteration = {}
-    for wanted in _evenly(range(int(iteration_at(0)), last[-1]["iteration"] + 1), MOST_ITERATIONS):
+    for wanted in _evenly(range(iteration_at(0), last[-1]["iteration"] + 1), MOST_ITERATIONS):
         offset = bisect.bisect_left(range(path.stat().st_size), wanted, key=iteration_at)
         found = itertools.groupby(read_lines(path, offset), lambda sample: sample["iteration"])
         for iteration, samples in itertools.islice(found, 1):
