@@ -27,7 +27,12 @@ from real_hpc.core.bounds import settings_of
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, suggestion, warn
 from real_hpc.core.run_folder import escape_interpolations
-from real_hpc.launchers.peer_keys import is_unsupported_algorithm, our_name_for, unsupported_feature
+from real_hpc.launchers.peer_keys import (
+    example_for,
+    is_unsupported_algorithm,
+    our_name_for,
+    unsupported_feature,
+)
 from real_hpc.launchers.presets import (
     bundled_choices,
     given_keys,
@@ -71,6 +76,8 @@ class Point:
 
 def _no_such_choice(group: str, name: str, options: Sequence[str]) -> str:
     choices = f"The choices are {', '.join(options)}"
+    if group == "algorithm" and (example := example_for(name)):
+        return f"algorithm={name} is not supported as a preset; write {example}"
     if group == "algorithm" and is_unsupported_algorithm(name):
         return f"algorithm={name} is not supported. {choices}; docs/algorithms.md shows how to write your own"
     if group == "model":  # A preset with a similar name is another model, so none is suggested.

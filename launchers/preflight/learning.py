@@ -28,8 +28,8 @@ def _why_it_cannot_learn(experiment: Experiment) -> str | None:
     cuts_all = generation.ignore_eos and not (generation.stop or config.data.synthetic)
     if module in (*_LEARN_FROM_REWARDS, "distill") and config.algorithm.mask_truncated and cuts_all:
         return "generation.ignore_eos cuts every response, and algorithm.mask_truncated leaves those out"
-    if config.algorithm.advantage or config.algorithm.loss:
-        return None  # The user's own functions may learn from anything.
+    if config.algorithm.advantage:
+        return None  # The user's own advantage may come from anything.
     # An environment may give each response of a group another observation.
     if module in _COMPARE_RESPONSES and not config.tools.environment and (key := _greedy_key(experiment)):
         return (

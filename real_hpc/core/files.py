@@ -99,10 +99,13 @@ def _record_of(line: str | bytes, path: Path) -> dict[str, Any]:
     return record
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The records of a JSON Lines log. A last line that is still being written is left out."""
+def read_lines(path: Path, offset: int = 0) -> Iterator[dict[str, Any]]:
+    """A JSON Lines log's records that begin at `offset` or later. An unfinished last line is left out."""
     if path.exists():
         with path.open("rb") as file:
+            if offset:
+                file.seek(offset - 1)
+                file.readline()
             yield from (_record_of(line, path) for line in file if line.endswith(b"\n"))
 
 
