@@ -25,6 +25,7 @@ from real_hpc.generation.vllm.support import (
 from real_hpc.launchers.preflight.drafter import check_drafter_serves, find_drafter, generating_models
 from real_hpc.launchers.preflight.fetch import find_models
 from real_hpc.models.spec import ModelShape
+from real_hpc.parallel.layout import ONE_RANK, Layout
 from real_hpc.planning.plans.plan import read_plan
 from real_hpc.planning.plans.vllm_splits import split_problem
 
@@ -86,13 +87,37 @@ def require_vllm(config: Config, *, only_planning: bool = False) -> None:
         check_fp8_runs_on(torch.device(cluster.device))
 
 
+def _require_vllm_for_delta_net(
+    config: Config, shape: ModelShape, sequence_tokens: int = 1, *, only_planning: bool = False
+) -> None:
+    """With a delta net, `auto` means vLLM, and no error may advise the built-in engine."""
+    reason = f"only vLLM generates with the delta net of model_type={shape.family}"
+    if config.generation.engine == "builtin":
+        raise UserError(f"{reason}; set generation.engine=vllm")
+    config.generation.engine = "vllm"
+    if config.rollout.keep_cache:
+        raise UserError("rollout.keep_cache cannot keep a delta net's states; set it to false")
+    if problem := _serving_problem(config, shape, sequence_tokens):
+        raise UserError(f"{reason}, and {problem}")
+    resolve_python(config)
+    if not (only_planning or is_hidden(config)) and (problem := setup_problem(config)):
+        raise UserError(f"{reason}, and {problem}. {INSTALL_ADVICE}")
+
+
 def refuse_before_download(config: Config, graph: DataflowGraph) -> None:
-    """Checks drafts and FP8 against the models' configs, so that no weights are fetched in vain."""
-    if not (graph.generates and vllm_only_keys(config)):
+    """Checks what needs vLLM against the models' configs, so that no weights are fetched in vain."""
+    if not graph.generates:
         return
     require_vllm(config)
-    with contextlib.redirect_stderr(io.StringIO()):  # The warnings come when the weights are found.
+    models = {}
+    # The warnings come when the weights are found, and so does any error in a model's config.
+    with contextlib.redirect_stderr(io.StringIO()), contextlib.suppress(UserError):
         models = find_models(config, graph, for_planning=True, weights=False, only=generating_models(graph))
+    for name, source in models.items():
+        if (shape := source.shape(name)).is_recurrent:
+            _require_vllm_for_delta_net(config, shape)
+    if not (models and vllm_only_keys(config)):
+        return
     drafter = find_drafter(config, graph, models)
     tp = config.plan.tp if config.plan.name == "symmetric" and not config.plan.file else 1
     for name, source in models.items():
@@ -108,14 +133,11 @@ def _check_split(config: Config, drafter: Drafter | None, shape: ModelShape, tp:
 
 def _check_speedups(experiment: Experiment) -> None:
     config = experiment.config
-    workload = experiment.workload
     drafter = experiment.inputs.drafter
-    longest = workload.lengths.max_prompt + workload.lengths.max_response
-    for name in _generate_calls(experiment):
-        shape = workload.shape_of(name)
+    for shape in _generating_shapes(experiment):
         _check_split(config, drafter, shape, 1)  # A plan's own tp is checked with the plan.
         if drafter:
-            check_drafter_serves(config, drafter, shape, longest)
+            check_drafter_serves(config, drafter, shape, _longest(experiment))
 
 
 def choose_engine(
@@ -133,12 +155,15 @@ def choose_engine(
         return experiment
     resolve_python(config)
     require_vllm(config, only_planning=only_planning)
+    for shape in _generating_shapes(experiment):
+        if shape.is_recurrent:
+            _require_vllm_for_delta_net(config, shape, _longest(experiment), only_planning=only_planning)
     reason = None
     if generation.engine == "auto":
         reason = _reason_against_vllm(experiment)
         generation.engine = "builtin" if reason else "vllm"
     elif generation.engine == "vllm":
-        if problem := _serving_problem(experiment):
+        if problem := _any_serving_problem(experiment):
             without = "".join(f" {key}=null" for key in vllm_only_keys(config))
             raise UserError(f"generation.engine=vllm: {problem}; use generation.engine=builtin{without}")
         _check_speedups(experiment)
@@ -163,31 +188,47 @@ def _reason_against_vllm(experiment: Experiment) -> str | None:
         return "runtime.deterministic does not reach vLLM's kernels"
     if is_hidden(config):
         return "the ranks' software cannot be seen from here; set generation.engine=vllm if it has vLLM"
-    return setup_problem(config) or _serving_problem(experiment) or _plan_problem(experiment)
+    return setup_problem(config) or _any_serving_problem(experiment) or _plan_problem(experiment)
 
 
-def _serving_problem(experiment: Experiment) -> str | None:
-    config = experiment.config
-    workload = experiment.workload
+def _serving_problem(config: Config, shape: ModelShape, sequence_tokens: int) -> str | None:
     temperatures = {"generation": config.generation.temperature, "evaluation": config.evaluation.temperature}
     for section, temperature in temperatures.items():
         if temperature and temperature < LEAST_TEMPERATURE:
             return f"vLLM would raise {section}.temperature={temperature} to {LEAST_TEMPERATURE}"
-    longest = workload.lengths.max_prompt + workload.lengths.max_response
-    for name in _generate_calls(experiment):
-        shape = workload.shape_of(name)
-        if problem := model_problem(shape, config.cluster.device, str(config.dtype), longest):
+    return model_problem(shape, config.cluster.device, str(config.dtype), sequence_tokens)
+
+
+def _any_serving_problem(experiment: Experiment) -> str | None:
+    for shape in _generating_shapes(experiment):
+        if problem := _serving_problem(experiment.config, shape, _longest(experiment)):
             return problem
     return None
 
 
 def _plan_problem(experiment: Experiment) -> str | None:
     settings = experiment.config.plan
-    stages = settings.pp if settings.name == "symmetric" else 1
-    if settings.file:
-        plan = read_plan(Path(settings.file), experiment.workload)
-        stages = max(plan[name].layout.pp for name in _generate_calls(experiment))
-    return f"the given plan generates with pp={stages}, and vLLM needs pp=1" if stages > 1 else None
+    given = Layout(tp=settings.tp, pp=settings.pp) if settings.name == "symmetric" else ONE_RANK
+    plan = read_plan(Path(settings.file), experiment.workload) if settings.file else None
+    for name in _generate_calls(experiment):
+        layout = plan[name].layout if plan else given
+        shape = experiment.workload.shape_of(name)
+        if layout.pp > 1:
+            return f"the given plan generates with pp={layout.pp}, and vLLM needs pp=1"
+        if shape.has_experts and (layout.ep not in (1, layout.tp) or shape.experts.count % layout.tp):
+            return f"vLLM cannot divide the experts with the given plan's tp={layout.tp} and ep={layout.ep}"
+        if problem := split_problem(shape, layout.tp, None, None):
+            return problem
+    return None
+
+
+def _longest(experiment: Experiment) -> int:
+    lengths = experiment.workload.lengths
+    return lengths.max_prompt + lengths.max_response
+
+
+def _generating_shapes(experiment: Experiment) -> list[ModelShape]:
+    return [experiment.workload.shape_of(name) for name in _generate_calls(experiment)]
 
 
 def _generate_calls(experiment: Experiment) -> list[str]:

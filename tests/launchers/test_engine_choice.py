@@ -13,11 +13,13 @@ from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import write_atomically
 from real_hpc.experiment import Experiment
-from real_hpc.generation.vllm.support import PYTHON_VARIABLE, VERSION
+from real_hpc.generation.vllm.support import PYTHON_VARIABLE, VERSION, model_problem
 from real_hpc.launchers.preflight import drafter, fetch, hub
+from real_hpc.models.families import shape_from_config
+from real_hpc.planning.plans.vllm_splits import split_problem
 from real_hpc.planning.search.splits import splits_of
 from tests.support.drafters import save_eagle
-from tests.support.models import VOCAB, save_model, word_tokenizer
+from tests.support.models import CONFIGS, EXPERT_CONFIGS, VOCAB, save_model, word_tokenizer
 from tests.support.planning import experiment_of
 from tests.support.runs import call, prepare, tiny, write_plan
 
@@ -89,7 +91,10 @@ def test_a_plan_that_generates_on_a_pipeline_is_refused(assets, tmp_path):
 @pytest.fixture(scope="module")
 def drafters(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drafters")
-    save_model(folder / "small", num_hidden_layers=1, num_key_value_heads=1)
+    save_model(folder / "small", num_hidden_layers=1, num_attention_heads=1, num_key_value_heads=1)
+    save_model(folder / "experts", "mixtral", num_hidden_layers=1)
+    save_model(folder / "delta", "qwen3_5_text")
+    save_model(folder / "no_attention", "qwen3_5_text", num_hidden_layers=2)
     save_model(folder / "wide", num_hidden_layers=1, vocab_size=128)
     save_model(folder / "windowed", "mistral", num_hidden_layers=1)
     save_model(folder / "learned", "gpt2", n_layer=1, n_positions=8)
@@ -145,9 +150,15 @@ def launch(assets, tmp_path, monkeypatch):
         ("generation.drafter=@/deep", r"layers \[2, 2, 2\]"),
         ("generation.drafter=@/dflash", "only EAGLE-3"),
         ("generation.drafter=@/small plan.tp=2", "for the drafter, tp=2 does not divide"),
+        ("generation.drafter=@/experts", "neither experts nor a delta net"),
+        ("actor.path=@/delta generation.drafter=ngram", "drafts are not supported for a model with a delta"),
+        ("actor.path=@/delta generation.engine=builtin", "only vLLM generates with the delta net"),
+        ("actor.path=@/delta generation.python=null", "delta net of .*, and vLLM is not installed"),
+        ("actor.path=@/delta rollout.round_tokens=4 rollout.keep_cache=true", "cannot keep a delta net's"),
+        ("actor.path=@/no_attention", "0 layers with attention and 2 with a delta net"),
     ],
 )
-def test_drafts_and_fp8_are_refused_before_any_weights_are_fetched(settings, message, launch, drafters):
+def test_what_needs_vllm_is_refused_before_any_weights_are_fetched(settings, message, launch, drafters):
     with pytest.raises(UserError, match=message):
         launch(*settings.replace("@", str(drafters)).split())
     assert not launch.fetched
@@ -194,6 +205,36 @@ def test_planning_takes_a_drafter_s_config_alone_and_only_its_tp_values():
     assert experiment.inputs.drafter.parameters == 494_032_768 + 128 * 896  # Qwen2.5-0.5B, with more rows
     assert [split.tp for split in splits_of(experiment.workload, "actor_generate")] == [1, 2]
     assert max(split.tp for split in splits_of(experiment.workload, "actor_train")) == 4
+
+
+def test_a_delta_net_makes_auto_mean_vllm_on_any_device_and_in_a_plan(launch, drafters):
+    assert launch(f"actor.path={drafters / 'delta'}").config.generation.engine == "vllm"
+    hybrid = [*ON_GPUS, "model@actor=qwen3_5_9b"]
+    assert experiment_of(*hybrid).workload.uses_vllm("actor_generate")
+    with pytest.raises(UserError, match="delta net do not take float32$"):
+        experiment_of(*hybrid, "dtype=float32")
+
+
+@pytest.mark.parametrize(
+    "name, changes, problem",
+    [
+        ("qwen3_moe", {"attention_bias": True}, "would leave out attention_bias"),
+        ("qwen3_moe", {"mlp_only_layers": [0, 1, 2]}, "needs a layer with experts"),
+        ("granitemoe", {"head_dim": 64}, "no head_dim but"),
+        ("glm4_moe", {"tie_word_embeddings": True}, "does not tie"),
+        ("glm4_moe", {"n_shared_experts": 0}, "needs a shared expert"),
+    ],
+)
+def test_what_vllm_would_compute_otherwise_is_refused(name, changes, problem):
+    family, settings = EXPERT_CONFIGS[name]
+    shape = shape_from_config({"model_type": family} | settings | changes)
+    assert problem in model_problem(shape, "cpu", "float32", 1)
+
+
+def test_olmo_takes_no_tp_over_its_kv_heads_in_vllm():
+    family, settings = CONFIGS["olmo3"]
+    shape = shape_from_config({"model_type": family} | settings | {"num_key_value_heads": 1})
+    assert "no tp over the 1 KV heads" in split_problem(shape, 2, None, None)
 
 
 def test_a_gpu_without_fp8_is_refused(monkeypatch):

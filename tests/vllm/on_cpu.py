@@ -13,6 +13,7 @@ import runpy
 import sys
 import types
 
+import cpu_blocks
 import forking
 import numpy_kernels
 import torch
@@ -162,6 +163,8 @@ if __name__ == "__main__":
     gc.disable()  # the imports make millions of objects, and little garbage
     speed_up_the_interpreter()
     replace_compiled_operators()
+    cpu_blocks.replace_experts()
+    cpu_blocks.replace_delta_net()
     emulate_fp8()
     behave_as_on_a_gpu()
     start_without_compiling()

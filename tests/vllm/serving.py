@@ -11,6 +11,7 @@ from real_hpc.core.limits import KEPT_CHUNK_TOKENS
 from real_hpc.generation.interface import Capacity
 from real_hpc.generation.vllm.drafters import Drafter, drafter_from_config, with_checked_weights
 from real_hpc.generation.vllm.engine import NO_SPEEDUPS, Placement, Speedups, VllmEngine
+from real_hpc.models.families import shape_from_config
 from real_hpc.models.weights import StoredWeights
 from real_hpc.parallel.layout import Layout
 from tests.support.models import load_shard
@@ -32,12 +33,13 @@ def swap_weights(engine, stage, folder):
     engine.update_weights(stage)
 
 
-def _serve(device, check, python, folder, arguments, tp, capacity, speedups, store):
-    pipeline = load_shard(folder, Layout(0, 1, tp, 1), device)
+def _serve(device, check, python, folder, arguments, tp, capacity, speedups, store, prefill_tokens):
+    has_experts = shape_from_config(read_json(folder / "config.json")).has_experts
+    pipeline = load_shard(folder, Layout(tp=tp, ep=tp if has_experts else 1), device)
     stage = pipeline.stage
     # A step decodes past a stop string, as it does on a GPU.
-    traits = dataclasses.replace(CPU, vllm_paging=dataclasses.replace(CPU.vllm_paging, burst_steps=4))
-    with patch.dict(TRAITS, cpu=traits):
+    paging = dataclasses.replace(CPU.vllm_paging, burst_steps=4, prefill_tokens=prefill_tokens)
+    with patch.dict(TRAITS, cpu=dataclasses.replace(CPU, vllm_paging=paging)):
         placement = Placement(python, store)
         engine = VllmEngine(stage.shape, pipeline.groups, device, stage.dtype, capacity, placement, speedups)
     with closing(engine):
@@ -46,8 +48,8 @@ def _serve(device, check, python, folder, arguments, tp, capacity, speedups, sto
         return check(engine, stage, folder, *arguments)
 
 
-def serve(check, python, folder, *arguments, tp=1, capacity=ROOMY, speedups=NO_SPEEDUPS):
+def serve(check, python, folder, *arguments, tp=1, capacity=ROOMY, speedups=NO_SPEEDUPS, prefill_tokens=1024):
     """Returns what the check returns on the first rank."""
     store = folder / f"store-{uuid.uuid4()}"
-    given = check, python, folder, arguments, tp, capacity, speedups, store
+    given = check, python, folder, arguments, tp, capacity, speedups, store, prefill_tokens
     return on_ranks(tp, "cpu", _serve, *given, timeout=300)[0]

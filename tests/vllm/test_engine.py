@@ -182,32 +182,34 @@ def _start_as_profiled(device, python, folder, units):
             assert len(alone(engine, 0, dataclasses.replace(SETTINGS, max_new_tokens=2)).tokens) == 2
 
 
-@pytest.mark.parametrize("name", ["smollm3", "olmo3", "gemma3"])
+@pytest.mark.parametrize("name", ["smollm3", "olmo3", "gemma3", "glm4_moe", "qwen3_5_moe_text"])
 def test_it_serves_the_share_of_a_layer_that_a_profile_times(name, python, tmp_path):
     shape = shape_from_config(read_json(save_model(tmp_path / name, name) / "config.json"))
     units = _vllm_units(dataclasses.replace(shape, vocab=128), Layout(tp=2), python)
-    on_ranks(1, "cpu", _start_as_profiled, python, tmp_path, units[:1], timeout=400)
+    on_ranks(
+        1, "cpu", _start_as_profiled, python, tmp_path, units[: 2 if name == "glm4_moe" else 1], timeout=400
+    )
 
 
-def _adapters(device, python, base, adapter, merged):
-    groups = GroupFactory(device).groups(Layout(0, 1, 2, 1))
+def _adapters(device, python, base, adapter, merged, modules=5 * 7, settings=SETTINGS):
     shape = shape_from_config(read_json(base / "config.json"))
+    groups = GroupFactory(device).groups(Layout(tp=2, ep=2 if shape.has_experts else 1))
     source = AdapterSource(4, 6, list(linear_modules(shape)), folder=str(adapter))
     stage = Stage(with_adapters(shape, source), groups, device, torch.float32)
     stage.load(
         starting_reader(stage.shape, dataclasses.replace(source, folder=None), StoredWeights(base, shape), 0)
     )
     with closing(start(stage, groups, python, base)) as engine:
-        assert errors(load_reference(base), alone(engine, 0)).max() < 1e-4
+        assert errors(load_reference(base), alone(engine, 0, settings)).max() < 1e-4
         stage.load(starting_reader(stage.shape, source, StoredWeights(base, shape), 0))
         for _ in range(2):  # a B that was scaled in place would show the second time
             engine.sleep()
             with patch.object(Child, "call", autospec=True, side_effect=Child.call) as spy:
                 engine.update_weights(stage)
-            assert errors(load_reference(merged), alone(engine, 0)).max() < 1e-4
+            assert errors(load_reference(merged), alone(engine, 0, settings)).max() < 1e-4
         sent = [piece.name for call in spy.call_args_list for piece in getattr(call.args[1], "pieces", [])]
-        assert len(sent) == 5 * 7 * 2 and all(".lora_" in name for name in sent)
-        without = alone(engine, 0, dataclasses.replace(SETTINGS, with_adapters=False))
+        assert len(sent) == 2 * modules and all(".lora_" in name for name in sent)
+        without = alone(engine, 0, dataclasses.replace(settings, with_adapters=False))
         assert (
             errors(load_reference(base), without).max() < 1e-4 < errors(load_reference(merged), without).max()
         )
@@ -224,6 +226,21 @@ def test_only_adapters_are_sent_and_their_base_survives_sleep(name, changes, pyt
     adapter = save_adapter(tmp_path / "adapter", base)
     peft.PeftModel.from_pretrained(load_reference(base), adapter).merge_and_unload().save_pretrained("merged")
     on_ranks(2, "cpu", _adapters, python, base, adapter, tmp_path / "merged", timeout=400)
+
+
+@pytest.mark.parametrize(
+    "name, layers, modules",
+    [("glm4_moe", {}, 2 * 7), ("qwen3_5_moe_text", {"full_attention_interval": 2}, 9 + 7)],
+)
+def test_adapters_beside_routed_experts_and_on_a_delta_net(name, layers, modules, python, tmp_path):
+    import peft
+
+    base = save_model(tmp_path / "base", name, num_hidden_layers=2, **layers)
+    targets = list(linear_modules(shape_from_config(read_json(base / "config.json"))))
+    adapter = save_adapter(tmp_path / "adapter", base, targets)
+    peft.PeftModel.from_pretrained(load_reference(base), adapter).merge_and_unload().save_pretrained("merged")
+    short = dataclasses.replace(SETTINGS, max_new_tokens=3)
+    on_ranks(2, "cpu", _adapters, python, base, adapter, tmp_path / "merged", modules, short, timeout=400)
 
 
 # It refuses what it records, so that a failing test reaches nothing either.
@@ -275,3 +292,42 @@ def test_it_stays_on_loopback_and_writes_nothing_at_home(real_python, model, tmp
     found = on_ranks(2, "cpu", _in_environment, environment, _listeners, real_python, model, 2, timeout=500)
     assert found == [{"127.0.0.1"}] * 2
     assert not Path("reached").exists() and not list(home.iterdir())
+
+
+# Each child finds no other in its node's shared memory, and notes the ports on which it listens.
+AS_ON_TWO_NODES = """
+import os, psutil
+import torch.distributed as dist
+from vllm import LLM
+from vllm.distributed import parallel_state
+
+parallel_state.in_the_same_node_as = lambda group, source_rank=0: [
+    rank == source_rank for rank in range(dist.get_world_size(group))
+]
+
+def start(llm, *arguments, start=LLM.__init__, **options):
+    start(llm, *arguments, **options)
+    group = parallel_state.get_tp_group()
+    assert parallel_state.get_node_count() == 2 and group.broadcast_object(group.rank) == 0
+    assert group.mq_broadcaster is None and os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+    assert {each.laddr.ip for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+
+LLM.__init__ = start
+"""
+
+
+def _on_two_nodes(device, python, folder):
+    pipeline = load_shard(folder, Layout(tp=2), device)
+    stage = pipeline.stage
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
+    placement = Placement(python, folder / "store", address="127.0.0.1")
+    with closing(
+        VllmEngine(stage.shape, pipeline.groups, device, stage.dtype, CAPACITY, placement)
+    ) as engine:
+        engine.update_weights(stage)
+        return _error(engine, stage, folder)
+
+
+def test_across_nodes_it_listens_only_for_gloo_at_the_nodes_address(forked_python, tmp_path):
+    model = save_model(tmp_path / "model", num_hidden_layers=1, num_key_value_heads=1)
+    assert max(on_ranks(2, "cpu", _on_two_nodes, forked_python(AS_ON_TWO_NODES), model, timeout=400)) < 1e-4

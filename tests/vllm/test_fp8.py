@@ -21,6 +21,16 @@ from tests.vllm.serving import KEEPING, drafts_from, serve, swap_weights
 pytestmark = pytest.mark.vllm
 SHORT = dataclasses.replace(SETTINGS, max_new_tokens=8)
 SIZES = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+FUSED = [("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",)]
+FUSED += [("in_proj_qkv", "in_proj_z"), ("out_proj",)]
+WITH_EXPERTS = {
+    "glm4_moe": {},
+    "qwen3_5_moe_text": {
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128),
+        "linear_value_head_dim": 16,
+        "full_attention_interval": 2,
+    },
+}
 
 
 # The rounding of bfloat16 would hide a small error.
@@ -43,6 +53,16 @@ def fp8_attention(module, query, key, value, *_, **__):
     return output.transpose(1, 2), None
 
 
+def fused_matrices(model):
+    """The matrices that vLLM quantises, grouped as it fuses them. Routers are not among them."""
+    for module in model.modules():
+        for names in FUSED:
+            if isinstance(getattr(module, names[0], None), torch.nn.Linear):
+                yield [getattr(module, name).weight for name in names]
+        if hasattr(module, "gate_up_proj"):
+            yield from ([expert] for expert in (*module.gate_up_proj, *module.down_proj))
+
+
 @torch.no_grad()
 def in_fp8(folder, speedups):
     """vLLM gives one scale to each fused matrix, or to each of its blocks."""
@@ -50,24 +70,16 @@ def in_fp8(folder, speedups):
     if speedups.cache_dtype:
         transformers.AttentionInterface.register("fp8", fp8_attention)
         model.set_attn_implementation("fp8")
-    for layer in model.model.layers if speedups.quantization else []:
-        attention = layer.self_attn
-        qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-        for fused in (
-            qkv,
-            [attention.o_proj],
-            [layer.mlp.gate_proj, layer.mlp.up_proj],
-            [layer.mlp.down_proj],
-        ):
-            parts = [[linear.weight for linear in fused]]
-            if speedups.quantization == "fp8_per_block":
-                parts = [
-                    [block] for each in parts[0] for rows in each.split(128) for block in rows.split(128, 1)
-                ]
-            for sharing in parts:
-                scale = max(each.abs().max() for each in sharing) / 448
-                for each in sharing:
-                    each.copy_(rounded(each / scale) * scale)
+    for fused in fused_matrices(model) if speedups.quantization else []:
+        whole = torch.cat(fused)
+        blocks = [whole]
+        if speedups.quantization == "fp8_per_block":
+            blocks = [block for rows in whole.split(128) for block in rows.split(128, 1)]
+        for block in blocks:
+            scale = block.abs().max() / 448
+            block.copy_(rounded(block / scale) * scale)
+        for matrix, values in zip(fused, whole.split([len(each) for each in fused])):
+            matrix.copy_(values)
     return model
 
 
@@ -95,13 +107,15 @@ def _updates(engine, stage, folder, other, speedups, missing):
     [
         ("qwen2", 2, {"quantization": "fp8"}, "1.self_attn.k_proj.weight", "1.self_attn.qkv"),
         ("qwen3", 1, {"quantization": "fp8_per_block", "cache_dtype": "fp8"}, "embed_tokens", "embed_tokens"),
+        ("glm4_moe", 2, {"quantization": "fp8"}, "1.mlp.gate.e_score", "e_score_correction_bias"),
+        ("qwen3_5_moe_text", 1, {"quantization": "fp8_per_block"}, "experts.5.up_proj", "mlp.experts"),
     ],
 )
 def test_every_update_is_quantised_and_an_incomplete_one_is_refused(
     family, tp, settings, missing, named, forked_python, tmp_path
 ):
     python = forked_python(ALLOW_FLOAT32)
-    sizes = SIZES | {"use_sliding_window": False}
+    sizes = SIZES | WITH_EXPERTS.get(family, {"use_sliding_window": False})
     first, second = (save_model(tmp_path / str(seed), family, seed=seed, **sizes) for seed in range(2))
     speedups = Speedups(**settings)
     assert named in serve(_updates, python, first, second, speedups, missing, tp=tp, speedups=speedups)

@@ -36,11 +36,10 @@ from real_hpc.generation.vllm.messages import (
 def _pieces(link: Link[Order], memory: Tensor) -> Iterator[tuple[Piece, Tensor]]:
     """A piece's values are valid until the next piece is asked for."""
     while isinstance(bucket := link.receive(), Bucket) and bucket.pieces:
-        start = 0
-        for piece in bucket.pieces:
-            stop = start + math.prod(piece.size)
-            yield piece, memory[start:stop].view(piece.size)
-            start = stop
+        for piece, start in zip(bucket.pieces, bucket.starts):
+            dtype = getattr(torch, piece.dtype)
+            stop = start + math.prod(piece.size) * dtype.itemsize
+            yield piece, memory[start:stop].view(dtype).view(piece.size)
         link.send(Done())
 
 
@@ -63,13 +62,13 @@ def serve(link: Link[Order], memory_descriptor: int) -> None:
     from real_hpc.generation.vllm.internals import Vllm
 
     vllm = Vllm(start)
-    memory = map_shared(memory_descriptor, vllm.device, getattr(torch, start.dtype))
+    memory = map_shared(memory_descriptor, vllm.device, torch.uint8)
     link.send(Done())
     while True:
         answer = Done()
         match order := link.receive():
             case Step():
-                answer = Done(vllm.step(order))
+                answer = vllm.step(order)
             case Update():
                 link.send(Done())
                 load = vllm.load_adapter if order.is_adapter else vllm.load_weights

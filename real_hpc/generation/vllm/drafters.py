@@ -24,7 +24,7 @@ NGRAM = "ngram"
 PICKLED_WEIGHTS = "pytorch_model.bin"
 """Many EAGLE-3 heads are published only in this form."""
 _EAGLE_ARCHITECTURES = {"llama": "Eagle3LlamaForCausalLM", "qwen3": "Eagle3Qwen3ForCausalLM"}
-_EAGLE_TARGETS = ("llama", "mistral", "qwen2", "qwen3")
+_EAGLE_TARGETS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 _READ_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE_KEYS = (
     *("draft_vocab_size", "target_hidden_size", "eagle_config", _READ_LAYERS),
@@ -50,6 +50,10 @@ class Drafter(Struct):
     @property
     def shape(self) -> ModelShape | None:
         return shape_from_config(self.config) if self.config else None
+
+    @property
+    def kv_heads(self) -> int:
+        return shape.attentions[0].kv_heads if (shape := self.shape) else 1
 
 
 @contextmanager
@@ -163,9 +167,13 @@ def drafter_problem(
     drafter: Drafter, actor: ModelShape, device: str, dtype: str, sequence_tokens: int
 ) -> str | None:
     """Why the drafter cannot serve this actor, or None if it can. `split_problem` covers tp."""
+    if actor.is_recurrent:
+        return "drafts are not supported for a model with a delta net, whose state a wrong draft changes"
     shape = drafter.shape
     if shape is None:
         return None
+    if shape.has_experts or shape.is_recurrent:
+        return "a drafter must have neither experts nor a delta net"
     if shape.vocab != actor.vocab:
         return f"its vocab_size is {shape.vocab}, and vLLM needs the actor's {actor.vocab}"
     if len({attention.window for attention in actor.attentions}) > 1:

@@ -4,17 +4,18 @@ import bisect
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.errors import UserError
-from real_hpc.core.limits import MOST_ROWS, VLLM_SPARE_PAGES
+from real_hpc.core.limits import MOST_ROWS
 from real_hpc.generation.interface import Capacity, CollectReplies, Output, Request, Response
 from real_hpc.generation.replica_link import ReplicaLink
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.vllm.drafters import Drafter, drafter_config, drafter_files
-from real_hpc.generation.vllm.messages import Drafts, Progress, Sleep, Start, Step, Submission
+from real_hpc.generation.vllm.messages import Done, Drafts, Progress, Routes, Sleep, Start, Step, Submission
 from real_hpc.generation.vllm.process import Child
 from real_hpc.generation.vllm.support import LORA_RANKS, model_config, most_positions
 from real_hpc.generation.vllm.weights import send_weights
@@ -22,6 +23,7 @@ from real_hpc.models.spec import ModelShape
 from real_hpc.models.stage import Stage
 from real_hpc.models.tensor_names import linear_modules
 from real_hpc.parallel.groups import ProcessGroups
+from real_hpc.planning.plans.vllm_pages import cached_values, vllm_pages
 
 
 class Placement(NamedTuple):
@@ -91,14 +93,16 @@ class VllmEngine:
         self._aborted: list[int] = []
         self._trimmed: list[tuple[int, int]] = []
         self._has_base = False
-        self.child = Child(placement.python, groups.place.tp, device, dtype, placement.address)
+        self.child = Child(placement.python, groups.place.tp, device, placement.address)
         paging = self._paging
         lora = shape.lora
-        pages = paging.pages_for(max(capacity.cache_tokens, self._sequence_tokens - 1)) + VLLM_SPARE_PAGES
-        token_values = shape.cache_width(groups.layout)
-        if speedups.drafter:
-            token_values += speedups.drafter.cache_width // groups.layout.tp
-        token_bytes = token_values * (1 if speedups.cache_dtype else dtype.itemsize)
+        cached_bytes = 1 if speedups.cache_dtype else dtype.itemsize
+        pages = vllm_pages(shape, groups.layout, paging, dtype.itemsize, cached_bytes)
+        wanted_tokens = max(capacity.cache_tokens, self._sequence_tokens - 1 + pages.state_tokens)
+        cache_tokens = paging.pages_for(wanted_tokens) * paging.page_tokens + pages.spare_tokens
+        rows = min(capacity.rows, MOST_ROWS)
+        if pages.state_tokens:  # vLLM captures no graphs for more rows than the cache has states
+            rows = min(rows, wanted_tokens // pages.state_tokens)
         lora_config = None
         if lora:
             targets = [module for module, parts in linear_modules(shape).items() if parts in lora.targets]
@@ -109,18 +113,21 @@ class VllmEngine:
             dtype=str(dtype).removeprefix("torch."),
             tp=groups.layout.tp,
             store_file=str(placement.store_file),
-            cache_bytes=pages * paging.page_tokens * token_bytes,
+            cache_bytes=cache_tokens * cached_values(shape, groups.layout, speedups.drafter) * cached_bytes,
             kept_tokens=capacity.kept_tokens,
-            page_tokens=paging.page_tokens,
+            page_tokens=pages.page_tokens,
             prefill_tokens=paging.prefill_tokens,
             burst_steps=paging.burst_steps,
-            rows=min(capacity.rows, MOST_ROWS),
+            rows=rows,
             sequence_tokens=self._sequence_tokens,
             lora_rank=min(rank for rank in LORA_RANKS if rank >= lora.rank) if lora else None,
             lora_config=lora_config,
             drafts=_drafts(speedups, self._sequence_tokens),
             quantization=speedups.quantization,
             cache_dtype=speedups.cache_dtype,
+            has_experts=shape.has_experts,
+            is_recurrent=shape.is_recurrent,
+            reports_routes=capacity.reports_routes,
         )
         self.child.call(start)
 
@@ -158,8 +165,11 @@ class VllmEngine:
                 self._insert_reply(number, tokens)
         submitted = list(self._submitted.values())
         self._submitted = {}
-        for progress in self._order_steps(submitted, self._paging.burst_steps):
-            self._record(progress)
+        done = self._order_steps(submitted, self._paging.burst_steps)
+        for progress in done.progress:
+            self._record(progress, done.routes.pop(progress.number, None))
+        for number, routes in done.routes.items():
+            self._add_routes(self._responses[number], routes)
         outputs = self._outputs
         self._outputs = []
         return outputs
@@ -179,11 +189,11 @@ class VllmEngine:
     def close(self) -> None:
         self.child.close()
 
-    def _order_steps(self, submitted: list[Submission], most_steps: int) -> list[Progress]:
+    def _order_steps(self, submitted: list[Submission], most_steps: int) -> Done:
         order = Step(self._aborted, submitted, most_steps, self._trimmed)
         self._aborted = []
         self._trimmed = []
-        return self.child.call(order).progress
+        return self.child.call(order)
 
     def _submit_rest(self, number: int) -> None:
         """The noise follows a token's position, so a response can go on as a new request."""
@@ -206,13 +216,16 @@ class VllmEngine:
             keeps_at_limit=response.keeps_cache,
             # A reply may end the round, and a cache of older weights is in no prefix cache.
             keeps_at_stop=settings.takes_replies and number in self._holding,
+            routes_from=response.next_routed,
         )
 
-    def _record(self, progress: Progress) -> None:
+    def _record(self, progress: Progress, routes: Routes | None) -> None:
         response = self._responses[progress.number]
         settings = response.settings
         earlier_length = len(response.tokens)
         has_stopped = response.add_sampled(progress.tokens, progress.logprobs)
+        if routes:
+            self._add_routes(response, routes)
         if self._has_drafter:
             response.checks += bisect.bisect_left(progress.step_starts, len(response.tokens) - earlier_length)
         if has_stopped and settings.stop_strings:  # vLLM knows no stop strings, and would sample on
@@ -221,6 +234,12 @@ class VllmEngine:
             self._park(progress.number)
         elif has_stopped or response.remaining <= 0:
             self._end(progress.number, has_stopped)
+
+    def _add_routes(self, response: Response, routes: Routes) -> None:
+        experts = self._shape.experts
+        numbers = np.frombuffer(routes.experts, np.min_scalar_type(experts.count - 1))
+        by_position = numbers.reshape(-1, len(self._shape.expert_layers), experts.top)
+        response.add_routes(routes.first_position, by_position)
 
     def _insert_reply(self, number: int, tokens: list[int]) -> None:
         if number not in self._parked:  # it was aborted meanwhile

@@ -8,6 +8,7 @@ import hashlib
 import json
 import os
 import tempfile
+import types
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from vllm import LLM
+from vllm.distributed.aux_output_connector import worker as routes_worker
+from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 from vllm.lora.request import LoRARequest, _TensorLoRARequest
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
@@ -23,12 +26,15 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils import flashinfer
 
 from real_hpc.generation.vllm.kept_caches import KeptCaches
-from real_hpc.generation.vllm.messages import Drafts, Progress, Start, Step, Submission
+from real_hpc.generation.vllm.messages import Done, Drafts, Progress, Start, Step, Submission
+from real_hpc.generation.vllm.routes import RouteCollector, route_settings
 
 ADAPTER = ("policy", 1, "in memory")
 """The name, number and path by which vLLM knows our one adapter."""
 QUANTIZATIONS = {"fp8": "fp8_per_tensor", "fp8_per_block": "fp8_per_block"}
 """vLLM's names for the methods that quantise weights as they arrive."""
+NOT_QUANTIZED = ["*.gate", "*.in_proj_ba"]
+"""Routers and a delta net's gates are small, and their rounding would change much."""
 
 
 def _options(start: Start) -> dict[str, Any]:
@@ -55,10 +61,22 @@ def _options(start: Start) -> dict[str, Any]:
     if "sliding_attention" in start.model_config.get("layer_types", ()):
         # The plan sizes the cache for every layer keeping every token. vLLM's padded groups may need more.
         options["disable_hybrid_kv_cache_manager"] = True
-    if start.lora_rank:
-        options |= {"enable_lora": True, "max_lora_rank": start.lora_rank}
+    if start.has_experts:
+        options["enable_expert_parallel"] = True  # a rank then holds whole experts, as ours do
+    if start.has_experts and start.device == "cuda":
+        options["moe_backend"] = "triton"  # FlashInfer's may need nvcc or a download, and reorder the weights
+    if start.reports_routes:
+        options["aux_output_config"] = {"enable_return_routed_experts": True, "compact_layers": True}
+    if start.is_recurrent:
+        options["mamba_ssm_cache_dtype"] = "float32"  # the trainer never rounds the state
+        options["gdn_prefill_backend"] = "triton"
+    if start.lora_config:
+        # Without the targets, vLLM would run its slower kernels for experts with adapters.
+        targets = [module.rpartition(".")[2] for module in start.lora_config["target_modules"]]
+        options |= {"enable_lora": True, "max_lora_rank": start.lora_rank, "lora_target_modules": targets}
     if start.quantization:
         options["quantization"] = QUANTIZATIONS[start.quantization]
+        options["quantization_config"] = {"ignore": NOT_QUANTIZED}
     if start.cache_dtype:
         options["kv_cache_dtype"] = start.cache_dtype
     if start.drafts:
@@ -144,6 +162,7 @@ def _unfinished_layers(model: torch.nn.Module) -> list[str]:
         for name, layer in model.named_modules()
         if get_layerwise_info(layer).can_load()
         and list(layer.parameters(recurse=False))
+        and get_layerwise_info(layer).load_numel_total  # GLM's bias is loaded in place, where NaN shows
         and not isinstance(layer, VocabParallelEmbedding)  # no update fills its padding, or a tied head
     ]
 
@@ -164,6 +183,10 @@ class Vllm:
     def __init__(self, start: Start) -> None:
         # This probe of NVIDIA's server ignores vLLM's switches for working offline.
         flashinfer.has_nvidia_artifactory = flashinfer.has_flashinfer_cubin
+        # Across nodes, this queue would publish on a port of its own. Without it, vLLM broadcasts over gloo.
+        MessageQueue.create_from_process_group = lambda *_, **__: None
+        # Only the first tp rank would collect routes, but here every rank has a scheduler that expects them.
+        routes_worker.get_tp_group = lambda: types.SimpleNamespace(is_first_rank=True)
         if start.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         # Left to itself, vLLM would open a TCP store on every interface.
@@ -180,8 +203,9 @@ class Vllm:
         _keep_logits_whole(runner.sampler)
         if start.drafts:
             _accept_equal_drafts(runner.rejection_sampler)
-        scheduler = self._engine.engine_core.engine_core.scheduler
-        self._kept = KeptCaches(scheduler, runner, start) if start.kept_tokens else None
+        core = self._engine.engine_core.engine_core
+        self._kept = KeptCaches(core.scheduler, runner, start) if start.kept_tokens else None
+        self._routes = RouteCollector(core, runner) if start.reports_routes else None
         self.device = next(self._model.parameters()).device
         self._lora_config = start.lora_config
         self._is_quantised = start.quantization is not None
@@ -190,6 +214,8 @@ class Vllm:
     def sleep(self) -> None:
         if "weights" in self._sleeping:
             return
+        if self._routes:
+            self._routes.await_running_steps()
         self._wake("kv_cache")  # vLLM's allocator must not be put to sleep twice
         # Level 2 discards the weights, and level 1 keeps a frozen base on the host. The default mode would
         # drop the running responses and report nothing.
@@ -227,18 +253,22 @@ class Vllm:
 
     def _forget_cache(self) -> None:
         """The prefix cache would outlive the weights that filled it."""
+        if self._routes:
+            self._routes.await_running_steps()
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise RuntimeError("the earlier weights' cache is still in use")
 
-    def step(self, order: Step) -> list[Progress]:
+    def step(self, order: Step) -> Done:
         for number in order.aborted:
             # vLLM would free several in an order that differs between tp ranks, as would later evictions.
             self._engine.abort_request([str(number)])
+            if self._routes:
+                self._routes.forget(number)
         if self._kept:
             for seed, most_tokens in order.trimmed:
                 self._kept.trim(seed, most_tokens)
         if not order.most_steps:
-            return []
+            return Done()
         if "weights" in self._sleeping:
             raise RuntimeError("the engine is asleep, and needs its weights before it can step")
         self._wake("kv_cache")  # until now, the rank may have needed the room for its own weights
@@ -256,7 +286,7 @@ class Vllm:
                 own.step_starts.append(len(own.tokens))
                 own.tokens += new.token_ids
                 own.logprobs += [entry[token].logprob for entry, token in zip(new.logprobs, new.token_ids)]
-        return list(progress.values())
+        return Done(list(progress.values()), self._routes.take() if self._routes else {})
 
     def _add(self, submission: Submission) -> None:
         settings = SamplingParams(
@@ -271,6 +301,7 @@ class Vllm:
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            **route_settings(submission),
         )
         adapter = LoRARequest(*ADAPTER) if self._lora_config and submission.with_adapters else None
         prompt = {"type": "token", "prompt_token_ids": submission.tokens}

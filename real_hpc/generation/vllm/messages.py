@@ -42,6 +42,9 @@ class Start(Message):
     drafts: Drafts | None
     quantization: str | None
     cache_dtype: str | None
+    has_experts: bool
+    is_recurrent: bool
+    reports_routes: bool
 
 
 class Update(Message):
@@ -54,6 +57,7 @@ class Piece(msgspec.Struct, array_like=True):
     """Consecutive rows or columns of a tensor. `name` is the tensor's Hugging Face name."""
 
     name: str
+    dtype: str
     shape: tuple[int, ...]
     """The whole tensor's shape, before it is transposed."""
     transposed: bool
@@ -62,9 +66,11 @@ class Piece(msgspec.Struct, array_like=True):
 
 
 class Bucket(Message):
-    """The shared memory holds these pieces' values, one after the other."""
+    """The shared memory holds these pieces' values."""
 
     pieces: list[Piece]
+    starts: list[int]
+    """The first byte of each piece."""
 
 
 class Submission(msgspec.Struct, array_like=True):
@@ -81,6 +87,7 @@ class Submission(msgspec.Struct, array_like=True):
     """Whether the host keeps the cache under the seed if the request reaches `max_tokens`."""
     keeps_at_stop: bool
     """Whether it does so however the request ends, even by an abort."""
+    routes_from: int | None
 
 
 class Step(Message):
@@ -96,6 +103,12 @@ class Sleep(Message):
     pass
 
 
+class Routes(msgspec.Struct, array_like=True):
+    first_position: int
+    experts: bytearray
+    """[positions, layers with experts, experts per token], in one byte each, or two past 256 experts."""
+
+
 class Progress(msgspec.Struct, array_like=True):
     number: int
     tokens: list[int]
@@ -106,6 +119,8 @@ class Progress(msgspec.Struct, array_like=True):
 
 class Done(Message):
     progress: list[Progress] = []
+    routes: dict[int, Routes] = {}
+    """The new routes by response. A response that is still being prefilled has them without progress."""
 
 
 class Failed(Message):

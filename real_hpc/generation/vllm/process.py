@@ -9,6 +9,7 @@ import weakref
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 import torch
 
 from real_hpc.backend.shared_memory import map_shared, unpin
@@ -35,9 +36,10 @@ _SETTINGS = {
     "VLLM_PLUGINS": "",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1",  # the launch has checked the length
+    "VLLM_HOST_IP": "127.0.0.1",  # it would look for its address by a route to a public server
     "VLLM_RPC_BASE_PATH": ".",  # a socket's path may have only 107 characters
 }
-_ON_ONE_HOST = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_ON_ONE_HOST = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 EXIT_SECONDS = 5
 
 
@@ -50,10 +52,16 @@ def _scratch_folder() -> Path:
     return folder
 
 
+def _across_nodes(address: str) -> dict[str, str]:
+    """gloo would listen where the host's name points, which may be loopback. NCCL needs no such help."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(each.address == address for each in addresses):
+            return {"GLOO_SOCKET_IFNAME": os.environ.get("GLOO_SOCKET_IFNAME", interface)}
+    return {}
+
+
 class Child:
-    def __init__(
-        self, python: str, tp_rank: int, device: torch.device, dtype: torch.dtype, address: str | None = None
-    ) -> None:
+    def __init__(self, python: str, tp_rank: int, device: torch.device, address: str | None = None) -> None:
         """A replica that spans nodes needs this node's `address`. The child dies with the calling thread."""
         scratch = _scratch_folder()
         # Replicas on one node would write the same files of vLLM's compile cache, and each may see GPU 0.
@@ -63,13 +71,13 @@ class Child:
         environment = {
             name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)
         }
-        environment |= _SETTINGS | ({"VLLM_HOST_IP": address} if address else _ON_ONE_HOST)
+        environment |= _SETTINGS | (_across_nodes(address) if address else _ON_ONE_HOST)
         environment |= {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}  # for `pip install --user`
         environment |= {"RANK": str(tp_rank), "LOCAL_RANK": str(device.index or 0)}
         ours, theirs = socket.socketpair()
         with theirs, open(os.memfd_create("weights"), "wb") as memory:
             memory.truncate(BUCKET_BYTES)
-            self.bucket = map_shared(memory.fileno(), device, dtype)
+            self.bucket = map_shared(memory.fileno(), device, torch.uint8)
             self._unpin = weakref.finalize(self, unpin, self.bucket, device)  # a finalizer runs only once
             descriptors = theirs.fileno(), memory.fileno()
             try:

@@ -5,6 +5,7 @@ import subprocess
 from typing import Any
 
 from real_hpc.models.families import architecture, family_named, text_model
+from real_hpc.models.family import InVllm
 from real_hpc.models.spec import ModelShape
 
 VERSION = "0.36.0"
@@ -47,9 +48,9 @@ def installation_problem(python: str, device: str) -> str | None:
 
 def model_problem(shape: ModelShape, device: str, dtype: str, sequence_tokens: int) -> str | None:
     """Why vLLM cannot serve this model as we train it, or None if it can."""
-    if (in_vllm := family_named(shape.family).vllm) is None:
+    if family_named(shape.family).vllm is None:
         return f"real-hpc does not use vLLM for model_type={shape.family}"
-    if problem := in_vllm.problem(shape):
+    if problem := in_vllm(shape).problem(shape):
         return problem
     for head_dim in (attention.head_dim for attention in shape.attentions):
         if device == "cuda" and (head_dim % 8 or not 32 <= head_dim <= 256):
@@ -60,7 +61,16 @@ def model_problem(shape: ModelShape, device: str, dtype: str, sequence_tokens: i
         return f"vLLM takes adapters of rank {LORA_RANKS[-1]} at most"
     if shape.lora and device == "cuda" and dtype == "float32":
         return "vLLM's LoRA kernels do not take float32"
+    if shape.is_recurrent and device == "cuda" and dtype == "float32":
+        return "vLLM's kernels for a delta net do not take float32"
     return None
+
+
+def in_vllm(shape: ModelShape) -> InVllm:
+    """Only for a model that vLLM serves."""
+    described = family_named(shape.family).vllm
+    assert described is not None
+    return described
 
 
 def most_positions(shape: ModelShape, wanted: int) -> int:
@@ -77,8 +87,6 @@ def most_positions(shape: ModelShape, wanted: int) -> int:
 def model_config(shape: ModelShape, sequence_tokens: int) -> dict[str, Any]:
     """A config.json made from the shape, so that vLLM acts on no key that the trainer ignores."""
     shape = text_model(shape)
-    in_vllm = family_named(shape.family).vllm
-    assert in_vllm is not None
     lengthened = dataclasses.replace(shape, max_positions=most_positions(shape, sequence_tokens))
     return {
         "model_type": shape.family,
@@ -87,5 +95,5 @@ def model_config(shape: ModelShape, sequence_tokens: int) -> dict[str, Any]:
         "tie_word_embeddings": shape.tied,
         "bos_token_id": None,
         "eos_token_id": None,
-        **in_vllm.config(lengthened),
+        **in_vllm(shape).config(lengthened),
     }

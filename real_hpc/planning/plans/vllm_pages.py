@@ -1,7 +1,7 @@
 """How vLLM divides its cache. The engine sizes the cache by this, and the planner prices it."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from real_hpc.core.limits import DELTA_CHUNK_TOKENS, VLLM_SPARE_PAGES, Paging
 from real_hpc.models.spec import ModelShape
@@ -21,6 +21,20 @@ class VllmPages(NamedTuple):
     """What a running response's recurrent states take of the cache."""
     spare_tokens: int
     """What vLLM gets beyond the plan's `cache_tokens`."""
+
+
+class DrafterSize(Protocol):
+    @property
+    def cache_width(self) -> int: ...
+
+    @property
+    def kv_heads(self) -> int: ...
+
+
+def cached_values(shape: ModelShape, layout: Layout, drafter: DrafterSize | None) -> int:
+    """The values that one cached token takes on a rank of the fullest stage, with the drafter's part."""
+    in_drafter = -(-drafter.cache_width // min(layout.tp, drafter.kv_heads)) if drafter else 0
+    return shape.cache_width(layout) + in_drafter
 
 
 def vllm_pages(
