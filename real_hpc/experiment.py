@@ -142,7 +142,8 @@ class Experiment:
         if generation.drafter:
             accepted = min(accepted, tokens + 1)
             if drafter := self.inputs.drafter:
-                return Drafts(tokens, accepted, drafter.parameters, drafter.layers, drafter.cache_width)
+                sizes = drafter.parameters, drafter.layers, drafter.cache_width, drafter.kv_heads
+                return Drafts(tokens, accepted, *sizes)
         elif self.inputs.data or accepted == 1:
             return None
         else:

@@ -59,6 +59,10 @@ class InVllm:
     """Gives the family's keys of a config.json that describes the shape."""
     problem: Callable[[ModelShape], str | None]
     """Says why vLLM's code for the family cannot compute the shape, or gives None if it can."""
+    mlp_module: str = "mlp"
+    """vLLM's name for the module that Transformers calls `mlp`."""
+    shares_kv_heads: bool = True
+    """Whether tp may exceed the KV heads."""
 
 
 @dataclass(frozen=True)

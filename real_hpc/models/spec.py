@@ -105,6 +105,11 @@ class ModelShape:
         return {number: each.mlp for number, each in enumerate(self.layers) if isinstance(each.mlp, Experts)}
 
     @property
+    def experts(self) -> Experts:
+        """The experts of a model that has any. All its layers with experts have the same."""
+        return next(iter(self.expert_layers.values()))
+
+    @property
     def has_experts(self) -> bool:
         return bool(self.expert_layers)
 

@@ -1,6 +1,5 @@
 """A rank's generation engines: one for each model and layout on which it generates."""
 
-import socket
 import sys
 from dataclasses import dataclass, field
 
@@ -15,7 +14,7 @@ from real_hpc.generation.vllm.drafters import naming_drafter, with_checked_weigh
 from real_hpc.generation.vllm.engine import Placement, Speedups, VllmEngine
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.plan import Plan, cache_tokens, kept_tokens
-from real_hpc.runtime.control import master_host
+from real_hpc.runtime.control import own_host
 from real_hpc.runtime.hosted import ShardedModel
 
 
@@ -97,5 +96,5 @@ class Engines:
         store_file = identity.directory.absolute() / f"vllm-{identity.restarts}-{number}-{replica[0]}"
         address = None
         if not identity.on_one_host and replica[0] // cluster.node_size != replica[-1] // cluster.node_size:
-            address = socket.gethostbyname(master_host(cluster.master_address))
+            address = own_host(identity)
         return Placement(vllm_python(self.experiment), store_file, address)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from real_hpc.core.errors import UserError
 from real_hpc.models.blocks.experts import Experts, Router
 from real_hpc.models.families import qwen3_moe
-from real_hpc.models.families.llama import read_decoder
-from real_hpc.models.family import Family, Settings, read_rotary
+from real_hpc.models.families.llama import read_decoder, vllm_config
+from real_hpc.models.family import ROTATED_SHARE, Family, InVllm, Settings, read_rotary
 from real_hpc.models.spec import ModelShape
 
 _MAX_POSITIONS = 131072
@@ -57,4 +57,37 @@ def _read_config(settings: Settings) -> ModelShape:
     return qwen3_moe.with_experts(replace(shape, passed_through=extra), _read_experts(settings), dense_layers)
 
 
-FAMILY = Family(_read_config, _TENSORS, "Glm4MoeForCausalLM", "Glm4MoeForSequenceClassification")
+def _vllm_config(shape: ModelShape) -> Settings:
+    [attention] = shape.attentions
+    experts = shape.experts
+    return vllm_config(shape) | {
+        ROTATED_SHARE: shape.rotaries[0].share,
+        "attention_bias": attention.qkv_bias,
+        "use_qk_norm": attention.qk_norm is not None,
+        "first_k_dense_replace": min(shape.expert_layers),
+        "n_routed_experts": experts.count,
+        "num_experts_per_tok": experts.top,
+        "moe_intermediate_size": experts.width,
+        "n_shared_experts": experts.shared_width // experts.width,
+        "norm_topk_prob": experts.router.normalises,
+        "routed_scaling_factor": experts.router.scale,
+        "n_group": experts.router.groups,
+        "topk_group": experts.router.top_groups,
+    }
+
+
+def _vllm_problem(shape: ModelShape) -> str | None:
+    if problem := qwen3_moe.vllm_experts_problem(shape):
+        return problem
+    if shape.tied:
+        return "vLLM does not tie GLM's head to its embedding"
+    return None if shape.experts.shared else "vLLM needs a shared expert for GLM"
+
+
+FAMILY = Family(
+    _read_config,
+    _TENSORS,
+    "Glm4MoeForCausalLM",
+    "Glm4MoeForSequenceClassification",
+    InVllm(_vllm_config, _vllm_problem),
+)

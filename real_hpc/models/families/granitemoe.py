@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from real_hpc.models.blocks.experts import Experts
-from real_hpc.models.families import llama
-from real_hpc.models.families.qwen3_moe import with_experts
-from real_hpc.models.family import Family, Settings
+from real_hpc.models.families import llama, mixtral
+from real_hpc.models.families.qwen3_moe import vllm_experts_problem, with_experts
+from real_hpc.models.family import Family, InVllm, Settings
 from real_hpc.models.spec import ModelShape
 
 _TENSORS = replace(
@@ -47,4 +47,27 @@ def _read_config(settings: Settings) -> ModelShape:
     return with_experts(shape, experts)
 
 
-FAMILY = Family(_read_config, _TENSORS, "GraniteMoeForCausalLM", "GraniteMoeForSequenceClassification")
+def _vllm_config(shape: ModelShape) -> Settings:
+    layer = shape.layers[0]
+    return mixtral.vllm_config(shape) | {
+        "attention_multiplier": layer.attention.query_gain * layer.attention.head_dim**-0.5,
+        "residual_multiplier": layer.branch_scale,
+        "embedding_multiplier": shape.embedding_scale,
+        "logits_scaling": shape.logit_divisor,
+    }
+
+
+def _vllm_problem(shape: ModelShape) -> str | None:
+    [attention] = shape.attentions
+    if attention.heads * attention.head_dim != shape.hidden:
+        return "vLLM takes no head_dim but hidden_size / num_attention_heads for Granite"
+    return vllm_experts_problem(shape)
+
+
+FAMILY = Family(
+    _read_config,
+    _TENSORS,
+    "GraniteMoeForCausalLM",
+    "GraniteMoeForSequenceClassification",
+    InVllm(_vllm_config, _vllm_problem),
+)

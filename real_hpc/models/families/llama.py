@@ -100,6 +100,13 @@ def vllm_mlp_problem(shape: ModelShape) -> str | None:
     return None
 
 
+def vllm_bias_problem(shape: ModelShape) -> str | None:
+    """For the families whose output projection has no bias in vLLM."""
+    if any(attention.out_bias for attention in shape.attentions):
+        return f"vLLM would leave out attention_bias for model_type={shape.family}"
+    return None
+
+
 def vllm_problem(shape: ModelShape) -> str | None:
     if problem := vllm_mlp_problem(shape):
         return problem
@@ -116,22 +123,24 @@ def _rope_parameters(rotary: Rotary) -> Settings:
 
 
 def vllm_config(shape: ModelShape) -> Settings:
-    """Describes a model whose layers are all like its first."""
-    layer = shape.layers[0]
+    """Describes a model whose attention layers are all alike, as are its dense MLPs."""
+    attention = shape.attentions[0]
+    dense = (layer.mlp for layer in shape.layers if isinstance(layer.mlp, Mlp))
+    mlp = next(dense, Mlp(shape.hidden, shape.layers[0].mlp.width))
     return {
         "num_hidden_layers": shape.depth,
         "hidden_size": shape.hidden,
-        "intermediate_size": layer.mlp.width,
-        "num_attention_heads": layer.attention.heads,
-        "num_key_value_heads": layer.attention.kv_heads,
-        "head_dim": layer.attention.head_dim,
+        "intermediate_size": mlp.width,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
         "max_position_embeddings": shape.max_positions,
         "rope_parameters": _rope_parameters(next(iter(shape.rotaries), Rotary())),
         "rms_norm_eps": shape.final_norm.eps,
-        "hidden_act": layer.mlp.activation,
-        "attention_bias": layer.attention.out_bias,
-        "mlp_bias": layer.mlp.bias,
-        "sliding_window": layer.attention.window,
+        "hidden_act": mlp.activation,
+        "attention_bias": attention.out_bias,
+        "mlp_bias": mlp.bias,
+        "sliding_window": attention.window,
     }
 
 

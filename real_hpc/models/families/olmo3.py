@@ -78,6 +78,7 @@ FAMILY = Family(
     _TENSORS,
     "Olmo3ForCausalLM",
     "Olmo3ForSequenceClassification",
-    InVllm(_vllm_config, llama.vllm_mlp_problem),
+    # vLLM's norm over all keys would count a shared head once for each of its ranks.
+    InVllm(_vllm_config, llama.vllm_mlp_problem, shares_kv_heads=False),
     sliding_theta_key="rope_theta",
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from real_hpc.models.blocks.experts import Experts
 from real_hpc.models.families import qwen3_5_text, qwen3_moe
-from real_hpc.models.family import Family, Settings, require_settings, with_defaults
+from real_hpc.models.family import Family, InVllm, Settings, require_settings, with_defaults
 from real_hpc.models.spec import ModelShape
 
 _SHARED_EXPERT = {
@@ -45,4 +45,19 @@ def _read_config(settings: Settings) -> ModelShape:
     return qwen3_moe.with_experts(shape, experts)
 
 
-FAMILY = Family(_read_config, _TENSORS, "Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextForSequenceClassification")
+def _vllm_config(shape: ModelShape) -> Settings:
+    return qwen3_5_text.vllm_config(shape) | {
+        "num_experts": shape.experts.count,
+        "num_experts_per_tok": shape.experts.top,
+        "moe_intermediate_size": shape.experts.width,
+        "shared_expert_intermediate_size": shape.experts.shared_width,
+    }
+
+
+FAMILY = Family(
+    _read_config,
+    _TENSORS,
+    "Qwen3_5MoeForCausalLM",
+    "Qwen3_5MoeTextForSequenceClassification",
+    InVllm(_vllm_config, qwen3_5_text.vllm_problem),
+)

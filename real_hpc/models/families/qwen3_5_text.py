@@ -10,7 +10,9 @@ from real_hpc.models.blocks.delta_net import DeltaNet
 from real_hpc.models.families import llama
 from real_hpc.models.family import (
     FULL,
+    ROTATED_SHARE,
     Family,
+    InVllm,
     Settings,
     full_in_every,
     read_activation,
@@ -110,4 +112,35 @@ def read_config(settings: Settings) -> ModelShape:
     return replace(shape, layers=layers, final_norm=norm, passed_through=_PASSED_THROUGH)
 
 
-FAMILY = Family(read_config, TENSORS, "Qwen3_5ForCausalLM", "Qwen3_5TextForSequenceClassification")
+def vllm_config(shape: ModelShape) -> Settings:
+    [delta_net] = {layer.mixer for layer in shape.distinct_layers if isinstance(layer.mixer, DeltaNet)}
+    return llama.vllm_config(shape) | {
+        ROTATED_SHARE: shape.rotaries[0].share,
+        "layer_types": [LINEAR if layer.mixer == delta_net else FULL for layer in shape.layers],
+        "linear_num_key_heads": delta_net.key_heads,
+        "linear_num_value_heads": delta_net.value_heads,
+        "linear_key_head_dim": delta_net.key_dim,
+        "linear_value_head_dim": delta_net.value_dim,
+        "linear_conv_kernel_dim": delta_net.taps,
+    }
+
+
+def vllm_problem(shape: ModelShape) -> str | None:
+    """With another mix of layers, vLLM would pad its tables of pages in ways that no plan prices."""
+    recurrent = sum(isinstance(layer.mixer, DeltaNet) for layer in shape.layers)
+    attending = shape.depth - recurrent
+    if not attending or (recurrent != attending and recurrent < 1.5 * attending):
+        return (
+            f"the model has {attending} layers with attention and {recurrent} with a delta net, and vLLM's "
+            "cache needs some of the first, and as many or at least 1.5 times as many of the second"
+        )
+    return llama.vllm_bias_problem(shape)
+
+
+FAMILY = Family(
+    read_config,
+    TENSORS,
+    "Qwen3_5ForCausalLM",
+    "Qwen3_5TextForSequenceClassification",
+    InVllm(vllm_config, vllm_problem),
+)

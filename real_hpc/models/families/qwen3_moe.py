@@ -6,7 +6,7 @@ from dataclasses import replace
 from real_hpc.core.errors import UserError
 from real_hpc.models.blocks.experts import Experts, Router
 from real_hpc.models.families import llama
-from real_hpc.models.family import Family, Settings, with_defaults
+from real_hpc.models.family import Family, InVllm, Settings, with_defaults
 from real_hpc.models.spec import ModelShape
 
 TENSORS = replace(
@@ -74,4 +74,30 @@ def _read_config(settings: Settings) -> ModelShape:
     )
 
 
-FAMILY = Family(_read_config, TENSORS, "Qwen3MoeForCausalLM", "Qwen3MoeForSequenceClassification")
+def vllm_experts_problem(shape: ModelShape) -> str | None:
+    """What rules out vLLM for any family with experts."""
+    if not shape.has_experts:
+        return f"vLLM needs a layer with experts for model_type={shape.family}"
+    return llama.vllm_bias_problem(shape)
+
+
+def _vllm_config(shape: ModelShape) -> Settings:
+    experts = shape.experts
+    config = llama.vllm_config(shape)
+    return config | {
+        "use_sliding_window": bool(config["sliding_window"]),
+        "num_experts": experts.count,
+        "num_experts_per_tok": experts.top,
+        "moe_intermediate_size": experts.width,
+        "norm_topk_prob": experts.router.normalises,
+        "mlp_only_layers": [number for number in range(shape.depth) if number not in shape.expert_layers],
+    }
+
+
+FAMILY = Family(
+    _read_config,
+    TENSORS,
+    "Qwen3MoeForCausalLM",
+    "Qwen3MoeForSequenceClassification",
+    InVllm(_vllm_config, vllm_experts_problem),
+)

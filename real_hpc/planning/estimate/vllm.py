@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from real_hpc.core.limits import MOST_ROWS, VLLM_SPARE_PAGES
+from real_hpc.core.limits import MOST_ROWS
 from real_hpc.models.blocks.block import FLOAT32, PassKind, Work
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.spec import ModelShape
@@ -18,6 +18,7 @@ from real_hpc.planning.estimate.kernels import Kernels
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.tables import Table
+from real_hpc.planning.plans.vllm_pages import vllm_pages
 from real_hpc.planning.plans.workload import Workload
 
 ASLEEP_BYTES = 7 * 2**30
@@ -80,7 +81,8 @@ def fill_engine_memory(rows: Table, workload: Workload, name: str, plan: CallPla
     device = workload.device
     weights = _weight_bytes(workload, shape, layout) + _drafter_bytes(workload, layout)
     assert plan.cache_tokens is not None
-    cache_tokens = plan.cache_tokens + VLLM_SPARE_PAGES * workload.paging.page_tokens
+    pages = vllm_pages(shape, layout, workload.paging, value_bytes, workload.cache_value_bytes)
+    cache_tokens = plan.cache_tokens + pages.spare_tokens
     cache = cache_tokens * workload.cache_token_bytes(name, layout)
     step_rows = np.minimum(workload.decoding_responses(name, layout.dp, plan.keep_groups), MOST_ROWS)
     step_tokens = np.maximum(step_rows, workload.paging.prefill_tokens)
@@ -93,7 +95,9 @@ def fill_engine_memory(rows: Table, workload: Workload, name: str, plan: CallPla
         widened = np.minimum(checked, CHECKED_LOGITS)
         logits = np.maximum(logits, checked * 2 * value_bytes + widened * 2 * FLOAT32)
     passes = device.allocator_gaps * np.maximum(prefill, logits)
-    rows.update_bytes = 2 * value_bytes * max(math.prod(each.shape) for each in shape.stage_parameters())
+    # The child makes room for a whole tensor, but experts arrive one by one.
+    sizes = (math.prod(each.shape[each.axis == "ep" :]) for each in shape.stage_parameters())
+    rows.update_bytes = 2 * value_bytes * max(sizes)
     if workload.fp8_weights:  # vLLM collects a layer's plain weights before it quantizes them
         layers = (count_elements(parameters, layout) for parameters in shape.layer_parameters.values())
         rows.update_bytes += value_bytes * max(layers)

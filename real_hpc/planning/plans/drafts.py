@@ -18,6 +18,7 @@ class Drafts(NamedTuple):
     parameters: int = 0
     layers: int = 0
     cache_width: int = 0
+    kv_heads: int = 1
     """The drafter's size, as in `Inputs.drafter`. N-gram drafts have none."""
     is_assumed: bool = False
     """Whether the size is that of `assumed_drafts`, and not of a drafter that the user named."""
@@ -30,4 +31,6 @@ def assumed_drafts(actor: ModelShape, tokens: int, accepted: float) -> Drafts:
     ends = actor.hidden * (3 * actor.hidden + min(actor.vocab, ASSUMED_VOCAB))
     # The drafter is dense, so of a layer with experts it has what one token uses.
     parameters = round(touched_elements(layer, 1)) + ends
-    return Drafts(tokens, accepted, parameters, 1, layer.mixer.cache_width(ONE_RANK), is_assumed=True)
+    attention = actor.attentions[-1]
+    cache = attention.cache_width(ONE_RANK), attention.kv_heads
+    return Drafts(tokens, accepted, parameters, 1, *cache, is_assumed=True)

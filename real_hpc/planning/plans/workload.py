@@ -17,7 +17,7 @@ from real_hpc.planning.plans.drafts import Drafts
 from real_hpc.planning.plans.expert_load import ASSUMED_SKEW
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
-from real_hpc.planning.plans.vllm_pages import vllm_pages
+from real_hpc.planning.plans.vllm_pages import cached_values, vllm_pages
 from real_hpc.planning.plans.vllm_splits import split_problem
 
 WIDE_RANK_BYTES = 12 * 2**30
@@ -166,8 +166,7 @@ class Workload:
 
     def cache_token_bytes(self, call: str, layout: Layout) -> int:
         """The bytes of one cached token on a rank of the fullest stage, with the drafter's part."""
-        in_drafter = -(-self.drafts.cache_width // layout.tp) if self.drafts else 0
-        return (self.shape_of(call).cache_width(layout) + in_drafter) * self.cache_value_bytes
+        return cached_values(self.shape_of(call), layout, self.drafts) * self.cache_value_bytes
 
     def keeps_copies(self, model: str) -> bool:
         """With trained adapters, each layout keeps the frozen base, and only the adapters move."""

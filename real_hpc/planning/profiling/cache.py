@@ -21,7 +21,7 @@ from real_hpc.core.stored import read_record, to_json
 from real_hpc.experiment import Experiment
 from real_hpc.generation.vllm.support import VERSION
 from real_hpc.models.blocks.block import ProfileKey
-from real_hpc.models.blocks.experts import Experts
+from real_hpc.models.blocks.experts import Experts, Router
 from real_hpc.models.blocks.layer import LayerSpec
 from real_hpc.models.blocks.norm import Norm
 from real_hpc.models.spec import ModelShape
@@ -130,6 +130,15 @@ def _timed_layers(shape: ModelShape) -> dict[str, LayerSpec]:
     return {suffix: layer for layer, suffix in shape.curve_suffixes.items()}
 
 
+def _as_qwen3(share: ProfileKey) -> ProfileKey:
+    """vLLM takes no share of a Granite or a GLM, nor dense layers alone. A shared expert goes untimed."""
+    share = _without(share, *_SWITCHES) | {"family": "qwen3", "qk_norm": True}
+    if experts := share.get("experts"):
+        plain = experts | {"router": dataclasses.asdict(Router()), "shared_width": 0}
+        share |= {"family": "qwen3_moe", "experts": plain}
+    return share
+
+
 def _vllm_units(shape: ModelShape, layout: Layout, python: str | None) -> list[Unit]:
     """One unit for each kind of layer. A unit times a model that has only that kind.
 
@@ -147,6 +156,8 @@ def _vllm_units(shape: ModelShape, layout: Layout, python: str | None) -> list[U
         if shape.learned_positions:
             # A rank's share of GPT-2 is no GPT-2, so a Llama with as many weights stands in for it.
             share = _without(share, *_SWITCHES) | {"family": "llama", "ffn": share["ffn"] * 2 // 3}
+        elif shape.has_experts and not shape.is_recurrent:
+            share = _as_qwen3(share)
         units.append({"kind": "vllm", "version": VERSION, "python": python, "shape": share, "suffix": suffix})
     return units
 
