@@ -11,6 +11,7 @@ from real_hpc.core.run_folder import RunFolder
 from real_hpc.core.stored import write_record
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
+from real_hpc.jobs.context_sweep import compare_lengths
 from real_hpc.launchers.chain import errors_naming_point
 from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
@@ -151,6 +152,7 @@ def plan_points(points: list[Point]) -> int:
                     )
                     write_record(experiment.folder.failure, failure)
     if len(points) > 1:
+        compare_lengths(root, profile_to_plan_with)
         print_sweep(root)
         print(f"Written: {write_reports(root)}")
         return 0

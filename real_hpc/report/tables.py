@@ -1,10 +1,12 @@
 """The tables and sentences that the terminal and the HTML report share, as plain text."""
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.document import CallEstimate, Estimate, PlanDocument
+from real_hpc.planning.plans.kept_layouts import KeptLayouts
 
 GIB = 2**30
 SHOWN_ITERATIONS = 100
@@ -180,7 +182,24 @@ def profile_note(estimate: Estimate) -> str:
     )
 
 
-def sweep_table(rows: list[dict[str, Any]]) -> Table:
+def layout_table(points: dict[int, KeptLayouts]) -> Table:
+    """Each call's layout at each context length."""
+    rows = []
+    before = next(iter(points.values())).plan
+    for length, point in points.items():
+        kept = point.kept_seconds
+        gain = [_number(kept), f"{kept / point.seconds:.2f}x"] if kept else ["no fit", "-"]
+        first = [f"{length:,}", _number(point.seconds), *gain]
+        for name, call in point.plan.items():
+            words = ["*"] * (call.layout != before[name].layout) + [describe_layout(call.layout)]
+            words += ["recompute"] * call.recompute
+            rows.append([first[0], name, rank_span(call.layout.ranks), " ".join(words), *first[1:]])
+            first = [""] * len(first)
+        before = point.plan
+    return Table(["context", "call", "ranks", "layout", "seconds", "kept", "gain"], rows)
+
+
+def sweep_table(rows: list[dict[str, Any]], left_out: Collection[str] = ()) -> Table:
     columns = {
         "devices": ("devices", ".0f"),
         "tokens": ("tokens per iteration", ",.0f"),
@@ -192,7 +211,7 @@ def sweep_table(rows: list[dict[str, Any]]) -> Table:
         "reward": ("reward", ".3g"),
         "loss": ("loss", ".3g"),
     }
-    shown = [key for key in columns if any(row.get(key) is not None for row in rows)]
+    shown = [key for key in columns if key not in left_out and any(row.get(key) is not None for row in rows)]
     cells = []
     for row in rows:
         figures = [_number(row.get(key), columns[key][1]) for key in shown]

@@ -1,7 +1,6 @@
 """The paper's baselines as plans for our runtime, each with its best layouts.
 
-A baseline reproduces only a system's placement. Where a system uses ZeRO-3, which we do not run,
-tensor or pipeline parallelism and the sharded optimizer take its place.
+A baseline reproduces only a system's placement, and the kinds of parallelism that the system has.
 """
 
 import itertools
@@ -15,7 +14,7 @@ from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import needed_bytes
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.plan import Plan
-from real_hpc.planning.plans.tables import CallRow, Table, join_tables, new_table
+from real_hpc.planning.plans.tables import CallRow, Table, join_tables, layout_of, new_table
 from real_hpc.planning.plans.workload import Workload, divisors
 from real_hpc.planning.search.annealing import Evaluator, anneal, evaluate
 from real_hpc.planning.search.space import Space, build_space, price_layout
@@ -37,21 +36,23 @@ def _is_scoring(call: ModelFunctionCallDef) -> bool:
     return call.model in ("critic", "reward")
 
 
-def _has_no_pipeline(options: Table) -> np.ndarray:
-    return options.pp == 1
+def _as_in_deepspeed(options: Table) -> np.ndarray:
+    """Generation may use tp. All else has only replicas, with ZeRO-3 if there are several."""
+    has_only_replicas = (layout_of(options).split.size == 1) & (options.ep == 1)
+    is_sharded = options.zero3 | (options.dp == 1) | ~options.sharded
+    return np.where(options.generates, options.pp == 1, has_only_replicas & is_sharded)
 
 
-def _generates_without_pipeline(options: Table) -> np.ndarray:
-    return ~options.generates | (options.pp == 1)
+def _as_in_megatron(options: Table) -> np.ndarray:
+    """Generation has no pipeline, and nothing has ZeRO-3."""
+    return np.where(options.generates, options.pp == 1, ~options.zero3)
 
 
 # In all four systems, a model has one layout for inference and training, and another for generation.
 RULES = {
-    "deepspeed_chat": Rules(lambda call: 0, _has_no_pipeline),
-    "openrlhf": Rules(
-        lambda call: 0 if call.kind == "generate" else 1 + _is_scoring(call), _generates_without_pipeline
-    ),
-    "nemo_aligner": Rules(lambda call: int(_is_scoring(call)), _generates_without_pipeline),
+    "deepspeed_chat": Rules(lambda call: 0, _as_in_deepspeed),
+    "openrlhf": Rules(lambda call: 0 if call.kind == "generate" else 1 + _is_scoring(call), _as_in_deepspeed),
+    "nemo_aligner": Rules(lambda call: int(_is_scoring(call)), _as_in_megatron),
     "verl": Rules(lambda call: 0),
 }
 BASELINES = ("heuristic", *RULES)

@@ -2,12 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.workload import Workload, divisors
 
-MOST_EXPERT_STAGES = 16
-"""Deeper pipelines are tried only with ep=1. This keeps the number of splits to price small."""
+MOST_MIXED_STAGES = 16
+"""Deeper pipelines are tried only without cp and ep. This keeps the number of splits to price small."""
+LEAST_CP_TOKENS = 2048
+"""cp is tried as long as each of its ranks gets this many tokens of the longest sequence."""
 
 
 def splits_of(workload: Workload, name: str) -> list[Layout]:
@@ -44,11 +47,23 @@ def _generation_splits(workload: Workload, name: str) -> list[Layout]:
     return [split for split in splits if not workload.vllm_split_problem(name, split.tp)]
 
 
+def _context_degrees(workload: Workload, name: str, tp: int) -> list[int]:
+    most = min(workload.least_budget(name) // LEAST_CP_TOKENS, workload.world_size // tp)
+    model = workload.model_of(name)
+    return [1, *(cp for cp in range(2, most + 1) if not model.split_error(Layout(tp=tp, cp=cp)))]
+
+
 def _pass_splits(workload: Workload, name: str) -> list[Layout]:
-    degrees = workload.tensor_degrees(workload.graph.calls[name].model)
+    """The splits for inference and training."""
+    depths = _stage_counts(workload, name)
     shares = divisors(_expert_count(workload, name))
-    return [
-        Layout(tp=tp, pp=pp, ep=ep)
-        for tp, pp, ep in itertools.product(degrees, _stage_counts(workload, name), shares)
-        if ep == 1 or pp <= MOST_EXPERT_STAGES
-    ]
+    splits = []
+    for tp in workload.tensor_degrees(workload.graph.calls[name].model):
+        for cp, ep in itertools.product(_context_degrees(workload, name, tp), shares):
+            own_depths: Iterable[int] = depths if cp == ep == 1 else depths[:MOST_MIXED_STAGES]
+            if cp > 1:
+                own_depths = [pp for pp in own_depths if workload.world_size % pp == 0]
+            splits += [Layout(tp=tp, pp=pp, cp=cp, ep=ep) for pp in own_depths]
+            # A pipeline needs many small micro-batches, and ZeRO-3 would gather the weights for each.
+            splits.append(Layout(tp=tp, cp=cp, ep=ep, zero3=True))
+    return splits

@@ -14,7 +14,7 @@ from real_hpc.planning.estimate.simulator import plan_table, simulate
 from real_hpc.planning.plans.plan import CallPlan, check_plan, plan_to_json
 from real_hpc.planning.plans.tables import CallRow, layout_of, new_table
 from real_hpc.planning.search.annealing import Evaluator, complications, evaluate
-from real_hpc.planning.search.baselines import BASELINES, best_baseline
+from real_hpc.planning.search.baselines import BASELINES, RULES, best_baseline
 from real_hpc.planning.search.bounds import lower_bound
 from real_hpc.planning.search.feasibility import NoFit, check_anything_fits, check_given_plan
 from real_hpc.planning.search.planner import describe_plan, make_plan
@@ -45,24 +45,31 @@ def test_the_compiled_search_prices_time_and_overflow_as_the_simulator_does(over
 
 
 @pytest.mark.parametrize(
-    "overrides, gain, seconds",
+    "overrides, gain, gain_over_zero3, seconds",
     [
-        (("cluster.nodes=3",), 1.07, 200),
-        pytest.param(("algorithm=remax", "cluster.nodes=2"), 1.2, 200, marks=pytest.mark.slow),
+        (("cluster.nodes=3",), 1.07, 1.04, 200),
+        pytest.param(("algorithm=remax", "cluster.nodes=2"), 1.2, 1.2, 200, marks=pytest.mark.slow),
         pytest.param(
             ("cluster.nodes=16", "model@actor=llama3_70b", "model@critic=llama3_8b"),
+            1.01,
             1.01,
             1e-9,
             marks=pytest.mark.slow,
         ),
     ],
 )
-def test_the_search_clearly_beats_every_baseline_and_keeps_above_its_bound(overrides, gain, seconds):
+def test_the_search_clearly_beats_every_baseline_and_keeps_above_its_bound(
+    overrides, gain, gain_over_zero3, seconds
+):
     """It starts from the baselines, so a tie would prove nothing. It stops by itself or after one round."""
     document = planned(*H100, *overrides, f"plan.seconds={seconds}")
     estimate = document.estimate
     fastest = min(baseline.iteration_seconds for baseline in document.baselines.values() if baseline.fits)
-    assert estimate.lower_bound_seconds <= estimate.iteration_seconds <= fastest / gain
+    assert estimate.lower_bound_seconds <= estimate.iteration_seconds <= fastest / gain_over_zero3
+    space = space_of(*H100, *overrides, f"plan.seconds={seconds}").only(lambda options: ~options.zero3)
+    without_zero3 = (best_baseline(name, space) for name in BASELINES)
+    outcomes = [evaluate(Evaluator.of(space, calls)) for calls in without_zero3 if calls is not None]
+    assert estimate.iteration_seconds <= min(time for time, overflow in outcomes if not overflow) / gain
     assert estimate.peak_memory_bytes <= estimate.memory_limit_bytes and document.baselines["heuristic"].fits
 
 
@@ -102,8 +109,10 @@ def test_the_heuristic_adds_stages_only_as_memory_needs():
 
 
 def test_baselines_keep_their_placements():
+    plans = {name: baseline_plan(name, "cluster.nodes=4") for name in RULES}
+
     def meshes(name):
-        plan = baseline_plan(name, "cluster.nodes=4")
+        plan = plans[name]
         assert plan["critic_infer"].layout == plan["critic_train"].layout
         groups = {each.layout.ranks for each in plan.values()}
         assert sorted(rank for group in groups for rank in group) == list(range(32))
@@ -115,6 +124,10 @@ def test_baselines_keep_their_placements():
     assert meshes("openrlhf") == [["actor_generate"], ["actor_train", "reference_infer"], scoring]
     assert meshes("nemo_aligner") == [["actor_generate", "actor_train", "reference_infer"], scoring]
     assert len(meshes("verl")) == len(meshes("deepspeed_chat")) == 1
+    for name in ("deepspeed_chat", "openrlhf"):
+        layouts = [call.layout for key, call in plans[name].items() if key != "actor_generate"]
+        assert {layout.split for layout in layouts} == {Layout(zero3=True)}
+    assert not any(call.layout.zero3 for call in plans["nemo_aligner"].values())
 
 
 def test_the_search_sizes_the_cache_and_keeps_within_the_hosts_memory():
@@ -157,7 +170,7 @@ def test_baselines_and_the_searchs_proposals_run_with_the_same_results(assets, t
 
 
 def test_with_a_measured_profile_the_simpler_of_two_close_plans_wins():
-    space, settings = space_of(*H100, "cluster.nodes=2"), PlanConfig(seconds=1)
+    space, settings = space_of(*H100, "cluster.nodes=3"), PlanConfig(seconds=1)
     analytic, measured = (
         make_plan(
             settings, space.workload, dataclasses.replace(space.profile, basis=basis), space.limit_bytes
