@@ -13,6 +13,7 @@ from real_hpc.supervision.worker_side import WorkerState
 def _work(attempt: Attempt, phase: Phase, state: WorkerState) -> Phase:
     from real_hpc.experiment import Experiment
     from real_hpc.inputs import use_own_code
+    from real_hpc.jobs.context_sweep import compare_lengths
     from real_hpc.planning.adapt.replanning import SETUP_SECONDS
     from real_hpc.planning.profiling.cache import load_profile
     from real_hpc.planning.search.feasibility import check_work_fits_job
@@ -35,6 +36,7 @@ def _work(attempt: Attempt, phase: Phase, state: WorkerState) -> Phase:
         document = make_plan(config.plan, workload, profile, limit_bytes)
     document.write(attempt.folder.plan)
     print_plan(document)
+    compare_lengths(attempt.folder.path.parent, load_profile)
     check_work_fits_job(document.estimate, experiment.inputs.job_minutes, experiment.knows_lengths)
     return Phase.DONE
 

@@ -48,6 +48,7 @@ class RunFolder:
         self.plan = self.path / "plan.json"
         self.data_preview = self.path / "data.txt"
         self.plan_changes = self.path / "plan_changes.jsonl"
+        self.kept_layouts = self.path / "kept_layouts.json"
         self.restarts = self.path / "restarts.jsonl"
         self.metrics = self.path / "metrics.jsonl"
         self.samples = self.path / "samples.jsonl"

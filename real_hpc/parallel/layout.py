@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 
     def expert_index(self, place: Place) -> int:
         """Which of the `ep` shares of the experts the rank at this place holds."""
-        return (self.rank(place) - self.first_rank) % self.ep
+        return ((place.dp * self.cp + place.cp) * self.tp + place.tp) % self.ep
 
     def first_alike(self, place: Place) -> Place:
         """The first place in the same stage that holds the same slices of all parameters."""

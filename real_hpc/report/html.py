@@ -13,7 +13,7 @@ from real_hpc.core.periods import read_outline
 from real_hpc.core.run_folder import RunFolder, runs_in, sweep_file
 from real_hpc.planning.plans.changes import read_changes
 from real_hpc.planning.plans.document import PlanDocument
-from real_hpc.report import charts
+from real_hpc.report import charts, context_sweep
 from real_hpc.report.curves import History, history_of, run_chart, sweep_curves_chart
 from real_hpc.report.progress import sweep_rows, warnings_of
 from real_hpc.report.samples import sample_browser
@@ -108,6 +108,8 @@ def _write_sweep_report(root: Path) -> Path:
         links=links,
         summary=sweep_notes(root, rows),
         sweep=sweep_table(rows),
+        layouts=context_sweep.layout_tables(root),
+        layouts_note=context_sweep.NOTE,
         throughput=charts.sweep_chart(rows),
         curves=sweep_curves_chart({label: _history(run) for label, run in runs_in(root).items()}),
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import string
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from rich.console import Console
 
 from real_hpc.core.run_folder import runs_in
 from real_hpc.planning.plans.document import PlanDocument
+from real_hpc.planning.plans.kept_layouts import length_series
 from real_hpc.planning.plans.steps import Step
+from real_hpc.report import context_sweep
 from real_hpc.report.progress import read_estimate, scaling_advice, sweep_rows
 from real_hpc.report.tables import (
     Gains,
@@ -28,6 +31,7 @@ from real_hpc.report.tables import (
 from real_hpc.report.timeline import bars_of
 
 TIMELINE_COLUMNS = 64
+CONTEXT_SWEEP_COLUMNS = 100
 
 
 def _console() -> Console:
@@ -95,8 +99,32 @@ def sweep_notes(root: Path, rows: list[dict[str, Any]]) -> list[str]:
     return [note for note in (*(row.get("advice") for row in rows), scaling_advice(rows), *notes) if note]
 
 
+def _narrowed(table: Table) -> Table:
+    """Breaks each heading to the width of its column's cells, and puts each override on its own line."""
+    rows = [[label.replace(" ", "\n"), *cells] for label, *cells in table.rows]
+    widths = (max(map(len, column)) for column in zip(*table.rows))
+    header = [textwrap.fill(name, width, break_long_words=False) for name, width in zip(table.header, widths)]
+    return Table(header, rows)
+
+
+def _print_context_sweep(console: Console, root: Path, rows: list[dict[str, Any]]) -> None:
+    console.width = min(console.width, CONTEXT_SWEEP_COLUMNS)
+    has_one_size = len({row["devices"] for row in rows}) == 1
+    _print_table(console, _narrowed(sweep_table(rows, ("devices", "device_hours") if has_one_size else ())))
+    tables = context_sweep.layout_tables(root)
+    for others, table in tables.items():
+        if others:
+            console.print(f"With {others}:")
+        _print_table(console, table)
+    if tables:
+        console.print(context_sweep.NOTE)
+
+
 def print_sweep(root: Path) -> None:
     console = _console()
     rows = sweep_rows(root)
-    _print_table(console, sweep_table(rows))
+    if length_series(root):
+        _print_context_sweep(console, root, rows)
+    else:
+        _print_table(console, sweep_table(rows))
     console.print(*sweep_notes(root, rows), sep="\n")
