@@ -48,6 +48,7 @@ class Experts(Block):
     switches_shared: bool = False
     """Whether a sigmoid of the token scales the shared expert's output."""
 
+    activation: ClassVar[str] = "silu"
     is_swiglu: ClassVar[bool] = True
 
     @property

@@ -52,7 +52,7 @@ def _read_config(settings: Settings) -> ModelShape:
         qk_norm=settings.get("use_qk_norm", False),
     )
     extra_layers = settings.get("num_nextn_predict_layers", settings.get("num_mtp_layers", 1))
-    extra = tuple(f"model.layers.{depth + number}." for number in range(extra_layers))
+    extra = tuple(f"model.layers.{depth + number}." for number in range(extra_layers or 0))
     dense_layers = range(settings.get("first_k_dense_replace", 1))
     return qwen3_moe.with_experts(replace(shape, passed_through=extra), _read_experts(settings), dense_layers)
 
