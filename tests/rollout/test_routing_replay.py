@@ -120,6 +120,7 @@ def test_ppo_replays_only_the_actor_s_routes_beside_a_critic_and_a_reward_with_e
 def test_the_routes_of_tools_replies_are_replayed_too(tmp_path):
     assets = save_tool_assets(tmp_path / "assets", "qwen3_moe")
     overrides = with_tools(assets, "grpo", "rollout.staleness=1", "rollout.round_tokens=6")
+    overrides.append("rollout.drop_equal_rewards=true")
     calls = {
         "actor_generate": call(pp=2, cache_tokens=300),
         "reward_infer": call(),
