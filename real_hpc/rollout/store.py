@@ -7,6 +7,7 @@ import numpy as np
 from real_hpc.core.trajectory import Group
 from real_hpc.data.store import draw_of
 from real_hpc.parallel.sharing import gather_json
+from real_hpc.planning.plans.compiler import Part
 from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
 
@@ -55,6 +56,8 @@ class GroupStore:
         """The whole groups of this replica's rows in a batch."""
         self.begin(current)
         parts = [self._groups[position] for position in current.positions if self.own_members(position)]
+        if current.part == Part.SCORING:  # only the reward sees these groups now
+            parts = [part.without_routes() for part in parts]
         return self._replicas.gather(parts, current.positions)
 
     def age_metrics(self, own: list[Group], version: int) -> dict[str, float]:

@@ -28,6 +28,7 @@ CANNOT_RUN = {
     "gpu": "It needs CUDA. `make test-cuda` runs it with --small.",
     "kernels": "It needs the stand-in driver. `make test-cuda` runs its comparison.",
     "noise": "It fills every core while it measures six profiles. The runs that follow are those of `plans`.",
+    "routing_replay": "It needs a model of 1.3 billion parameters, and minutes for its two runs.",
     "speed": "Its peers load SmolLM2 in processes of their own, and take minutes for a step.",
 }
 SMALL_JOB = ("qwen2_5_0_5b", 8, 16, 4, 50, 100, 400, "simulated", 10)

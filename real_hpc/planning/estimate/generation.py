@@ -75,7 +75,8 @@ class GenerationCost(ModelCost):
         )
         seconds = cost.generate(own.prompts, plan.cache_tokens, workload.round_tokens(name))
         seconds = seconds + cost.preparation()
-        return seconds + workload.exchanges_responses(name, plan.keep_groups) * cost.exchange(call.responses)
+        exchange = cost.exchange(call.responses, workload.route_bytes(name))
+        return seconds + workload.exchanges_responses(name, plan.keep_groups) * exchange
 
     def _host_copies(self, tokens: Numbers) -> Numbers:
         """The seconds to copy caches to the host and back. Decoding waits, and all ranks copy at once."""
@@ -87,12 +88,12 @@ class GenerationCost(ModelCost):
         on_device = 3 * self.device["copy"](BUCKET_BYTES) * token_bytes / BUCKET_BYTES
         return tokens * (over_link + on_device)
 
-    def exchange(self, group_size: int) -> Numbers:
+    def exchange(self, group_size: int, route_bytes: int) -> Numbers:
         """The seconds in which the replicas share a batch's prompts, and then its finished responses."""
         lengths = self.workload.lengths
         seconds = 0.0
-        for tokens in (lengths.mean_prompt, group_size * lengths.mean_response):
-            size_bytes = self.workload.batch_size * tokens * QUEUED_TOKEN_BYTES
+        for tokens, routes in ((lengths.mean_prompt, 0), (group_size * lengths.mean_response, route_bytes)):
+            size_bytes = self.workload.batch_size * tokens * QUEUED_TOKEN_BYTES + routes
             buckets = max(1, math.ceil(size_bytes / BUCKET_BYTES))
             seconds += buckets * self._over_dp("all_reduce", size_bytes / buckets)
         return seconds

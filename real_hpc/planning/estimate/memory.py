@@ -32,6 +32,8 @@ LOSS_TOKEN_BYTES = 48
 """A micro-batch's copy of the loss's inputs, the model's output and the loss's temporaries."""
 HOST_TOKEN_BYTES = 24
 """An int64 id and its log-probability, and the same again while they are padded."""
+HOST_ROUTE_COPIES = 4
+"""While routes travel, a rank has its own, the words that it sends and gets, and what it reads from those."""
 LISTED_TOKEN_BYTES = 64
 """A reward that reads text gets the ids as Python lists."""
 CLASSIFIER_HIDDEN_COPIES = 24
@@ -50,8 +52,31 @@ def _exchange_bytes(workload: Workload, name: str, plan: CallPlan) -> Numbers:
     """The bucket in which a generate call's replicas share their prompts and responses."""
     lengths = workload.lengths
     group_tokens = lengths.max_prompt + workload.graph.calls[name].responses * lengths.max_response
-    bucket = min(BUCKET_BYTES, workload.batch_size * group_tokens * QUEUED_TOKEN_BYTES)
+    token_bytes = QUEUED_TOKEN_BYTES + workload.route_token_bytes(name)
+    bucket = min(BUCKET_BYTES, workload.batch_size * group_tokens * token_bytes)
     return bucket * (workload.exchanges_responses(name, plan.keep_groups) & (plan.layout.dp > 1))
+
+
+def _cached_route_bytes(workload: Workload, name: str, plan: CallPlan) -> Numbers:
+    """The built-in engine keeps each cached token's routes, and one burst may read a copy of them all."""
+    token_bytes = workload.route_token_bytes(name)
+    if not token_bytes or workload.uses_vllm(name):
+        return 0
+    assert plan.cache_tokens is not None
+    shape = workload.shape_of(name)
+    most_layers = max(map(len, shape.stage_layers(plan.layout.pp)))
+    share = min(1.0, most_layers / len(shape.expert_layers))
+    return plan.cache_tokens * (2 * token_bytes * share + INT64)
+
+
+def _host_route_bytes(workload: Workload, name: str, plan: CallPlan) -> Numbers:
+    """Every rank holds all the routes of its replica's rows. vLLM keeps those of its cached tokens."""
+    calls = [name, *workload.graph.route_sources[name]]
+    held = HOST_ROUTE_COPIES * sum(map(workload.route_bytes, calls)) / plan.layout.dp
+    if workload.uses_vllm(name):
+        assert plan.cache_tokens is not None
+        return held + plan.cache_tokens * workload.route_token_bytes(name)
+    return held
 
 
 def _own_parts(elements: list[int], expert_elements: list[int], layout: Layout) -> list[Numbers]:
@@ -146,6 +171,7 @@ def fill_sharded_memory(
     response_tokens, batch_bytes = _batch(workload, name, dp)
     if call.kind == "generate":
         batch_bytes = batch_bytes + _exchange_bytes(workload, name, plan)
+        batch_bytes = batch_bytes + _cached_route_bytes(workload, name, plan)
     split_prompts = 0
     if plan.micro_batch_tokens is not None:
         assigned = ASSIGNED_ROWS * workload.replica_prompts(name, dp) * call.responses * lengths.max_response
@@ -168,3 +194,4 @@ def fill_sharded_memory(
     in_layers = (parameter for layer in shape.layer_parameters.values() for parameter in layer)
     matrix = FLOAT32 * max(math.prod(parameter.shape) for parameter in in_layers if parameter.dim)
     rows.host_bytes = response_tokens * HOST_TOKEN_BYTES + split_prompts + matrix + min(matrix, BUCKET_BYTES)
+    rows.host_bytes += _host_route_bytes(workload, name, plan)

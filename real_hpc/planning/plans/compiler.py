@@ -108,6 +108,8 @@ def new_schedule(workload: Workload, calls: Table, links: Links) -> Schedule:
     for call, name in enumerate(names):
         for producer, keys in workload.graph.parents[name].items():
             input_bytes[call, names.index(producer)] = len(keys) * workload.key_bytes(producer)
+        for producer in workload.graph.route_sources[name]:
+            input_bytes[call, names.index(producer)] += workload.route_bytes(producer)
     # Compiled code checks no bounds, so the table has ample room.
     steps = new_table(StepRow, len(names) * (len(names) + 4 * len(Kind)))
     queued = [names.index(name) for name in workload.queued_calls]

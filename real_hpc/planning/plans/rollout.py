@@ -19,11 +19,14 @@ class Rollout(NamedTuple):
         """The most rounds that a response of `limit` tokens takes."""
         return -(-limit // (self.round_tokens or limit))
 
-    def most_bytes(self, responses_per_batch: int, limit: int) -> int:
-        """What the queue keeps in host memory. The generating replicas divide this among them."""
+    def most_bytes(self, responses_per_batch: int, limit: int, route_bytes: int) -> int:
+        """What the queue keeps in host memory. The generating replicas divide this among them.
+
+        `route_bytes` is the size of one batch's routes.
+        """
         # Besides finished and unfinished batches, one batch may wait for scores, and a rescue may need two.
         batches = self.staleness + 1 + self.rounds_per_response(limit) + self.drops_groups + 2
-        return batches * responses_per_batch * limit * QUEUED_TOKEN_BYTES
+        return batches * (responses_per_batch * limit * QUEUED_TOKEN_BYTES + route_bytes)
 
     def queued_calls(self, graph: DataflowGraph) -> list[str]:
         """The calls that run ahead, and whose results an iteration takes from the queue."""

@@ -197,7 +197,22 @@ class Workload:
         if self.rollout is None:
             return 0
         responses = self.batch_size * self.graph.calls[self.queued_calls[0]].responses
-        return self.rollout.most_bytes(responses, self.lengths.max_response)
+        routes = self.route_bytes(self.queued_calls[0])
+        return self.rollout.most_bytes(responses, self.lengths.max_response, routes)
+
+    def route_token_bytes(self, call: str) -> int:
+        """The bytes of the routes that a call records per token. Most calls record none."""
+        if not self.graph.route_readers(call):
+            return 0
+        return sum(
+            each.top * each.route_dtype.itemsize for each in self.shape_of(call).expert_layers.values()
+        )
+
+    def route_bytes(self, call: str) -> int:
+        """The routes that a call records for one batch. They are never padded, so the mean lengths count."""
+        lengths = self.lengths
+        tokens = lengths.mean_prompt + self.graph.calls[call].responses * lengths.mean_response
+        return round(self.batch_size * tokens * self.route_token_bytes(call))
 
     def round_tokens(self, call: str) -> int:
         """The most tokens that a generate call adds to a response at once."""

@@ -14,9 +14,11 @@ from real_hpc.planning.adapt.replanning import Findings
 from real_hpc.planning.estimate.calls import priced_rows
 from real_hpc.planning.estimate.connections import COMMUNICATOR_BYTES, CONTEXT_BYTES, LINK_BYTES
 from real_hpc.planning.estimate.simulator import simulate
+from real_hpc.planning.plans.compiler import new_schedule
 from real_hpc.planning.plans.expert_load import busiest_load, experts_hit
 from real_hpc.planning.plans.measured import expert_skew_of
 from real_hpc.planning.plans.plan import CallPlan
+from real_hpc.planning.plans.tables import join_tables
 from real_hpc.planning.plans.transfers import Links, reallocation_seconds
 from tests.support.planning import EXPERTS, H100, experiment_of, profile_of
 
@@ -66,6 +68,36 @@ def test_skew_costs_time_and_memory_only_where_ranks_divide_the_experts(experime
     profile = profile_of(experiment)
     assert priced(1, 0.8) == pytest.approx(priced(1, 0.0))
     assert (priced(16, 0.8) > 1.1 * priced(16, 0.0)).all()
+
+
+def test_routes_cost_host_memory_and_a_transfer_only_where_they_are_replayed():
+    def priced(replays):
+        queue = (
+            "algorithm.kl_coef=0.1",
+            "algorithm.minibatches=2",
+            "rollout.staleness=1",
+            "generation.engine=builtin",
+        )
+        experiment = experiment_of(*GRPO, *queue, f"algorithm.replay_routing={replays}")
+        workload = experiment.workload
+        plans = dict.fromkeys(workload.graph.order, CallPlan(Layout(dp=16), 32))
+        plans["actor_generate"] = CallPlan(Layout(dp=16), cache_tokens=10**5)
+        rows = [priced_rows(workload, profile_of(experiment), name, plan) for name, plan in plans.items()]
+        return workload, new_schedule(workload, join_tables(rows), Links(8))
+
+    workload, with_routes = priced(True)
+    _, without = priced(False)
+    lengths = workload.lengths
+    responses = workload.graph.calls["actor_generate"].responses
+    routes = workload.batch_size * (lengths.mean_prompt + responses * lengths.mean_response) * 4 * SPEC.top
+    sent = dict(zip(workload.graph.order, (with_routes.input_bytes - without.input_bytes).sum(1)))
+    assert sent["actor_train"] == pytest.approx(routes) and sent["actor_infer"] >= routes
+    assert sent["reference_infer"] == sent["reward_infer"] == 0
+    on_host = with_routes.calls.host_bytes - without.calls.host_bytes
+    holders = {name for name, more in zip(workload.graph.order, on_host) if more >= routes / 16}
+    assert holders == {"actor_generate", "actor_infer", "actor_train"}
+    assert with_routes.queue_bytes - without.queue_bytes > 2 * routes
+    assert with_routes.calls.active_bytes[0] - without.calls.active_bytes[0] > 10**5 * 4 * SPEC.top
 
 
 @pytest.mark.parametrize("curve", ["experts_decode", "vllm_layer_decode"])
