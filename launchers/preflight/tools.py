@@ -14,8 +14,9 @@ from real_hpc.data.readers.sources import embedded_path
 from real_hpc.data.store import RowStore
 from real_hpc.data.tool_schemas import function_of
 from real_hpc.experiment import Experiment
+from real_hpc.rollout.episodes import episodes_of
 from real_hpc.rollout.tools.chat_format import ChatFormat
-from real_hpc.rollout.tools.dialogue import Dialogue, episodes_of
+from real_hpc.rollout.tools.dialogue import Dialogue
 from real_hpc.rollout.tools.toolbox import Toolbox
 from real_hpc.user_code.pool import IMPORT_SECONDS
 
@@ -55,13 +56,14 @@ def load_tools(config: Config, known: dict[str, Any] | None = None) -> list[Any]
 
 
 def data_settings(config: Config, schemas: list[Any] | None) -> DataConfig:
-    """With tools, every prompt is a chat that lists the tools. An environment needs no rows of its own."""
+    """With tools, every prompt is a chat that lists the tools. An environment or agent needs no rows."""
     settings = config.data
-    if schemas is None:
+    if schemas is None and not config.agent.function:
         return settings
-    if config.tools.environment and not settings.path and not config.iterations:
-        raise UserError("without data.path the environment gives the tasks, so set iterations")
-    path = settings.path or (embedded_path("empty_chat") if config.tools.environment else None)
+    author = "environment" if config.tools.environment else "agent" if config.agent.function else None
+    if author and not settings.path and not config.iterations:
+        raise UserError(f"without data.path the {author} gives the tasks, so set iterations")
+    path = settings.path or (embedded_path("empty_chat") if author else None)
     arguments = ({"tools": schemas} if schemas else {}) | settings.template_arguments
     return dataclasses.replace(settings, path=path, chat=True, template_arguments=arguments)
 
@@ -112,9 +114,10 @@ def try_tools(experiment: Experiment, tokenizer: Any) -> dict[str, Any] | None:
 def _try_environment(experiment: Experiment, chat: ChatFormat) -> dict[str, Any]:
     """Resets a group of two episodes in two processes, and warns if they start differently."""
     config = experiment.config
-    [row] = RowStore(experiment.rows_file("train"), None).take([0])
+    rows = RowStore(experiment.rows_file("train"), None)
+    [row] = rows.take([0])
     group = Group("trial", 0, np.array(row.prompt_ids), [Trajectory(key) for key in range(2)])
-    episodes = episodes_of(group, row, experiment, "train")
+    episodes = episodes_of([(group, each) for each in group.trajectories], rows, experiment, "train")
     with closing(Toolbox(dataclasses.replace(config.tools, workers=2))) as toolbox:
         Dialogue(config, toolbox, chat).reset(episodes)
         for episode in episodes:

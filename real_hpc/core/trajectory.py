@@ -12,10 +12,12 @@ import numpy as np
 
 from real_hpc.core.errors import UserError
 
+STARTS_SEGMENT = 1 << 32
+"""In the responses that a model is run on, this bit of a token's id says that its context starts there."""
 NOT_SAMPLED = -1
 """The version of a token that no weights sampled, such as a tool's output."""
 PROBLEMS = ("malformed", "failed", "timed_out", "dropped")
-"""A tool call can have the first three problems. A response is dropped if its observation does not fit."""
+"""A tool call can have the first three problems. A response that is too long may be dropped."""
 
 
 def _no_tokens(dtype: type) -> Any:
@@ -40,7 +42,7 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
     prompt_routes: np.ndarray | None = None
     """Only a group's first response has these. A run that replays no routes has neither array."""
 
-    # The remaining fields are filled in only when the run has tools.
+    # The remaining fields are filled in only when the run has tools or an agent.
     messages: list[Any] = []
     """The model's finished turns and the tools' outputs, in TRL's form."""
     is_truncated: bool = False
@@ -49,13 +51,20 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
     seconds: float = 0.0
     """How long the response has waited for tools."""
     history: list[Any] = []
-    """The calls that would rebuild its environment, each with the checksum of its output."""
+    """What rebuilds an unfinished episode: an environment's calls, or the places of an agent's replies."""
     reward: Any = None
-    """The environment's reward: a number, None, or a text that says why `get_reward` failed."""
+    """The environment's or the agent's reward: a number, None, or a text that says why it failed."""
     attributes: dict[str, Any] = {}
-    """The attributes that its environment ended with."""
+    """The attributes that its environment ended with, or the other numbers in its agent's result."""
     has_diverged: bool = False
     """Whether its environment was rebuilt, and then gave other outputs than the model has seen."""
+    segment_starts: list[int] = []
+    """Where an agent's context starts anew. Tokens before the first start follow the group's prompt.
+
+    The segments lie end to end, and each has its whole context as tokens that were not sampled.
+    """
+    opening: list[Any] = []
+    """The messages of an agent's first request, until the whole group's shared prompt is known."""
 
     def extend(self, ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
         self.ids = np.concatenate([self.ids, np.asarray(ids, np.int32)])
@@ -82,6 +91,7 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
             logprobs=self.logprobs[:length],
             versions=self.versions[:length],
             messages=self.messages[: turns[answered]] if answered < len(turns) else self.messages,
+            segment_starts=[start for start in self.segment_starts if start < length],
             has_ended=False,
         )
 
@@ -100,6 +110,10 @@ class Trajectory(msgspec.Struct, eq=False, omit_defaults=True):
         """Where the model's last turn begins."""
         replies = self.replies
         return replies[-1].stop if replies else 0
+
+    @property
+    def segment_count(self) -> int:
+        return len({0, *self.segment_starts})
 
     @property
     def is_dropped(self) -> bool:

@@ -76,7 +76,8 @@ class Retokenizer:
 
     def _chat(self, prompt: list[Message], text: str, turns: list[Message] | None, arguments: Any) -> str:
         """Renders the response's turns if the template takes them, and otherwise its text as one reply."""
-        if turns and "tool_calls" in str(self._tokenizer.chat_template):
+        has_user_turns = any(turn["role"] == "user" for turn in turns or [])
+        if turns and (has_user_turns or "tool_calls" in str(self._tokenizer.chat_template)):
             turns = [
                 self._controls.as_text(_for_any_template(each), only_special=each["role"] != "tool")
                 for each in turns

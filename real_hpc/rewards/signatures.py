@@ -131,13 +131,23 @@ def _trl_arguments(group: dict[str, Any], state: dict[str, Any], logged: Scored)
     }
 
 
-def _score(value: Any) -> float | str | None:
+def checked_score(value: Any) -> float | str | None:
     value = value["score"] if isinstance(value, dict) and "score" in value else value
     if value is None:
         return None
     if not hasattr(value, "__float__") or not math.isfinite(float(value)) or abs(float(value)) > 1e18:
         return f"it returned {value!r:.80}, which is not a finite number of at most 1e18 in size"
     return float(value)
+
+
+def details_of(value: Any) -> list[tuple[str, float]]:
+    """The other numbers in a dict that has a score."""
+    return [
+        (str(name), float(number))
+        for name, number in (value.items() if isinstance(value, dict) else ())
+        if name != "score" and hasattr(number, "__float__") and getattr(number, "ndim", 0) == 0
+        if not isinstance(number, str)  # NumPy's strings have __float__ too.
+    ]
 
 
 def _from_openrlhf(result: Any) -> Any:
@@ -237,15 +247,8 @@ class RewardFunction:
             raise UserError(
                 f"it returned {result!r:.80} for {count} completions, and must return a number for each"
             )
-        scored["scores"] = [_score(value) for value in result]
-        scored["details"] = [
-            (str(name), float(number))
-            for value in result
-            if isinstance(value, dict)
-            for name, number in value.items()
-            if name != "score" and hasattr(number, "__float__") and getattr(number, "ndim", 0) == 0
-            if not isinstance(number, str)  # NumPy's strings have __float__ too.
-        ]
+        scored["scores"] = [checked_score(value) for value in result]
+        scored["details"] = [detail for value in result for detail in details_of(value)]
         return scored
 
 

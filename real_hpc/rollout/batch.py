@@ -9,7 +9,7 @@ from torch import Tensor
 
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
-from real_hpc.core.trajectory import Group, Trajectory
+from real_hpc.core.trajectory import STARTS_SEGMENT, Group, Trajectory
 from real_hpc.data.store import Row, padded
 
 
@@ -18,6 +18,26 @@ class Source(NamedTuple):
     trajectory: Trajectory
     shared: int
     """How many of a response's first tokens are the trajectory's."""
+
+
+class Matched(NamedTuple):
+    """Rows with their responses, and with each response's trajectory if the run has tools or an agent."""
+
+    rows: list[Row]
+    response: Tensor
+    trajectories: list[list[Trajectory]]
+
+    def select(self, rows: list[int]) -> "Matched":
+        return Matched(
+            [self.rows[at] for at in rows], self.response[rows], [self.trajectories[at] for at in rows]
+        )
+
+
+def sampled_flags(trajectory: Trajectory, length: int) -> np.ndarray:
+    """The loss mask of a response that was made from the trajectory. Tokens past its end count as sampled."""
+    flags = np.full(length, not trajectory.is_dropped)
+    flags[: len(trajectory.ids)] &= trajectory.mask
+    return flags
 
 
 def padded_responses(groups: list[Group], responses: int, width: int) -> tuple[Tensor, Tensor]:
@@ -62,18 +82,11 @@ class BatchTrajectories:
         self._config = config
         self._rows = rows
         self._groups: dict[int, list[Group]] = {position: [] for position in positions}
-        self.has_tools = config.tools.are_on
+        self.has_tools = config.has_episodes
 
     def add(self, groups: Iterable[Group]) -> None:
         for group in groups:
             self._groups[group.position].append(group)
-
-    def select(self, rows: list[int]) -> "BatchTrajectories":
-        positions = list(self._groups)
-        positions = [positions[row] for row in rows]
-        selected = BatchTrajectories(self._config, positions, [self._rows[row] for row in rows])
-        selected.add(group for position in positions for group in self._groups[position])
-        return selected
 
     def groups_of(self, call: str) -> list[list[Group]]:
         """For each row, the groups that one call has generated."""
@@ -82,21 +95,10 @@ class BatchTrajectories:
     def loss_mask(self, response: Tensor) -> Tensor:
         if not self.has_tools:
             return response >= 0
-        groups = list(self._groups.values())
-        mask = np.zeros(response.shape, bool)
-        for row, member, ids in _responses(response):
-            source, shared = _closest(groups[row], member, ids)
-            mask[row, member, : len(ids)] = True
-            # An algorithm may close a response that it has cut with one token of its own.
-            if source and shared >= len(ids) - 1:
-                mask[row, member, :shared] = source.mask[:shared]
-                mask[row, member] &= not source.is_dropped
-            elif source and not _comes_from_data(ids, self._rows[row]):
-                raise UserError(
-                    "the algorithm has changed a response, so its loss mask is unknown: tools may have "
-                    "written some of its tokens. With tools, it may select and reorder a prompt's responses, "
-                    "cut off their ends and add one closing token, and nothing else"
-                )
+        mask = response.cpu().numpy() >= 0
+        for row, members in enumerate(self.matching(response)):
+            for member, trajectory in enumerate(members):
+                mask[row, member] &= sampled_flags(trajectory, mask.shape[2])
         return torch.from_numpy(mask).to(response.device)
 
     def fresh_logprobs(self, call: str, version: int, prompt: Tensor, response: Tensor) -> Tensor:
@@ -117,7 +119,7 @@ class BatchTrajectories:
     def _has_older_cache(self, trajectory: Trajectory, version: int) -> bool:
         """With a kept cache or kept routes, even the newest tokens depend on the weights that began them."""
         keeps_older_state = self._config.rollout.keep_cache or trajectory.routes is not None
-        return keeps_older_state and bool((trajectory.versions[:1] != version).any())
+        return keeps_older_state and bool((trajectory.versions[trajectory.mask] != version).any())
 
     def sources(self, calls: list[str], prompt: Tensor, response: Tensor) -> list[list[Source | None]]:
         """By row, what each response was made from, among the groups that these calls gave to its prompt."""
@@ -144,31 +146,73 @@ class BatchTrajectories:
             source, shared = _closest(groups[row], member, ids)
             if source and shared == len(ids) == len(source.ids):
                 found[row].append(source)
-            elif source and shared and shared >= len(ids) - 1:
-                found[row].append(source.cut(shared))
-            else:
+            # An algorithm may close a response that it has cut with one token of its own.
+            elif source and shared >= len(ids) - 1:
+                found[row].append(source.cut(shared) if shared else Trajectory())
+            elif source is None or _comes_from_data(ids, self._rows[row]):
                 found[row].append(Trajectory())
+            else:
+                raise UserError(
+                    "the algorithm has changed a response, so its loss mask is unknown: tools may have "
+                    "written some of its tokens. With tools, it may select and reorder a prompt's responses, "
+                    "cut off their ends and add one closing token, and nothing else"
+                )
         return found
+
+    def matched(self, response: Tensor) -> Matched:
+        response = response.cpu()
+        matching = self.matching(response) if self.has_tools else [[] for _ in response]
+        return Matched(self.rows[: len(response)], response, matching[: len(response)])
 
     @property
     def rows(self) -> list[Row]:
-        """The rows, with an environment's observation in their prompts."""
+        """The rows, with the prompts that an environment or an agent has made of them."""
         rows = []
         for row, groups in zip(self._rows, self._groups.values()):
-            group = next((group for group in groups if group.observed_prompt), None)
+            group = next(
+                (each for each in groups if each.observed_prompt or self._config.agent.function), None
+            )
             if group:
-                prompt = group.observed_prompt
-                row = row._replace(prompt=prompt, given=prompt, prompt_ids=group.prompt_ids.tolist())
+                row = row._replace(prompt_ids=group.prompt_ids.tolist())
+            if group and group.observed_prompt:
+                row = row._replace(prompt=group.observed_prompt, given=group.observed_prompt)
             rows.append(row)
         return rows
 
-    def observed(self, prompt: Tensor) -> Tensor:
-        """Adds the environment's observation to each prompt that the algorithm has not changed."""
-        if not self._config.tools.environment:
+    def observed(self, prompt: Tensor, response: Tensor) -> Tensor:
+        """Gives each prompt that the algorithm has not changed as the model saw it before these responses."""
+        config = self._config
+        if not (config.tools.environment or config.agent.function):
             return prompt
+        seen = (
+            self._agents_prompts(response) if config.agent.function else [row.prompt_ids for row in self.rows]
+        )
         given = (ids[ids >= 0].tolist() for ids in prompt.cpu())
-        prompts = [
-            observed.prompt_ids if ids == row.prompt_ids else ids
-            for ids, row, observed in zip(given, self._rows, self.rows)
-        ]
-        return padded(prompts, max(prompt.shape[1], self._config.max_prompt_length or 0)).to(prompt.device)
+        prompts = [own if ids == row.prompt_ids else ids for ids, row, own in zip(given, self._rows, seen)]
+        return padded(prompts, max(prompt.shape[1], config.max_prompt_length or 0)).to(prompt.device)
+
+    def _agents_prompts(self, response: Tensor) -> list[list[int]]:
+        """Each use of `model.generate` has its own group, and an agent may begin those differently."""
+        groups = list(self._groups.values())
+        prompts: list[set[tuple[int, ...]]] = [set() for _ in groups]
+        for row, member, ids in _responses(response):
+            source, shared = _closest(groups[row], member, ids)
+            if shared and shared >= len(ids) - 1:
+                group = next(each for each in groups[row] if source in each.trajectories)
+                prompts[row].add(tuple(group.prompt_ids.tolist()))
+        if any(len(own) > 1 for own in prompts):
+            raise UserError(
+                "the algorithm has joined the responses of several uses of model.generate, and the agent "
+                "began them with different prompts; give them to the model separately"
+            )
+        return [list(own.pop()) if own else row.prompt_ids for own, row in zip(prompts, self._rows)]
+
+    def with_segment_starts(self, response: Tensor) -> Tensor:
+        """The responses as a model is run on them. The marks travel with the tokens, to any replica."""
+        if not self._config.agent.function:
+            return response
+        marked = response.cpu().clone()
+        for row, members in enumerate(self.matching(response)):
+            for member, trajectory in enumerate(members):
+                marked[row, member, trajectory.segment_starts] |= STARTS_SEGMENT
+        return marked

@@ -1,28 +1,30 @@
 """Turns prompts into trajectories. A synchronous run uses the same driver, with an empty store."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
+from real_hpc.core.errors import UserError
 from real_hpc.core.trajectory import Group, Trajectory, join_groups, read_groups
 from real_hpc.data.store import RowStore
 from real_hpc.experiment import Experiment
-from real_hpc.generation.interface import Engine, Output, Request
+from real_hpc.generation.interface import CollectReplies, Engine, Output
 from real_hpc.generation.sampling import Sampling, sequence_keys
 from real_hpc.parallel.sharing import Mean, gather_json, share_words
 from real_hpc.planning.plans.workload import evaluated_calls
+from real_hpc.rollout.agents.exchanges import with_shared_prompt
 from real_hpc.rollout.early_scoring import EarlySender
+from real_hpc.rollout.episodes import Player, Sampler, episodes_of
 from real_hpc.rollout.queue import check_request_ahead
 from real_hpc.rollout.replicas import Replicas
+from real_hpc.rollout.requests import Terms, append_routes
 from real_hpc.rollout.rounds import Round
-from real_hpc.rollout.routes import RouteRecorder, first_missing_position
+from real_hpc.rollout.routes import RouteRecorder
 from real_hpc.rollout.store import GroupStore
 from real_hpc.rollout.texts import stop_strings
-from real_hpc.rollout.tools.dialogue import Dialogue, episodes_of
-from real_hpc.rollout.tools.toolbox import Episode
 
 
 def sampling_temperature(experiment: Experiment) -> float:
@@ -39,8 +41,8 @@ class Driver:
     replicas: Replicas
     engine: Callable[[], Engine]
     """The driver calls this only when it samples, because the layout may have no weights in other steps."""
-    dialogue: Dialogue | None
-    """Only a replica's leading rank has a dialogue, and only in a run with tools."""
+    player: Player | None
+    """Only a replica's leading rank has a player, and only in a run with tools or an agent."""
     rows: dict[str, RowStore]
     """The rows of each split."""
     early: EarlySender | None = None
@@ -49,7 +51,7 @@ class Driver:
     def __post_init__(self) -> None:
         responses = self.experiment.graph.calls[self.call].responses
         self._all_members = range(responses)
-        self._has_tools = self.experiment.config.tools.are_on
+        self._has_episodes = self.experiment.config.has_episodes
         self.ranks = self.replicas.ranks
         self.device = self.replicas.device
         self.store = GroupStore(self.replicas, self.experiment.config.batch_size, responses)
@@ -64,13 +66,26 @@ class Driver:
 
         `earlier_uses` is how often the call has already generated in this round.
         """
-        positions = current.own_positions(self.ranks)
+        config = self.experiment.config
         prompts = [ids[ids >= 0] for ids in prompt.cpu().numpy()]
+        if config.agent.function and self._are_own_prompts(current, prompts):
+            raise UserError(f"{self.call} changes the prompts, and an agent gets only the data's rows")
         if self.has_sampled_ahead(current):
-            rows = self.rows["train"].take(positions)
-            differs = any(ids.tolist() != row.prompt_ids for ids, row in zip(prompts, rows))
+            differs = self._are_own_prompts(current, prompts)
             check_request_ahead(self.call, earlier_uses=earlier_uses, greedy=greedy, has_own_prompts=differs)
-            return self.store.take(current)
+            groups = self.store.take(current)
+        else:
+            groups = self._sample_now(current, prompts, earlier_uses, greedy)
+        return [with_shared_prompt(group, config) for group in groups]
+
+    def _are_own_prompts(self, current: Round, prompts: list[np.ndarray]) -> bool:
+        rows = self.rows[current.split].take(current.own_positions(self.ranks))
+        return any(ids.tolist() != row.prompt_ids for ids, row in zip(prompts, rows))
+
+    def _sample_now(
+        self, current: Round, prompts: list[np.ndarray], earlier_uses: int, greedy: bool
+    ) -> list[Group]:
+        positions = current.own_positions(self.ranks)
         # Every evaluation gets the same noise, so that two evaluations differ only by the weights.
         number = current.iteration if current.split == "train" else 0
         noise = self._noise(number, current.split, earlier_uses)
@@ -135,7 +150,7 @@ class Driver:
             greedy or temperature == 0,
             () if generation.ignore_eos else tuple(experiment.inputs.stop_tokens),
             stop_strings(experiment),
-            takes_replies=self._has_tools,
+            takes_replies=self._has_episodes,
             with_adapters=self.call not in experiment.graph.base_calls,
         )
 
@@ -149,7 +164,7 @@ class Driver:
 
     def _limits(self, keys: list[int]) -> list[int]:
         """Synthetic lengths follow from a group's sampling keys, so they are the same under any plan."""
-        if self._has_tools or not self.experiment.config.data.synthetic:
+        if self._has_episodes or not self.experiment.config.data.synthetic:
             return [self.experiment.new_tokens] * len(keys)
         lengths = self.experiment.expected_lengths.responses
         return lengths.draw(np.random.RandomState(keys[0] % 2**32), len(keys))
@@ -158,73 +173,80 @@ class Driver:
         self, groups: list[Group], current: Round, settings: Sampling, round_tokens: int | None
     ) -> list[Group]:
         """Samples until each response has ended, or has gained `round_tokens`."""
-        if self.experiment.config.tools.environment:
-            if self.dialogue:
-                self.dialogue.reset(self._episodes(groups, current.split))
-            groups = self._share_leaders_groups(groups)
+        keeps_cache = self.experiment.config.rollout.keep_cache
+        terms = Terms(settings, current.version, round_tokens, keeps_cache, self._records_routes(current))
         unfinished = [(group, each) for group in groups for each in group.trajectories if not each.has_ended]
-        keep_cache = self.experiment.config.rollout.keep_cache
-        requests = list(_requests(groups, round_tokens, keep_cache, self._records_routes(current)))
-        routes = RouteRecorder(self.ranks, self.device)
-        episodes = self._episodes(groups, current.split) if self.dialogue else []
-        engine = self.engine()
-        for number, request in enumerate(requests):
-            engine.submit(number, request, settings)
-        unsent = {group.position: group for group, _ in unfinished}
+        if not unfinished:
+            return groups
         decoding = Counter(group.position for group, _ in unfinished)
+
+        def leave_round(group: Group) -> None:
+            decoding[group.position] -= 1
+            if self.early and not decoding[group.position] and group.has_ended:
+                self.early.send(current, group.without_routes(), len(self.members(current)))
+
+        if not self._has_episodes:
+            self._sample(groups, terms, leave_round)
+            return groups
+        self._play(unfinished, current.split, terms, leave_round)
+        return self._share_leaders_groups(groups)
+
+    def _sample(self, groups: list[Group], terms: Terms, leave_round: Callable[[Group], None]) -> None:
+        """Responses of one turn need no leader, because every rank gets all that there is to know of them."""
+        started = [(group, *each) for group in groups for each in terms.requests(group)]
+        engine = self.engine()
+        for number, (_, _, request) in enumerate(started):
+            engine.submit(number, request, terms.settings)
+
+        def record(output: Output) -> None:
+            group, trajectory, _ = started[output.number]
+            trajectory.extend(output.tokens, output.logprobs, terms.version)
+            trajectory.has_ended = reaches_end(trajectory, terms.settings)
+            self._drafted_tokens += len(output.tokens) if output.checks else 0
+            self._checks += output.checks
+            leave_round(group)
+
+        for number, routes in self._run(engine, record, None).items():
+            _, trajectory, request = started[number]
+            append_routes(trajectory, request, routes)
+
+    def _play(
+        self,
+        unfinished: list[tuple[Group, Trajectory]],
+        split: str,
+        terms: Terms,
+        leave_round: Callable[[Group], None],
+    ) -> None:
+        """The leading rank's player starts and continues all responses. The other ranks only decode."""
+        engine = self.engine()
+        engine.listen(terms.settings, len(unfinished), max(len(group.prompt_ids) for group, _ in unfinished))
+        if self.player is None:
+            self._run(engine, lambda _: None, lambda _: [])
+            return
+        sampler = Sampler(terms, len(unfinished), lambda episode: leave_round(episode.group))
+        self.player.begin_round(episodes_of(unfinished, self.rows[split], self.experiment, split), sampler)
+        self.player.end_round(self._run(engine, sampler.deliver, sampler.collect_replies))
+        self._drafted_tokens += sampler.drafted_tokens
+        self._checks += sampler.checks
+
+    def _run(
+        self, engine: Engine, record: Callable[[Output], None], collect_replies: CollectReplies | None
+    ) -> dict[int, np.ndarray]:
+        """Steps the engine until it is idle. Returns the routes of the responses that asked for them."""
+        routes = RouteRecorder(self.ranks, self.device)
         while engine.is_busy:
-            for output in engine.step(self._replies):
-                group, trajectory = unfinished[output.number]
-                self._record(output, requests[output.number], trajectory, current.version)
-                routes.add(trajectory, requests[output.number], output)
-                if self.dialogue and output.awaits_reply:
-                    self.dialogue.answer(output.number, episodes[output.number])
-                elif not self._has_tools:
-                    trajectory.has_ended = reaches_end(trajectory, settings)
-                decoding[group.position] -= not output.awaits_reply
-                if not decoding[group.position] and group.has_ended:
-                    self._send_ended(current, [unsent.pop(group.position)])
-        if self.dialogue:
-            self.dialogue.end_at_limit(episodes)
-            self._send_ended(current, [group for group in unsent.values() if group.has_ended])
-        routes.finish()
-        return self._share_leaders_groups(groups) if self._has_tools else groups
+            for output in engine.step(collect_replies):
+                routes.add(output)
+                record(output)
+        return routes.finish()
 
     def _records_routes(self, current: Round) -> bool:
         graph = self.experiment.graph
         readers = graph.route_readers(self.call)
         return bool(readers if current.split == "train" else readers & evaluated_calls(graph))
 
-    def _record(self, output: Output, request: Request, trajectory: Trajectory, version: int) -> None:
-        # The engine repeats all that the response has gained since it was submitted.
-        known = len(trajectory.ids) - len(request.response)
-        trajectory.extend(output.tokens[known:], output.logprobs[known:], version)
-        if output.checks and not output.awaits_reply:
-            self._drafted_tokens += int(trajectory.mask[len(request.response) :].sum())
-            self._checks += output.checks
-
-    def _send_ended(self, current: Round, parts: list[Group]) -> None:
-        if self.early:
-            for part in parts:
-                self.early.send(current, part.without_routes(), len(self.members(current)))
-
-    def _replies(self, wait: bool) -> list[tuple[int, list[int]]]:
-        """The engine calls this only on a replica's leading rank, and only in a run with tools."""
-        assert self.dialogue is not None
-        return self.dialogue.replies(wait=wait)
-
-    def _episodes(self, groups: list[Group], split: str) -> list[Episode]:
-        """The episodes of the unfinished responses, in the order of their requests."""
-        rows = self.rows[split].take([group.position for group in groups])
-        return [
-            episode
-            for group, row in zip(groups, rows)
-            for episode in episodes_of(group, row, self.experiment, split)
-            if not episode.trajectory.has_ended
-        ]
-
     def _share_leaders_groups(self, groups: list[Group]) -> list[Group]:
-        """Only a replica's leading rank runs the tools, so it sends its groups to the other ranks."""
+        """Only a replica's leading rank plays the episodes, so it sends its groups to the other ranks."""
         ranks = self.ranks
         if ranks.layout.tp * ranks.layout.pp == 1:
             return groups
@@ -236,18 +258,3 @@ class Driver:
 def reaches_end(trajectory: Trajectory, settings: Sampling) -> bool:
     """Whether a response has ended. This holds only without tools, where a response has one turn."""
     return len(trajectory.ids) >= trajectory.limit or settings.stops(trajectory.ids.data)
-
-
-def _requests(
-    groups: list[Group], round_tokens: int | None, keep_cache: bool, with_routes: bool
-) -> Iterator[Request]:
-    """A request for each unfinished response."""
-    for group in groups:
-        prompt = tuple(group.prompt_ids.tolist())
-        for member, each in group.by_member().items():
-            if not each.has_ended:
-                most = min(each.limit, len(each.ids) + (round_tokens or each.limit))
-                keeps_cache = keep_cache and most < each.limit
-                routes_from = first_missing_position(group, member) if with_routes else None
-                response = tuple(each.ids.tolist())
-                yield Request(prompt, each.key, response, most, each.turn_start, keeps_cache, routes_from)

@@ -1,4 +1,4 @@
-"""The reward as algorithms see it: the weighted sum of a model's, functions' and an environment's scores."""
+"""The reward as algorithms see it: the weighted sum of a model's, functions' and an episode's own scores."""
 
 import functools
 import math
@@ -22,11 +22,10 @@ from real_hpc.parallel.sharing import Mean, gather_json
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.rewards.functions import Scores, error_score
 from real_hpc.rewards.retokenize import Retokenizer
-from real_hpc.rollout.batch import BatchTrajectories
+from real_hpc.rollout.batch import BatchTrajectories, Matched
 from real_hpc.rollout.function_scoring import SECONDS_METRIC, FunctionScorer
 from real_hpc.rollout.rounds import Round
 from real_hpc.rollout.texts import decode_groups
-from real_hpc.user_code.loading import split_reference
 
 _OUR_METRICS = {"iteration", "seconds", "estimated_seconds", "peak_memory_bytes", "tokens", "response_length"}
 _OUR_METRICS |= {"longest_response", "reward", "reward_errors", "reward_unscored", "loss", "kl", "kl_coef"}
@@ -62,6 +61,13 @@ class Rewards(NamedTuple):
     """The `scores` and `extra` of each sample, by row and response. Only a leading rank has these."""
 
 
+def _where(matched: Matched, holds: Callable[[Trajectory], bool]) -> Tensor:
+    flags = torch.zeros(matched.response.shape[:2], dtype=torch.bool)
+    for row, members in enumerate(matched.trajectories):
+        flags[row, : len(members)] = torch.tensor(list(map(holds, members)), dtype=torch.bool)
+    return flags
+
+
 class Scorer:
     def __init__(
         self, experiment: Experiment, hosted: RewardModel, rows: dict[str, RowStore], device: torch.device
@@ -92,18 +98,15 @@ class Scorer:
         self, call: str, layout: Layout, current: Round, trajectories: BatchTrajectories, responses: Responses
     ) -> Rewards:
         groups = self._hosted.groups[layout]
-        rows = trajectories.rows
+        config = self._experiment.config
+        matched = trajectories.matched(responses.response)
+        rows, _, matching = matched
         summary = self._experiment.inputs.data[current.split]
         places = [summary.place(row) for row in rows]
-        matching = trajectories.matching(responses.response) if trajectories.has_tools else []
-        unscorable = torch.zeros(responses.response.shape[:2], dtype=torch.bool)
-        for row, members in enumerate(matching):
-            unscorable[row] = torch.tensor([not each.can_be_scored for each in members])
+        unscorable = _where(matched, lambda each: not each.can_be_scored)
         if self._model_reads_text:
             responses = responses._replace(
-                retokenized=functools.partial(
-                    self._retokenize, trajectories, responses.response, places, unscorable
-                )
+                retokenized=functools.partial(self._retokenize, matched, places, unscorable)
             )
         model_scores = self._hosted.score(layout, responses)
         scores = model_scores * self._settings.model_weight
@@ -111,14 +114,14 @@ class Scorer:
         if not_finite:
             raise UserError(f"the reward model's score is not finite for {places[not_finite[0]]}")
         own = Scores()
-        if self._settings.function or self._experiment.config.tools.environment_reward:
+        if self._settings.function or config.episodes_give_rewards:
             added = torch.zeros_like(scores)
             if groups.place.leads_replica:
                 own.totals = [[math.nan] * len(members) for members in matching]
                 if self.functions:
-                    own = self.functions.score(call, groups, current, trajectories, responses.response)
-                if self._experiment.config.tools.environment_reward:
-                    self._add_environment_rewards(own, matching, places)
+                    own = self.functions.score(call, groups, current, matched)
+                if config.episodes_give_rewards:
+                    self._add_episode_rewards(own, matching, places)
                 added = torch.tensor(own.totals, device=self._device).view_as(scores)
                 if self._experiment.models["reward"].parameters:
                     added = added.nan_to_num()  # The model scores every response.
@@ -130,6 +133,9 @@ class Scorer:
         elif not self._model_reads_text:
             return Rewards(scores, {}, {})
         scores = scores.masked_fill(unscorable.to(scores.device), math.nan)
+        if config.agent.function and self._settings.error_score is not None:
+            has_failed = _where(matched, lambda each: isinstance(each.reward, str))
+            scores = scores.masked_fill(has_failed.to(scores.device), self._settings.error_score)
         unscored = int(scores.isnan().sum()) if groups.place.leads_replica else 0
         extras = {at: {"scores": named} for at, named in own.by_name.items()}
         for at, logged in own.extras.items():
@@ -142,20 +148,45 @@ class Scorer:
             for (row, member), named in scores.by_name.items():
                 named[MODEL_SCORE] = values[row][member]
 
-    def _add_environment_rewards(
+    def _add_episode_rewards(
         self, scores: Scores, matching: list[list[Trajectory]], places: list[str]
     ) -> None:
-        name = split_reference(str(self._experiment.config.tools.environment))[1]
+        config = self._experiment.config
+        name = config.episode_reward_name
         for row, (totals, group, place) in enumerate(zip(scores.totals, matching, places)):
-            for member, reward in enumerate(each.reward for each in group):
+            for member, trajectory in enumerate(group):
+                reward = trajectory.reward
                 if isinstance(reward, str):
-                    message = f"{name}.get_reward failed on {place}: {reward}"
                     scores.failed_calls += 1
-                    reward = error_score(self._settings, message)
+                    # An agent's failure was reported when it happened.
+                    message = f"{name}.get_reward failed on {place}: {reward}"
+                    reward = (
+                        config.reward.error_score
+                        if config.agent.function
+                        else error_score(config.reward, message)
+                    )
+                elif config.agent.function:
+                    self._take_agents_result(scores, trajectory, place)
                 scores.by_name.setdefault((row, member), {})[name] = reward
                 if reward is not None:
                     totals[member] = reward + (0.0 if math.isnan(totals[member]) else totals[member])
                     scores.parts.setdefault(name, []).append(reward)
+
+    def _take_agents_result(self, scores: Scores, trajectory: Trajectory, place: str) -> None:
+        name = self._experiment.config.episode_reward_name
+        has_other_rewards = self._settings.function or self._experiment.models["reward"].parameters
+        if (
+            trajectory.reward is None
+            and trajectory.has_ended
+            and trajectory.can_be_scored
+            and not has_other_rewards
+        ):
+            raise UserError(
+                f"the agent {name} returned no reward for {place}, and there is no reward.function"
+            )
+        for key, value in trajectory.attributes.items():
+            if math.isfinite(value):
+                scores.parts.setdefault(f"{name}/{key}", []).append(value)
 
     def _metrics(self, groups: ProcessGroups, own: Scores, unscored: int) -> dict[str, float]:
         """The metrics of the whole batch."""
@@ -180,17 +211,17 @@ class Scorer:
 
     def _retokenize(
         self,
-        trajectories: BatchTrajectories,
-        response: Tensor,
+        matched: Matched,
         places: list[str],
         unscorable: Tensor,
         max_tokens: int,
         add_end: bool,
     ) -> list[list[int]]:
         """A response that the chat template rejects gets a placeholder, and is marked in `unscorable`."""
+        config = self._experiment.config
         sequences = []
-        decoded = decode_groups(self._experiment, trajectories, response)
-        for number, (group, row) in enumerate(zip(decoded, trajectories.rows)):
+        decoded = decode_groups(self._experiment, matched)
+        for number, (group, row) in enumerate(zip(decoded, matched.rows)):
             for member, ids in enumerate(group["ids"]):
                 try:
                     tokens = self._retokenizer.tokens(
@@ -198,7 +229,7 @@ class Scorer:
                         group["texts"][member],
                         row.arguments or {},
                         turns=group["messages"][member] if "messages" in group else None,
-                        is_observed=bool(self._experiment.config.tools.environment),
+                        is_observed=bool(config.tools.environment or config.agent.function),
                         close=add_end and ids[-1] in self._experiment.inputs.stop_tokens,
                         max_tokens=max_tokens,
                     )

@@ -36,9 +36,11 @@ from real_hpc.parallel.row_transfer import move_rows, move_words, row_routes
 from real_hpc.planning.plans.compiler import Part
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.steps import Step, iteration_steps, loading_steps
+from real_hpc.rollout.agents.user_agent import agent_pool
 from real_hpc.rollout.batch import BatchTrajectories
 from real_hpc.rollout.driver import Driver
 from real_hpc.rollout.early_scoring import EarlySender, scoring_calls
+from real_hpc.rollout.episodes import Player
 from real_hpc.rollout.queue import saved_queue
 from real_hpc.rollout.replicas import Replicas
 from real_hpc.rollout.rounds import Round
@@ -151,7 +153,7 @@ class Worker:
         }
         scored = "reward" in self._models and "reward" not in graph.trainers
         self._scorer = Scorer(experiment, self._models["reward"], self._stores, device) if scored else None
-        self._dialogue = self._new_dialogue()
+        self._player = self._new_player()
         for step in iteration_steps(experiment.workload, plan):
             if step.involves(identity.rank, plan):
                 self._open_connections(step)
@@ -165,7 +167,7 @@ class Worker:
                 name,
                 Replicas(ranks, device, plan[name].keep_groups),
                 functools.partial(self._engines.of, name),
-                self._dialogue if ranks.place.leads_replica else None,
+                self._player if ranks.place.leads_replica else None,
                 self._stores,
                 senders.get(name) if ranks.place.leads_replica else None,
             )
@@ -204,14 +206,20 @@ class Worker:
             for name, scorer in scorers.items()
         }
 
-    def _new_dialogue(self) -> Dialogue | None:
+    def _new_player(self) -> Player | None:
         experiment = self._experiment
+        config = experiment.config
         leads_a_replica = any(ranks.place.leads_replica for ranks in self._generating_ranks().values())
-        if not (experiment.config.tools.are_on and leads_a_replica):
+        if not (config.has_episodes and leads_a_replica):
             return None
-        toolbox = Toolbox(experiment.config.tools)  # Its processes start while the tokenizer loads.
+        # The processes start while the tokenizer loads.
+        processes = agent_pool(config.agent) if config.agent.function else Toolbox(config.tools)
         chat = ChatFormat(load_tokenizer(experiment.folder.tokenizer()), experiment.inputs.stop_tokens)
-        return Dialogue(experiment.config, toolbox, chat)
+        if isinstance(processes, Toolbox):
+            return Dialogue(config, processes, chat)
+        from real_hpc.rollout.agents.host import Host  # Other runs need not import the HTTP library.
+
+        return Host(config, processes, chat)
 
     def _restore_queue(self, checkpoint: Checkpoint | None) -> GroupStore | None:
         """Restores this replica's queued groups. Returns their store on the rank that has to save it."""
@@ -246,7 +254,7 @@ class Worker:
                         channel.report(Report(number, result))
             self.forget_round()
             announce("the wait for orders", 0)
-        for processes in (self._scorer, self._dialogue, self._engines):
+        for processes in (self._scorer, self._player, self._engines):
             if processes:
                 processes.close()
         return order

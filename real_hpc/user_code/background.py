@@ -38,6 +38,15 @@ class BackgroundPool:
         self._hand_over(running)
         return running.future
 
+    def cancel(self, futures: set[Future[Any]]) -> None:
+        """Has the running calls of these tasks time out."""
+
+        def task() -> Task[None]:
+            yield []
+            self._pool.cancel({number for number, each in self._by_call.items() if each.future in futures})
+
+        self.start(task())
+
     def close(self) -> None:
         self._pool.is_abandoned = True
         self._hand_over(None)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import math
 import os
 import selectors
 import socket
@@ -10,12 +11,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from real_hpc.core.errors import UserError
 from real_hpc.core.processes import kill_group
 from real_hpc.user_code.reaper import END
+from real_hpc.user_code.running import RunningMark
 
 IMPORT_SECONDS = 300
 CANCEL_SECONDS = 2.0
@@ -24,6 +27,8 @@ POLL_SECONDS = 0.2
 EXIT_SECONDS = 5.0
 GROWTH_SECONDS = 0.05
 """A pool that may grow adds workers when a call has waited this long."""
+MOST_LOST_WORKERS = 3
+"""A call without a time limit fails when this many of its workers have died of no known call."""
 
 
 class Outcome(NamedTuple):
@@ -41,6 +46,8 @@ class Call(NamedTuple):
     """The worker that must run the call, because it holds an environment. It takes only such calls."""
     runs_alone: bool = False
     """Keeps an async call from overlapping with others, so that it alone can cause a hang or a crash."""
+    on_start: Callable[[], None] | None = None
+    """The pool calls this whenever it sends the call to a worker."""
 
 
 @dataclass
@@ -52,6 +59,7 @@ class _Call:
     submitted: float
     is_retry: bool = False
     sent: float = 0.0
+    lost_workers: int = 0
 
 
 class _Worker:
@@ -59,19 +67,22 @@ class _Worker:
         # The settings may hold a secret, and every user of a node can read a command line.
         *arguments, settings = arguments
         self.socket, theirs = socket.socketpair()
-        with theirs:
+        with theirs, open(os.memfd_create("running call"), "r+b") as shared:
+            self.running = RunningMark(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno()]
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "real_hpc.user_code.worker", str(theirs.fileno()), *arguments],
+                [sys.executable, "-m", "real_hpc.user_code.worker", *map(str, descriptors), *arguments],
                 env=os.environ | {"REAL_HPC_SETTINGS": settings},
                 stdin=subprocess.DEVNULL,
                 stdout=2,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 process_group=0,
             )
         self.socket.setblocking(False)
         self.unsent = bytearray()
         self._unread = bytearray()
         self.calls: dict[int, _Call] = {}
+        self.cancelled: set[int] = set()
         self.ready = False
         self.is_retry = is_retry
         self.deadline = time.monotonic() + IMPORT_SECONDS
@@ -106,7 +117,10 @@ class _Worker:
 
 
 class ProcessPool:
-    """In each worker, `loader` turns `settings` into a list of `worker.Function`."""
+    """In each worker, `loader` turns `settings` into a list of `worker.Function`.
+
+    With an infinite `timeout_seconds`, calls are long and must be async, and their owner cancels them.
+    """
 
     def __init__(
         self,
@@ -163,6 +177,14 @@ class ProcessPool:
             self._reserved.add(call.worker)
             self._add_workers(1 + call.worker - len(self._workers))
         return number
+
+    def cancel(self, numbers: set[int]) -> None:
+        """Has those of the calls time out that are running. A worker that does not respond is replaced."""
+        for worker in self._workers:
+            for number in numbers & worker.calls.keys() - worker.cancelled:
+                worker.unsent += json.dumps([number, None, None]).encode() + b"\n"
+                worker.cancelled.add(number)
+                worker.deadline = time.monotonic() + CANCEL_SECONDS
 
     def advance(self, interrupter: socket.socket | None = None) -> list[tuple[int, Outcome]]:
         """Waits briefly for outcomes, or until `interrupter` can be read."""
@@ -230,11 +252,16 @@ class ProcessPool:
     def _send(self, worker: _Worker, call: _Call) -> None:
         worker.calls[call.number] = call
         call.sent = time.monotonic()
+        if call.given.on_start:
+            call.given.on_start()
         worker.unsent += json.dumps([call.number, call.given.function, call.given.request]).encode() + b"\n"
         self._extend_deadline(worker, call)
 
     def _extend_deadline(self, worker: _Worker, call: _Call) -> None:
-        worker.deadline = time.monotonic() + self._timeout_seconds + CANCEL_SECONDS * call.concurrent
+        seconds = (
+            CANCEL_SECONDS if worker.cancelled else self._timeout_seconds + CANCEL_SECONDS * call.concurrent
+        )
+        worker.deadline = time.monotonic() + seconds
 
     def _accept(self, worker: _Worker, reply: dict[str, Any]) -> list[tuple[int, Outcome]]:
         if not worker.ready:
@@ -244,6 +271,7 @@ class ProcessPool:
             self._descriptions = reply["functions"]
             return []
         call = worker.calls.pop(reply["number"])
+        worker.cancelled.discard(call.number)
         share = len(self._workers) / self._concurrency if call.concurrent else 1.0
         self.busy_seconds += share * (time.monotonic() - call.sent)
         self._extend_deadline(worker, call)
@@ -257,6 +285,10 @@ class ProcessPool:
         if not worker.ready and (worker.is_retry or status is None):
             raise UserError(f"its import took over {IMPORT_SECONDS} s" if status is None else ended)
         self._workers[self._workers.index(worker)] = _Worker(self._arguments, is_retry=not worker.ready)
+        if math.isinf(self._timeout_seconds):
+            return self._restart_long_calls(
+                worker, self._timed_out if status is None else Outcome(error=ended)
+            )
         outcomes = []
         for call in worker.calls.values():
             if status is None and len(worker.calls) == 1:
@@ -266,5 +298,19 @@ class ProcessPool:
             else:
                 call.runs_alone |= call.is_retry or status is None
                 call.is_retry = True
+                self._waiting[call.given.worker].append(call)
+        return outcomes
+
+    def _restart_long_calls(self, worker: _Worker, failure: Outcome) -> list[tuple[int, Outcome]]:
+        """Long calls cannot take turns at running alone, so the call that was running is blamed."""
+        culprit = worker.running.number
+        outcomes = []
+        for call in worker.calls.values():
+            call.lost_workers += culprit not in worker.calls
+            is_blamed = call.number == culprit and (failure.timed_out or call.is_retry)
+            if is_blamed or call.lost_workers == MOST_LOST_WORKERS:
+                outcomes.append((call.number, failure))
+            else:
+                call.is_retry |= call.number == culprit  # A first death may have come from outside.
                 self._waiting[call.given.worker].append(call)
         return outcomes

@@ -6,18 +6,24 @@ The loop is paused while a plain function runs, so that function may start a loo
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import json
+import math
 import os
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol
 
 from real_hpc.core.errors import UserError
 from real_hpc.user_code.loading import describe_exception, load_name, split_reference
 from real_hpc.user_code.reaper import fork_under_reaper
+from real_hpc.user_code.running import NO_CALL, RunningMark
+
+_CALL = contextvars.ContextVar("call", default=NO_CALL)
+"""The number of the call that a task belongs to. The tasks that it starts inherit this."""
 
 
 class Function(Protocol):
@@ -46,18 +52,37 @@ class _Loop(asyncio.SelectorEventLoop):
             self._paused_seconds += time.monotonic() - started
 
 
+class _MarkingLoop(_Loop):
+    """This loop shows the pool which call has blocked or killed the process."""
+
+    def __init__(self, running: RunningMark) -> None:
+        super().__init__()
+        self._running = running
+
+    def call_soon(self, callback: Callable[..., Any], *arguments: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        return super().call_soon(self._run_marked, callback, arguments, context=context)
+
+    def _run_marked(self, callback: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._running.number = _CALL.get()
+        callback(*arguments)
+        self._running.number = NO_CALL
+
+
 class _Server:
-    def __init__(self, connection: socket.socket, timeout_seconds: float) -> None:
+    def __init__(self, connection: socket.socket, running: RunningMark, timeout_seconds: float) -> None:
         self._connection = connection
+        self._running = running
         self._timeout_seconds = timeout_seconds
-        self._loop = _Loop()
+        self._loop = _MarkingLoop(running) if math.isinf(timeout_seconds) else _Loop()
         asyncio.set_event_loop(self._loop)
         self._tasks: dict[int, asyncio.Task[None]] = {}
+        self._abandoned: set[int] = set()
         self._stalled = False
         self._timer: asyncio.TimerHandle | None = None
 
     def send(self, message: dict[str, Any]) -> None:
-        self._connection.sendall(json.dumps(message, default=str).encode() + b"\n")
+        if message.get("number") not in self._abandoned:
+            self._connection.sendall(json.dumps(message, default=str).encode() + b"\n")
 
     def serve(self, functions: list[Function]) -> None:
         unread = bytearray()
@@ -67,6 +92,9 @@ class _Server:
                 continue
             *lines, unread = unread.split(b"\n")
             for number, index, request in map(json.loads, lines):
+                if index is None:
+                    self._abandon(number)
+                    continue
                 with self._replying_errors(number):
                     with self._loop.paused() if self._tasks else contextlib.nullcontext():
                         result = functions[index](request)
@@ -75,6 +103,13 @@ class _Server:
                         self._restart_timer()
                     else:
                         self.send({"number": number, "result": result})
+
+    def _abandon(self, number: int) -> None:
+        """The reply does not wait for the call, which may ignore its cancellation."""
+        if number in self._tasks:
+            self._tasks[number].cancel()
+            self.send({"number": number, "timed_out": True})
+            self._abandoned.add(number)
 
     def _receive(self) -> bytes:
         """Async calls run during the wait."""
@@ -94,6 +129,8 @@ class _Server:
             self.send({"number": number, "error": cause, "types": [t.__name__ for t in type(error).__mro__]})
 
     async def _finish(self, number: int, call: Awaitable[Any]) -> None:
+        _CALL.set(number)
+        self._running.number = number
         with self._replying_errors(number):
             self.send({"number": number, "result": await call})
             self._stalled = False
@@ -114,13 +151,15 @@ class _Server:
 
 
 def main() -> None:
-    """The arguments are the socket, the time limit, and a loader as `module:name`."""
-    descriptor, timeout_seconds, loader = sys.argv[1:]
+    """The arguments are the socket, the `RunningMark`, the time limit, and a loader as `module:name`."""
+    descriptor, shared, timeout_seconds, loader = sys.argv[1:]
     settings = os.environ.pop("REAL_HPC_SETTINGS")  # This is the loader's JSON input.
     del sys.argv[1:]  # A user's module may parse the arguments.
     fork_under_reaper()
     os.set_inheritable(int(descriptor), False)
-    server = _Server(socket.socket(fileno=int(descriptor)), float(timeout_seconds))
+    running = RunningMark(int(shared))
+    os.close(int(shared))
+    server = _Server(socket.socket(fileno=int(descriptor)), running, float(timeout_seconds))
     try:
         functions = load_name(*split_reference(loader))(json.loads(settings))
     except UserError as error:

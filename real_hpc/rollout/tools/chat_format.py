@@ -68,11 +68,9 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self.stop_tokens = stop_tokens
         self._controls = ControlTokens(tokenizer)
-        self._closing = re.compile(
-            "|".join(re.escape(self._text([token])) for token in stop_tokens) or "(?!)"
-        )
+        self._closing = re.compile("|".join(re.escape(self.text([token])) for token in stop_tokens) or "(?!)")
 
-    def _text(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+    def text(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens)
 
     def _tokens(self, text: str) -> list[int]:
@@ -83,6 +81,14 @@ class ChatFormat:
         observed = with_observation(prompt, self._controls.as_text(observation))
         earlier = [self._controls.as_text(each) if each["role"] == "tool" else each for each in observed]
         return self._tokens(render(self._tokenizer, earlier, arguments, to_be_continued=True))
+
+    def chat_tokens(self, chat: list[Message], arguments: dict[str, Any]) -> list[int]:
+        """An agent's messages, up to where the model's turn begins."""
+        return self._tokens(render(self._tokenizer, self._protected(chat), arguments, to_be_continued=True))
+
+    def _protected(self, chat: list[Message]) -> list[Message]:
+        """No message can spell a special token. A tool's cannot spell a tag such as <tool_call> either."""
+        return [self._controls.as_text(each, only_special=each["role"] != "tool") for each in chat]
 
     @functools.cached_property
     def _form(self) -> CallForm | None:
@@ -102,10 +108,9 @@ class ChatFormat:
     def read(self, turn: Sequence[int], before: Sequence[int], arguments: dict[str, Any]) -> Turn:
         """`before` has the tokens before the turn. A template may have written the turn's start there."""
         tools = arguments.get("tools") or []
-        said = turn[:-1] if turn and turn[-1] in self.stop_tokens else turn
         try:
             if self._form:
-                parsed = self._form.read(self._text(said), self._since_last_turn(before))
+                parsed = self._form.read(self.text(self._said(turn)), self._since_last_turn(before))
                 message = _message_of(parsed, tools, values_are_text=self._form.values_are_text)
                 return Turn(self._with_declared_fields(message, turn, before, tools))
             if self._has_response_template:
@@ -114,7 +119,13 @@ class ChatFormat:
         except _PARSING_ERRORS as failure:
             reason = str(failure).partition("\n")[0]
             error = f"The tool call is malformed: {reason:.200}"
-        return Turn({"role": "assistant", "content": self._text(said, skip_special_tokens=True)}, error)
+        return Turn(self.plain_message(turn), error)
+
+    def plain_message(self, turn: Sequence[int]) -> Message:
+        return {"role": "assistant", "content": self.text(self._said(turn), skip_special_tokens=True)}
+
+    def _said(self, turn: Sequence[int]) -> Sequence[int]:
+        return turn[:-1] if turn and turn[-1] in self.stop_tokens else turn
 
     @property
     def _has_response_template(self) -> bool:
@@ -124,7 +135,7 @@ class ChatFormat:
         self, turn: Sequence[int], before: Sequence[int], tools: list[Any]
     ) -> Message:
         parsed = self._tokenizer.parse_response(list(turn), prefix=list(before), tools=tools)
-        closing = self._text([token for token in turn[-1:] if token in self.stop_tokens])
+        closing = self.text([token for token in turn[-1:] if token in self.stop_tokens])
         content = str(parsed.get("content") or "").removesuffix(closing)
         return _message_of(parsed | {"content": content}, tools, values_are_text=False)
 
@@ -145,20 +156,33 @@ class ChatFormat:
 
     def _since_last_turn(self, tokens: Sequence[int]) -> str:
         stops = (at for at in reversed(range(len(tokens))) if tokens[at] in self.stop_tokens)
-        return self._text(tokens[next(stops, -1) + 1 :])
+        return self.text(tokens[next(stops, -1) + 1 :])
 
-    def reply(self, outputs: list[Message], last_token: int, arguments: dict[str, Any]) -> list[int]:
+    def reply(self, messages: list[Message], last_token: int, arguments: dict[str, Any]) -> list[int]:
         """All that the template puts between a turn that ended with `last_token` and the next turn.
 
-        Rendering sampled tokens again could change them, so the reply is rendered after a made-up call.
+        Rendering sampled tokens again could change them, so the reply is rendered after a made-up turn.
         """
-        text, closing = self._after_a_call(self._controls.as_text(outputs), arguments)[1:]
+        after = self._after_a_call if messages[0]["role"] == "tool" else self._after_a_text
+        text, closing = after(self._protected(messages), arguments)[-2:]
         tokens = self._tokens(closing + text)
-        return tokens[1:] if last_token in self.stop_tokens else tokens
+        return tokens[1:] if closing and last_token in self.stop_tokens else tokens
+
+    def _after_a_text(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, str]:
+        """The text after a turn that calls nothing, and the stop token that closes that turn, if one does."""
+        chat: list[Message] = [_QUESTION, {"role": "assistant", "content": _MARK}, *messages]
+        _, mark, text = render(self._tokenizer, chat, arguments, to_be_continued=True).partition(_MARK)
+        if not mark:
+            raise BadRow("the chat template leaves out the model's earlier turns")
+        closing = self._closing.match(text.lstrip())
+        return (text.lstrip()[closing.end() :], closing[0]) if closing else (text, "")
 
     def _after_a_call(self, outputs: list[Message], arguments: dict[str, Any]) -> tuple[str, str, str]:
         """The text up to the stop token that closes the call, the text after it, and that token."""
-        outputs = [each | {"tool_call_id": call_id(each.get("tool_call_id"))} for each in outputs]
+        outputs = [
+            each | {"tool_call_id": call_id(each.get("tool_call_id"))} if each["role"] == "tool" else each
+            for each in outputs
+        ]
         function = _TRIAL_CALL | {"name": outputs[0]["name"]}
         call = {"type": "function", "id": outputs[0]["tool_call_id"], "function": function}
         chat: list[Message] = [_QUESTION, {"role": "assistant", "tool_calls": [call]}, *outputs]

@@ -1,8 +1,8 @@
 """Answers the model's turns with the tools' outputs, on the rank that leads a generating replica."""
 
-import queue
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -10,37 +10,30 @@ import numpy as np
 
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError, warn
-from real_hpc.core.trajectory import Group, two_tasks_error
+from real_hpc.core.trajectory import Trajectory, two_tasks_error
 from real_hpc.data.messages import Message
-from real_hpc.data.store import Row
-from real_hpc.experiment import Experiment
-from real_hpc.generation.interface import Reply
+from real_hpc.generation.interface import Request
+from real_hpc.rollout.episodes import Episode, Sampled, Sampler
+from real_hpc.rollout.requests import append_routes
 from real_hpc.rollout.tools.chat_format import ChatFormat, Turn, with_observation
-from real_hpc.rollout.tools.toolbox import Episode, Output, Toolbox, seed_of
+from real_hpc.rollout.tools.toolbox import Output, Toolbox
 from real_hpc.rollout.tools.user_tools import LONGEST_OUTPUT, shortened
-from real_hpc.user_code.background import Task
+from real_hpc.user_code.background import Result, Task
 
 SHORT_OUTPUT = 200
 """An output of at most this many characters, such as an error, is never shortened to save room."""
 MOST_CHARACTERS_PER_TOKEN = 16
 
 
-def episodes_of(group: Group, row: Row, experiment: Experiment, split: str) -> list[Episode]:
-    summary = experiment.inputs.data[split]
-    cells = summary.all_cells(row.cells) | {"prompt": row.prompt}
-    # The seed does not depend on the call, so that ReMax's greedy response gets the same task.
-    seed = seed_of((experiment.config.seed, split, group.position))
-    return [Episode(each, group, row, cells, seed, summary.place(row)) for each in group.trajectories]
-
-
 class Dialogue:
-    """A dialogue works on the toolbox's thread. It changes a trajectory only while the engine waits."""
+    """The player for tools. It works on the toolbox's thread, while the engine waits for the response."""
 
     def __init__(self, config: Config, toolbox: Toolbox, chat: ChatFormat) -> None:
         self._config = config
         self._toolbox = toolbox
         self._chat = chat
-        self._done = queue.SimpleQueue[Future[Reply]]()
+        self._started: dict[int, tuple[Trajectory, Request]] = {}
+        """The round's responses, by their numbers."""
 
     def close(self) -> None:
         self._toolbox.close()
@@ -93,23 +86,41 @@ class Dialogue:
         warn(f"{problem}; its responses are dropped, and tools/dropped counts them")
         return False
 
-    def answer(self, number: int, episode: Episode) -> None:
-        """Starts the reply to a turn that has just ended. `number` identifies the engine's request."""
-        self._toolbox.start(self._answer(number, episode)).add_done_callback(self._done.put)
+    def begin_round(self, episodes: list[Episode], sampler: Sampler) -> None:
+        if self._config.tools.environment:
+            self.reset(episodes)
+        groups = dict.fromkeys(episode.group for episode in episodes)
+        requests = {id(each): request for group in groups for each, request in sampler.terms.requests(group)}
+        for episode in episodes:
+            if request := requests.get(id(episode.trajectory)):
+                number = sampler.start(request, functools.partial(self._receive, sampler, episode))
+                self._started[number] = episode.trajectory, request
+            else:
+                sampler.release(episode)
 
-    def replies(self, *, wait: bool) -> list[Reply]:
-        """Returns the replies that are new. With `wait`, waits for at least one reply."""
-        return [self._done.get().result() for _ in range(max(wait, self._done.qsize()))]
+    def end_round(self, routes: dict[int, np.ndarray]) -> None:
+        for number, own in routes.items():
+            append_routes(*self._started[number], own)
+        self._started = {}
 
-    def end_at_limit(self, episodes: list[Episode]) -> None:
-        """Ends the episodes that the length limit has cut, and waits for their environments' rewards."""
-        endings = [
-            self._toolbox.start(self._cut(episode))
-            for episode in episodes
-            if len(episode.trajectory.ids) == episode.trajectory.limit and not episode.trajectory.has_ended
-        ]
-        for ending in endings:
-            ending.result()
+    def _receive(self, sampler: Sampler, episode: Episode, sampled: Sampled) -> None:
+        trajectory = episode.trajectory
+        trajectory.extend(sampled.ids, sampled.logprobs, sampler.terms.version)
+        if sampled.awaits_reply:
+            self._run(self._answer(episode), sampler, lambda tokens: sampler.reply(sampled.number, tokens))
+        elif len(trajectory.ids) == trajectory.limit and not trajectory.has_ended:
+            self._run(self._cut(episode), sampler, lambda _: sampler.release(episode))
+        else:
+            sampler.release(episode)
+
+    def _run(self, task: Task[Result], sampler: Sampler, then: Callable[[Result], None]) -> None:
+        def take(done: Future[Result]) -> None:
+            if error := done.exception():
+                sampler.fail(error)
+            else:
+                then(done.result())
+
+        self._toolbox.start(task).add_done_callback(take)
 
     def _read_turn(self, episode: Episode) -> Turn:
         trajectory = episode.trajectory
@@ -132,7 +143,8 @@ class Dialogue:
             yield from self._toolbox.finish(episode, scores=bool(self._config.tools.environment_reward))
             episode.trajectory.seconds += time.monotonic() - began
 
-    def _answer(self, number: int, episode: Episode) -> Task[Reply]:
+    def _answer(self, episode: Episode) -> Task[list[int]]:
+        """Returns the reply's tokens, or none if the episode has ended."""
         turn = self._read_turn(episode)
         most_turns = self._config.tools.max_turns
         tokens: list[int] = []
@@ -141,7 +153,7 @@ class Dialogue:
             tokens = yield from self._run_tools(episode, turn)
         if not tokens:
             yield from self._end(episode)
-        return number, tokens
+        return tokens
 
     def _run_tools(self, episode: Episode, turn: Turn) -> Task[list[int]]:
         """Returns the reply's tokens, or none if the model would have no room to go on after the reply."""

@@ -6,15 +6,13 @@ it resets the environment with the same seed, and repeats the same calls.
 
 import dataclasses
 import functools
-import hashlib
 import zlib
 from collections import Counter
 from typing import Any, NamedTuple
 
 from real_hpc.core.config import ToolsConfig
 from real_hpc.core.errors import UserError, suggestion, warn
-from real_hpc.core.trajectory import Group, Trajectory
-from real_hpc.data.store import Row
+from real_hpc.rollout.episodes import Episode, seed_of
 from real_hpc.rollout.tools.user_tools import DESCRIBE, FINISH, RESET
 from real_hpc.user_code.background import BackgroundPool, Task
 from real_hpc.user_code.pool import Call, Outcome, ProcessPool
@@ -22,20 +20,6 @@ from real_hpc.user_code.pool import Call, Outcome, ProcessPool
 FIRST_WORKERS = 2
 MOST_ASYNC_CALLS = 1024
 RESET_ATTEMPTS = 3
-
-
-class Episode(NamedTuple):
-    """A trajectory that tools take part in, and what the tools need to know about its row."""
-
-    trajectory: Trajectory
-    group: Group
-    row: Row
-    cells: dict[str, Any]
-    """The arguments that the environment's `reset` may take."""
-    seed: int
-    """The seed of `reset`. A group's responses share it."""
-    place: str
-    """The row's file and line."""
 
 
 class Output(NamedTuple):
@@ -50,10 +34,6 @@ class Output(NamedTuple):
     @staticmethod
     def of_error(message: str, problem: str) -> "Output":
         return Output(str({"error": message}), problem)  # This is TRL's form.
-
-
-def seed_of(*parts: Any) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) % 2**31
 
 
 def _output_of(outcome: Outcome) -> Output:

@@ -7,14 +7,14 @@ import inspect
 import json
 import math
 import os
-import random
 import sys
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import psutil
 
 from real_hpc.core.errors import UserError
+from real_hpc.user_code.draws import WithOwnDraws, seed_modules
 from real_hpc.user_code.loading import is_async, load_name, split_reference
 
 DESCRIBE, RESET, FINISH = range(3)
@@ -41,51 +41,6 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _seed_modules(seed: int) -> None:
-    """Makes a tool's random draws depend on its call, and not on its process."""
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-
-
-def _saved_states() -> list[tuple[Callable[[Any], Any], Any]]:
-    """Each module's state, with the function that restores it."""
-    saved: list[tuple[Callable[[Any], Any], Any]] = [(random.setstate, random.getstate())]
-    if numpy := sys.modules.get("numpy"):
-        saved.append((numpy.random.set_state, numpy.random.get_state()))
-    if torch := sys.modules.get("torch"):
-        saved.append((torch.set_rng_state, torch.get_rng_state()))
-    return saved
-
-
-class _WithOwnDraws:
-    """Awaits a call with the random states of this moment, whatever other calls draw meanwhile."""
-
-    def __init__(self, call: Awaitable[Any]) -> None:
-        self._steps = call.__await__()
-        self._states = _saved_states()
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        resume: Callable[[Any], Any] = self._steps.send
-        value = None
-        while True:
-            for restore, state in self._states:
-                restore(state)
-            try:
-                awaited = resume(value)
-            except StopIteration as end:
-                return end.value
-            self._states = _saved_states()
-            try:
-                resume = self._steps.send
-                value = yield awaited
-            except BaseException as error:  # The call must see a cancellation, for example.
-                resume = self._steps.throw
-                value = error
-
-
 class _Function(NamedTuple):
     description: dict[str, Any]
     call: Callable[..., Any]
@@ -98,7 +53,7 @@ def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
     async def finish_later(call: Awaitable[Any]) -> Any:
         return finish(await call)
 
-    return finish_later(_WithOwnDraws(result)) if inspect.isawaitable(result) else finish(result)
+    return finish_later(WithOwnDraws(result)) if inspect.isawaitable(result) else finish(result)
 
 
 def _attributes(environment: Any) -> dict[str, Any]:
@@ -197,7 +152,7 @@ class _UserTools:
         return {"schemas": schemas, "has_reward": bool(self._get_reward), "resident_bytes": resident_bytes}
 
     def _start(self, instance: int, seed: int, row: dict[str, Any]) -> Any:
-        _seed_modules(seed)
+        seed_modules(seed)
         environment = self._factory()
         self._instances[instance] = environment
         parameters = inspect.signature(environment.reset).parameters
@@ -217,7 +172,7 @@ class _UserTools:
         environment = self._instances.pop(instance, None)
         if environment is None:
             return None
-        _seed_modules(seed)
+        seed_modules(seed)
         return _then(
             environment.get_reward() if scores else None,
             lambda reward: {"reward": _checked_reward(reward), "attributes": _attributes(environment)},
@@ -229,10 +184,10 @@ class _UserTools:
             if instance not in self._instances:
                 return None
             tool = getattr(self._instances[instance], tool)
-        _seed_modules(seed)
+        seed_modules(seed)
         try:
             result = tool(**arguments)
-            return self._await(_WithOwnDraws(result)) if inspect.isawaitable(result) else self._output(result)
+            return self._await(WithOwnDraws(result)) if inspect.isawaitable(result) else self._output(result)
         except (Exception, SystemExit) as error:
             return self._output({"error": str(error)}, "failed")
 

@@ -10,7 +10,8 @@ import pytest
 from real_hpc.core.config import ToolsConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.trajectory import Trajectory
-from real_hpc.rollout.tools.toolbox import Episode, Output, Toolbox
+from real_hpc.rollout.episodes import Episode
+from real_hpc.rollout.tools.toolbox import Output, Toolbox
 from real_hpc.user_code import pool
 
 SOURCE = """
