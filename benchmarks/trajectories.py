@@ -121,7 +121,7 @@ def _rank(rank: int, replicas: int, path: Path, ids: list[int]) -> None:
         trajectories.add(read_groups(join_groups(groups)))
         trajectories.fresh_logprobs(CALL, 0, prompt, response)
     with timed("Detokenizing"):
-        decoded = decode_groups(experiment, trajectories, response)
+        decoded = decode_groups(experiment, trajectories.matched(response))
     with timed("Rewards"):
         totals = pool.score(decoded, [""] * len(rows), {}).totals
     assert all(total == len(ids) for group in totals for total in group)

@@ -36,6 +36,7 @@ SECTIONS = {
     "lengths": config.LengthsConfig,
     "generation": config.GenerationConfig,
     "tools": config.ToolsConfig,
+    "agent": config.AgentConfig,
     "rollout": config.RolloutConfig,
     "optimizer": config.OptimizerConfig,
     "lora": config.LoraConfig,

@@ -23,6 +23,7 @@ from real_hpc.launchers.compose import override_config
 from real_hpc.launchers.folders import remove_entry
 from real_hpc.launchers.job_list import jobs_for
 from real_hpc.launchers.launch_record import queue_for
+from real_hpc.launchers.preflight.agent import check_agent_settings, try_agent
 from real_hpc.launchers.preflight.code_copy import renew_copy
 from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine, require_vllm
@@ -79,6 +80,9 @@ _MAY_CHANGE = (
     "tools.timeout_seconds",
     "tools.workers",
     "tools.trial",
+    "agent.timeout_seconds",
+    "agent.workers",
+    "agent.settle_seconds",
 )
 # These settings change what vLLM takes of a device.
 _ENGINE_SIZES = {"generation.draft_tokens", "generation.quantization", "generation.cache_dtype"}
@@ -177,7 +181,7 @@ def _changed_experiment(
     changes_workers = {"reward.workers", "reward.concurrency"} & set(changed)
     if "plan.reward_seconds" in plan_keys or changes_workers or code_changes:
         inputs.measured_function_seconds = None
-    if replan and config.tools.are_on and "lengths.from_run" not in keys:
+    if replan and config.has_episodes and "lengths.from_run" not in keys:
         inputs.measured_tools = tool_load_of(last_records(folder.metrics)[-10:]) or inputs.measured_tools
     if inputs.measured_tools and any(key.startswith(("plan.tool_", "lengths.mean_prompt")) for key in keys):
         inputs.earlier_tools = inputs.measured_tools
@@ -203,6 +207,8 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
     if (folder.model.exists() or folder.finished.exists()) and not folder.saved_checkpoints():
         raise UserError(lost_checkpoints_message(folder))
     choose_engine(experiment)
+    check_agent_settings(experiment.config, experiment.graph)
+    try_agent(experiment)
     if experiment.config.reward.function or experiment.config.tools.are_on:
         tokenizer = load_tokenizer(str(folder.tokenizer()))
         if experiment.config.tools.are_on:

@@ -164,7 +164,7 @@ class Experiment:
     def _plans_for_tools(self) -> bool:
         plan = self.config.plan
         expects_some = plan.tool_turns or plan.tool_tokens or plan.tool_seconds
-        return self.graph.generates and bool(self.config.tools.are_on or expects_some)
+        return self.graph.generates and bool(self.config.has_episodes or expects_some)
 
     def _tool_load(self) -> ToolLoad:
         if self.inputs.measured_tools:
@@ -218,11 +218,11 @@ class Experiment:
         longest = max(1, *(summary.max_response for summary in summaries))
         mean_prompt = train.prompt_tokens / train.rows
         if self.graph.generates:
-            if self.config.tools.environment:  # The observation joins the prompt.
+            if self.config.tools.environment or self.config.agent.function:  # These write the prompt.
                 observed = self._tool_load().prompt_tokens
                 mean_prompt = min(observed or mean_prompt, lengths.max_prompt)
                 max_prompt = lengths.max_prompt
-            longest = max(longest, self.new_tokens)
+            longest = max(longest, self.response_width)
             mean_response = min(self.inputs.measured_response or lengths.mean_response, longest)
         else:
             # The longest prompt and response may come from different rows, and together exceed the context.
@@ -241,6 +241,11 @@ class Experiment:
     @property
     def new_tokens(self) -> int:
         return self.config.generation.max_new_tokens or 0
+
+    @property
+    def response_width(self) -> int:
+        """The most tokens in a response, with all that it did not sample."""
+        return self.config.episode_tokens if self.config.agent.function else self.new_tokens
 
     @property
     def overlong_tokens(self) -> int:

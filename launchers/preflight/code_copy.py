@@ -33,7 +33,7 @@ def code_sources(config: Config) -> list[str]:
     """The files and modules that the settings name."""
     references = [*(config.reward.function or []), config.algorithm.file]
     references += [config.algorithm.advantage, config.algorithm.loss]
-    references += [*(config.tools.functions or []), config.tools.environment]
+    references += [*(config.tools.functions or []), config.tools.environment, config.agent.function]
     return [split_reference(each)[0] for each in references if each and each not in BUILT_IN]
 
 

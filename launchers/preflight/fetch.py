@@ -25,7 +25,7 @@ def named_model(
 ) -> tuple[str, ModelConfig] | None:
     """Returns a model's config key and settings. An unnamed model falls back to its default model."""
     defaults = {"actor": [], "reference": ["actor"], "critic": ["actor"], "reward": []}[name]
-    scores_in_python = config.reward.function or config.tools.environment_reward
+    scores_in_python = config.reward.function or config.episodes_give_rewards
     if name == "reward" and ("reward" in graph.trainers or (for_planning and not scores_in_python)):
         defaults = ["critic", "actor"]
     for key in (name, *defaults):

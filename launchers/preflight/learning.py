@@ -30,8 +30,9 @@ def _why_it_cannot_learn(experiment: Experiment) -> str | None:
         return "generation.ignore_eos cuts every response, and algorithm.mask_truncated leaves those out"
     if config.algorithm.advantage:
         return None  # The user's own advantage may come from anything.
-    # An environment may give each response of a group another observation.
-    if module in _COMPARE_RESPONSES and not config.tools.environment and (key := _greedy_key(experiment)):
+    # An environment or an agent may give each response of a group another observation.
+    may_differ = config.tools.environment or config.agent.function
+    if module in _COMPARE_RESPONSES and not may_differ and (key := _greedy_key(experiment)):
         return (
             f"with {key}, all responses to a prompt are the same, so none is better than another. "
             "Leave it out; evaluation.temperature=0 makes only the validation greedy"
@@ -62,4 +63,4 @@ def _rewards_weigh_nothing(experiment: Experiment) -> bool:
     has_model = experiment.inputs.models["reward"].config and reward.model_weight
     has_function = reward.function and (reward.weights is None or any(reward.weights))
     has_penalty = experiment.overlong_tokens and config.algorithm.overlong_penalty
-    return not (has_model or has_function or has_penalty or config.tools.environment_reward)
+    return not (has_model or has_function or has_penalty or config.episodes_give_rewards)

@@ -37,7 +37,7 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
             raise UserError(
                 f"lengths.mean_{name}={mean:g} must be from 1 to the {name} limit of {limit} tokens"
             )
-    if has_rows and given.mean_prompt and not config.tools.environment:
+    if has_rows and given.mean_prompt and not (config.tools.environment or config.agent.function):
         warn("lengths.mean_prompt is not used, because the data gives the prompts' lengths")
     if has_rows and not graph.generates and (given.mean_response or given.from_run):
         warn("the mean response in lengths.* is not used, because the data gives the responses' lengths")

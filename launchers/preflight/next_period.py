@@ -33,6 +33,7 @@ PERIOD_KEYS = (
     "generation.",
     "tools.max_turns",
     "tools.max_output",
+    "agent.max_tokens",
     "algorithm.",
     "reward.path",
     "reward.config",

@@ -10,7 +10,7 @@ from real_hpc.core.graph import ADVANTAGES_KEY
 from real_hpc.data.store import RowStore
 from real_hpc.experiment import Experiment
 from real_hpc.rewards.signatures import distinct_names, name_of
-from real_hpc.user_code.loading import describe_exception, split_reference
+from real_hpc.user_code.loading import describe_exception
 
 _POLICY_GRADIENTS = ("ppo", "grpo", "rloo", "remax", "distill")
 _TRIAL_SHAPE = (4, 1, 6)
@@ -37,8 +37,8 @@ def _scorer_names(experiment: Experiment) -> list[str]:
     config = experiment.config
     reward = config.reward
     names = distinct_names(list(map(name_of, reward.function or [])))
-    if config.tools.environment_reward:
-        names.append(split_reference(str(config.tools.environment))[1])
+    if config.episodes_give_rewards:
+        names.append(config.episode_reward_name)
     has_model = experiment.models["reward"].parameters and reward.model_weight
     return [*names, MODEL_SCORE] if names and has_model else names
 

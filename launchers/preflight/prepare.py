@@ -16,6 +16,7 @@ from real_hpc.core.errors import UserError, warn
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import Inputs
+from real_hpc.launchers.preflight.agent import check_agent_settings, try_agent
 from real_hpc.launchers.preflight.code_copy import fill_copy
 from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine, refuse_before_download
@@ -71,6 +72,7 @@ def prepare_run(
         find_base_of_adapter(config)
         schemas = load_tools(config, known.tools)
         graph = build_graph(config)
+        check_agent_settings(config, graph)
         resolve_lengths(config, graph)
         if config.reward.function and ("reward" not in graph.models or "reward" in graph.trainers):
             warn(f"algorithm={config.algorithm.name} does not use reward.function")
@@ -88,6 +90,7 @@ def prepare_run(
         write_preview(experiment, tokenizer)
         stop_at_turn_end(experiment, tokenizer)
         store_export_files(experiment, tokenizer)
+        try_agent(experiment)
         try_reward_functions(experiment, tokenizer, known.reward_trials, try_tools(experiment, tokenizer))
         experiment = choose_engine(experiment, said=known.engine_choices)
         _warn_of_slow_decoding(experiment)

@@ -84,7 +84,7 @@ def try_reward_functions(
             for group in groups:
                 if environment is not None:
                     group["environments"] = [environment] * count
-                if config.tools.are_on:
+                if config.has_episodes:
                     group["messages"] = [[{"role": "assistant", "content": text}] for text in group["texts"]]
             if settings.error_score is None:
                 pool.score(groups[:1], [place], state)

@@ -59,7 +59,7 @@ def _try_sampling_call(experiment: Experiment) -> None:
     context = SimpleNamespace(config=experiment.config, iteration=1, first_row=0, state={})
     context.mean = lambda values: values.float().mean().item()
     context.log = lambda **metrics: None
-    model = _TrialModel(call.name, torch.zeros(1, call.responses, experiment.new_tokens))
+    model = _TrialModel(call.name, torch.zeros(1, call.responses, experiment.response_width))
     try:
         call.interface(model, {"prompt": torch.tensor([[0]])}, context)
     except CannotSampleAhead:

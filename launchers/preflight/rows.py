@@ -80,7 +80,7 @@ def prepare_data(
 
 def stop_at_turn_end(experiment: Experiment, tokenizer: Any) -> None:
     """Adds the token that ends a chat's turn to the stop tokens. A base model's end token may be another."""
-    has_turns = experiment.config.tools.are_on or not experiment.graph.generates
+    has_turns = experiment.config.has_episodes or not experiment.graph.generates
     if not (experiment.inputs.data["train"].chat and has_turns):
         return
     token = TurnFinder(tokenizer).closing_token(experiment.config.data.template_arguments)
@@ -115,7 +115,8 @@ def write_preview(experiment: Experiment, tokenizer: Any) -> None:
         return
     [row] = RowStore(experiment.rows_file("train"), None).take(range(1))
     has_functions = (
-        bool(config.reward.function or config.tools.environment) and experiment.graph.row_kind == "prompt"
+        bool(config.reward.function or config.tools.environment or config.agent.function)
+        and experiment.graph.row_kind == "prompt"
     )
     parts = [
         describe_data(

@@ -122,6 +122,7 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     tool_functions = _listed("tools.functions", tools.functions)
     tools.functions = [absolute_reference(function) for function in tool_functions] or None
     tools.environment = tools.environment and absolute_reference(tools.environment)
+    config.agent.function = config.agent.function and absolute_reference(config.agent.function)
     # Hydra leaves \n on the command line as two characters.
     stops = [each.replace("\\n", "\n") for each in _listed("generation.stop", config.generation.stop)]
     config.generation.stop = stops or None

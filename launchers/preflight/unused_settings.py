@@ -184,7 +184,7 @@ def _by_rewards(experiment: Experiment) -> Unread:
     if not (reward and config.reward.function):
         keys = "reward.timeout_seconds reward.workers reward.trial reward.concurrency reward.reward_kwargs "
         keys += "reward.retries reward.score_early plan.reward_seconds"
-        if not config.tools.environment_reward:
+        if not config.episodes_give_rewards:
             keys += " reward.error_score"
         yield keys, "no reward function runs"
     if not (reward and reward.config):
@@ -219,6 +219,10 @@ def _by_sampling(experiment: Experiment) -> Unread:
     if not config.tools.are_on:
         keys = "tools.timeout_seconds tools.max_output tools.workers tools.trial"
         yield keys, "there is no tools.functions or tools.environment"
+    if not config.agent.function:
+        yield "agent.max_tokens agent.timeout_seconds agent.workers", "there is no agent.function"
+    if not (config.agent.function and config.rollout.round_tokens):
+        yield "agent.settle_seconds", "it needs agent.function and rollout.round_tokens"
     if not config.rollout.drop_equal_rewards:
         yield "rollout.max_rounds plan.dropped_share", "rollout.drop_equal_rewards is off"
     if not (config.rollout.uses_queue or config.generation.uses_fp8):

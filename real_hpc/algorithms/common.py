@@ -98,7 +98,7 @@ def train_call(
 ) -> ModelFunctionCallDef:
     name = f"{model_name}_train"
     minibatches = config.algorithm.minibatches
-    if config.tools.are_on and "response" in inputs:
+    if config.has_episodes and "response" in inputs:
         inputs = [*inputs, LOSS_MASK_KEY]
     if config.algorithm.mask_truncated and "response" in inputs:
         inputs = [*inputs, TRUNCATED_KEY]

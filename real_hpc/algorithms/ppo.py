@@ -41,7 +41,7 @@ def advantages_of(batch: Batch, context: Context) -> Tensor:
     # GAE's steps are the sampled tokens, so these move in front of any tool's output.
     mask = sampled_tokens(batch)
     steps = (~mask).byte().argsort(dim=2, stable=True)
-    last = mask.sum(2, keepdim=True) - 1
+    last = (mask.sum(2, keepdim=True) - 1).clamp(min=0)  # An episode may have sampled nothing.
     score = batch[ADVANTAGES_KEY] if settings.advantage else clipped_reward(batch["reward"], settings)
     rewards = (-kl_coef * log_ratio.gather(2, steps)).scatter_add(2, last, score[..., None])
     context.log(kl_coef=kl_coef)

@@ -247,6 +247,20 @@ class ToolsConfig:
 
 
 @dataclass
+class AgentConfig:
+    function: str | None = None
+    """`file.py:name` or `module:name` of `async def name(base_url, api_key, **row)`. It plays an episode."""
+    max_tokens: int | None = positive(None)
+    """The most tokens in all of an episode's segments. By default 4 contexts up to 16,384, or else one."""
+    timeout_seconds: float = positive(60.0)
+    """How long an agent may work without asking the model. Its waits for the model do not count."""
+    workers: int = positive(2)
+    """Processes that run the episodes, per generating replica."""
+    settle_seconds: float = positive(1.0)
+    """With `rollout.round_tokens`, a round ends once no agent has made a request for this long."""
+
+
+@dataclass
 class RolloutConfig:
     staleness: int = not_negative(0)
     """Generate with the weights of this many iterations earlier, so that generation can overlap training."""
@@ -582,11 +596,31 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     tools: ToolsConfig = field(default_factory=ToolsConfig)
+    agent: AgentConfig = field(default_factory=AgentConfig)
+
+    @property
+    def has_episodes(self) -> bool:
+        """Whether responses have many turns, and tokens that the model did not sample."""
+        return self.tools.are_on or bool(self.agent.function)
+
+    @property
+    def episodes_give_rewards(self) -> bool:
+        return bool(self.tools.environment_reward or self.agent.function)
+
+    @property
+    def episode_reward_name(self) -> str:
+        """The name of the agent, or of the environment."""
+        return str(self.agent.function or self.tools.environment).rpartition(":")[2]
+
+    @property
+    def episode_tokens(self) -> int:
+        """Plans reserve memory for an agent's longest episode, so a long context gets no spare room."""
+        return self.agent.max_tokens or max(self.context_length, min(4 * self.context_length, 2**14))
 
     @property
     def names_reward(self) -> bool:
         reward = self.reward
-        return bool(reward.path or reward.config or reward.function or self.tools.environment_reward)
+        return bool(reward.path or reward.config or reward.function or self.episodes_give_rewards)
 
     @property
     def reference_has_adapter(self) -> bool:

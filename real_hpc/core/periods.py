@@ -24,6 +24,7 @@ _QUEUE_KEYS = (
     "batch_size",
     "generation.",
     "tools.",
+    "agent.",
     "reward.",
     "algorithm.advantage",
     "algorithm.group_size",
@@ -33,7 +34,7 @@ _QUEUE_KEYS = (
     "rollout.round_tokens",
     "rollout.drop_equal_rewards",
 )
-_SCORE_KEYS = (CODE_PREFIX, _HELD_OUT_ROWS, "reward.", "generation.", "tools.", "evaluation.")
+_SCORE_KEYS = (CODE_PREFIX, _HELD_OUT_ROWS, "reward.", "generation.", "tools.", "agent.", "evaluation.")
 
 
 class Period(Struct):

@@ -27,6 +27,17 @@ class Capacity(NamedTuple):
     """Whether requests may ask for routes."""
 
 
+class Turn(NamedTuple):
+    """A turn with terms of its own. At its limit it ends as at a stop token, and awaits a reply."""
+
+    key: int
+    """Replaces the response's key. The turn's noise does not depend on which response it continues."""
+    max_tokens: int
+    """The most tokens that it may still gain."""
+    stop_strings: tuple[str, ...] = ()
+    """These end it besides the sampling settings' strings."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
@@ -50,6 +61,7 @@ class Request:
 
     With None it reports none. The position must not lie within a kept cache, which holds no routes.
     """
+    turn: Turn | None = None
 
 
 class Output(NamedTuple):
@@ -93,17 +105,30 @@ class Response:
         self.next_routed = request.routes_from
         """The first position whose routes are still missing, or None if the request wants no routes."""
         self._routes: list[np.ndarray] = []
+        self.noise_start = self.prompt_length
+        """Where in `tokens` the built-in engine begins to count the positions that seed the noise."""
+        self._shared_settings = settings
+        self._awaits_reply_at_limit = False
+        if request.turn:
+            self._begin(request.turn)
+
+    def _begin(self, turn: Turn) -> None:
+        self.key = turn.key
+        self.noise_start = self.turn_start
+        self.remaining = turn.max_tokens
+        self.settings = self._shared_settings.with_stop_strings(turn.stop_strings)
+        self._awaits_reply_at_limit = True
 
     def add_sampled(self, tokens: list[int], logprobs: list[float]) -> bool:
         """Appends tokens up to the first that ends the turn. Returns whether the turn has ended."""
         if not self.settings.stop_strings and set(self.settings.stop_tokens).isdisjoint(tokens):
             self._extend(tokens, logprobs)
-            return False
-        for token, logprob in zip(tokens, logprobs):
-            self._extend([token], [logprob])
-            if self.settings.stops(self.tokens, self.turn_start):
-                return True
-        return False
+        else:
+            for token, logprob in zip(tokens, logprobs):
+                self._extend([token], [logprob])
+                if self.settings.stops(self.tokens, self.turn_start):
+                    return True
+        return self._awaits_reply_at_limit and self.remaining <= 0
 
     def add_routes(self, first_position: int, routes: np.ndarray) -> None:
         """Appends those of the routes that are new. Call this after `add_sampled`, and before a reply.
@@ -115,9 +140,11 @@ class Response:
         self._routes.append(new)
         self.next_routed += len(new)
 
-    def add_reply(self, tokens: list[int]) -> None:
+    def add_reply(self, tokens: list[int], turn: Turn | None = None) -> None:
         self._extend(tokens, [0.0] * len(tokens))
         self.turn_start = len(self.tokens)
+        if turn:
+            self._begin(turn)
 
     def _extend(self, tokens: list[int], logprobs: list[float]) -> None:
         self.tokens.extend(tokens)
@@ -130,8 +157,19 @@ class Response:
         return Output(self.number, gained, self.logprobs[:], awaits_reply, self.checks, routes)
 
 
-Reply = tuple[int, list[int]]
-"""A request's number, and the tokens to insert after its turn. An empty list ends the response."""
+class Reply(NamedTuple):
+    """What a replica's leading rank tells the engine on all its ranks."""
+
+    number: int
+    tokens: list[int]
+    """The tokens to insert after the response's turn. An empty list ends the response."""
+    turn: Turn | None = None
+    request: Request | None = None
+    """With this, the reply starts a new response in an engine that listens."""
+
+
+LAST_REPLY = Reply(-1, [])
+"""Ends `Engine.listen`."""
 
 CollectReplies = Callable[[bool], list[Reply]]
 """Returns the new replies. If its argument is True, it waits for at least one reply."""
@@ -149,6 +187,12 @@ class Engine(Protocol):
 
     def submit(self, number: int, request: Request, settings: Sampling) -> None:
         """Starts a response, at any time. No unfinished response may have this number."""
+
+    def listen(self, settings: Sampling, responses: int, longest_prompt: int) -> None:
+        """Has an idle engine ask for replies until `LAST_REPLY`, so that they can start responses.
+
+        It expects this many responses at once. Further responses may have to wait.
+        """
 
     def step(self, collect_replies: CollectReplies | None = None) -> list[Output]:
         """Advances the responses a little. Only the replica's leading rank is asked for replies."""

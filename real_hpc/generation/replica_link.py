@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -48,23 +49,16 @@ class ReplicaLink:
         size = self.send_and_receive(sent_size, (1,) if expects else None, torch.int32)
         flat = self.send_and_receive(outgoing, None if size is None else (int(size),), torch.int32)
         if collect and groups.place.pp == 0:
-            own = _flattened(collect() if groups.place.leads_replica else [])
+            own = _words_of(collect() if groups.place.leads_replica else [])
             flat = torch.from_numpy(share_words(own, 0, 1, [groups.tp], self._device)).to(self._device)
         self._unsent_replies = flat if groups.place.pp < groups.layout.pp - 1 else None
-        return [] if flat is None else _unflattened(flat.tolist())
+        return [] if flat is None else _replies_in(flat)
 
 
-def _flattened(replies: list[Reply]) -> np.ndarray:
-    values = [value for number, tokens in replies for value in (number, len(tokens), *tokens)]
-    return np.array(values, np.int32)
+def _words_of(replies: list[Reply]) -> np.ndarray:
+    text = msgspec.json.encode(replies) if replies else b""
+    return np.frombuffer(bytearray(text + b" " * (-len(text) % 4)), np.int32)
 
 
-def _unflattened(values: list[int]) -> list[Reply]:
-    replies = []
-    end = 0
-    while end < len(values):
-        number = values[end]
-        start = end + 2
-        end = start + values[end + 1]
-        replies.append((number, values[start:end]))
-    return replies
+def _replies_in(words: Tensor) -> list[Reply]:
+    return msgspec.json.decode(words.cpu().numpy().tobytes(), type=list[Reply]) if len(words) else []

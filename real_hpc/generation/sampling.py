@@ -7,7 +7,7 @@ so a token needs about a thousand random numbers and not one for each entry of t
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,11 +31,18 @@ class Sampling:
     """Whether a response that stops waits for a reply, and may then go on."""
     with_adapters: bool = True
 
+    def with_stop_strings(self, strings: tuple[str, ...]) -> "Sampling":
+        """Adds to `stop_strings`, which may be empty but must be there to decode tokens."""
+        if not strings:
+            return self
+        assert self.stop_strings is not None
+        return replace(self, stop_strings=self.stop_strings.with_more(strings))
+
     def stops(self, tokens: Sequence[int], start: int = 0) -> bool:
         """Whether the last token ends the turn that began at `start`."""
         if tokens[-1] in self.stop_tokens:
             return True
-        return self.stop_strings is not None and self.stop_strings.end(tokens, start)
+        return bool(self.stop_strings and self.stop_strings.end(tokens, start))
 
 
 def sequence_keys(purpose: str, rows: Sequence[int], responses: int) -> Tensor:

@@ -13,9 +13,16 @@ class StopStrings:
         self._decode = decode
         self._endings = {_PART_OF_A_CHARACTER, *(string[-1] for string in strings)}
         # A token is at least a byte. We read one more, because a decoder may drop the first token's space.
-        self._most_tokens = 1 + max(len(string.encode()) for string in strings)
+        self._most_tokens = 1 + max((len(string.encode()) for string in strings), default=0)
         # This check saves decoding a window for most tokens.
         self._may_complete = functools.cache(self._has_an_ending)
+        self.with_more = functools.lru_cache(self._with_more)
+
+    def __len__(self) -> int:
+        return len(self._strings)
+
+    def _with_more(self, strings: tuple[str, ...]) -> "StopStrings":
+        return StopStrings([*self._strings, *strings], self._decode)
 
     def _has_an_ending(self, token: int) -> bool:
         """Whether the token has a string's last character. It is decoded twice to show its leading space."""

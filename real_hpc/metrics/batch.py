@@ -73,7 +73,7 @@ class RecordedBatch:
             return metrics
         lengths = (response >= 0).sum(2)
         sampled = self.trajectories.loss_mask(response).sum(2)
-        prompts = (self.trajectories.observed(batch["prompt"]) >= 0).sum(1, keepdim=True)
+        prompts = (self.trajectories.observed(batch["prompt"], response) >= 0).sum(1, keepdim=True)
         metrics["response_length"] = mean_over_replicas(sampled, ranks)
         tokens_per_row = mean_over_replicas((lengths + prompts).sum(1), ranks)
         metrics["tokens"] = round(tokens_per_row * len(self.current.positions))
@@ -83,6 +83,9 @@ class RecordedBatch:
             metrics["tools/tokens"] = mean_over_replicas(lengths - sampled, ranks)
             metrics |= _tool_metrics(self._flat_trajectories, ranks, response.device)
             metrics["tools/prompt_tokens"] = mean_over_replicas(prompts, ranks)
+        if self.experiment.config.agent.function:
+            segments = [each.segment_count for each in self._flat_trajectories]
+            metrics["agent/segments"] = mean_over_replicas(torch.tensor(segments).to(response.device), ranks)
         is_cut = truncated_responses(self.experiment, self.trajectories, response)
         metrics["truncated"] = mean_over_replicas(is_cut, ranks)
         if self.current.split == "train":

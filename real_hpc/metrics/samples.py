@@ -51,12 +51,13 @@ def _sample_limit(config: Config, current: Round, responses: int) -> int:
 def _samples(batch: RecordedBatch, rows: int) -> list[dict[str, Any]]:
     """The samples of the replica's first `rows` rows."""
     response = batch.tensors["response"][:rows]
-    decoded = decode_groups(batch.experiment, batch.trajectories, response)
+    matched = batch.trajectories.matched(response)
+    decoded = decode_groups(batch.experiment, matched)
     masks = batch.trajectories.loss_mask(response).cpu() if batch.trajectories.has_tools else None
     rewards = batch.tensors["reward"][:rows].float().tolist() if "reward" in batch.tensors else None
     summary = batch.experiment.inputs.data[batch.current.split]
     samples = []
-    for index, (row, group) in enumerate(zip(batch.trajectories.rows, decoded)):
+    for index, (row, group) in enumerate(zip(matched.rows, decoded)):
         for member, ids in enumerate(group["ids"]):
             reward = rewards[index][member] if rewards else math.nan
             sample = {
@@ -74,5 +75,7 @@ def _samples(batch: RecordedBatch, rows: int) -> list[dict[str, Any]]:
             if masks is not None:
                 sample["loss_mask"] = masks[index, member, : len(ids)].int().tolist()
                 sample["messages"] = group["messages"][member]
+            if batch.experiment.config.agent.function:
+                sample["segment_starts"] = matched.trajectories[index][member].segment_starts
             samples.append(sample | batch.extras.get((index, member), {}))
     return samples

@@ -38,7 +38,7 @@ class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def version(self) -> int:
         """How many iterations have trained the weights with which the round samples."""
-        return self.iteration - 1
+        return self.iteration - 1 if self.split == "train" else self.iteration
 
     def own_rows(self, groups: "ProcessGroups") -> range:
         """The rows of the batch that belong to this rank's replica."""

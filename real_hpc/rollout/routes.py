@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from real_hpc.core.trajectory import Group, Trajectory
-from real_hpc.generation.interface import Output, Request
+from real_hpc.generation.interface import Output
 from real_hpc.models.stage import Stage
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.sharing import share_words
@@ -29,14 +28,6 @@ def routes_to_replay(sources: list[Source | None], stage: Stage) -> RowRoutes:
     return RowRoutes(prompt, responses)
 
 
-def first_missing_position(group: Group, member: int) -> int:
-    """The position from which a request for this response must ask for routes."""
-    trajectory = group.by_member()[member]
-    if member == 0 and trajectory.prompt_routes is None:
-        return 0
-    return len(group.prompt_ids) + (0 if trajectory.routes is None else len(trajectory.routes))
-
-
 @dataclass
 class RouteRecorder:
     """Collects the routes of one pass of the engine. A stage learns only those of its own layers."""
@@ -44,21 +35,16 @@ class RouteRecorder:
     ranks: ProcessGroups
     device: torch.device
     _routes: list[np.ndarray] = field(default_factory=list, init=False)
-    _trajectories: list[tuple[Trajectory, int]] = field(default_factory=list, init=False)
-    """Each trajectory, and how many of its new routes are its prompt's."""
+    _numbers: list[int] = field(default_factory=list, init=False)
 
-    def add(self, trajectory: Trajectory, request: Request, output: Output) -> None:
+    def add(self, output: Output) -> None:
         if output.routes is not None:
             self._routes.append(output.routes)
-            self._trajectories.append((trajectory, len(request.prompt) if request.routes_from == 0 else 0))
+            self._numbers.append(output.number)
 
-    def finish(self) -> None:
-        """Appends the routes to their trajectories. All ranks of the replica call this together."""
-        for (trajectory, prompt_positions), routes in zip(self._trajectories, self._of_all_stages()):
-            if prompt_positions:
-                trajectory.prompt_routes = routes[:prompt_positions].copy()
-            earlier = [] if trajectory.routes is None else [trajectory.routes]
-            trajectory.routes = np.concatenate([*earlier, routes[prompt_positions:]])
+    def finish(self) -> dict[int, np.ndarray]:
+        """All layers' routes, by their requests' numbers. All ranks of the replica call this together."""
+        return dict(zip(self._numbers, self._of_all_stages()))
 
     def _of_all_stages(self) -> list[np.ndarray]:
         ranks = self.ranks

@@ -170,7 +170,7 @@ class RunningCall:
         elif self.call.name == self.experiment.graph.sampling_call:
             self.context.log(**self.driver.draft_metrics())
         responses = len(self.driver.members(self.current))
-        response, logprobs = padded_responses(groups, responses, self.experiment.new_tokens)
+        response, logprobs = padded_responses(groups, responses, self.experiment.response_width)
         return response.to(prompt.device), logprobs.to(prompt.device)
 
     def infer(
@@ -178,7 +178,7 @@ class RunningCall:
     ) -> Tensor:
         self._require("infer", prompt)
         self._check_skip(response, skip)
-        prompt = self.trajectories.observed(prompt)
+        prompt = self.trajectories.observed(prompt, response)
         if self.scorer is None:
             output = self._infer_tokens(prompt, response, skip)
             return output.where(self.trajectories.loss_mask(response), 0) if self._masks_output else output
@@ -208,8 +208,12 @@ class RunningCall:
     def _overlong_penalty(self, response: Tensor) -> Tensor:
         """DAPO's soft overlong punishment (Yu et al., 2025)."""
         tokens = self.experiment.overlong_tokens
-        excess = (response >= 0).sum(2) - (self.experiment.new_tokens - tokens)
-        return self.experiment.config.algorithm.overlong_penalty * excess.clamp(min=0) / tokens
+        # What an agent writes does not count toward generation.max_new_tokens.
+        counted = (
+            self.trajectories.loss_mask(response) if self.experiment.config.agent.function else response >= 0
+        )
+        excess = counted.sum(2) - (self.experiment.new_tokens - tokens)
+        return self.experiment.config.algorithm.overlong_penalty * excess.clamp(0, tokens) / tokens
 
     def _check_skip(self, response: Tensor, skip: Tensor | None) -> None:
         if skip is not None and (skip.dtype != torch.bool or skip.shape != response.shape[:2]):
@@ -226,7 +230,8 @@ class RunningCall:
             routes = [
                 routes_to_replay(row, stage) for row in self.trajectories.sources(samplers, prompt, response)
             ]
-        return Rows.of_groups(prompt, response, data, self._own_rows.start, skip, routes)
+        marked = self.trajectories.with_segment_starts(response)
+        return Rows.of_groups(prompt, marked, data, self._own_rows.start, skip, routes)
 
     def _infer_tokens(self, prompt: Tensor, response: Tensor, skip: Tensor | None = None) -> Tensor:
         rows = self._rows(prompt, response, {}, skip)
@@ -286,7 +291,7 @@ class RunningCall:
         if self._masks_output:
             data = data | {_SAMPLED: self.trajectories.loss_mask(response)}
             loss = functools.partial(_loss_of_sampled, loss, entropy)
-        prompt = self.trajectories.observed(prompt)
+        prompt = self.trajectories.observed(prompt, response)
         is_training = self.current.split == "train"
         is_checked = is_training and self._has_samplers_weights
         self._has_samplers_weights = False

@@ -77,6 +77,8 @@ class Engines:
     def _capacity(self, call: str) -> Capacity:
         """The capacity suffices for every call that shares the engine."""
         workload = self.experiment.workload
+        config = self.experiment.config
+        lengths = workload.lengths
         calls = workload.graph.calls
         generating = [name for name in calls if calls[name].kind == "generate"]
         plans = {name: self.plan[name] for name in generating if self._key(name) == self._key(call)}
@@ -84,7 +86,7 @@ class Engines:
         return Capacity(
             max(cache_tokens(workload, name, plan) for name, plan in plans.items()),
             max(workload.decoding_responses(name, dp, plan.keep_groups) for name, plan in plans.items()),
-            workload.lengths.max_prompt + workload.lengths.max_response,
+            config.context_length if config.agent.function else lengths.max_prompt + lengths.max_response,
             max(kept_tokens(workload, name, plan) for name, plan in plans.items()),
             any(map(workload.graph.route_readers, plans)),
         )

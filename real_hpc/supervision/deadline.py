@@ -99,6 +99,8 @@ class Deadline:
         tools = self._config.tools
         if tools.are_on:  # In every turn, a response may call a tool that hangs.
             least += tools.timeout_seconds * (tools.max_turns or ASSUMED_TURNS)
+        if self._config.agent.function:
+            least += self._config.agent.timeout_seconds * ASSUMED_TURNS
         return max(least, 10 * max(self.longest_wait, self._estimated or 0.0), self._longest_save_seconds())
 
     def longest_task_seconds(self) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from real_hpc.backend.attention import Segment
 from real_hpc.backend.device import upload
+from real_hpc.core.trajectory import STARTS_SEGMENT
 from real_hpc.models.spec import ModelShape
 
 
@@ -28,7 +29,7 @@ class Packed:
     slots: Tensor
     """Where each read goes in the flattened output."""
     output_shape: tuple[int, ...]
-    spans: list[list[range]]
+    spans: list[list[np.ndarray]]
     """For each row, where its prompt and each of its responses lie among the packed tokens."""
 
     def unpack(self, values: Tensor) -> Tensor:
@@ -66,6 +67,9 @@ def pack(
     scored = shape.head == "score"
     prompts = prompt.numpy()
     responses = response.numpy()
+    starts = responses >= STARTS_SEGMENT
+    if starts.any():
+        responses = responses - starts * STARTS_SEGMENT
     lengths = packed_lengths(response, shape).numpy()
     sequences = _Sequences()
     reads = [np.zeros(0, np.int64)]
@@ -75,23 +79,28 @@ def pack(
     for size in group.unique_consecutive(return_counts=True)[1].tolist():
         prompt_ids = prompts[start][prompts[start] >= 0]
         prefix = sequences.add(prompt_ids, 0)
-        members = [Segment(prefix)]
-        spans += [[prefix] for _ in range(size)]
-        for row, member in np.ndindex(size, response.shape[1]):
-            ids = responses[start + row, member]
-            own = sequences.add(ids[: lengths[start + row, member]], len(prefix))
-            spans[start + row].append(own)
-            if own:
-                members.append(Segment(own, prefix))
-            if scored:
-                last = _scored_position(np.append(prompt_ids, ids[: len(own)]), shape)
-                reads.append(np.array([prefix[last] if last < len(prefix) else own[last - len(prefix)]]))
-            elif ids[0] >= 0:
-                reads += [np.array([prefix[-1]]), np.arange(own.start, own.stop)]
-        if len(members) > 2:
-            segments += members
+        members = [(start + row, member) for row, member in np.ndindex(size, response.shape[1])]
+        pieces = [
+            np.split(responses[at][: lengths[at]], starts[at][: lengths[at]].nonzero()[0]) for at in members
+        ]
+        places = [[sequences.add(own[0], len(prefix))] for own in pieces]
+        following = [Segment(own, prefix) for [own] in places if own]
+        if len(following) > 1:
+            segments += [Segment(prefix), *following]
         else:  # a prompt with one response is an ordinary sequence
             segments.append(Segment(range(prefix.start, sequences.length)))
+        spans += [[np.arange(prefix.start, prefix.stop)] for _ in range(size)]
+        # An agent's later segments have contexts of their own, so they come after all that read the prompt.
+        for at, own_pieces, own_places in zip(members, pieces, places):
+            own_places += [sequences.add(ids, 0) for ids in own_pieces[1:]]
+            segments += map(Segment, own_places[1:])
+            own = np.concatenate([np.arange(place.start, place.stop) for place in own_places])
+            spans[at[0]].append(own)
+            if scored:
+                last = _scored_position(np.concatenate([prompt_ids, *own_pieces]), shape)
+                reads.append(np.array([prefix[last] if last < len(prefix) else own[last - len(prefix)]]))
+            elif responses[at][0] >= 0:
+                reads += [np.array([prefix[-1]]), own]
         start += size
     if padding := padded_length(sequences.length, multiple) - sequences.length:
         segments.append(Segment(range(sequences.length, sequences.length + padding)))

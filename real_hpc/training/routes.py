@@ -139,8 +139,8 @@ class PackedRouting:
             for spans, row in zip(packed.spans, routes):
                 for span, own in zip(spans, [row.prompt, *row.responses]):
                     own = own[: len(span)]
-                    given[span.start : span.start + len(own)] = own
-                    is_given[span.start : span.start + len(own)] = True
+                    given[span[: len(own)]] = own
+                    is_given[span[: len(own)]] = True
             self._replayed = own_share(is_given), own_share(given)
         if load:
             self._weights = own_share(_responses_per_token(packed.spans, tokens))
@@ -155,11 +155,11 @@ class PackedRouting:
         return choices
 
 
-def _responses_per_token(spans: list[list[range]], tokens: int) -> np.ndarray:
+def _responses_per_token(spans: list[list[np.ndarray]], tokens: int) -> np.ndarray:
     """A prompt counts once for each of its responses, so it does not matter how a plan splits a group."""
     counts = np.zeros(tokens, np.int64)
     for prompt, *responses in spans:
-        for response in filter(None, responses):
-            counts[prompt.start : prompt.stop] += 1
-            counts[response.start : response.stop] = 1
+        for response in filter(len, responses):
+            counts[prompt] += 1
+            counts[response] = 1
     return counts

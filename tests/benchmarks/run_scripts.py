@@ -198,6 +198,11 @@ def test_learning(script, assets, tmp_path):
     assert "<svg" in Path("curves.svg").read_text()
 
 
+def test_agents(script):
+    [row] = script(SIZES=[(4, 3)])
+    assert number(row[-1]) < 1
+
+
 def test_tools(script, monkeypatch):
     def shorter_run(path, *overrides):
         shorter = [each.replace("max_new_tokens=256", "max_new_tokens=24") for each in overrides]

@@ -83,7 +83,7 @@ class Player:
     def play(self, scheduler, lanes, on_tick=lambda tick: None, hear=None):
         visits, ended = [self.passes(scheduler, lane) for lane in range(lanes)], {}
         for tick in range(100_000):
-            for number, tokens, _, awaits_reply, _ in scheduler.take_outputs():
+            for number, tokens, _, awaits_reply, *_ in scheduler.take_outputs():
                 if awaits_reply:
                     hear(number, tokens)
                 else:

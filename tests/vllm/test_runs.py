@@ -9,6 +9,7 @@ from tests.algorithms.test_lora import assert_matches_peft, plain_with_peft
 from tests.rollout.tools.test_training import QUEUE, TIMES, assert_matches
 from tests.support.models import save_adapter
 from tests.support.plain import Plain, assert_matches_plain
+from tests.support.plain_agents import PlainAgents, assert_matches_plain_agent, with_agent
 from tests.support.plain_tools import PlainToolQueue, PlainTools, save_tool_assets, with_tools
 from tests.support.runs import (
     PPO_CALLS,
@@ -70,6 +71,11 @@ def test_tools_and_stop_strings(tool_assets, with_vllm, tmp_path):
     overrides = with_tools(tool_assets, "grpo", "generation.stop=['7}}</tool_call>']", *with_vllm)
     folder = run(tmp_path / "run", [*overrides, "plan.tp=2"], ranks=2)
     assert_matches(folder, PlainTools(tool_assets, folder.read_config()).run())
+
+
+def test_an_agent_with_turns_of_its_own_and_segments(tool_assets, with_vllm, tmp_path):
+    folder = run(tmp_path / "run", with_agent(tool_assets, "grpo", "iterations=1", *with_vllm))
+    assert_matches_plain_agent(folder, PlainAgents(tool_assets, folder.read_config()).run())
 
 
 def test_rounds_validation_and_a_resume_under_another_plan(tool_assets, with_vllm, tmp_path):

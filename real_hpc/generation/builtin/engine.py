@@ -46,6 +46,10 @@ class BuiltinEngine:
     def submit(self, number: int, request: Request, settings: Sampling) -> None:
         self._submitted[number] = request, settings
 
+    def listen(self, settings: Sampling, responses: int, longest_prompt: int) -> None:
+        self._decoding = self._decoding_for(settings, responses, longest_prompt)
+        self._decoding.scheduler.is_listening = True
+
     def abort(self, number: int) -> None:
         self._submitted.pop(number, None)
         if self._decoding:
@@ -81,9 +85,12 @@ class BuiltinEngine:
     def _new_decoding(self) -> "_Decoding":
         _, settings = next(iter(self._submitted.values()))
         prompts = [len(request.prompt) for request, own in self._submitted.values() if own == settings]
+        return self._decoding_for(settings, len(prompts), max(prompts))
+
+    def _decoding_for(self, settings: Sampling, responses: int, longest_prompt: int) -> "_Decoding":
         capacity = self._capacity._replace(
-            rows=max(self._capacity.rows, len(prompts)),
-            sequence_tokens=max(self._capacity.sequence_tokens, max(prompts) + settings.max_new_tokens),
+            rows=max(self._capacity.rows, responses),
+            sequence_tokens=max(self._capacity.sequence_tokens, longest_prompt + settings.max_new_tokens),
         )
         return _Decoding(self._groups, settings, self._paging, capacity, self._kept)
 

@@ -27,7 +27,7 @@ class Burst:
     table: Tensor
     """[rows, pages]: each row's pages."""
     keys: Tensor
-    prompt_lengths: Tensor
+    noise_starts: Tensor
     sampled: list[Tensor] = field(default_factory=list)
     """Per step, [rows, (token, log-probability)] in float64, which holds both exactly."""
 
@@ -118,17 +118,17 @@ class Runner:
         for row, sequence in enumerate(work.sequences):
             table[row, : len(sequence.pages)] = sequence.pages
             position = len(sequence.tokens) - 1
-            columns[:, row] = sequence.tokens[-1], position, sequence.key, sequence.prompt_length
-        tokens, positions, keys, prompt_lengths = upload(torch.from_numpy(columns), self._stage.device)
+            columns[:, row] = sequence.tokens[-1], position, sequence.key, sequence.noise_start
+        tokens, positions, keys, noise_starts = upload(torch.from_numpy(columns), self._stage.device)
         pages = upload(torch.from_numpy(table), self._stage.device)
-        return Burst(work, tokens, positions, pages, keys, prompt_lengths)
+        return Burst(work, tokens, positions, pages, keys, noise_starts)
 
     def decode(self, burst: Burst, hidden: Tensor | None) -> Tensor:
         """Runs one step. Returns the samples on the last stage, and the hidden states on the others."""
         if burst.next_prefill:
             return self._step_with_prefill(burst, burst.next_prefill, hidden)
         x = burst.tokens if hidden is None else hidden
-        return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.prompt_lengths)
+        return self._run_step(self._step, x, burst.positions, burst.table, burst.keys, burst.noise_starts)
 
     def result(self, burst: Burst) -> tuple[list[list[int]], list[list[float]], list[np.ndarray]]:
         """The burst's result, and each sequence's new routes if the engine reports any."""
@@ -137,7 +137,7 @@ class Runner:
         return tokens, logprobs, read_routes()
 
     def _step(
-        self, x: Tensor, positions: Tensor, table: Tensor, keys: Tensor, prompt_lengths: Tensor
+        self, x: Tensor, positions: Tensor, table: Tensor, keys: Tensor, noise_starts: Tensor
     ) -> Tensor:
         stage = self._stage
         if stage.first:
@@ -146,7 +146,7 @@ class Runner:
         x = self._forward(
             x, positions, cache.decode(table, positions), lambda: cache.decode_slots(table, positions)
         )
-        return self._samples(x, positions, keys, prompt_lengths) if stage.last else x
+        return self._samples(x, positions, keys, noise_starts) if stage.last else x
 
     def _step_with_prefill(self, burst: Burst, work: Prefill, hidden: Tensor | None) -> Tensor:
         """The prefill's tokens come first. Their number varies, so this pass is never a CUDA graph."""
@@ -165,10 +165,10 @@ class Runner:
         x = self._forward(x, positions, cache.prefill_and_decode(work, burst.table, burst.positions), slots)
         if not stage.last:
             return x
-        return self._samples(x[work.tokens :], burst.positions, burst.keys, burst.prompt_lengths)
+        return self._samples(x[work.tokens :], burst.positions, burst.keys, burst.noise_starts)
 
-    def _samples(self, x: Tensor, positions: Tensor, keys: Tensor, prompt_lengths: Tensor) -> Tensor:
-        parts = (each.split(SAMPLED_ROWS) for each in (x, keys, positions + 1 - prompt_lengths))
+    def _samples(self, x: Tensor, positions: Tensor, keys: Tensor, noise_starts: Tensor) -> Tensor:
+        parts = (each.split(SAMPLED_ROWS) for each in (x, keys, positions + 1 - noise_starts))
         return torch.cat([self._sample(*part) for part in zip(*parts)])
 
     def _sample(self, x: Tensor, keys: Tensor, response_positions: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ from real_hpc.generation.builtin.work import (
     prefill_chunks,
 )
 from real_hpc.generation.host_caches import HostCaches
-from real_hpc.generation.interface import Output, Request
+from real_hpc.generation.interface import LAST_REPLY, Output, Request, Turn
 from real_hpc.generation.sampling import Sampling
 
 # A response starts only if there are pages for all responses to run some more steps. Otherwise it would
@@ -105,6 +105,7 @@ class Scheduler:
         self._running: list[list[Sequence]] = [[] for _ in range(lanes)]
         self._paused_with_pages: list[Sequence] = []
         self._parked: set[int] = set()
+        self.is_listening = False
         self._steps = 0
         # This maps a response's number to the step at which it was parked, earliest first.
         self._parked_with_pages: dict[int, int] = {}
@@ -115,11 +116,11 @@ class Scheduler:
 
     @property
     def awaits_replies(self) -> bool:
-        return bool(self._parked)
+        return self.is_listening or bool(self._parked)
 
     @property
     def finished(self) -> bool:
-        return self.is_idle and not self._parked
+        return self.is_idle and not self.awaits_replies
 
     def add(self, number: int, request: Request) -> None:
         sequence = Sequence(number, request, self._settings, next(self._arrivals))
@@ -210,14 +211,19 @@ class Scheduler:
                 still_running.append(sequence)
         running[:] = still_running
 
-    def reply(self, number: int, tokens: list[int]) -> None:
-        """Continues a parked response after these tokens, or ends it if there are no tokens."""
+    def reply(
+        self, number: int, tokens: list[int], turn: Turn | None = None, request: Request | None = None
+    ) -> None:
+        """Takes the fields of a `Reply`."""
+        self.is_listening &= number != LAST_REPLY.number
+        if request:
+            self.add(number, request)
         if number not in self._parked:  # it was aborted meanwhile
             return
         sequence = self._sequences[number]
         self._parked.remove(number)
         self._parked_with_pages.pop(number, None)
-        sequence.add_reply(tokens)
+        sequence.add_reply(tokens, turn)
         if not tokens or sequence.remaining <= 0:
             self._end(sequence, goes_on_later=bool(tokens))
             return

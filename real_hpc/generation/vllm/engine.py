@@ -11,7 +11,15 @@ from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.errors import UserError
 from real_hpc.core.limits import MOST_ROWS
-from real_hpc.generation.interface import Capacity, CollectReplies, Output, Request, Response
+from real_hpc.generation.interface import (
+    LAST_REPLY,
+    Capacity,
+    CollectReplies,
+    Output,
+    Request,
+    Response,
+    Turn,
+)
 from real_hpc.generation.replica_link import ReplicaLink
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.vllm.drafters import Drafter, drafter_config, drafter_files
@@ -85,6 +93,8 @@ class VllmEngine:
         self._sequence_tokens = min(capacity.sequence_tokens, most_positions(shape, capacity.sequence_tokens))
         self._responses: dict[int, Response] = {}
         self._parked: set[int] = set()
+        self._listening: Sampling | None = None
+        """While the engine listens, the settings of the responses that replies start."""
         self._outputs: list[Output] = []
         self._holding: set[int] = set()
         """The responses that may leave a cache on the host, or start from one."""
@@ -133,7 +143,7 @@ class VllmEngine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._responses or self._outputs)
+        return bool(self._responses or self._outputs or self._listening)
 
     def submit(self, number: int, request: Request, settings: Sampling) -> None:
         response = Response(number, request, settings)
@@ -148,6 +158,9 @@ class VllmEngine:
             self._holding.add(number)
         self._submit_rest(number)
 
+    def listen(self, settings: Sampling, responses: int, longest_prompt: int) -> None:
+        self._listening = settings
+
     def abort(self, number: int) -> None:
         self._outputs = [output for output in self._outputs if output.number != number]
         response = self._responses.pop(number, None)
@@ -159,10 +172,10 @@ class VllmEngine:
         self._aborted.append(number)
 
     def step(self, collect_replies: CollectReplies | None = None) -> list[Output]:
-        if collect_replies and self._parked and not self._outputs:
+        if collect_replies and (self._parked or self._listening) and not self._outputs:
             is_idle = len(self._parked) == len(self._responses)
-            for number, tokens in self._link.share_replies(lambda: collect_replies(is_idle)):
-                self._insert_reply(number, tokens)
+            for reply in self._link.share_replies(lambda: collect_replies(is_idle)):
+                self._take_reply(*reply)
         submitted = list(self._submitted.values())
         self._submitted = {}
         done = self._order_steps(submitted, self._paging.burst_steps)
@@ -241,11 +254,17 @@ class VllmEngine:
         by_position = numbers.reshape(-1, len(self._shape.expert_layers), experts.top)
         response.add_routes(routes.first_position, by_position)
 
-    def _insert_reply(self, number: int, tokens: list[int]) -> None:
+    def _take_reply(
+        self, number: int, tokens: list[int], turn: Turn | None = None, request: Request | None = None
+    ) -> None:
+        if number == LAST_REPLY.number:
+            self._listening = None
+        if request and self._listening:
+            self.submit(number, request, self._listening)
         if number not in self._parked:  # it was aborted meanwhile
             return
         self._parked.remove(number)
-        self._responses[number].add_reply(tokens)
+        self._responses[number].add_reply(tokens, turn)
         if tokens:
             self._submit_rest(number)
         else:

@@ -60,7 +60,13 @@ def _shortened(
     response = lengths.max_response // divisor
     context = config.context_length // divisor
     settings: dict[str, Any]
-    if generates:
+    if config.agent.function:
+        settings = {"agent.max_tokens": response}
+        if response < config.context_length:
+            prompt = response // 2
+            settings |= {"context_length": response, "max_prompt_length": prompt}
+            settings["generation.max_new_tokens"] = response - prompt
+    elif generates:
         # Real prompts keep their length, and only the limit of synthetic prompts can shrink.
         is_synthetic = not config.data.path and prompt == config.max_prompt_length
         prompt = max(1, prompt // divisor) if is_synthetic else prompt
@@ -78,7 +84,7 @@ def _shortened(
             settings["data.overlong"] = "drop"
         if config.tokens_per_iteration:
             settings["tokens_per_iteration"] = config.batch_size * context
-    prompt_limit = settings["max_prompt_length"]
+    prompt_limit = settings.get("max_prompt_length", prompt)
     response_limit = response if generates else context - context // 2
     if config.lengths.mean_prompt and config.lengths.mean_prompt > prompt_limit:
         settings["lengths.mean_prompt"] = prompt_limit
