@@ -78,6 +78,7 @@ def random_call(name, ranks, chance):
             chance.choice(each) for each in ([1, 2, 4], [1, 2, 4], [1, 2, 3], [1, 2], [2, 4])
         )
         options = {"micro_batch_tokens": chance.choice([None, 32]), "recompute": chance.random() < 0.5}
+        options["zero3"] = dp * cp > 1 and chance.random() < 0.3
         if name == "actor_generate":
             cp, ep, options = 1, min(ep, tp), {"cache_tokens": chance.choice([None, 48])}
         size = dp * cp * tp * pp
@@ -91,8 +92,11 @@ def random_plan(folder, seed):
     return {name: random_call(name, 4, chance) for name in read_json(folder.plan)["calls"]}
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, 2, 6])
 def test_grpo_is_the_same_under_a_random_plan(seed, experts, grpo, tmp_path, device):
+    """Between them, these seeds train under each axis, with rows that the balancer moves."""
+    if device == "cuda" and seed != 6:
+        pytest.skip("one plan is enough for the device's own code")
     calls = random_plan(grpo, seed)
     assert_same_run(run(tmp_path / "run", grpo_settings(experts), calls=calls, ranks=4, device=device), grpo)
 
