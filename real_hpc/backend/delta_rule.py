@@ -5,7 +5,7 @@ holds for the token's key a share `beta` of the way to the token's value, and re
 A response starts from its prompt's state and from its prompt's last inputs to the convolution.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -41,10 +41,13 @@ class DeltaRule:
         self._device = device
         self._known_beginnings: dict[int, _Beginnings] = {}
         deterministic = torch.are_deterministic_algorithms_enabled()
-        plainly |= fla_obstacle(TRAITS[device.type], dtype.itemsize, deterministic) is not None
-        self._convolve_stream = plain_delta_rule.convolve if plainly else fla_kernels.convolve
-        recurrence = plain_delta_rule.PlainRecurrence if plainly else fla_kernels.FlaRecurrence
-        self._recurrence = recurrence(self._segments, device)
+        self._recurrence: Callable[..., Tensor]
+        if plainly or fla_obstacle(TRAITS[device.type], dtype.itemsize, deterministic):
+            self._convolve_stream = plain_delta_rule.convolve
+            self._recurrence = plain_delta_rule.PlainRecurrence(self._segments, device)
+        else:
+            self._convolve_stream = fla_kernels.convolve
+            self._recurrence = fla_kernels.FlaRecurrence(self._segments, device)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, *, filters: Sequence[Tensor]

@@ -4,6 +4,7 @@ The recurrence takes the tokens in chunks (Yang et al., 2024, arXiv 2412.06464).
 chunk, and a loop passes the state from each chunk to the next. All arithmetic is in float32.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,8 @@ class PlainRecurrence:
     """The backward pass computes each run of chunks again, so memory holds only one run's intermediates."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        for before, segment in itertools.pairwise(segments):
+            assert not segment.prefix or segment.prefix == (before.prefix or before.tokens)
         chunks = [
             _Chunk(min(DELTA_CHUNK_TOKENS, len(tokens) - start), start == 0, bool(prefix))
             for tokens, prefix in segments

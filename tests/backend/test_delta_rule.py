@@ -12,6 +12,8 @@ from real_hpc.backend import delta_rule, fla_support, plain_delta_rule
 from real_hpc.backend.attention import Segment
 from real_hpc.backend.delta_rule import DeltaRule
 from real_hpc.backend.traits import CPU, CUDA
+from real_hpc.core.errors import UserError
+from real_hpc.planning.profiling import fla_check
 
 # A prompt that is shorter than the convolution, a response of one token, an empty segment, a whole chunk,
 # and a prompt and a response that each span runs of chunks.
@@ -108,11 +110,31 @@ def _causal_conv1d(x, weight, activation):
     return convolved(x[0], weight)[None], None
 
 
-def test_the_calls_to_fla_pass_each_prompt_s_state_to_its_responses(monkeypatch):
-    fla = SimpleNamespace(chunk_gated_delta_rule=_chunk_gated_delta_rule, causal_conv1d=_causal_conv1d)
+@pytest.fixture
+def fla(monkeypatch):
+    """Stands in for the package, whose kernels need a GPU."""
+    package = SimpleNamespace(chunk_gated_delta_rule=_chunk_gated_delta_rule, causal_conv1d=_causal_conv1d)
     for name in ("fla.ops.gated_delta_rule", "fla.modules.causal_conv1d"):
-        monkeypatch.setitem(sys.modules, name, fla)
-    monkeypatch.setattr(delta_rule, "fla_obstacle", lambda *_: None)
+        monkeypatch.setitem(sys.modules, name, package)
+    for module in (delta_rule, fla_check):
+        monkeypatch.setattr(module, "fla_obstacle", lambda *_: None)
+    return package
+
+
+def test_doctor_finds_a_backward_pass_that_loses_the_prompt_s_share(fla):
+    cpu = torch.device("cpu")
+    assert "within 0.0% of plain torch's" in fla_check.check_fla(cpu, torch.float32)
+
+    def wrong(initial_state, **others):
+        state = None if initial_state is None else initial_state.detach()
+        return _chunk_gated_delta_rule(initial_state=state, **others)
+
+    fla.chunk_gated_delta_rule = wrong
+    with pytest.raises(UserError, match="the gradient of the keys is off by"):
+        fla_check.check_fla(cpu, torch.float32)
+
+
+def test_the_calls_to_fla_pass_each_prompt_s_state_to_its_responses(fla, monkeypatch):
     monkeypatch.setattr(delta_rule, "plain_delta_rule", None)
     assert_follows_the_definition(random_inputs(), "cpu", 1e-5)
 

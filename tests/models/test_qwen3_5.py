@@ -12,7 +12,9 @@ from real_hpc.core.config import OptimizerConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json
 from real_hpc.data.store import padded
+from real_hpc.inputs import read_inputs
 from real_hpc.launchers.preflight.model_config import effective_config
+from real_hpc.models.adapters import merged_reader, starting_reader
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.hub_format import Export
 from real_hpc.models.rotary import RotaryTable
@@ -33,7 +35,7 @@ from tests.support.models import (
 )
 from tests.support.plain import Plain
 from tests.support.ranks import on_ranks
-from tests.support.runs import metrics_of, run, tiny
+from tests.support.runs import metrics_of, prepare, run, tiny
 
 # One prompt is shorter than the convolution, and one response is longer than a chunk.
 PROMPTS = [[1, 5, 2, 6], [9], [4, 8, 15, 16, 23, 42, 7, 7, 9, 30, 31]]
@@ -42,7 +44,7 @@ IDS = torch.tensor([[5, 9, 33, 60, 4, 17, 8, 8, 21, 40]])
 # A checkpoint, its head, a layout, and whether it recomputes. The models have two KV heads.
 CASES = [
     ("qwen3_5_text", "lm", Layout(tp=4), False),
-    ("qwen3_5_text", "lm", Layout(dp=2, pp=2), True),
+    ("qwen3_5_text", "lm", Layout(dp=2, pp=2, zero3=True), True),
     ("qwen3_5", "lm", Layout(tp=2, pp=2), True),
     ("qwen3_5", "value", Layout(tp=2, cp=2), False),
     ("qwen3_5_moe_text", "lm", Layout(dp=2, tp=2, ep=4), False),
@@ -206,3 +208,18 @@ def test_lora_matches_peft(assets, tmp_path):
     torch.testing.assert_close(
         load_reference(folder.model)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0
     )
+
+
+def test_an_adapter_of_the_text_model_alone_goes_on_its_wrapper(assets, tmp_path):
+    base = save_model(tmp_path / "base", "qwen3_5")
+    settings = peft.LoraConfig(r=2, target_modules=["in_proj_qkv", "q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), settings)
+    adapted.save_pretrained(tmp_path / "start")
+    word_tokenizer().save_pretrained(tmp_path / "start")
+    folder = prepare(tmp_path / "run", [*tiny(assets, "sft"), f"actor.path={tmp_path}/start"])
+    source = read_inputs(folder).models["actor"]
+    shape = source.shape("actor")
+    read = merged_reader(shape, starting_reader(shape, source.adapter, StoredWeights(base, shape), seed=0))
+    Export(shape, torch.float32, source=base).write_weights(tmp_path, "model.safetensors", read)
+    Export(shape, torch.float32).write_description(tmp_path, source.config)
+    torch.testing.assert_close(load_reference(tmp_path)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)

@@ -152,18 +152,19 @@ class Attention(Mixer):
         return parameters + out.parameters()
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
-        plain = self._work_without_gate(kind, layout, value_bytes)
-        if not self.gated:
-            return plain
         queries = self.query_width(layout) * value_bytes
         keys = self.key_width(layout) * value_bytes
-        # The queries are copied out from between the gates, and their gradients are copied back.
-        gate = {"backward": Work(4, 13 * queries), "vllm_decode": Work(1, 3 * queries)}.get(
-            kind, Work(3, 7 * queries + 2 * keys)
-        )
-        return Work(plain.kernels + gate.kernels, plain.row_bytes + gate.row_bytes)
+        parts = [self._plain_work(kind, layout, value_bytes)]
+        if self.gated:
+            # The queries are copied out from between the gates, and their gradients are copied back.
+            gate = {"backward": Work(4, 13 * queries), "vllm_decode": Work(1, 3 * queries)}
+            parts.append(gate.get(kind, Work(3, 7 * queries + 2 * keys)))
+        if self.rotary and self.rotary.share < 1 and kind != "vllm_decode":
+            # The rotated part is joined with the rest of each head again.
+            parts.append(Work(1, 2 * self.rotary.share * (queries + keys)))
+        return Work(sum(part.kernels for part in parts), sum(part.row_bytes for part in parts))
 
-    def _work_without_gate(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
+    def _plain_work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
         queries = self.query_width(layout) * value_bytes
         keys = self.key_width(layout) * value_bytes
         normed = self.qk_norm is not None and (kind == "vllm_decode" or not self.norms_in_float32)
@@ -301,7 +302,7 @@ class Attention(Mixer):
 
     def profile_key(self, layout: Layout) -> ProfileKey:
         """The window is left out, because the estimate derives its effect from the times without one."""
-        key = {
+        key: ProfileKey = {
             "heads": self.heads_per_rank(layout),
             "kv_heads": self.kv_heads_per_rank(layout),
             "head_dim": self.head_dim,
@@ -310,6 +311,8 @@ class Attention(Mixer):
             "out_bias": self.out_bias,
             "qk_norm": self.qk_norm is not None,
         }
+        if self.rotary and self.rotary.share < 1:
+            key["rotated_share"] = self.rotary.share
         switches = {"pools_heads": self.pools_heads, "gated_attention": self.gated}
         return key | {name: True for name, is_on in switches.items() if is_on}
 
@@ -320,7 +323,7 @@ class Attention(Mixer):
             key["heads"],
             key["kv_heads"],
             key["head_dim"],
-            rotary=Rotary() if key["rotary"] else None,
+            rotary=Rotary(share=key.get("rotated_share", 1.0)) if key["rotary"] else None,
             qkv_bias=key["qkv_bias"],
             out_bias=key["out_bias"],
             qk_norm=Norm(key["head_dim"], zero_centered="zero_centered" in key) if key["qk_norm"] else None,

@@ -26,6 +26,9 @@ GATED_VALUES = 4
 """The gated norm and the last projection save the core's output, its norm, the gate and their product."""
 SAVED_GATES = 5
 """The float32 numbers that a token saves per value head, for its decay, its beta and its norms."""
+RUN_TENSORS = (4, 5, 3, 2)
+RECOMPUTED_RUN_TENSORS = (7, 6, 10, 3)
+"""How many tensors of each width a run of chunks in plain torch holds at once. Both are fitted to traces."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class DeltaNet(Mixer):
         return self._state_elements(layout) * FLOAT32 + (self.taps - 1) * (2 * keys + values) * value_bytes
 
     def work(self, kind: PassKind, layout: Layout, value_bytes: int) -> Work:
-        """The counts are for fla's kernels and a shared prompt."""
+        """The counts are for fla's kernels and a shared prompt. Its kernels' bytes are read from its code."""
         keys, values = (width * value_bytes for width in self._widths(layout))
         convolved = 2 * keys + values
         if kind in ("decode", "vllm_decode"):
@@ -121,58 +124,74 @@ class DeltaNet(Mixer):
             return Work(6, 3 * convolved + 4 * values)
         # fla's kernels pass each other the state at every chunk's start, and tensors as wide as the values.
         states = self._state_elements(layout) * value_bytes / DELTA_CHUNK_TOKENS
-        in_kernels = 5 * keys + 11 * values + 2 * states
+        in_rule = 5 * keys + 11 * values + 2 * states
+        # The convolution's output is corrected and regrouped. The rule's is regrouped, normalised and gated.
         if kind == "forward":
-            return Work(70, 6 * convolved + in_kernels + 9 * values)
-        return Work(130, 15 * convolved + 2.5 * in_kernels + 16 * values)
+            return Work(75, 6 * convolved + in_rule + 9 * values)
+        return Work(120, 19 * convolved + 2.5 * in_rule + 16 * values)
 
     def memory(self, load: Load) -> Memory:
         """Where fla may run, this has room for both forms, so a plan fits whether or not a node has fla."""
         keys, values = (load.tokens * width * load.value_bytes for width in self._widths(load.layout))
         convolved = 2 * keys + values
         projected = convolved + values
+        exchanged = convolved * (load.layout.cp > 1)
         gates = load.tokens * self.value_heads_per_rank(load.layout) * SAVED_GATES * FLOAT32
-        forms = [self._plain_memory(load, keys, values)]
+        before_core = projected + exchanged + convolved + gates
+        core = self._plain_memory(load, keys, values)
         if load.device.fla_takes(load.value_bytes):
-            forms.append(self._fla_memory(load, keys, values))
-        core = Memory(*(np.max(np.broadcast_arrays(*terms), axis=0) for terms in zip(*forms)))
+            core = Memory(*map(np.maximum, core, self._fla_memory(load, keys, values)))
+        # By the core's backward pass, its output's gradient and the gate's have replaced the gated values.
+        gradients = 2 * values
         return Memory(
-            forward=projected + convolved + gates + core.forward,
-            saved=projected + convolved + gates + core.saved + GATED_VALUES * values,
-            # The core's incoming gradient and the gate's have replaced what the gated norm saved.
-            backward=np.maximum(core.backward + (2 - GATED_VALUES) * values, 2 * values),
+            forward=before_core + core.forward,
+            saved=before_core + core.saved + GATED_VALUES * values,
+            backward=np.maximum(gradients, gradients - GATED_VALUES * values + core.backward),
         )
 
     def _plain_memory(self, load: Load, keys: Numbers, values: Numbers) -> Memory:
         """The core's bytes in `backend/plain_delta_rule.py`, beyond its convolved inputs."""
-        chunks = load.tokens / DELTA_CHUNK_TOKENS + load.sequences
+        cp = load.layout.cp
+        chunks = load.tokens * cp / DELTA_CHUNK_TOKENS + load.sequences
         run_tokens = np.minimum(chunks, DELTA_RUN_CHUNKS) * DELTA_CHUNK_TOKENS
-        per_width = run_tokens * self.value_heads_per_rank(load.layout) * FLOAT32
-        states = self.key_dim * self.value_dim / DELTA_CHUNK_TOKENS
-        run = per_width * (5 * self.key_dim + 6 * self.value_dim + 3 * DELTA_CHUNK_TOKENS + 2 * states)
-        recomputed = per_width * (7 * self.key_dim + 6 * self.value_dim + 9 * DELTA_CHUNK_TOKENS + 3 * states)
-        between_runs = 2 * (chunks // DELTA_RUN_CHUNKS + 1) * self._state_elements(load.layout) * FLOAT32
+        column_bytes = run_tokens * self.value_heads_per_rank(load.layout) / cp * FLOAT32
+        # A run's tensors have a row per token and head, which is as wide as a key, a value or a chunk.
+        # The states at the chunks' starts come to rows of the last width.
+        widths = (
+            self.key_dim,
+            self.value_dim,
+            DELTA_CHUNK_TOKENS,
+            self.key_dim * self.value_dim / DELTA_CHUNK_TOKENS,
+        )
+        run = column_bytes * np.dot(RUN_TENSORS, widths)
+        recomputed_run = column_bytes * np.dot(RECOMPUTED_RUN_TENSORS, widths)
+        state = self._state_elements(load.layout) / cp * FLOAT32
+        # The convolution sums in float32, over all tokens at once.
         widened = values * FLOAT32 / load.value_bytes
         return Memory(
-            forward=np.maximum(run + values, np.maximum(widened, 2 * values)),
-            saved=between_runs,
-            backward=np.maximum(recomputed + 2 * keys + values, 2 * widened + values),
+            forward=np.maximum(run + values, 2 * values),
+            saved=(1 + load.shares_prompts) * np.ceil(chunks / DELTA_RUN_CHUNKS) * state,
+            backward=np.maximum(recomputed_run + 2 * keys + values, 2 * widened + values),
         )
 
     def _fla_memory(self, load: Load, keys: Numbers, values: Numbers) -> Memory:
         """The core's bytes on fla's kernels, beyond its convolved inputs."""
-        heads = self.value_heads_per_rank(load.layout)
         state = self._state_elements(load.layout)
-        chunk_states = (load.tokens / DELTA_CHUNK_TOKENS + load.sequences) * state * load.value_bytes
+        sequences = load.sequences / load.layout.cp
+        chunk_states = (load.tokens / DELTA_CHUNK_TOKENS + sequences) * state * load.value_bytes
+        heads = self.value_heads_per_rank(load.layout)
         solutions = load.tokens * heads * DELTA_CHUNK_TOKENS * load.value_bytes
         repeated_keys = keys * self.value_heads / self.key_heads
-        first_states = load.shares_prompts * load.sequences * state * FLOAT32
-        regrouped = load.shares_prompts * (2 * keys + values)
+        # With shared prompts, the prompts and the responses are copied apart.
+        first_states = load.shares_prompts * sequences * state * FLOAT32
+        regrouped_inputs = load.shares_prompts * (2 * keys + values)
+        regrouped_gradient = load.shares_prompts * values
         saved = solutions + first_states
+        gradients = keys + 3 * repeated_keys + 4 * values + regrouped_gradient
         return Memory(
-            forward=regrouped + 2 * keys + repeated_keys + 3 * values + chunk_states + saved,
+            forward=regrouped_inputs + 2 * keys + repeated_keys + 3 * values + chunk_states + saved,
             saved=saved,
-            backward=2 * keys + 3 * repeated_keys + 5 * values + 2 * chunk_states + first_states,
+            backward=gradients + 2 * chunk_states + first_states,
         )
 
     def profile_key(self, layout: Layout) -> ProfileKey:

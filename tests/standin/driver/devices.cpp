@@ -203,6 +203,13 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
     return cudaSuccess;
 }
 
+// A grouped matmul on Hopper describes its operands with this, and prints a page of text if that fails.
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
+                                const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,
+                                CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+    return CUDA_SUCCESS;
+}
+
 // Only NVIDIA's own libraries call this. When it fails, NVRTC works as on a machine with no GPU.
 CUresult cuInit(unsigned) { return CUDA_ERROR_NO_DEVICE; }
 
