@@ -48,6 +48,8 @@ L8 = "model@actor=llama3_8b"
 L70 = "model@actor=llama3_70b"
 Q8 = "model@actor=qwen3_8b"
 Q30 = "model@actor=qwen3_30b_a3b"
+Q9 = "model@actor=qwen3_5_9b generation.engine=vllm"
+Q35 = "model@actor=qwen3_5_35b_a3b generation.engine=vllm"
 DAPO = "model@actor=qwen2_5_32b max_prompt_length=2048 generation.max_new_tokens=20480"
 # Model, dtype, context, prompts, responses, call, layout, micro-batches, recomputation, any budget.
 # A layout is dp, tp and pp, and may go on with cp, ep and whether it has ZeRO-3.
@@ -93,6 +95,10 @@ CASES: list[tuple[Any, ...]] = [
     (Q30, "bfloat16", 16384, 16, 4, "reference_infer", (16, 1, 1, 1, 8), 1, 0),
     (Q30, "bfloat16", 16384, 4, 2, "reference_infer", (4, 4, 1, 1, 4), 1, 0),
     (Q30, "bfloat16", 2048, 32, 8, "actor_generate", (2, 8, 1, 1, 8), 1, 0),
+    (Q9, "bfloat16", 4096, 1, 4, "actor_train", (4, 4, 1), 1, 0),
+    (Q9, "bfloat16", 16384, 4, 1, "actor_train", (4, 2, 1), 1, 1),
+    (Q9, "bfloat16", 8192, 1, 4, "reference_infer", (1, 1, 1), 1, 0),
+    (Q35, "bfloat16", 4096, 16, 2, "actor_train", (16, 1, 1, 2, 16), 1, 0),
 ]
 
 

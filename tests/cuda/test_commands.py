@@ -195,6 +195,7 @@ def test_doctor_tries_bfloat16_and_graphs(tmp_path, capsys):
     said = capsys.readouterr().out
     assert "bfloat16 has log-probabilities within" in said and "decode graphs work" in said
     assert "a stuck rank can save" in said
+    assert "Qwen3.5's delta net: " in said
     assert "the built-in engine: within" in said
     assert "vLLM was not tried, because vLLM is not installed" in said
 

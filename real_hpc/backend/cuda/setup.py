@@ -16,9 +16,9 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 def claim_gpu(local_rank: int) -> torch.device:
     export_defaults()
     _allow_most_locked_memory()
+    choose_kernels()  # The stand-in driver keeps the kernels that it finds when CUDA starts.
     device = torch.device("cuda", _own_index(local_rank))
     _create_context(device)
-    choose_kernels()
     settings = next(filter(None, map(os.environ.get, _ALLOCATOR_VARIABLES)), "")
     if "expandable_segments" not in settings:
         # Micro-batches of varying sizes would otherwise fragment the allocator's memory.

@@ -63,11 +63,11 @@ def _measure_once(device, units):
     return [list(profiler.measure(unit)) for unit in units]
 
 
-@pytest.mark.parametrize("name", ["olmo3", "gemma3"])
-def test_layers_with_other_norms_are_measured(name, tmp_path):
-    folder = save_model(tmp_path / "model", name)
+@pytest.mark.parametrize("name, changes", [("olmo3", {}), ("gemma3", {}), ("qwen3_5_text", {"head_dim": 32})])
+def test_layers_with_other_norms_and_mixers_are_measured(name, changes, tmp_path):
+    folder = save_model(tmp_path / "model", name, **changes)
     experiment = experiment_of(*ONE_GPU, f"actor.path={folder}", "context_length=64")
-    timed = [unit for unit in all_units(experiment) if "shape" in unit]
+    timed = [unit for unit in all_units(experiment) if "shape" in unit and unit["kind"] != "vllm"]
     assert on_ranks(1, "cpu", _measure_once, timed) == [[needed_curves(unit) for unit in timed]]
 
 
