@@ -89,6 +89,8 @@ CASES: list[tuple[Any, ...]] = [
     (f"{Q8} lora.rank=32", "bfloat16", 16384, 16, 1, "actor_train", (8, 1, 1, 1, 1, True), 2, 1),
     (L70, "bfloat16", 4096, 64, 1, "actor_train", (32, 1, 1, 1, 1, True), 2, 1),
     (L70, "bfloat16", 4096, 32, 1, "actor_train", (8, 4, 2, 1, 1, True), 4, 0),
+    (L8, "bfloat16", 512, 128, 1, "actor_train", (64, 1, 1, 1, 1, True), 2, 1),
+    (Q30, "bfloat16", 8192, 32, 1, "actor_train", (16, 1, 1, 1, 8, True), 2, 1),
     (Q30, "bfloat16", 4096, 32, 1, "actor_train", (16, 1, 1, 1, 16), 2, 0),
     (Q30, "bfloat16", 16384, 16, 2, "actor_train", (16, 1, 1, 1, 8), 1, 1),
     (Q30, "bfloat16", 8192, 16, 2, "actor_train", (4, 2, 2, 1, 4), 4, 0),

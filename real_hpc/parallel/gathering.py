@@ -2,10 +2,12 @@
 
 A stage is a row of sections: its embedding, each layer, and its head. While one section computes, the next
 one's weights are gathered, and the previous one's gradients are summed into the parts that the ranks keep.
-The parameters are views of buffers whose storage is freed and restored, so what autograd saves stays valid.
+
+The sections take turns in one workspace, since allocating each anew would fragment the memory. A parameter
+is a fixed view of that workspace, so what autograd has saved is valid again once its section is gathered.
 """
 
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
 import torch
@@ -20,42 +22,37 @@ from real_hpc.parallel.placement import Parameter
 
 
 class _Buffer:
-    """A bundle's weights or its gradients: the part that this rank keeps, and the whole when it is needed."""
+    """A bundle's weights or its gradients: the part that this rank keeps, and the place of the whole."""
 
-    def __init__(self, bundle: Bundle, kept: Tensor, group: dist.ProcessGroup) -> None:
-        self.bundle = bundle
-        self.kept = kept
-        self.group = group
-        # A rank that alone holds its experts computes with what it keeps.
-        self.whole = kept if group.size() == 1 else kept.new_empty(group.size() * len(kept))
-        self._memory = Releasable([] if group.size() == 1 else [self.whole])
-        self._own = self.whole.narrow(0, group.rank() * len(kept), len(kept))
+    def __init__(self, bundle: Bundle, kept: Tensor, whole: Tensor, group: dist.ProcessGroup) -> None:
+        self._bundle = bundle
+        self._kept = kept
+        self._whole = whole
+        self._group = group
+        self._own = whole.narrow(0, group.rank() * len(kept), len(kept))
         self._transfer: Any = None
 
     def view(self, first: Parameter, shape: torch.Size) -> Tensor:
-        return self.whole.narrow(0, self.bundle.offsets[first], shape.numel()).view(shape).data
+        return self._whole.narrow(0, self._bundle.offsets[first], shape.numel()).view(shape).data
 
     def part(self, parameter: Parameter, span: range) -> Part:
-        elements = self.bundle.kept(parameter, span, self.group.rank())
-        start = self.bundle.offsets[parameter] + elements.start - self.group.rank() * len(self.kept)
-        values = self.kept[start : start + len(elements)]
-        return Part(parameter, span, elements, values)
+        copy = self._group.rank()
+        elements = self._bundle.kept(parameter, span, copy)
+        start = self._bundle.offsets[parameter] + elements.start - copy * len(self._kept)
+        return Part(parameter, span, elements, self._kept[start : start + len(elements)])
 
     def start_gathering(self) -> None:
-        self._memory.restore()
-        self._transfer = all_gather(self.whole, self.kept, self.group, async_op=True)
+        self._transfer = all_gather(self._whole, self._kept, self._group, async_op=True)
 
     def start_at_zero(self) -> None:
-        self._memory.restore()
-        self.whole.zero_()
+        self._whole.zero_()
 
     def start_summing(self) -> None:
-        self._transfer = reduce_scatter(self._own, self.whole, self.group, async_op=True)
+        self._transfer = reduce_scatter(self._own, self._whole, self._group, async_op=True)
 
     def keep_sum(self) -> None:
         self.wait()
-        self.kept.add_(self._own)
-        self.release()
+        self._kept.add_(self._own)
 
     def wait(self) -> None:
         """On a GPU, only the stream waits."""
@@ -63,9 +60,20 @@ class _Buffer:
             self._transfer.wait()
             self._transfer = None
 
-    def release(self) -> None:
-        self.wait()
-        self._memory.release()
+
+def _workspace_offsets(sections: list[list[Bundle]]) -> dict[Bundle, int]:
+    """Neighbours lie at opposite ends. A tied embedding is in two sections, so it has a place of its own."""
+    offsets = {bundle: 0 for bundle in sections[0] if len(sections) > 1 and bundle in sections[-1]}
+    tied_elements = sum(bundle.elements for bundle in offsets)
+    others = [[bundle for bundle in section if bundle not in offsets] for section in sections]
+    sizes = [sum(bundle.elements for bundle in section) for section in others]
+    room = max(map(sum, itertools.pairwise([0, *sizes])))
+    for position, (section, size) in enumerate(zip(others, sizes)):
+        offset = tied_elements + (room - size if position % 2 else 0)
+        for bundle in section:
+            offsets[bundle] = offset
+            offset += bundle.elements
+    return offsets
 
 
 def _add_to_total(parameter: Any) -> None:
@@ -89,56 +97,63 @@ class Gatherer:
         device: torch.device,
     ) -> None:
         """`sections` has the names of each section's bundles, in the order of the forward pass."""
+        self._bundles = bundles
+        self._bundle_of = bundle_of_each(bundles)
         self._groups = groups
         self._device = device
         self._positions = {section: position for position, section in enumerate(sections)}
+        # A rank that alone holds its experts computes with what it keeps.
         divided = [bundle for bundle in bundles if bundle.copies > 1]
         self._sections = [[each for each in divided if each.name in names] for names in sections.values()]
         self._is_idle = not divided
-        self._bundles = bundles
-        self._bundle_of = bundle_of_each(bundles)
+        self._tensors: dict[Parameter, Any] = {}
         self._weights: dict[Bundle, _Buffer] = {}
         self._gradients: dict[Bundle, _Buffer] = {}
-        self._tensors: dict[Parameter, Any] = {}
+        self._weight_workspace = Releasable([])
+        self._gradient_workspace = Releasable([])
+        self._position = 0
         self._gathered: list[Bundle] = []
         self._filling: list[Bundle] = []
         self._summing: list[Bundle] = []
 
-    def _new_kept(self, bundles: list[Bundle], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(sum(bundle.part_elements for bundle in bundles), device=self._device, dtype=dtype)
-
-    def _new_buffers(self, bundles: list[Bundle], kept: Tensor) -> Iterator[_Buffer]:
-        """Each is whole until the next is made, because a view cannot be taken of freed memory."""
-        for bundle, part in zip(bundles, kept.split([bundle.part_elements for bundle in bundles])):
+    def _allocate(
+        self, bundles: list[Bundle], dtype: torch.dtype
+    ) -> tuple[dict[Bundle, _Buffer], Tensor, Releasable]:
+        """Each bundle's buffer, the tensor of all kept parts, and the workspace."""
+        sizes = [bundle.part_elements for bundle in bundles]
+        kept = torch.zeros(sum(sizes), device=self._device, dtype=dtype)
+        offsets = _workspace_offsets([[each for each in own if each in bundles] for own in self._sections])
+        workspace = kept.new_empty(max((at + bundle.elements for bundle, at in offsets.items()), default=0))
+        buffers = {}
+        for bundle, part in zip(bundles, kept.split(sizes)):
+            whole = workspace.narrow(0, offsets[bundle], bundle.elements) if bundle in offsets else part
             group = self._groups.expert_copies if bundle.has_experts else self._groups.copies
-            buffer = _Buffer(bundle, part, group)
-            yield buffer
-            buffer.release()
+            buffers[bundle] = _Buffer(bundle, part, whole, group)
+        return buffers, kept, Releasable([workspace])
 
     def allocate_weights(
         self, shapes: dict[Parameter, torch.Size], dtype: torch.dtype
     ) -> dict[Parameter, nn.Parameter]:
         """The stage's tensors. Each is keyed by the first of the parameters that it stores."""
-        for buffer in self._new_buffers(self._bundles, self._new_kept(self._bundles, dtype)):
-            bundle = buffer.bundle
-            self._weights[bundle] = buffer
+        self._weights, _, self._weight_workspace = self._allocate(self._bundles, dtype)
+        for bundle, buffer in self._weights.items():
             end = 0
-            for first in filter(shapes.__contains__, bundle.offsets):
+            for first in (each for each in bundle.offsets if each in shapes):
                 assert bundle.offsets[first] == end, f"{first.name} lies between parameters that are fused"
                 end += shapes[first].numel()
                 self._tensors[first] = nn.Parameter(buffer.view(first, shapes[first]), bundle.is_trained)
+        self._weight_workspace.release()
         return self._tensors
 
     def allocate_gradients(self) -> Tensor:
-        """Returns the buffer of the gradients that this rank keeps."""
+        """Returns the gradients that this rank keeps."""
         trained = [bundle for bundle in self._bundles if bundle.is_trained]
-        kept = self._new_kept(trained, torch.float32)
-        for buffer in self._new_buffers(trained, kept):
-            self._gradients[buffer.bundle] = buffer
-            for first in filter(self._tensors.__contains__, buffer.bundle.offsets):
-                tensor = self._tensors[first]
-                tensor.main_grad = buffer.view(first, tensor.shape)
+        self._gradients, kept, self._gradient_workspace = self._allocate(trained, torch.float32)
+        for first, tensor in self._tensors.items():
+            if tensor.requires_grad:
+                tensor.main_grad = self._gradients[self._bundle_of[first]].view(first, tensor.shape)
                 tensor.register_post_accumulate_grad_hook(_add_to_total)
+        self._gradient_workspace.release()
         return kept
 
     def divides(self, parameter: Parameter) -> bool:
@@ -152,8 +167,12 @@ class Gatherer:
 
     def enter(self, section: str, *, backward_follows: bool = False) -> None:
         """Call this before a section's forward pass. With `backward_follows`, `leave` is not needed."""
-        if not self._is_idle:
-            self._move_to(self._positions[section], backward=backward_follows and torch.is_grad_enabled())
+        if self._is_idle:
+            return
+        self._weight_workspace.restore()
+        if torch.is_grad_enabled():
+            self._gradient_workspace.restore()
+        self._move_to(self._positions[section], backward=backward_follows and torch.is_grad_enabled())
 
     def leave(self, section: str, output: Tensor) -> None:
         """Autograd runs a graph's operations in the reverse of their order, so it enters at the output."""
@@ -162,37 +181,49 @@ class Gatherer:
             output.register_hook(lambda _: self._move_to(position, backward=True))
 
     def finish(self) -> None:
-        """Call this after the last micro-batch. It completes the kept gradients, and frees all else."""
-        self._hold([], [], [])
-        self._hold([], [], [])  # This keeps the sums that the first call has started.
+        """Call this after the last micro-batch. It completes the kept gradients, and frees the workspaces."""
+        self._gather([])
+        self._fill([])
+        self._keep_sums()
+        self._weight_workspace.release()
+        self._gradient_workspace.release()
 
     def _move_to(self, position: int, *, backward: bool) -> None:
+        positions = range(len(self._sections))
         step = -1 if backward else 1
         ahead = position + step
-        if ahead not in range(len(self._sections)) and (backward or torch.is_grad_enabled()):
+        if ahead not in positions and (backward or torch.is_grad_enabled()):
             ahead = position - step  # At either end of the stage, training turns round.
         needed = self._sections[position]
-        coming = self._sections[ahead] if ahead in range(len(self._sections)) else []
-        self._hold(needed, coming, [bundle for bundle in needed if backward and bundle.is_trained])
-
-    def _hold(self, needed: list[Bundle], coming: list[Bundle], filling: list[Bundle]) -> None:
-        """Memory is freed before any is taken, so at most two sections' weights and gradients are whole."""
-        gathered = needed + [bundle for bundle in coming if bundle not in needed]
-        for bundle in self._summing:
-            self._gradients[bundle].keep_sum()
-        for bundle in self._gathered:
-            if bundle not in gathered:
-                self._weights[bundle].release()
-        for bundle in gathered:
-            if bundle not in self._gathered:
-                self._weights[bundle].start_gathering()
-        self._summing = [bundle for bundle in self._filling if bundle not in filling]
-        for bundle in self._summing:
-            self._gradients[bundle].start_summing()
-        for bundle in filling:
-            if bundle not in self._filling:
-                self._gradients[bundle].start_at_zero()
+        self._gather(needed + (self._sections[ahead] if ahead in positions else []))
+        if abs(position - self._position) > 1:
+            self._fill([])  # Only neighbours are sure not to overlap, so this sum must end first.
+        self._fill([bundle for bundle in needed if backward and bundle.is_trained])
+        self._position = position
         for bundle in needed:
             self._weights[bundle].wait()
-        self._gathered = gathered
-        self._filling = filling
+
+    def _gather(self, bundles: list[Bundle]) -> None:
+        for bundle in self._gathered:
+            if bundle not in bundles:
+                self._weights[bundle].wait()
+        for bundle in bundles:
+            if bundle not in self._gathered:
+                self._weights[bundle].start_gathering()
+        self._gathered = bundles
+
+    def _fill(self, bundles: list[Bundle]) -> None:
+        """Starts to sum the gradients that were being filled, and makes room for those of these bundles."""
+        self._keep_sums()
+        self._summing = [bundle for bundle in self._filling if bundle not in bundles]
+        for bundle in self._summing:
+            self._gradients[bundle].start_summing()
+        for bundle in bundles:
+            if bundle not in self._filling:
+                self._gradients[bundle].start_at_zero()
+        self._filling = bundles
+
+    def _keep_sums(self) -> None:
+        for bundle in self._summing:
+            self._gradients[bundle].keep_sum()
+        self._summing = []

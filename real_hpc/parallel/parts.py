@@ -38,6 +38,10 @@ class Bundle:
     part_elements: int
     offsets: dict[Parameter, int]
 
+    @property
+    def elements(self) -> int:
+        return self.copies * self.part_elements
+
     def kept(self, parameter: Parameter, span: range, copy: int) -> range:
         """The elements of a flattened slice that lie in one part."""
         start = copy * self.part_elements - self.offsets[parameter]

@@ -152,6 +152,12 @@ def test_memory(script):
     assert [number(row[4]) > 0 < number(row[5]) for row in rows] == [True] * 3
 
 
+def test_zero3(script):
+    sizes = "actor.config.hidden_size=128 actor.config.num_hidden_layers=8"
+    one_rank, replicas, divided = script(MODEL=f"model@actor=tiny {sizes}")
+    assert number(divided[2]) <= 0.35 < number(replicas[2]) < number(one_rank[2])
+
+
 def test_overheads(script):
     master, *batches = script(
         "--only", "master", "batch", run=lambda *given: quick_run(*given, "context_length=16")

@@ -1,6 +1,7 @@
 """ZeRO-3 gives the results of whole weights, and holds only two sections whole."""
 
 import dataclasses
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from real_hpc.core.config import OptimizerConfig
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.models.weights import RandomWeights
+from real_hpc.parallel import gathering
 from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.batching import Batching
@@ -47,11 +49,14 @@ def _rows(count, replica):
     return Rows.of_groups(tokens[:, :4], tokens[:, None, 4:])
 
 
+def _loss(output, _):
+    """For no rows it is a constant, which must not keep a rank from its backward pass."""
+    return {"loss": -output.sum() if len(output) else output.new_zeros(())}
+
+
 def _update(pipeline, optimizer, rows, recompute):
     batch = Minibatch(rows, torch.full((len(rows.prompt),), 5, device=pipeline.stage.device))
-    return update(
-        pipeline, optimizer, batch, lambda out, _: {"loss": -out.sum()}, 1e-2, Batching(3), recompute
-    )
+    return update(pipeline, optimizer, batch, _loss, 1e-2, Batching(3), recompute)
 
 
 def _loaded(shape, groups, device, dtype):
@@ -72,23 +77,31 @@ def _train(shape, groups, counts, recompute, device, dtype):
     return before, metrics, pipeline.infer(rows, Batching(3)).cpu()
 
 
-def _whole_layers(groups, device):
-    """Which layers' weights and gradients have memory, whenever a layer computes and after the update."""
+def _exchanges(groups, device):
+    """The gathers and sums begun whenever a layer computes, and its workspaces' size in layers."""
     pipeline, optimizer = _loaded(SHAPE, groups, device, FLOAT32)
-    weights = [layer.mlp.down.weight for layer in pipeline.stage.layers.values()]
+    layers = pipeline.stage.layers
+    layer_elements = sum(parameter.numel() for parameter in layers["0"].parameters())
+    weight = layers["0"].mlp.down.weight
     seen = []
 
     def record(*_):
-        both = (weights, [weight.main_grad for weight in weights])
-        seen.append([[at for at, each in enumerate(own) if each.untyped_storage().nbytes()] for own in both])
+        sizes = [
+            each.untyped_storage().nbytes() // 4 // layer_elements for each in (weight, weight.main_grad)
+        ]
+        seen.append((gathers.call_count, sums.call_count, *sizes))
 
     def record_in_both_directions(module, inputs, output):
         record()
         output.register_hook(record)
 
-    for layer in pipeline.stage.layers.values():
+    for layer in layers.values():
         layer.mixer.register_forward_hook(record_in_both_directions)
-    _update(pipeline, optimizer, _rows(1, 0), False)
+    with (
+        patch.object(gathering, "all_gather", wraps=gathering.all_gather) as gathers,
+        patch.object(gathering, "reduce_scatter", wraps=gathering.reduce_scatter) as sums,
+    ):
+        _update(pipeline, optimizer, _rows(1, 0), False)
     record()
     return seen
 
@@ -99,15 +112,16 @@ def _both_ways(device):
     for shape, layout, counts, recompute, dtype in CASES:
         both = [factory.groups(layout._replace(zero3=zero3)) for zero3 in (False, True)]
         results.append([_train(shape, groups, counts, recompute, device, dtype) for groups in both])
-    return results, _whole_layers(factory.groups(Layout(dp=4, zero3=True)), device)
+    return results, _exchanges(factory.groups(Layout(dp=4, zero3=True)), device)
 
 
 @pytest.mark.slow
 def test_it_trains_and_infers_as_whole_weights_do_and_gathers_one_layer_ahead(device):
-    forward = [[[0, 1], []], [[1, 2], []], [[2, 3], []], [[3, 4], []], [[4], []]]
-    backward = [[[3, 4], [4]], [[2, 3], [3, 4]], [[1, 2], [2, 3]], [[0, 1], [1, 2]], [[0], [0, 1]]]
-    for results, whole_layers in on_ranks(4, device, _both_ways):
-        assert whole_layers == [*forward, *backward, [[], []]]
+    # There are an embedding, five layers, and a head of two bundles. The last layer is gathered only once.
+    forward = [(gathers, 0, 2, 2) for gathers in (3, 4, 5, 6, 8)]
+    backward = [(9 + done, 2 + done, 2, 2) for done in range(5)]
+    for results, exchanges in on_ranks(4, device, _both_ways):
+        assert exchanges == [*forward, *backward, (13, 8, 0, 0)]
         for number, (whole, divided) in enumerate(results):
             torch.testing.assert_close(
                 divided, whole, atol=2e-5, rtol=1e-4, msg=f"case {number}: {{}}".format

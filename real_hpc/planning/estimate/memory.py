@@ -90,7 +90,7 @@ def _own_parts(elements: list[int], expert_elements: list[int], layout: Layout) 
 def _gathered_bytes(
     shape: ModelShape, layout: Layout, value_bytes: int, gradient_bytes: float
 ) -> list[Numbers]:
-    """What ZeRO-3 holds whole on each stage: the weights and gradients of two neighbouring sections."""
+    """ZeRO-3's workspaces on each stage, for the weights and gradients of two neighbouring sections."""
 
     def section_bytes(parameters: list[Parameter]) -> Numbers:
         total = 0.0
@@ -101,6 +101,8 @@ def _gathered_bytes(
         return total
 
     layer = functools.reduce(np.maximum, map(section_bytes, shape.layer_parameters.values()))
+    if shape.tied and layout.pp == 1:
+        return [2 * layer + section_bytes(shape.end_parameters(first=True, last=True))]
     neighbours = [layer] * layout.pp
     for stage, first in ((0, True), (-1, False)):
         end = section_bytes(shape.end_parameters(first=first, last=not first))
@@ -160,7 +162,7 @@ def fill_sharded_memory(
         elements = _own_parts(elements, counts.expert_elements, layout)
         trained = updated
         gathered = _gathered_bytes(shape, layout, value_bytes, gradient)
-        stages = [own + workload.device.allocator_gaps * whole for own, whole in zip(stages, gathered)]
+        stages = [own + whole for own, whole in zip(stages, gathered)]
     states = [held * gradient + own * optimizer for held, own in zip(trained, updated)]
     # The stage with the most weights need not be the one with the most activations.
     stage_bytes = [
