@@ -56,7 +56,11 @@ def measure_loss(
         data = {key: value[rows] for key, value in batch.rows.data.items()}
         sums = loss(output, data if entropy is None else data | {"entropy": entropy})
         totals.add_(torch.stack([sums[key].detach().sum(dtype=torch.float64) for key in keys]))
-        return sums["loss"].sum() * scale.float()
+        total = sums["loss"].sum() * scale.float()
+        if output.requires_grad and not total.requires_grad:
+            # A loss may be a constant for no rows, but other ranks wait for this one's backward pass.
+            total = total + output[:0].sum()
+        return total
 
     module = optimizer.module if optimizer else None
     pipeline.run(
