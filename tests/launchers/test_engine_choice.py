@@ -213,6 +213,8 @@ def test_a_delta_net_makes_auto_mean_vllm_on_any_device_and_in_a_plan(launch, dr
     assert experiment_of(*hybrid).workload.uses_vllm("actor_generate")
     with pytest.raises(UserError, match="delta net do not take float32$"):
         experiment_of(*hybrid, "dtype=float32")
+    with pytest.raises(UserError, match="prices drafts"):
+        experiment_of(*hybrid, "plan.accepted_tokens=2")
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from real_hpc.core.run_folder import RunFolder
 from real_hpc.launchers.resume import prepare_resume
 from tests.algorithms.test_lora import assert_matches_peft, plain_with_peft
 from tests.rollout.tools.test_training import QUEUE, TIMES, assert_matches
-from tests.support.models import save_adapter
+from tests.support.models import save_adapter, save_model
 from tests.support.plain import Plain, assert_matches_plain
 from tests.support.plain_agents import PlainAgents, assert_matches_plain_agent, with_agent
+from tests.support.plain_replay import PlainReplay
 from tests.support.plain_tools import PlainToolQueue, PlainTools, save_tool_assets, with_tools
 from tests.support.runs import (
     PPO_CALLS,
@@ -51,6 +52,26 @@ def test_it_matches_plain_torch_under_any_plan(algorithm, settings, plan, assets
 
 def test_two_generate_calls_share_one_engine(assets, with_vllm, tmp_path):
     folder = run(tmp_path / "run", [*tiny(assets, "remax"), "algorithm.kl_coef=0.1", *with_vllm])
+    assert_matches_plain(folder, Plain(assets, folder.read_config()).run())
+
+
+def test_its_routes_are_replayed_through_rounds_with_kept_caches(assets, with_vllm, tmp_path):
+    """The plan gives generation no ep."""
+    actor = save_model(tmp_path / "actor", "qwen3_moe", fused=True)
+    overrides = [*tiny(assets, "grpo"), *GRPO, f"actor.path={actor}", "batch_size=3", *with_vllm]
+    overrides += ["rollout.staleness=1", "rollout.round_tokens=4", "rollout.keep_cache=true"]
+    calls = calls_of("grpo", call(tp=2), call(dp=2, ep=2)) | {"actor_infer": call(tp=2, ep=2)}
+    calls["reward_infer"] = call()
+    folder = run(tmp_path / "run", overrides, calls=calls, ranks=2)
+    assert_matches_plain(folder, PlainReplay(assets, folder.read_config()).run())
+
+
+def test_a_delta_net_trains_through_vllm_by_default(assets, python, tmp_path):
+    actor = save_model(tmp_path / "actor", "qwen3_5_text", num_hidden_layers=3)
+    overrides = [*tiny(assets, "grpo"), *GRPO, f"actor.path={actor}", f"generation.python={python}"]
+    folder = run(
+        tmp_path / "run", [*overrides, "batch_size=2", "iterations=2", "generation.max_new_tokens=4"]
+    )
     assert_matches_plain(folder, Plain(assets, folder.read_config()).run())
 
 
