@@ -97,6 +97,8 @@ def _require_vllm_for_delta_net(
     config.generation.engine = "vllm"
     if config.rollout.keep_cache:
         raise UserError("rollout.keep_cache cannot keep a delta net's states; set it to false")
+    if (config.plan.accepted_tokens or 1) > 1:
+        raise UserError("plan.accepted_tokens prices drafts, which are not supported with a delta net")
     if problem := _serving_problem(config, shape, sequence_tokens):
         raise UserError(f"{reason}, and {problem}")
     resolve_python(config)

@@ -19,7 +19,7 @@ def apply_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, e
     second = dequantised(w2, self.w2_scale).to(output.dtype)
     own_ids = topk_ids if expert_map is None else expert_map[topk_ids.long()]
     total = torch.zeros_like(hidden_states)
-    for expert in range(len(first)):
+    for expert in own_ids[own_ids >= 0].unique():
         gate, up = F.linear(hidden_states, first[expert]).chunk(2, 1)
         weights = (topk_weights * (own_ids == expert)).sum(1, keepdim=True)
         total += F.linear(F.silu(gate) * up, second[expert]) * weights

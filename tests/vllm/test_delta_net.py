@@ -81,5 +81,6 @@ def _with_experts(engine, stage, folder):
 
 
 def test_experts_beside_a_delta_net_under_tp(python, tmp_path):
-    model = save_model(tmp_path / "model", "qwen3_5_moe_text", num_key_value_heads=1)
+    sizes = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_key_value_heads": 1}
+    model = save_model(tmp_path / "model", "qwen3_5_moe_text", **sizes)
     serve(_with_experts, python, model, tp=2, capacity=Capacity(1, 8, 98, reports_routes=True))

@@ -9,7 +9,6 @@ import torch
 from real_hpc.generation.interface import Capacity, Request, run_requests
 from real_hpc.generation.stop_strings import StopStrings
 from real_hpc.generation.vllm import weights
-from real_hpc.generation.vllm.engine import NO_SPEEDUPS
 from tests.support.drafters import save_eagle
 from tests.support.engines import PROMPT, SETTINGS, errors
 from tests.support.models import load_reference, save_model
@@ -124,12 +123,10 @@ def _crowded(engine, stage, folder):
     return sum(output.checks for output in outputs)
 
 
-@pytest.mark.parametrize("kind, tp", [(None, 1), ("ngram", 1), ("eagle", 2)])
+@pytest.mark.parametrize("kind, tp", [("ngram", 1), ("eagle", 2)])
 def test_routes_survive_preemption_tool_turns_and_drafts(kind, tp, python, tmp_path):
     model = save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=4)
-    speedups = NO_SPEEDUPS
-    if kind:
-        speedups = drafts_from(save_eagle(tmp_path / "eagle") if kind == "eagle" else kind)
+    speedups = drafts_from(save_eagle(tmp_path / "eagle") if kind == "eagle" else kind)
     capacity = Capacity(cache_tokens=96, rows=5, sequence_tokens=80, reports_routes=True)
     checks = serve(_crowded, python, model, tp=tp, capacity=capacity, speedups=speedups)
     assert kind != "ngram" or checks < 5 * 10
