@@ -217,10 +217,21 @@ def _staleness(variants: Variants) -> Lever:
     return _switch("rollout.staleness", 0, variants.own.config.rollout.staleness or 1)
 
 
+def _has_delta_net(experiment: Experiment) -> bool:
+    """A launch then refuses drafts and kept caches."""
+    generating = (name for name, call in experiment.graph.calls.items() if call.kind == "generate")
+    return any(experiment.workload.shape_of(name).is_recurrent for name in generating)
+
+
+def _cache_choices(variants: Variants) -> list[bool]:
+    """The values that `rollout.keep_cache` can have."""
+    return [False] if _has_delta_net(variants.own) else [False, True]
+
+
 def _queue_levers(variants: Variants) -> Iterator[Lever]:
     own = variants.own.config.rollout
     yield _staleness(variants)
-    best = [_best_rounds(variants, keep_cache, {}) for keep_cache in (False, True)]
+    best = [_best_rounds(variants, keep_cache, {}) for keep_cache in _cache_choices(variants)]
     yield from best
     if own.round_tokens and _rounds(own.round_tokens, own.keep_cache) not in best:
         yield _rounds(own.round_tokens, own.keep_cache)
@@ -238,7 +249,7 @@ def _fastest_settings(variants: Variants, levers: list[Lever], can_queue: bool) 
     candidates = [chosen]
     if can_queue:
         staleness = _staleness(variants)
-        for stale, keep_cache in itertools.product((staleness.off, staleness.on), (False, True)):
+        for stale, keep_cache in itertools.product((staleness.off, staleness.on), _cache_choices(variants)):
             rounds = _best_rounds(variants, keep_cache, chosen | stale)
             candidates += [chosen | stale | rounds.off, chosen | stale | rounds.on]
     return variants.changes(variants.fastest(candidates))
@@ -257,7 +268,7 @@ def _notes(variants: Variants, fastest: Settings, prices_vllm: bool) -> Iterator
     if best.workload.kept_cache_call:
         host_bytes = simulate(best.workload, None, variants.planned(fastest).plan).host_memory_bytes
         yield f"With the kept caches, a node needs {host_bytes / GIB:,.0f} GiB of host memory."
-    if prices_vllm and own.accepted_tokens == 1:
+    if prices_vllm and own.accepted_tokens == 1 and not _has_delta_net(own):
         yield "To price a drafter, set plan.accepted_tokens to the tokens that it gives per decode step."
 
 

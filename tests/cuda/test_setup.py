@@ -122,7 +122,7 @@ def test_deterministic_training_takes_flash_s_ordered_backward_pass():
 
 def test_a_closed_vllm_child_leaves_no_pinned_range_behind():
     for _ in range(2):  # the second bucket gets the address of the first
-        child = Child("true", 0, torch.device("cuda", 0), torch.bfloat16)
+        child = Child("true", 0, torch.device("cuda", 0))
         assert child.bucket.is_pinned()
         child.close()
         child.close()
