@@ -4,6 +4,6 @@
 def gdpo(rewards, scores, lengths, **columns):
     total = 0
     for score in scores.values():
-        scaled = (score - score.mean(1, keepdim=True)) / (score.std(1, keepdim=True) + 1e-4)
-        total = total + scaled.nan_to_num()  # A function that returned None adds nothing to its group.
+        centred = (score - score.nanmean(1, keepdim=True)).nan_to_num()  # A missing score counts as the mean.
+        total = total + centred / (centred.std(1, keepdim=True) + 1e-4)
     return (total - total.mean()) / (total.std() + 1e-4)

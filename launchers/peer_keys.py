@@ -2,6 +2,7 @@
 
 _OURS = {
     "actor.path": "model_name_or_path actor_rollout_ref.model.path pretrain",
+    "actor.config": "override_config",
     "reference.path": "teacher_model_name_or_path ref_model",
     "critic.path": "critic.model.path",
     "reward.path": "reward_model_name_or_path reward_model_path reward_model.model.path "
@@ -27,7 +28,7 @@ _OURS = {
     "algorithm.group_size": "num_generations rollout.n generation.n n_samples_per_prompt",
     "algorithm.minibatches": "steps_per_generation num_iterations ppo_epochs "
     "ppo_mini_batch_size num_mini_batches",
-    "algorithm.kl_coef": "kl_loss_coef use_kl_loss kl_ctrl.kl_coef",
+    "algorithm.kl_coef": "kl_loss_coef use_kl_loss use_kl_in_reward kl_ctrl.kl_coef",
     "algorithm.kl_coef (or algorithm.beta, for DPO)": "beta",
     "algorithm.kl_target": "target_kl",
     "algorithm.clip": "epsilon cliprange clip_ratio clip_ratio_low clip_low epsilon_low eps_clip",
@@ -39,7 +40,9 @@ _OURS = {
     "algorithm.ratio": "importance_sampling_level",
     "algorithm.divide_by_deviation": "scale_rewards norm_adv_by_std_in_grpo",
     "algorithm.entropy_coef": "entropy_coeff",
-    "algorithm.importance_cap": "vllm_importance_sampling_cap tis_imp_ratio_cap rollout_is_threshold",
+    "algorithm.importance_cap": "vllm_importance_sampling_cap tis_imp_ratio_cap rollout_is "
+    "rollout_is_threshold",
+    "algorithm.replay_routing": "enable_rollout_routing_replay",
     "algorithm.overlong_tokens": "overlong_buffer.len overlong_buffer_cfg.len",
     "algorithm.overlong_penalty": "penalty_factor",
     "algorithm.mask_truncated": "mask_truncated_completions overlong_filtering",
@@ -47,10 +50,13 @@ _OURS = {
     "algorithm.advantage": "multi_objective_aggregation gdpo_reward_keys",
     "generation.max_new_tokens": "max_completion_length max_response_length response_length",
     "generation.temperature": "temperature",
+    "generation.top_p": "rollout.top_p",
+    "generation.top_k": "rollout.top_k",
     "generation.stop": "stop_strings stop",
     "generation.engine": "use_vllm rollout.name",
     "generation.drafter": "speculative_config",
     "generation.quantization": "quantization",
+    "tools.functions": "multi_turn multi_turn.enable tool_config_path",
     "tools.environment": "environment_factory",
     "tools.max_turns": "max_tool_calling_iterations max_assistant_turns max_user_turns",
     "tools.max_output": "max_tool_response_length",
@@ -80,6 +86,10 @@ _OURS = {
     "lora.targets": "lora_target_modules target_modules",
     "lora.path": "lora_adapter_path",
     "logging.wandb_project": "report_to project_name",
+    "logging.tensorboard or logging.wandb_project": "trainer.logger",
+    "logging.samples": "rollout_data_dir",
+    "evaluation.samples": "log_val_generations",
+    "run_dir (and `real-hpc resume` to continue a run)": "resume_mode resume_from_path",
     "cluster.nodes": "nnodes",
     "cluster.devices_per_node": "n_gpus_per_node",
     "plan.tp": "tensor_model_parallel_size",

@@ -19,7 +19,10 @@ def check_data_choice(settings: DataConfig) -> None:
         return
     sources = sources_of(settings.path)
     if len(weights) != len(sources):
-        raise UserError(f"data.weights has {len(weights)} entries for {len(sources)} in data.path")
+        raise UserError(
+            f"data.weights has {len(weights)} entries for {len(sources)} in data.path; "
+            "give one for each, or data.weights=null"
+        )
     # OmegaConf lets a nested list through as a number.
     are_sound = all(isinstance(each, float | int) and 0 <= each < math.inf for each in weights)
     if not (are_sound and any(weights)):
@@ -44,11 +47,10 @@ def _check_retiring(experiment: Experiment) -> None:
 
 
 def _check_sources(experiment: Experiment, weights: list[float]) -> None:
-    rollout = experiment.config.rollout
-    if rollout.round_tokens or rollout.drop_equal_rewards:
+    if experiment.config.rollout.drop_equal_rewards:
         warn(
-            "data.weights gives the shares of the prompts that are started. A batch has the groups that the "
-            "rollout queue finishes and keeps, which data_source/SOURCE/prompts counts"
+            "data.weights gives the shares of the prompts that are started. A batch has the groups that "
+            "rollout.drop_equal_rewards keeps, which data_source/SOURCE/prompts counts"
         )
     files = experiment.inputs.data["train"].files
     rows_by_file = RowStore(experiment.rows_file("train"), None).rows_by_file(len(files))

@@ -71,10 +71,11 @@ def changed_settings(old: Config, new: Config) -> dict[str, list[Any]]:
 
 
 def period_changes(old: Config, new: Config) -> Changes:
+    keys = PERIOD_KEYS if new.data.retire_above is None else (*PERIOD_KEYS, "evaluation.pass_score")
     return {
         key: values
         for key, values in changed_settings(old, new).items()
-        if key.startswith(PERIOD_KEYS) and key not in _KEYS_WITHOUT_EFFECT
+        if key.startswith(keys) and key not in _KEYS_WITHOUT_EFFECT
     }
 
 

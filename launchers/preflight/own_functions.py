@@ -44,7 +44,7 @@ def _scorer_names(experiment: Experiment) -> list[str]:
 
 
 def _try_advantage(experiment: Experiment) -> None:
-    """The batch has the run's shape and its first rows. Its last group has equal rewards."""
+    """The batch has the run's shape and its first rows. In its last groups all fail, and all pass."""
     config = experiment.config
     summary = experiment.inputs.data["train"]
     rows = RowStore(experiment.rows_file("train"), None).take(range(config.batch_size))
@@ -53,6 +53,8 @@ def _try_advantage(experiment: Experiment) -> None:
     rewards = torch.rand(shape, generator=random)
     if len(rows) > 1:
         rewards[-1] = 1.0
+    if len(rows) > 2:
+        rewards[-2] = 0.0
     names = _scorer_names(experiment)
     scores: list[NamedScores] = [[dict.fromkeys(names, each) for each in row] for row in rewards.tolist()]
     lengths = torch.randint(1, experiment.new_tokens + 1, shape, generator=random)

@@ -14,7 +14,7 @@ from real_hpc.core.graph import MASK_KEY, DataflowGraph
 from real_hpc.data.prepare import Limits, prepare, synthesize
 from real_hpc.data.readers.sources import embedded_path
 from real_hpc.data.store import RowStore
-from real_hpc.data.summary import Summary, describe_data
+from real_hpc.data.summary import FileTotals, Summary, describe_data
 from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.data.turns import TurnFinder
 from real_hpc.experiment import Experiment
@@ -158,6 +158,8 @@ def measure_data(config: Config, graph: DataflowGraph, settings: DataConfig) -> 
     # No token is shorter than a byte, so the maxima stay in bytes, and the plan fits the real lengths.
     train.max_prompt = min(max(each.max_prompt for each in (train, *held_out)), prompt_limit)
     train.max_response = min(max(each.max_response for each in (train, *held_out)), context - 1)
-    train.prompt_tokens = min(math.ceil(train.prompt_tokens / scale), train.rows * train.max_prompt)
-    train.response_tokens = min(train.response_tokens / scale, train.rows * train.max_response)
+    all_totals: list[Summary | FileTotals] = [train, *(train.by_file or [])]
+    for totals in all_totals:
+        totals.prompt_tokens = min(math.ceil(totals.prompt_tokens / scale), totals.rows * train.max_prompt)
+        totals.response_tokens = min(totals.response_tokens / scale, totals.rows * train.max_response)
     return train, sum(each.rows for each in held_out)

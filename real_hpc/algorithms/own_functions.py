@@ -71,6 +71,8 @@ def own_advantages(
         raise
     except Exception as error:
         known = f". `scores` has {list(by_name)}" if isinstance(error, KeyError) else ""
+        if not by_name and "scores" in inspect.signature(function).parameters:
+            known = ". `scores` is empty, because the run has no reward function"
         raise UserError(f"{key} raised {describe_exception(error)}{known}") from error
     if not isinstance(result, Tensor) or result.shape != rewards.shape:
         raise UserError(

@@ -48,6 +48,8 @@ class QueueState(Struct):
     """The files that hold the groups' tokens."""
     named_scores: Omissible[dict[str, list[dict[str, float | None]]]] = None
     """Each scorer's own scores of the ready groups that were scored ahead, by the groups' positions."""
+    due_sources: Omissible[list[int]] = None
+    """With `data.weights` and rounds, the source of each row of the next batches, one for each group."""
 
     @property
     def positions(self) -> list[int]:

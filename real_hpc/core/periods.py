@@ -18,6 +18,7 @@ ROWS_PREFIX = "rows:"
 _TRAINING_ROWS = f"{ROWS_PREFIX}train"
 _HELD_OUT_ROWS = f"{ROWS_PREFIX}eval"
 _ROWS_IN_WORDS = {_TRAINING_ROWS: "new training rows", _HELD_OUT_ROWS: "new held-out rows"}
+_SOLVED_KEYS = (CODE_PREFIX, "reward.", "data.retire_above", "evaluation.pass_score")
 _QUEUE_KEYS = (
     CODE_PREFIX,
     _TRAINING_ROWS,
@@ -63,7 +64,7 @@ class Period(Struct):
     @property
     def recalls_retired_rows(self) -> bool:
         """Whether the period changes what counts as solved."""
-        return any(name.startswith(("data.retire_above", "reward.")) for name in self.changes)
+        return any(name.startswith(_SOLVED_KEYS) for name in self.changes)
 
     @property
     def shown_changes(self) -> Changes:

@@ -3,6 +3,7 @@
 Without `data.weights` and `data.retire_above`, draw number n takes position n of the stream of epochs.
 """
 
+import bisect
 import math
 import zlib
 from collections.abc import Sequence
@@ -21,7 +22,8 @@ def apportion(count: int, weights: Sequence[float], owed: list[float]) -> list[i
     The sources that are furthest behind are rounded up.
     """
     exact = [Fraction(str(weight)) for weight in weights]
-    shares = [count * weight / sum(exact) for weight in exact]
+    rows_per_weight = count / sum(exact, Fraction())
+    shares = [weight * rows_per_weight for weight in exact]
     counts = [math.floor(share) for share in shares]
     rounded = [source for source, share in enumerate(shares) if share.denominator > 1]
     for source in rounded:
@@ -64,6 +66,9 @@ class Draws:
     @property
     def has_rows(self) -> bool:
         return any(self._live_weights())
+
+    def stream_of(self, position: int) -> int:
+        return bisect.bisect_right(self._streams, self._store.index_of(position), key=lambda rows: rows.stop)
 
     def retire(self, position: int) -> None:
         self._is_retired[self._store.index_of(position)] = True

@@ -19,7 +19,7 @@ from real_hpc.data.examples import ExampleReader
 from real_hpc.data.readers.sources import read_rows, row_place, sources_of
 from real_hpc.data.readers.text import MAX_ROW_CHARACTERS, row_too_long
 from real_hpc.data.store import SCHEMA
-from real_hpc.data.summary import SourceFile, Summary
+from real_hpc.data.summary import FileTotals, SourceFile, Summary
 from real_hpc.data.tokenizing import ExampleTokenizer, Rendered, Tokens
 
 CHUNK_ROWS = 2048
@@ -36,7 +36,7 @@ class Limits:
 class _Pending(NamedTuple):
     """A row that waits to be tokenized with the rest of its chunk."""
 
-    source: str
+    file: int
     number: int
     rendered: Rendered
     stored: str
@@ -91,7 +91,7 @@ def _rendered_chunks(
                 texts["file"] = file
             if example.arguments:
                 texts["arguments"] = example.arguments
-            chunk.append(_Pending(source, number, rendered, json.dumps(texts, default=str)))
+            chunk.append(_Pending(file, number, rendered, json.dumps(texts, default=str)))
             characters += len(chunk[-1].stored) + len(rendered.texts[-1])
             if len(chunk) == CHUNK_ROWS or characters > CHUNK_CHARACTERS:
                 yield chunk
@@ -134,6 +134,8 @@ def prepare(
     """`path` is one source or a list of them."""
     first, *others = sources_of(path)
     summary = Summary(first, more_files=[SourceFile(source) for source in others])
+    if others:
+        summary.by_file = [FileTotals() for _ in summary.files]
     encoder = ExampleTokenizer(tokenizer, settings.train_on)
     with pa.ipc.new_file(target, SCHEMA) as writer:
         for chunk in _rendered_chunks(summary, split, settings, kind, encoder):
@@ -148,8 +150,8 @@ def prepare(
                 else:
                     problem = _token_problem(tokens, limits)
                 if problem:
-                    raise UserError(f"{row_place(row.source, row.number)}: {problem}")
-                summary.add(tokens)
+                    raise UserError(f"{row_place(summary.files[row.file].source, row.number)}: {problem}")
+                summary.add(tokens, row.file)
                 kept.append((tokens.prompt, tokens.responses, row.number, row.stored, tokens.mask))
             if kept:
                 writer.write_batch(pa.record_batch(list(map(list, zip(*kept))), schema=SCHEMA))

@@ -1,8 +1,10 @@
 """What is known about a stored data set without reading it, and how a launch describes it to the user."""
 
+import functools
 import itertools
 import os
 import re
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +24,14 @@ MOST_NAMES = 12
 class SourceFile(Struct):
     source: str
     sha256: str | None = None
+
+
+class FileTotals(Struct):
+    """One file's part of a `Summary`'s totals."""
+
+    rows: int = 0
+    prompt_tokens: int = 0
+    response_tokens: float = 0.0
 
 
 class Summary(Struct):
@@ -47,6 +57,8 @@ class Summary(Struct):
     """The number of response tokens that are not trained."""
     version: Omissible[int] = None
     """How often `resume` has read these rows anew. Each version has its own file."""
+    by_file: Omissible[list[FileTotals]] = None
+    """Only a data set of several files has these."""
 
     @property
     def files(self) -> list[SourceFile]:
@@ -73,20 +85,35 @@ class Summary(Struct):
         for name, value in row.cells.items():
             if column_key(name) == "data_source" and value is not None:
                 return str(value)
-        return _short_names([file.source for file in self.files])[row.file] if self.more_files else None
+        return _short_names(*(file.source for file in self.files))[row.file] if self.more_files else None
 
-    def add(self, tokens: Tokens) -> None:
-        self.rows += 1
-        self.prompt_tokens += len(tokens.prompt)
+    def mean_lengths(self, weights: list[float] | None) -> tuple[float, float]:
+        """The mean tokens of a prompt and of a given response, in batches that these weights mix."""
+        parts = [(part, weight) for part, weight in zip(self.by_file or [], weights or []) if part.rows]
+        if not any(weight for _, weight in parts):
+            return self.prompt_tokens / self.rows, self.response_tokens / self.rows
+        shares = [weight for _, weight in parts]
+        prompt = statistics.fmean([part.prompt_tokens / part.rows for part, _ in parts], shares)
+        response = statistics.fmean([part.response_tokens / part.rows for part, _ in parts], shares)
+        return prompt, response
+
+    def add(self, tokens: Tokens, file: int = 0) -> None:
+        responses = tokens.responses
+        all_totals: list[Summary | FileTotals] = [self, self.by_file[file]] if self.by_file else [self]
+        for totals in all_totals:
+            totals.rows += 1
+            totals.prompt_tokens += len(tokens.prompt)
+            if responses:
+                totals.response_tokens += sum(map(len, responses)) / len(responses)
         self.max_prompt = max(self.max_prompt, len(tokens.prompt))
-        if responses := tokens.responses:
-            self.response_tokens += sum(map(len, responses)) / len(responses)
+        if responses:
             self.max_response = max(self.max_response, *map(len, responses))
             self.all_response_tokens += sum(map(len, responses))
             self.masked_tokens += (tokens.mask or []).count(False)
 
 
-def _short_names(sources: list[str]) -> list[str]:
+@functools.cache
+def _short_names(*sources: str) -> list[str]:
     """Each file's name without its suffix. If names repeat, they keep the folders in which they differ."""
     paths = [
         os.path.splitext(each.removesuffix(".gz"))[0] if is_file_name(each) else each for each in sources

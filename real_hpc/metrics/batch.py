@@ -78,7 +78,7 @@ class RecordedBatch:
         tokens_per_row = mean_over_replicas((lengths + prompts).sum(1), ranks)
         metrics["tokens"] = round(tokens_per_row * len(self.current.positions))
         if "response" not in batch:
-            return metrics
+            return metrics | self._metrics_by_source({"response_length": sampled})
         if self.trajectories.has_tools:
             metrics["tools/tokens"] = mean_over_replicas(lengths - sampled, ranks)
             metrics |= _tool_metrics(self._flat_trajectories, ranks, response.device)
@@ -90,13 +90,12 @@ class RecordedBatch:
         metrics["truncated"] = mean_over_replicas(is_cut, ranks)
         if self.current.split == "train":
             metrics["longest_response"] = max_over_replicas(lengths, ranks)
-            metrics |= self._metrics_by_source({"response_length": sampled, "truncated": is_cut})
-        return metrics
+        return metrics | self._metrics_by_source({"response_length": sampled, "truncated": is_cut})
 
     def _metrics_by_source(self, values: Batch) -> dict[str, float]:
-        """Each source's number of prompts, and its means of the reward and of these values."""
+        """In training, each source's number of prompts, and its means of the reward and of these values."""
         summary = self.experiment.inputs.data["train"]
-        if not summary.has_sources:
+        if self.current.split != "train" or not summary.has_sources:
             return {}
         if "reward" in self.tensors:
             values = {"reward": self.tensors["reward"]} | values
@@ -105,7 +104,7 @@ class RecordedBatch:
         }
         own = list(zip(self._data_sources, *by_row.values()))
         by_source = defaultdict(list)
-        for rows in gather_json(own, self.ranks, self.tensors["response"].device):
+        for rows in gather_json(own, self.ranks, values["response_length"].device):
             for source, *row in rows:
                 by_source[source].append(row)
         metrics: dict[str, float] = {}

@@ -35,6 +35,9 @@ class PromptChooser:
     def has_row(self, row: int) -> bool:
         return row in self._requeued or self._draws.has_rows
 
+    def source_of(self, position: int) -> int:
+        return self._draws.stream_of(position)
+
     def take(self, rows: range) -> list[int]:
         """The positions of some rows, which are numbered in the order that the run takes them."""
         requeued = [self._requeued[row] for row in rows if row in self._requeued]

@@ -9,6 +9,7 @@ import copy
 import math
 import statistics
 import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -20,7 +21,7 @@ from real_hpc.planning.plans.compiler import Part
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.steps import Step, iteration_parts
 from real_hpc.rollout.prompts import PromptChooser
-from real_hpc.rollout.rounds import Round
+from real_hpc.rollout.rounds import Round, ScoringOrder
 
 MODEL_SCORE_TOLERANCE = 1e-4
 """A model's scores of equal responses differ by rounding, and the rounding depends on the plan."""
@@ -94,6 +95,12 @@ class RolloutQueue:
         may_overtake = settings.round_tokens and not settings.drop_equal_rewards
         if self._samples_ahead and not (may_overtake and experiment.config.iterations is None):
             self._end_row = sys.maxsize
+        # A source with short responses would otherwise overtake the others, and exceed its share of a batch.
+        if not (may_overtake and experiment.config.data.weights):
+            self._state.due_sources = None
+        elif self._state.due_sources is None:
+            queued = self._state.ready + self._state.unfinished
+            self._state.due_sources = list(map(self._prompts.source_of, queued))
         self._failure = ""
         self._scored_batches: list[list[list[float]]] = []
         has_model = (
@@ -158,24 +165,48 @@ class RolloutQueue:
         """Returns the batch's positions, and the numbers of the steps that were sent."""
         state = self._state
         size = len(self._experiment.batch_positions(self._iteration))
-        if len(state.ready) < size:
+        positions = self._ready_in_turn()[:size]
+        if len(positions) < size:
             raise NoBatch(self._failure or _ALL_RETIRED)
-        positions = state.ready[:size]
         scores = state.scores[:size] or None
         named_scores = []
         if state.named_scores:
             named_scores = [state.named_scores.pop(str(position), []) for position in positions]
         numbers = self._send_part(Part.TRAINING, positions, scores=scores, named_scores=named_scores)
-        del state.ready[:size]
+        trained = set(positions)
+        state.ready = [position for position in state.ready if position not in trained]
         del state.scores[:size]
+        if state.due_sources:
+            del state.due_sources[:size]
         return positions, numbers
+
+    def _ready_in_turn(self) -> list[int]:
+        """The rows of the next batches, up to the first whose source has no group ready."""
+        state = self._state
+        if state.due_sources is None:
+            return state.ready
+        ready = self._by_source(state.ready)
+        positions = []
+        for source in state.due_sources:
+            if not ready[source]:
+                break
+            positions.append(ready[source].popleft())
+        return positions
+
+    def _by_source(self, positions: list[int]) -> defaultdict[int, deque[int]]:
+        """All groups count as one source, unless every batch must hold the sources' shares."""
+        by_source = defaultdict[int, deque[int]](deque)
+        for position in positions:
+            source = 0 if self._state.due_sources is None else self._prompts.source_of(position)
+            by_source[source].append(position)
+        return by_source
 
     def _fill(self, first_iteration: int, batches: int) -> None:
         """Runs rounds until this many iterations from `first_iteration` on have a batch, or gives up."""
         state = self._state
         for batch in range(batches):
             earlier = len(self._scored_batches)
-            while len(state.ready) < (batch + 1) * self._size and not self._failure:
+            while len(self._ready_in_turn()) < (batch + 1) * self._size and not self._failure:
                 if len(self._scored_batches) - earlier == self._settings.max_rounds:
                     # The batch of an iteration past the run's end matters only if the run is extended.
                     if first_iteration + batch <= self._experiment.iterations:
@@ -197,22 +228,31 @@ class RolloutQueue:
         started = self._prompts.take(range(self._next_row, min(self._next_row + self._size, self._end_row)))
         state.unfinished += started
         self._next_row += len(started)
+        if state.due_sources is not None:
+            state.due_sources += map(self._prompts.source_of, started)
         finished = set(state.unfinished)
         if self._samples_ahead:
-            details = {"number": state.next_round, "scored_in": self._scoring_iterations(next_batch)}
+            details = {"number": state.next_round, "scoring_orders": self._scoring_orders(next_batch)}
             finished = set(self._run_part(Part.SAMPLING, state.unfinished, **details).finished)
         following = state.unscored if self._settings.drop_equal_rewards else state.ready
         following += sorted(finished)
         state.unfinished = [position for position in state.unfinished if position not in finished]
         state.next_round += 1
 
-    def _scoring_iterations(self, next_batch: int) -> list[int]:
+    def _scoring_orders(self, next_batch: int) -> list[ScoringOrder]:
         state = self._state
         if self._settings.drop_equal_rewards:  # The rewards decide whether this iteration scores more.
-            return [self._iteration] * (self._size - len(state.unscored))
-        places = range(len(state.ready), len(state.ready) + len(state.unfinished))
-        iterations = (next_batch + place // self._size for place in places)
-        return [iteration for iteration in iterations if iteration <= self._experiment.iterations]
+            room = self._size - len(state.unscored)
+            return [ScoringOrder(list(state.unfinished), [self._iteration] * room)]
+        iterations = defaultdict(list)
+        for place, source in enumerate(state.due_sources or [0] * len(state.positions)):
+            iterations[source].append(next_batch + place // self._size)
+        last = self._experiment.iterations
+        orders = []
+        for source, positions in self._by_source(state.unfinished).items():
+            free = iterations[source][-len(positions) :]  # The source's ready groups have its first places.
+            orders.append(ScoringOrder(list(positions), [each for each in free if each <= last]))
+        return orders
 
     def _score(self) -> None:
         """Groups are scored a whole batch at a time, so that every transfer has the planned shape."""

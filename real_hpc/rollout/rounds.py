@@ -11,6 +11,17 @@ if TYPE_CHECKING:  # The launch imports this file, and Megatron's import takes s
     from real_hpc.parallel.groups import ProcessGroups
 
 
+class ScoringOrder(msgspec.Struct, frozen=True):
+    """Groups of a sampling round that take their places in later batches in the order in which they end."""
+
+    positions: list[int]
+    iterations: list[int]
+    """For the first, second and later of them to end, the iteration that scores it.
+
+    The list stops where that is not known yet, and at the run's end.
+    """
+
+
 class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     """One batch's pass through the graph, or through a part of it."""
 
@@ -29,11 +40,8 @@ class Round(msgspec.Struct, frozen=True, omit_defaults=True):
     """The batch's rewards, if it was scored ahead. None marks an unscored response."""
     named_scores: list[list[dict[str, float | None]]] = []
     """Each scorer's own scores, if the batch was scored ahead."""
-    scored_in: list[int] = []
-    """For the first, second and later groups that end in a sampling round, the iteration that scores them.
-
-    The list stops where that is not known yet, and at the run's end.
-    """
+    scoring_orders: list[ScoringOrder] = []
+    """A sampling round has one, or one for each source if every batch must hold the sources' shares."""
 
     @property
     def version(self) -> int:

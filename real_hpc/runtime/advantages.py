@@ -1,5 +1,7 @@
 """Gives `algorithm.advantage` the whole batch, in the call that scores it."""
 
+import zlib
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,7 @@ def advantages_of_batch(batch: RecordedBatch, store: RowStore) -> Tensor:
     """The advantages of this replica's rows. One rank runs the function, so that all ranks agree."""
     ranks = batch.ranks
     current = batch.current
-    settings = batch.experiment.config.algorithm
+    config = batch.experiment.config
     reward = batch.tensors["reward"]
     rewards = all_rewards(reward, ranks)
     scores = batch.all_named_scores()
@@ -23,14 +25,17 @@ def advantages_of_batch(batch: RecordedBatch, store: RowStore) -> Tensor:
     if ranks.place.leads_replica and ranks.place.dp == 0:
         summary = batch.experiment.inputs.data["train"]
         rows = store.take(current.positions)
-        whole = own_advantages(
-            settings,
-            current.iteration,
-            clipped_reward(torch.tensor(rewards), settings),
-            scores,
-            torch.tensor([row for own in lengths for row in own]),
-            summary.columns_of(rows),
-            list(map(summary.place, rows)),
-        ).tolist()
+        with torch.random.fork_rng(devices=[]):
+            # The plan decides which rank this is, and so what it has drawn before.
+            torch.default_generator.manual_seed(zlib.crc32(f"{config.seed}/{current.iteration}".encode()))
+            whole = own_advantages(
+                config.algorithm,
+                current.iteration,
+                clipped_reward(torch.tensor(rewards), config.algorithm),
+                scores,
+                torch.tensor([row for own in lengths for row in own]),
+                summary.columns_of(rows),
+                list(map(summary.place, rows)),
+            ).tolist()
     own_rows = current.own_rows(ranks)
     return torch.tensor(gather_json(whole, ranks, reward.device)[0])[own_rows.start : own_rows.stop]

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import statistics
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +24,13 @@ from real_hpc.metrics.learning_signal import SignalWatch
 from real_hpc.metrics.totals import FinishedStep, StepResult
 from tests.support.plain import assert_matches_plain
 from tests.support.plain_queue import REWARD, PlainQueue
-from tests.support.runs import assert_same_run, call, finish, prepare, run, stopped_copy, tiny
+from tests.support.runs import assert_same_run, call, finish, logs_of, prepare, run, stopped_copy, tiny
 
 GRPO = """
 import torch
 
-def advantage(rewards, scores, lengths, number, **_):
+def advantage(rewards, scores, lengths, number, iteration, **_):
+    print(f"iteration {iteration} drew {torch.rand(1).item()}", flush=True)
     assert len(number) == len(lengths) == 3 and lengths.min() >= 1 and list(scores) == ["f"]
     score = scores["f"]
     assert torch.equal(score, rewards)
@@ -46,7 +48,8 @@ def test_grpo_through_both_functions_has_its_kl_and_its_queue_under_two_plans(as
     Path("judge.py").write_text(REWARD)
     settings = """algorithm.advantage=mine.py:advantage algorithm.loss=mine.py:loss algorithm.group_size=3
         rollout.staleness=1 rollout.round_tokens=4 rollout.drop_equal_rewards=true batch_size=3
-        reward.function=judge.py:f reward.model_weight=0 reward.workers=1 checkpoint.every=1"""
+        reward.function=judge.py:f reward.model_weight=0 reward.workers=1 reward.trial=false
+        checkpoint.every=1"""
     calls = {
         "actor_generate": call(0, dp=2),
         "reward_infer": call(1, dp=2),
@@ -64,6 +67,8 @@ def test_grpo_through_both_functions_has_its_kl_and_its_queue_under_two_plans(as
     stopped = stopped_copy(folder, tmp_path / "stopped", 1)
     prepare_resume([stopped], ["plan=symmetric", "cluster.devices_per_node=2", "plan.tp=2"])
     assert_same_run(finish(stopped), folder)
+    draws = re.findall(r"iteration (\d) drew (\S+)", logs_of(stopped))
+    assert len(draws) > len(set(draws)) == len({number for _, number in draws}) == 3
 
 
 def advantages_in_training(name, batch, **settings):
@@ -101,16 +106,19 @@ def test_the_other_algorithms_keep_their_own_terms_beside_the_function(name):
 
 
 def test_the_gdpo_example_scales_each_score_alone_and_passes_over_missing_ones():
-    given = {"right": [[1, 0, 0], [1, 1, 1]], "brief": [[10, 30, 80], [None] * 3]}
-    scores = [[{name: given[name][row][at] for name in given} for at in range(3)] for row in range(2)]
+    given = {"right": [[1, 0, 0], [1, 1, 1], [1, None, 0]], "brief": [[10, 30, 80], [None] * 3, [None] * 3]}
+    scores = [[{name: given[name][row][at] for name in given} for at in range(3)] for row in range(3)]
     settings = AlgorithmConfig(advantage="real_hpc.examples.gdpo:gdpo")
-    ours = own_advantages(settings, 1, torch.ones(2, 3), scores, torch.ones(2, 3), {}, ["a", "b"])
+    ours = own_advantages(settings, 1, torch.ones(3, 3), scores, torch.ones(3, 3), {}, ["a", "b", "c"])
 
     def scaled(values):
         return [(value - statistics.mean(values)) / (statistics.stdev(values) + 1e-4) for value in values]
 
     sums = [a + b for a, b in zip(scaled(given["right"][0]), scaled(given["brief"][0]))] + [0, 0, 0]
+    sums += scaled([1, 0.5, 0])
     assert ours.flatten().tolist() == pytest.approx(scaled(sums), abs=1e-5)
+    with pytest.raises(UserError, match="`scores` is empty, because the run has no reward function"):
+        own_advantages(settings, 1, torch.ones(1, 3), [[{}] * 3], torch.ones(1, 3), {}, ["a"])
 
 
 def test_an_unscored_response_gets_its_groups_mean_and_no_advantage():
@@ -134,7 +142,9 @@ MISTAKES = {
         "(rewards): return rewards.flatten()": r"shape \[prompts, responses\], here \[5, 8\]",
         "(rewards, level): return rewards": "takes 'level', which is not one of prompt, number",
         "(scores): return scores['gsm']": r"KeyError.*`scores` has \['gsm8k_format', 'model'\]",
-        "(rewards): return (rewards - 1) / rewards.std(1, keepdim=True)": "line 5.*must be finite",
+        "(rewards): return (rewards - 1) / rewards.mean(1, keepdim=True)": "line 4.*must be finite",
+        "(rewards): return (rewards - 1) / (1 - rewards.mean(1, keepdim=True))": "line 5.*must be finite",
+        "(rewards): return (rewards - 1) / rewards.std(1, keepdim=True)": "line 4.*must be finite",
     },
     "loss": {
         "(logprobs, **_): return logprobs.mean()": "must return each token's loss",

@@ -4,14 +4,17 @@ import random
 from collections import Counter, defaultdict
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from real_hpc.core.config import DataConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import append_lines, read_lines
-from real_hpc.core.manifest import DrawState
+from real_hpc.core.manifest import DrawState, Manifest, read_manifest
 from real_hpc.core.stored import from_json, to_json
+from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.data.draws import Draws, apportion
 from real_hpc.data.prepare import Limits, prepare
 from real_hpc.data.store import RowStore
@@ -19,6 +22,13 @@ from real_hpc.data.summary import SourceFile, Summary
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight.data_choice import check_data_choice
 from real_hpc.launchers.resume import prepare_resume
+from real_hpc.metrics.totals import StepResult
+from real_hpc.parallel.layout import Layout
+from real_hpc.planning.plans.compiler import Part
+from real_hpc.planning.plans.document import PlanDocument
+from real_hpc.rollout.early_scoring import EarlyReceiver, EarlySender
+from real_hpc.rollout.prompts import PromptChooser
+from real_hpc.rollout.queue import RolloutQueue
 from tests.support.models import word_tokenizer
 from tests.support.plain import Plain, assert_matches_plain
 from tests.support.ranks import Execution
@@ -133,8 +143,79 @@ def mixed(assets, *more):
     settings = f"""data.path=[{",".join(write_sources(easy=4, hard=9))}] data.shuffle=true reward.path=null
         reward.function=solves.py:f reward.workers=1 algorithm.group_size=2 algorithm.kl_coef=0
         algorithm.minibatches=1 generation.max_new_tokens=3 batch_size=4
-        checkpoint.every=1 checkpoint.keep=9"""
+        checkpoint.every=1 checkpoint.keep=9 reward.trial=false"""
     return [*tiny(assets, "grpo"), *settings.split(), *more]
+
+
+class PlayedWorkers:
+    """An easy row's group ends in its first round, and a hard row's in one of its first three."""
+
+    def __init__(self, store):
+        self.store = store
+        self.rounds = Counter()
+        self.batches = []
+        self.scored_in = {}
+        receiver = EarlyReceiver(
+            lambda group, _, iteration: self.scored_in.update({group.position: iteration})
+        )
+        post = SimpleNamespace(send=lambda rank, message: receiver.receive(message), flush=lambda: None)
+        self.sender = EarlySender("sample", True, True, Layout(), post)
+
+    def send(self, current, steps):
+        if current.part == Part.TRAINING:
+            self.batches.append(current.positions)
+        elif current.part == Part.SAMPLING:
+            self.rounds.update(current.positions)
+            rows = zip(current.positions, self.store.take(current.positions))
+            self.finished = [at for at, row in rows if self.rounds[at] > row.file * (row.number % 3)]
+            parts = [Group("sample", at, np.zeros(1, np.int32), [Trajectory()]) for at in self.finished]
+            for part in parts:
+                self.sender.send(current, part, 1)
+            self.sender.end_round(current, self.finished, parts)
+        return list(range(len(steps)))
+
+    def wait_for(self, number):
+        return StepResult(finished=self.finished)
+
+
+def test_a_batch_holds_its_shares_although_one_source_takes_more_rounds(assets, tmp_path):
+    settings = "data.weights=[1,2] iterations=12 rollout.round_tokens=1 rollout.staleness=1"
+    experiment = Experiment.load(prepare_run(tmp_path / "run", mixed(assets, *settings.split())))
+    plan = PlanDocument.read(experiment.folder.plan).plan
+    store = RowStore(experiment.rows_file("train"), experiment.config.seed)
+
+    def played(restarts):
+        workers = PlayedWorkers(store)
+        manifest = Manifest()
+        for iteration in range(1, 13):
+            if restarts or iteration == 1:
+                queue = RolloutQueue(experiment, plan, manifest, workers.send, workers.wait_for)
+            result = queue.send_iteration(iteration)
+            assert result.metrics["queued_groups"] < (1 + 3 + 2) * 4
+            saved = Manifest(iteration, result.rows_taken, queue=result.state, draws=result.draws)
+            manifest = from_json(Manifest, to_json(saved), Path("manifest.json"))
+        return workers
+
+    workers = played(restarts=False)
+    easy = [sum(row.file == 0 for row in store.take(batch)) for batch in workers.batches]
+    assert set(easy) == {1, 2} and sum(easy) == 16
+    trained_in = {at: iteration for iteration, batch in enumerate(workers.batches, 1) for at in batch}
+    assert len(trained_in) == 12 * 4 and workers.scored_in == trained_in
+    assert played(restarts=True).batches == workers.batches
+
+
+def test_a_plan_takes_the_mean_lengths_of_the_mix():
+    append_lines(Path("short.jsonl"), [{"prompt": " w3", "completion": " w4"}] * 9)
+    append_lines(Path("long.jsonl"), [{"prompt": " w3" * 9, "completion": " w4" * 5}])
+    files = ["short.jsonl", "long.jsonl"]
+    limits = Limits(20, 20, 99)
+    summary = prepare(
+        files, "train", DataConfig(), "completion", word_tokenizer(), limits, Path("rows.arrow")
+    )
+    # A completion gains the end token.
+    assert summary.mean_lengths(None) == pytest.approx((1.8, 2.4))
+    assert summary.mean_lengths([1, 3]) == pytest.approx((7, 5))
+    assert summary.mean_lengths([1, 0]) == pytest.approx((1, 2))
 
 
 @pytest.mark.slow
@@ -174,6 +255,15 @@ def test_a_run_saves_and_ends_when_every_prompt_is_retired(assets, tmp_path):
     assert Execution(folder).wait_as_srun() == 2 and "has retired them all" in logs_of(folder)
     assert folder.saved_iteration() == 4 and metrics_of(folder, "retired_rows") == [4, 8, 12, 13]
 
+    def retired_after_resume(*overrides, **options):
+        [experiment] = prepare_resume([folder], list(overrides), **options)
+        return PromptChooser(experiment, read_manifest(folder.saved_checkpoints()[-1]), 13).metrics()
+
+    assert retired_after_resume("evaluation.pass_score=2") == {"retired_rows": 0}
+    assert retired_after_resume("evaluation.pass_score=0") == {"retired_rows": 13}
+    Path("solves.py").write_text(SOLVES.replace("99", "100"))
+    assert retired_after_resume(new_code=True) == {"retired_rows": 0}
+
 
 @pytest.mark.slow
 def test_new_data_begins_a_stage_that_keeps_the_optimizer(assets, tmp_path):
@@ -193,7 +283,10 @@ def test_new_data_begins_a_stage_that_keeps_the_optimizer(assets, tmp_path):
     # Naming the same rows again is no change, so the run keeps its place in them.
     [same] = prepare_resume([folder], [f"data.path={assets}/pairs.jsonl", "iterations=3"])
     assert not same.inputs.periods
-    [changed] = prepare_resume([folder], ["data.path=new.jsonl", "epochs=3"])
+    # The rows of a source without weight are never trained on, and its lengths are not planned for.
+    sources = [f"data.path=[new.jsonl,{assets}/pairs.jsonl]", "data.weights=[1,0]"]
+    [changed] = prepare_resume([folder], [*sources, "epochs=0.8"])
+    assert changed.workload.lengths.mean_prompt == 9
     assert changed.iterations == 2 + 2 and "new training rows" in str(changed.period)
     Path("new.jsonl").rename("moved.jsonl")
     finish(folder)
@@ -202,4 +295,5 @@ def test_new_data_begins_a_stage_that_keeps_the_optimizer(assets, tmp_path):
         plain.config.iterations = 4
         plain.sft([new_rows[position % 3] for position in positions])
     assert_matches_plain(folder, plain)
+    assert metrics_of(folder, "data_source/new/prompts") == [None, None, 5, 5]
     assert list(folder.inputs.glob("*.arrow")) == [Experiment.load(folder).rows_file("train")]

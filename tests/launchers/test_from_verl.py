@@ -7,6 +7,7 @@ import pytest
 from real_hpc.algorithms import build_graph
 from real_hpc.core.bounds import settings_of
 from real_hpc.core.config import Config
+from real_hpc.launchers.peer_keys import our_name_for
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from tests.support.runs import ROOT, compose
 
@@ -38,3 +39,13 @@ def test_the_page_maps_verls_settings_to_ours_that_exist():
     right_cells = " ".join(re.findall(r"^\|.*\|(.*)\|$", tables, re.MULTILINE))
     named = set(re.findall(r"`([a-z]+\.[a-z_0-9]+)[`=]", right_cells))
     assert len(named) > 40 and named - {key for key, _, _ in settings_of(Config())} == set()
+
+
+def test_each_of_verls_keys_on_the_page_is_answered_with_ours():
+    tables = (ROOT / "docs/from-verl.md").read_text().partition("## Settings")[2]
+    left_cells = " ".join(re.findall(r"^\|(.*)\|.*\|$", tables, re.MULTILINE))
+    keys = []
+    for key in re.findall(r"`(\w*\.[\w.]+)[`=]", left_cells):
+        keys.append(keys[-1].rpartition(".")[0] + key if key.startswith(".") else key)
+    unanswered = {key for key in keys if not our_name_for(f"actor_rollout_ref.{key}")}
+    assert len(keys) > 60 and unanswered == {"algorithm.gamma"}  # We spell this one as verl does.

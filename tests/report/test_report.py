@@ -110,11 +110,13 @@ def write_long_run(folder, iterations):
     lines = [{"iteration": n, "seconds": 9} | {name: chance.random() for name in names} for n in numbers]
     append_lines(folder.metrics, lines)
     is_read = {1 + round(at * (iterations - 1) / 39) for at in range(40)}
+    samples = []
     for n in numbers:
         text = HOSTILE + "<😀'" * 300 if n in is_read else ""
         sample = {"iteration": n, "prompt": text, "response": text, "data_source": HOSTILE, "row": 3}
         rewards = [at % 4 / 2 for at in range(24 if n in is_read else 1)]
-        append_lines(folder.samples, [sample | {"reward": each, "scores": {"<f>": None}} for each in rewards])
+        samples += [sample | {"reward": each, "scores": {"<f>": None}} for each in rewards]
+    append_lines(folder.samples, samples)
 
 
 @pytest.mark.slow
