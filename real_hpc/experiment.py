@@ -216,7 +216,7 @@ class Experiment:
         summaries = [train, *self.inputs.data.values()]
         max_prompt = max(summary.max_prompt for summary in summaries)
         longest = max(1, *(summary.max_response for summary in summaries))
-        mean_prompt = train.prompt_tokens / train.rows
+        mean_prompt, mean_given = train.mean_lengths(self.config.data.weights)
         if self.graph.generates:
             if self.config.tools.environment or self.config.agent.function:  # These write the prompt.
                 observed = self._tool_load().prompt_tokens
@@ -227,7 +227,7 @@ class Experiment:
         else:
             # The longest prompt and response may come from different rows, and together exceed the context.
             max_prompt = min(max_prompt, self.config.context_length - longest)
-            mean_response = max(1.0, train.response_tokens / train.rows)
+            mean_response = max(1.0, mean_given)
         shape = tuple(self.inputs.measured_shape or lengths.response_shape)
         return Lengths(mean_prompt, mean_response, max_prompt, longest, shape)
 

@@ -50,11 +50,12 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
     means = [whole_length(line) for line in recent if line.get("response_length")]
     if not means:
         raise UserError(f"lengths.from_run={folder.path} is not a run folder with a finished iteration")
-    data = Experiment.load(folder).inputs.data["train"]
+    earlier = Experiment.load(folder)
+    mean_prompt, _ = earlier.inputs.data["train"].mean_lengths(earlier.config.data.weights)
     given.mean_response = given.mean_response or min(statistics.mean(means), response_limit or 1)
     if not has_rows:
         load = tool_load_of(recent)
-        mean = load.prompt_tokens if load else data.prompt_tokens / data.rows
+        mean = load.prompt_tokens if load else mean_prompt
         given.mean_prompt = given.mean_prompt or min(mean, prompt_limit)
     samples = itertools.dropwhile(
         lambda line: line["iteration"] < recent[0]["iteration"], read_lines(folder.samples)

@@ -77,9 +77,10 @@ class EarlySender:
     def end_round(self, current: Round, finished: list[int], parts: list[Group]) -> None:
         """Names the iteration of each group for which that has only now become known."""
         leading = {part.position for part in parts if 0 in part.by_member()}
-        for position, iteration in zip(finished, current.scored_in):
-            if position in leading and self._sure_iteration(current, position) is None:
-                self._post(current, position, iteration)
+        for order in current.scoring_orders:
+            for position, iteration in zip(sorted(set(finished) & set(order.positions)), order.iterations):
+                if position in leading and self._sure_iteration(current, position) is None:
+                    self._post(current, position, iteration)
         self.flush()
 
     def _sure_iteration(self, current: Round, position: int) -> int | None:
@@ -87,9 +88,10 @@ class EarlySender:
         if not (self.is_queued and current.split == "train"):
             return current.iteration
         # The groups that end in a round join the queue in the order of their positions.
-        latest_place = sum(other < position for other in current.positions)
+        [order] = (each for each in current.scoring_orders if position in each.positions)
+        latest_place = sum(other < position for other in order.positions)
         earliest_place = 0 if self.has_rounds else latest_place
-        known = current.scored_in
+        known = order.iterations
         is_sure = latest_place < len(known) and known[earliest_place] == known[latest_place]
         return known[latest_place] if is_sure else None
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.parallel.layout import Layout
 from real_hpc.rollout.early_scoring import EarlyReceiver, EarlySender
-from real_hpc.rollout.rounds import Round
+from real_hpc.rollout.rounds import Round, ScoringOrder
 from real_hpc.runtime.post import Mailbox, deliver
 from tests.support.runs import call, metrics_of, run, tiny
 from tests.support.scripted import FINAL, save_scripted_model
@@ -96,7 +96,7 @@ def test_each_queued_group_begins_once_in_its_last_round_with_the_iteration_that
     unfinished, ready = list(range(len(last_rounds))), []
     for number in range(3):
         scored_in = [1 + (len(ready) + place) // size for place in range(len(unfinished))]
-        current = Round(1, positions=unfinished, scored_in=scored_in)
+        current = Round(1, positions=unfinished, scoring_orders=[ScoringOrder(unfinished, scored_in)])
         parts = [
             Group("sample", position, np.zeros(1, np.int32), [Trajectory()], members=[member])
             for position in unfinished
