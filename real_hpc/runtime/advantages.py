@@ -10,6 +10,7 @@ from real_hpc.algorithms.own_functions import own_advantages
 from real_hpc.data.store import RowStore
 from real_hpc.metrics.batch import RecordedBatch, all_rewards
 from real_hpc.parallel.sharing import gather_json
+from real_hpc.user_code.draws import seeded
 
 
 def advantages_of_batch(batch: RecordedBatch, store: RowStore) -> Tensor:
@@ -25,9 +26,8 @@ def advantages_of_batch(batch: RecordedBatch, store: RowStore) -> Tensor:
     if ranks.place.leads_replica and ranks.place.dp == 0:
         summary = batch.experiment.inputs.data["train"]
         rows = store.take(current.positions)
-        with torch.random.fork_rng(devices=[]):
-            # The plan decides which rank this is, and so what it has drawn before.
-            torch.default_generator.manual_seed(zlib.crc32(f"{config.seed}/{current.iteration}".encode()))
+        # The plan decides which rank this is, and so what it has drawn before.
+        with seeded(zlib.crc32(f"{config.seed}/{current.iteration}".encode())):
             whole = own_advantages(
                 config.algorithm,
                 current.iteration,

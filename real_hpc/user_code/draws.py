@@ -2,7 +2,8 @@
 
 import random
 import sys
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -23,6 +24,18 @@ def _saved_states() -> list[tuple[Callable[[Any], Any], Any]]:
     if torch := sys.modules.get("torch"):
         saved.append((torch.set_rng_state, torch.get_rng_state()))
     return saved
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds the `with` block, and then lets the process go on with its earlier draws."""
+    saved = _saved_states()
+    seed_modules(seed)
+    try:
+        yield
+    finally:
+        for restore, state in saved:
+            restore(state)
 
 
 class WithOwnDraws:

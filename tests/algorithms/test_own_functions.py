@@ -27,10 +27,10 @@ from tests.support.plain_queue import REWARD, PlainQueue
 from tests.support.runs import assert_same_run, call, finish, logs_of, prepare, run, stopped_copy, tiny
 
 GRPO = """
-import torch
+import random, numpy, torch
 
 def advantage(rewards, scores, lengths, number, iteration, **_):
-    print(f"iteration {iteration} drew {torch.rand(1).item()}", flush=True)
+    print(f"iteration {iteration} drew {torch.rand(1).item() + random.random() + numpy.random.rand()}", flush=True)
     assert len(number) == len(lengths) == 3 and lengths.min() >= 1 and list(scores) == ["f"]
     score = scores["f"]
     assert torch.equal(score, rewards)
