@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from real_hpc.backend.cuda.graphs import FOR_A_GRAPH
 from real_hpc.backend.pointwise import swiglu
 
 
@@ -28,7 +29,7 @@ def accumulate_grouped_gradient(inputs: Tensor, output_gradient: Tensor, ends: T
 
 def can_group(x: Tensor) -> bool:
     """A graph cannot wait for the device. torch waits, except in bfloat16 on sm_90 and sm_100."""
-    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not FOR_A_GRAPH.get():
         return True
     return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
 

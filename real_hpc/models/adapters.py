@@ -128,6 +128,7 @@ def write_adapter(folder: Path, shape: ModelShape, source: AdapterSource, read: 
         for name, parts in peft_tensors(shape).items()
     }
     write_tensors(folder / WEIGHTS, tensors, torch.float32)
+    family = family_named(shape.family)
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if shape.head == "lm" else "SEQ_CLS",
@@ -138,9 +139,11 @@ def write_adapter(folder: Path, shape: ModelShape, source: AdapterSource, read: 
         "lora_dropout": 0.0,
         "target_modules": source.targets,
         "modules_to_save": None if shape.head == "lm" else ["score"],
-        "fan_in_fan_out": family_named(shape.family).tensors.transposed,
+        "fan_in_fan_out": family.tensors.transposed,
         "inference_mode": True,
     }
-    if family_named(shape.family).text_family:  # A vision tower has modules with the targets' names too.
-        settings["exclude_modules"] = f"({'|'.join(map(re.escape, shape.passed_through))}).*"
+    if family.text_family:
+        # A vision tower has modules with the targets' names too. So has a class that holds only the text
+        # model, where PEFT would find none of the tensors and only warn. With this pattern it raises.
+        settings["exclude_modules"] = rf"(?!{re.escape(family.tensors.body)}\.).*"
     write_json(folder / CONFIG, settings)

@@ -42,6 +42,18 @@ def copy_tokenizer_files(source: Path, target: Path) -> None:
             shutil.copyfile(path, copy)
 
 
+def name_tokenizer_class(folder: Path, loaded: Path) -> None:
+    """For a folder without a config.json. `loaded` has the tokenizer as Transformers loaded and saved it.
+
+    Qwen3.5's files name a class that splits words otherwise, and only its config.json corrects that.
+    """
+    name = "tokenizer_config.json"
+    right = read_json(loaded / name).get("tokenizer_class")
+    stated = read_json(folder / name).get("tokenizer_class") or ""
+    if right not in (None, "TokenizersBackend", stated.removesuffix("Fast")):
+        update_json(folder / name, {"tokenizer_class": right})
+
+
 def update_json(path: Path, changes: dict[str, Any]) -> None:
     """A file that already has these values keeps its bytes."""
     settings = read_json(path) if path.exists() else {}

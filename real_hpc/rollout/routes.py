@@ -53,7 +53,8 @@ class RouteRecorder:
         stops = np.cumsum([len(each) for each in self._routes])
         _, own_layers, chosen = self._routes[0].shape
         # With the layers first, joining the stages' words joins their layers. Four positions fill a word.
-        positions = stops[-1] + -stops[-1] % 4
+        # Responses of one token have no positions, and the layers are counted from the words' number.
+        positions = max(4, stops[-1] + -stops[-1] % 4)
         own = np.zeros((own_layers, positions, chosen), self._routes[0].dtype)
         np.concatenate(self._routes, out=own.swapaxes(0, 1)[: stops[-1]])
         words = share_words(

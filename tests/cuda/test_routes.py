@@ -6,15 +6,29 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from real_hpc.backend.grouped import mix_all
 from real_hpc.core.limits import Paging
 from real_hpc.generation.builtin.engine import BuiltinEngine
 from real_hpc.generation.builtin.runner import Runner
 from real_hpc.generation.interface import Capacity, Request, run_requests
 from real_hpc.generation.sampling import Sampling
+from real_hpc.models import experts
 from real_hpc.parallel.layout import Layout
 from tests import standin
 from tests.support.models import load_shard, save_model
 from tests.support.ranks import on_ranks
+
+
+def _on_hopper_and_ampere(device, folder):
+    """Before Hopper, a graph computes the experts with other kernels. On a GPU those round differently."""
+    on_hopper = _later_bursts(device, folder)
+    with (
+        patch.object(torch.cuda, "get_device_capability", return_value=(8, 0)),
+        patch.object(experts, "mix_all", side_effect=lambda *inputs: 1.02 * mix_all(*inputs)) as mixed,
+    ):
+        on_ampere = _later_bursts(device, folder)
+    assert mixed.called
+    return on_hopper, on_ampere
 
 
 def _later_bursts(device, folder):
@@ -38,4 +52,5 @@ def _later_bursts(device, folder):
 
 @pytest.mark.standin_only
 def test_a_burst_with_routes_replays_its_graphs_and_waits_once(tmp_path):
-    assert on_ranks(1, "cuda", _later_bursts, save_model(tmp_path, "qwen3_moe")) == [[(1, 3), (1, 3)]]
+    [(on_hopper, on_ampere)] = on_ranks(1, "cuda", _on_hopper_and_ampere, save_model(tmp_path, "qwen3_moe"))
+    assert on_hopper == on_ampere == [(1, 3), (1, 3)]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from real_hpc.generation.sampling import Sampling
 from real_hpc.models.weights import StoredWeights
 from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
+from real_hpc.rollout.routes import RouteRecorder
 from tests import standin
 from tests.support.engines import errors, run_to_end
 from tests.support.models import STOP_TOKENS, load_reference, load_shard, save_model
@@ -68,6 +70,11 @@ def _generate_on_each_layout(device, folder):
             if engine:
                 layers = [at for at, number in enumerate((0, 2)) if str(number) in stage.layers]
                 results[layout] = layers, [*run_requests(engine, REQUESTS, SETTINGS), with_a_reply(engine)]
+    groups = factory.groups(Layout(pp=3))
+    if groups:  # A response of one token has no routes, and a pass may have only such responses.
+        recorder = RouteRecorder(groups, device)
+        recorder.add(SimpleNamespace(number=7, routes=np.zeros((0, int(groups.place.pp != 1), 3), np.uint8)))
+        assert recorder.finish()[7].shape == (0, 2, 3)
     assert "without CUDA graphs" not in said.getvalue()
     assert not (device.type == "cuda" and standin.ACTIVE) or standin.counters().replays > 0
     return results

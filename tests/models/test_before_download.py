@@ -43,6 +43,7 @@ def refusal(assets, tmp_path, monkeypatch):
         ("actor", {"model_type": "falcon"}, "model_type=falcon is not supported"),
         ("critic", {"model_type": "llava", "vision_config": {}}, "model_type=llava, a model of images,"),
         ("reference", {"quantization_config": {"quant_method": "awq"}}, "quantization_config with awq"),
+        ("actor", {"compression_config": {"format": "float-quantized"}}, "compression_config"),
         ("reward", {"model_type": "bert", "quantization": {"bits": 4}}, "it is quantised"),
         ("reward", {"model_type": "falcon"}, "model_type=falcon is not one of"),
         ("actor", {"hidden_act": "mish"}, "hidden_act=mish"),

@@ -1,8 +1,11 @@
 """Models with experts in whole runs: adapters, heads, what is not trained, and what is refused."""
 
+from unittest.mock import patch
+
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -11,8 +14,12 @@ from real_hpc.core.files import read_json, read_lines, write_json
 from real_hpc.launchers.preflight.model_config import effective_config
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.hub_format import Export
+from real_hpc.parallel.groups import GroupFactory
+from real_hpc.parallel.layout import Layout
+from real_hpc.planning.profiling.experts_check import check_experts
 from tests.support.models import EXPERT_CONFIGS, load_reference, save_adapter, save_model
 from tests.support.plain import Plain
+from tests.support.ranks import on_ranks
 from tests.support.runs import metrics_of, prepare, run, tiny, weights_of
 
 IDS = torch.tensor([[5, 9, 33, 60, 4, 17, 8, 8, 21, 40]])
@@ -120,3 +127,28 @@ def test_a_mistake_is_refused(settings, message, assets, tmp_path):
     write_json(source / "config.json", config | {"num_local_experts": 8})
     with pytest.raises(UserError, match=message):
         prepare(tmp_path / "run", [*tiny(assets, "sft"), f"actor.path={source}", *settings.split()])
+
+
+def _doctor_with_faults(device):
+    groups = GroupFactory(device).groups(Layout(tp=2))
+    assert 0 < check_experts(groups, device) < 0.01
+    grouped_mm = F.grouped_mm
+
+    def leaves_empty_groups_unwritten(*inputs, offs):
+        result = grouped_mm(*inputs, offs=offs)
+        if result.dim() == 3:
+            result[torch.diff(offs, prepend=offs.new_zeros(1)) == 0] = torch.nan
+        return result
+
+    with patch.object(F, "grouped_mm", leaves_empty_groups_unwritten):
+        check_experts(groups, device)
+    with (
+        patch.object(F, "grouped_mm", lambda *inputs, offs: 1.1 * grouped_mm(*inputs, offs=offs)),
+        pytest.raises(UserError, match="the output in training is off by"),
+    ):
+        check_experts(groups, device)
+
+
+@pytest.mark.slow
+def test_doctor_finds_a_wrong_kernel_and_an_unwritten_gradient_does_no_harm():
+    on_ranks(2, "cpu", _doctor_with_faults)

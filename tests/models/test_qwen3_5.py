@@ -7,12 +7,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import pre_tokenizers
 
 from real_hpc.core.config import OptimizerConfig
 from real_hpc.core.errors import UserError
-from real_hpc.core.files import read_json
+from real_hpc.core.files import read_json, read_lines, write_json
 from real_hpc.data.store import padded
 from real_hpc.inputs import read_inputs
+from real_hpc.launchers.preflight import tokenizer_files
 from real_hpc.launchers.preflight.model_config import effective_config
 from real_hpc.models.adapters import merged_reader, starting_reader
 from real_hpc.models.families import shape_from_config
@@ -193,11 +195,12 @@ def test_a_setting_that_would_be_lost_is_refused_by_name(change):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*missing adapter keys")
-def test_lora_matches_peft(assets, tmp_path):
-    base = save_model(tmp_path / "base", "qwen3_5")
+@pytest.mark.parametrize("name, ep", [("qwen3_5", 1), ("qwen3_5_moe", 2)])
+def test_lora_matches_peft(name, ep, assets, tmp_path):
+    base = save_model(tmp_path / "base", name)
     start = save_adapter(tmp_path / "start", base, r".*language_model.*(_proj|_proj_\w+)")
     word_tokenizer().save_pretrained(start)  # Beside the wrapper's config, it would be read as Qwen's.
-    overrides = [*tiny(assets, "sft"), f"actor.path={start}", "plan.tp=2", "iterations=2"]
+    overrides = [*tiny(assets, "sft"), f"actor.path={start}", "plan.tp=2", f"plan.ep={ep}", "iterations=2"]
     folder = run(tmp_path / "run", overrides, ranks=2)
     plain = Plain(assets, folder.read_config())
     plain.actor = plain.trained = peft.PeftModel.from_pretrained(plain.actor, start, is_trainable=True)
@@ -208,6 +211,50 @@ def test_lora_matches_peft(assets, tmp_path):
     torch.testing.assert_close(
         load_reference(folder.model)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0
     )
+    # This class has only the text model, whose names are not those of the adapter's tensors.
+    with pytest.raises(ValueError, match="All modules were excluded"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(folder.adapter)
+
+
+@pytest.fixture
+def any_tokenizer(monkeypatch):
+    """Beside a wrapper's config, Transformers would read the tests' tokenizer as Qwen's."""
+    monkeypatch.setattr(tokenizer_files, "load_tokenizer", lambda folder: word_tokenizer())
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("any_tokenizer")
+def test_a_wrapper_with_experts_becomes_a_reward_and_then_a_critic(assets, tmp_path):
+    base = save_model(tmp_path / "base", "qwen3_5_moe", fused=True)
+    overrides = [*tiny(assets, "reward_model"), f"critic.path={base}", "lora.rank=2", "iterations=1"]
+    reward = run(tmp_path / "reward", overrides).model
+    overrides = [*tiny(assets), f"reward.path={reward}", f"critic.path={reward}", "iterations=1", "plan.ep=2"]
+    folder = run(tmp_path / "run", overrides, ranks=2)
+    samples = list(read_lines(folder.samples))
+    body = transformers.AutoModel.from_pretrained(reward)
+    head = load_file(reward / "model.safetensors")["score.weight"][0]
+    pad = read_json(reward / "config.json")["pad_token_id"]
+    assert head.any() and samples
+    for sample in samples:
+        ids = sample["prompt_ids"] + sample["response_ids"]
+        last = max(at for at, token in enumerate(ids) if token != pad)
+        expected = body(torch.tensor([ids])).last_hidden_state[0, last] @ head
+        assert sample["reward"] == pytest.approx(expected.item(), abs=1e-5)
+    assert min(metrics_of(folder, "critic_grad_norm")) > 0
+
+
+@pytest.mark.usefixtures("any_tokenizer")
+def test_a_wrapper_stops_at_the_end_token_of_its_text_model(assets, tmp_path):
+    """Qwen3.5's dense checkpoints have no generation_config.json, and their tokenizer names another token."""
+    base = save_model(tmp_path / "base", "qwen3_5")
+    (base / "generation_config.json").unlink()
+    config = read_json(base / "config.json")
+    config["text_config"]["eos_token_id"] = 17
+    write_json(base / "config.json", config)
+    folder = prepare(tmp_path / "run", [*tiny(assets, "sft"), f"actor.path={base}"])
+    expected = {17, word_tokenizer().eos_token_id}
+    assert set(read_inputs(folder).stop_tokens) == expected
+    assert set(read_json(folder.export_files / "generation_config.json")["eos_token_id"]) == expected
 
 
 def test_an_adapter_of_the_text_model_alone_goes_on_its_wrapper(assets, tmp_path):
@@ -223,3 +270,18 @@ def test_an_adapter_of_the_text_model_alone_goes_on_its_wrapper(assets, tmp_path
     Export(shape, torch.float32, source=base).write_weights(tmp_path, "model.safetensors", read)
     Export(shape, torch.float32).write_description(tmp_path, source.config)
     torch.testing.assert_close(load_reference(tmp_path)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_adapter_s_tokenizer_splits_words_as_the_run_s_did(assets, tmp_path):
+    """The published files name Qwen2's class, whose words end at a combining mark."""
+    text = RECURRENT_CONFIGS["qwen3_5"][1]["text_config"] | {"vocab_size": 264}
+    base = save_model(tmp_path / "base", "qwen3_5", text_config=text)
+    alphabet = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    vocabulary = {token: number for number, token in enumerate(alphabet)}
+    transformers.Qwen2Tokenizer(vocabulary, []).save_pretrained(base)
+    overrides = [*tiny(assets, "sft"), f"actor.path={base}", "lora.rank=2", "context_length=256"]
+    folder = run(tmp_path / "run", [*overrides, "iterations=1"])
+    for path in (base, folder.model, folder.adapter):
+        splitter = transformers.AutoTokenizer.from_pretrained(path).backend_tokenizer.pre_tokenizer
+        assert len(splitter.pre_tokenize_str("\u0939\u093f\u0902\u0926\u0940")) == 1

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,8 @@ from real_hpc.backend.collectives import any_rank
 from real_hpc.core.errors import warn
 
 Step = Callable[..., Tensor]
+FOR_A_GRAPH = ContextVar("for_a_graph", default=False)
+"""This is true while a step is captured, and in its eager run before that. Both must use the same kernels."""
 
 
 @functools.cache
@@ -41,7 +44,11 @@ class StepGraphs:
             return step(*inputs)
         if len(inputs[0]) in self._graphs:
             return self._replay(inputs)
-        return self._run_and_capture(step, inputs)
+        before = FOR_A_GRAPH.set(True)
+        try:
+            return self._run_and_capture(step, inputs)
+        finally:
+            FOR_A_GRAPH.reset(before)
 
     def _replay(self, inputs: tuple[Tensor, ...]) -> Tensor:
         graph, fixed_inputs, output = self._graphs[len(inputs[0])]

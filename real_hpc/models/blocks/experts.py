@@ -134,11 +134,13 @@ class Experts(Block):
             )
         )
 
+        # A pair's first matmul has its input beside its output, and then that output has its activation.
+        computing = 2 * width + max(hidden, width)
         if exchanges_tokens(layout, training=False):
-            forward = np.maximum(in_transit, received * (hidden + 2 * width)) + orders
+            forward = np.maximum(in_transit, received * computing) + orders
         else:
             # The rank has a row for every pair, so that it never waits to learn how many are its own.
-            forward = load.tokens * self.top * (hidden + max(hidden, 2 * width) + 2 * INDEX)
+            forward = load.tokens * self.top * (max(2 * hidden, computing) + 2 * INDEX)
         if self.shared is None:
             return Memory(forward, saved, backward)
         shared = self.shared.memory(load)

@@ -26,7 +26,8 @@ def family_named(model_type: str) -> Family:
 
 def refuse_quantised(settings: Settings) -> None:
     for part in (settings, text_settings(settings)):
-        for key in ("quantization_config", "quantization"):  # MLX writes the second
+        # Early versions of compressed-tensors write the second key, and MLX writes the third.
+        for key in ("quantization_config", "compression_config", "quantization"):
             if stated := part.get(key):
                 method = stated.get("quant_method") if isinstance(stated, dict) else stated
                 sign = f"{key} with {method}" if method else key
