@@ -78,6 +78,7 @@ def _try_bfloat16(groups: "ProcessGroups", device: "torch.device") -> DoctorRepo
 
     from real_hpc.backend.device import check_device_supports
     from real_hpc.backend.traits import TRAITS
+    from real_hpc.planning.profiling.experts_check import check_experts
     from real_hpc.planning.profiling.fla_check import check_fla
     from real_hpc.planning.profiling.self_check import check_bfloat16
 
@@ -87,6 +88,7 @@ def _try_bfloat16(groups: "ProcessGroups", device: "torch.device") -> DoctorRepo
         return DoctorReport()
     with contextlib.redirect_stderr(io.StringIO()) as output:
         found = check_bfloat16(groups, device)
+        found += f"; experts are within {check_experts(groups, device):.1%} of plain torch"
     warnings = [line for line in output.getvalue().splitlines() if line.startswith("warning:")]
     delta_net = check_fla(device, torch.bfloat16) if TRAITS[device.type].has_triton else None
     return DoctorReport(found, warnings, delta_net=delta_net)

@@ -13,6 +13,7 @@ from real_hpc.core.run_folder import RunFolder
 from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import ModelSource
+from real_hpc.models.family import Settings, text_settings
 from real_hpc.models.hub_format import (
     PROCESSOR_FILES,
     copy_tokenizer_files,
@@ -92,11 +93,19 @@ def match_tokenizers(tokenizer: Any, main: ModelSource, sources: dict[str, Model
     return reward_tokenizer
 
 
+def _special_tokens(config: Settings) -> Settings:
+    """The tokens that a config.json names. Qwen3.5's wrapper has them only in its text model's settings."""
+    names = "bos_token_id", "eos_token_id", "pad_token_id"
+    parts = text_settings(config), config
+    return {name: part[name] for part in parts for name in names if part.get(name) is not None}
+
+
 def _stop_tokens(config: Config, graph: DataflowGraph, main: ModelSource, tokenizer: Any) -> list[int]:
-    settings = main.config
+    tokens = _special_tokens(main.config)
+    settings = main.config | tokens
     folder = main.folder_with("generation_config.json")
     if folder and (path := Path(folder) / "generation_config.json").exists():
-        settings = {"eos_token_id": main.config.get("eos_token_id")} | read_json(path)
+        settings = tokens | read_json(path)
     if graph.generates:
         unsupported = [
             f"{key}={settings[key]}"
@@ -151,8 +160,7 @@ def _complete_generation_config(
     path: Path, config: dict[str, Any], experiment: Experiment, tokenizer: Any
 ) -> None:
     # Transformers takes these tokens from config.json only if generation_config.json is missing.
-    names = "bos_token_id", "eos_token_id", "pad_token_id"
-    settings = read_json(path) if path.exists() else {name: config[name] for name in names if name in config}
+    settings = read_json(path) if path.exists() else _special_tokens(config)
     known = listed_tokens(settings.get("eos_token_id"))
     if missing := [token for token in experiment.inputs.stop_tokens if token not in known]:
         settings["eos_token_id"] = known + missing

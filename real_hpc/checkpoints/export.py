@@ -15,7 +15,12 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.run_folder import RunFolder, iteration_of, sweep_file
 from real_hpc.experiment import Experiment
 from real_hpc.models.adapters import merged_reader, write_adapter
-from real_hpc.models.hub_format import Export, copy_tokenizer_files, make_readable_by_transformers_4
+from real_hpc.models.hub_format import (
+    Export,
+    copy_tokenizer_files,
+    make_readable_by_transformers_4,
+    name_tokenizer_class,
+)
 
 ADAPTER = "adapter"
 
@@ -61,6 +66,7 @@ def write_model(
         if source.adapter:
             write_adapter(target / ADAPTER, shape, source.adapter, Checkpoint(checkpoint).reader(name))
             copy_tokenizer_files(target, target / ADAPTER)
+            name_tokenizer_class(target / ADAPTER, folder.tokenizer())
     watch(None)
 
 

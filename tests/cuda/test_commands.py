@@ -194,7 +194,7 @@ def test_doctor_tries_bfloat16_and_graphs(tmp_path, capsys):
     in_process("doctor", "cluster.devices_per_node=2", f"profile.cache_dir={tmp_path}")
     said = capsys.readouterr().out
     assert "bfloat16 has log-probabilities within" in said and "decode graphs work" in said
-    assert "a stuck rank can save" in said
+    assert "a stuck rank can save" in said and "experts are within" in said
     assert "Qwen3.5's delta net: " in said
     assert "the built-in engine: within" in said
     assert "vLLM was not tried, because vLLM is not installed" in said
