@@ -78,6 +78,11 @@ def packed_tokens(rows: Sequence[RowSize]) -> int:
     return sum(prompts.values()) + sum(row.response_tokens for row in rows)
 
 
+def total_work(rows: Sequence[RowSize]) -> float:
+    prompts = {row.group: row.prompt_work for row in rows}
+    return sum(prompts.values()) + sum(row.response_work for row in rows)
+
+
 def into_micro_batches(rows: Sequence[RowSize], batching: Batching) -> list[list[int]]:
     """Each micro-batch's rows. There is always at least one micro-batch, which may be empty."""
     if batching.budget is None or not rows:

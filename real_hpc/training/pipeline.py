@@ -15,7 +15,7 @@ from real_hpc.parallel.context import joined
 from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.sharing import max_over_replicas
 from real_hpc.planning.plans.batching import Batching
-from real_hpc.training.assignment import into_micro_batches, packed_tokens
+from real_hpc.training.assignment import into_micro_batches, packed_tokens, total_work
 from real_hpc.training.packing import Packed, pack, padded_length
 from real_hpc.training.routes import ExpertLoad, PackedRouting
 from real_hpc.training.rows import Rows, row_sizes
@@ -89,6 +89,8 @@ class Pipeline(nn.Module):
         sizes = row_sizes(rows.lengths(stage.shape), stage)
         bins = into_micro_batches(sizes, batching)
         if groups.layout.in_lockstep:
+            # Replicas wait for each other in every layer, so their heavy micro-batches should coincide.
+            bins.sort(key=lambda own: total_work([sizes[row] for row in own]), reverse=True)
             most = max_over_replicas(upload(torch.tensor([len(bins)]), stage.device), groups)
             bins += [[] for _ in range(int(most) - len(bins))]
         multiple = groups.layout.cp * (1 if with_gradients is None else groups.layout.tp)
