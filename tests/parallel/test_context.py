@@ -1,6 +1,7 @@
 """Context parallelism gives Transformers' outputs and gradients, and divides the activations."""
 
 import itertools
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from real_hpc.training.rows import Rows
 from real_hpc.training.training import Minibatch, measure_loss
 from tests.support.models import SIZES, load_reference, load_shard, save_model
 from tests.support.ranks import on_ranks
+from tests.support.runs import PPO_CALLS, assert_same_run, call, metrics_of, run, tiny
 
 HEADS = ("lm", "value", "score")
 PROMPTS = [[1, 5, 3, 6], [9], [4, 8, 15, 16, 23, 42, 7, 7, 9, 30, 31]]
@@ -141,6 +143,31 @@ def test_every_head_matches_transformers_and_two_parts_cut_the_activations(tmp_p
                     torch.testing.assert_close(gradient, exact, atol=2e-5, rtol=1e-4)
     for alone, *parts in zip(peaks[0], peaks[2], peaks[3]):
         assert max(parts) <= 0.6 * alone
+
+
+@pytest.mark.slow
+def test_a_run_with_long_prompts_adapters_and_a_reward_function_is_that_of_one_rank(assets, tmp_path):
+    """Twelve copies of a prompt are too many, except where a small budget divides the group."""
+    prompts = [" ".join(f"w{3 + number * (row + 2) % 60}" for number in range(100 + row)) for row in range(2)]
+    Path("long.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    Path("size.py").write_text("def size(completions): return [len(each) / 10 for each in completions]")
+    settings = "context_length=128 batch_size=2 algorithm.group_size=12 iterations=2 lora.rank=2"
+    settings += " max_prompt_length=110 data.path=long.jsonl reward.function=size.py:size"
+    overrides = [*tiny(assets), *settings.split()]
+    copying = dict.fromkeys(PPO_CALLS, call(micro_batches=4, micro_batch_tokens=128)) | {
+        "actor_generate": call()
+    }
+    layouts = [
+        call(dp=2),
+        call(1, cp=2),
+        call(cp=4),
+        call(pp=2, cp=2, micro_batch_tokens=128),
+        call(tp=2, cp=2, recompute=True),
+        call(dp=2, cp=2, micro_batch_tokens=256),
+    ]
+    folder = run(tmp_path / "cp", overrides, calls=dict(zip(PPO_CALLS, layouts)), ranks=4)
+    assert_same_run(folder, run(tmp_path / "one", overrides, calls=copying))
+    assert all(metrics_of(folder, "reward/size"))
 
 
 def test_tp_and_cp_must_divide_the_heads_together():
