@@ -60,13 +60,9 @@ class Pipeline(nn.Module):
         if not stage.last:
             return x.unsqueeze(1)
         output, entropy = stage.read_out(x, packed.reads, packed.targets, self.temperature, with_entropy)
-        return self._whole_rows(packed, output), None if entropy is None else self._whole_rows(
-            packed, entropy
-        )
-
-    def _whole_rows(self, packed: Packed, values: Tensor) -> Tensor:
-        """A loss may combine any tokens of its rows, so every context-parallel rank gets them all."""
-        return joined(packed.unpack(values), self.groups.cp)
+        # A loss may combine any tokens of its rows, so every context-parallel rank gets them all.
+        output = joined(packed.unpack(output), self.groups.cp)
+        return output, None if entropy is None else joined(packed.unpack(entropy), self.groups.cp)
 
     def _routing(self, packed: Packed, rows: Rows, own: list[int]) -> Routing | None:
         load = self.expert_load if torch.is_grad_enabled() else None

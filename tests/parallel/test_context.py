@@ -147,21 +147,20 @@ def test_every_head_matches_transformers_and_two_parts_cut_the_activations(tmp_p
 
 @pytest.mark.slow
 def test_a_run_with_long_prompts_adapters_and_a_reward_function_is_that_of_one_rank(assets, tmp_path):
-    """Twelve copies of a prompt are too many, except where a small budget divides the group."""
+    """The 44 copies of a prompt are too many, except where a small budget divides the group."""
     prompts = [" ".join(f"w{3 + number * (row + 2) % 60}" for number in range(100 + row)) for row in range(2)]
     Path("long.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     Path("size.py").write_text("def size(completions): return [len(each) / 10 for each in completions]")
-    settings = "context_length=128 batch_size=2 algorithm.group_size=12 iterations=2 lora.rank=2"
-    settings += " max_prompt_length=110 data.path=long.jsonl reward.function=size.py:size"
+    settings = "context_length=128 batch_size=2 algorithm.group_size=44 iterations=2 lora.rank=2"
+    settings += " max_prompt_length=110 generation.max_new_tokens=4"
+    settings += " data.path=long.jsonl reward.function=size.py:size"
     overrides = [*tiny(assets), *settings.split()]
-    copying = dict.fromkeys(PPO_CALLS, call(micro_batches=4, micro_batch_tokens=128)) | {
-        "actor_generate": call()
-    }
+    copying = dict.fromkeys(PPO_CALLS, call(micro_batch_tokens=160)) | {"actor_generate": call()}
     layouts = [
         call(dp=2),
         call(1, cp=2),
         call(cp=4),
-        call(pp=2, cp=2, micro_batch_tokens=128),
+        call(pp=2, cp=2, micro_batch_tokens=160),
         call(tp=2, cp=2, recompute=True),
         call(dp=2, cp=2, micro_batch_tokens=256),
     ]

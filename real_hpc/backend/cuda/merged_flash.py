@@ -36,6 +36,7 @@ class _Launch:
             ]
             lengths += [*filter(any, gaps), (len(piece.queries), len(piece.keys))]
         table = torch.tensor(lengths).T
+        assert table.min() >= 0, "the segments that share a prompt must be adjacent"
         offsets = upload(table.cumsum(1).int().contiguous(), device)
         # Both limits are the larger one, since the kernel replaces a missing bound with the limit on keys.
         # They are at least 2, since it lays out single queries differently.
