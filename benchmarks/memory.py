@@ -51,6 +51,8 @@ Q30 = "model@actor=qwen3_30b_a3b"
 Q9 = "model@actor=qwen3_5_9b generation.engine=vllm"
 Q35 = "model@actor=qwen3_5_35b_a3b generation.engine=vllm"
 DAPO = "model@actor=qwen2_5_32b max_prompt_length=2048 generation.max_new_tokens=20480"
+LONG_RESPONSES = f"{L8} max_prompt_length=2048 generation.max_new_tokens=129024"
+LONG_PROMPTS = f"{L8} max_prompt_length=32768 generation.max_new_tokens=256"
 # Model, dtype, context, prompts, responses, call, layout, micro-batches, recomputation, any budget.
 # A layout is dp, tp and pp, and may go on with cp, ep and whether it has ZeRO-3.
 CASES: list[tuple[Any, ...]] = [
@@ -101,6 +103,9 @@ CASES: list[tuple[Any, ...]] = [
     (Q9, "bfloat16", 16384, 4, 1, "actor_train", (4, 2, 1), 1, 1),
     (Q9, "bfloat16", 8192, 1, 4, "reference_infer", (1, 1, 1), 1, 0),
     (Q35, "bfloat16", 4096, 16, 2, "actor_train", (16, 1, 1, 2, 16), 1, 0),
+    (LONG_RESPONSES, "bfloat16", 131072, 1, 2, "actor_train", (1, 4, 1, 4), 1, 1, 131072),
+    (LONG_RESPONSES, "bfloat16", 131072, 1, 2, "actor_train", (1, 1, 1, 16, 1, True), 1, 1, 131072),
+    (LONG_PROMPTS, "bfloat16", 36864, 1, 16, "actor_train", (2, 2, 1, 4), 1, 0, 36864),
 ]
 
 

@@ -29,7 +29,7 @@ VLLM_SPARE_PAGES = 3
 
 def most_copied_keys(tokens: Any) -> Any:
     """How many keys of shared prompts attention may copy. With more, it reads each prompt where it lies."""
-    return 1024 + tokens // 8
+    return 4096 + tokens // 8
 
 
 @dataclass(frozen=True)

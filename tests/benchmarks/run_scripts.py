@@ -27,6 +27,7 @@ CANNOT_RUN = {
     "generation": "Its peers load SmolLM2 in processes of their own, and one is a build of llama.cpp.",
     "gpu": "It needs CUDA. `make test-cuda` runs it with --small.",
     "kernels": "It needs the stand-in driver. `make test-cuda` runs its comparison.",
+    "long_contexts": "It needs the stand-in driver, and searches for two plans.",
     "noise": "It fills every core while it measures six profiles. The runs that follow are those of `plans`.",
     "routing_replay": "It needs a model of 1.3 billion parameters, and minutes for its two runs.",
     "speed": "Its peers load SmolLM2 in processes of their own, and take minutes for a step.",

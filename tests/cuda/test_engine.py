@@ -275,7 +275,7 @@ def test_offloading_pins_what_it_holds_and_no_power_of_two():
 def test_full_size_calls_stay_within_their_memory_estimates():
     """On torch's real allocator. Values are skipped above the limit, which only a new process can set."""
     program = """
-from benchmarks.memory import L8, claim_device, compare
+from benchmarks.memory import L8, LONG_PROMPTS, claim_device, compare
 TRAIN = "actor_train", (4, 4, 1), 1, 0
 for case in [
     (L8, "bfloat16", 8192, 1, 4, "actor_train", (4, 4, 1), 1, 1),
@@ -284,6 +284,7 @@ for case in [
     ("model@actor=gemma3_27b actor.config.num_hidden_layers=6", "bfloat16", 8192, 1, 4, *TRAIN),
     ("model@actor=olmo3_7b actor.config.num_hidden_layers=8", "bfloat16", 8192, 1, 4, *TRAIN),
     ("model@actor=qwen3_30b_a3b", "bfloat16", 4096, 16, 1, "actor_train", (16, 1, 1, 1, 16), 1, 0),
+    (LONG_PROMPTS, "bfloat16", 36864, 1, 16, "actor_train", (2, 2, 1, 4), 1, 0, 36864),
 ]:
     traced, estimate = compare(case, claim_device("cuda", 0))
     assert traced <= estimate <= 1.15 * traced, (case, traced, estimate)

@@ -26,10 +26,10 @@ ADAM_MOMENT_BYTES = 2 * FLOAT32
 PROMPT_TOKEN_BYTES = 16
 RESPONSE_TOKEN_BYTES = 64
 """A call's inputs, its outputs and the algorithm's temporaries take about a dozen values per token."""
-ASSIGNED_TOKEN_BYTES = 20
-"""The five float32 values per token that a policy loss reads, in rows that balancing has moved."""
-LOSS_TOKEN_BYTES = 48
-"""A micro-batch's copy of the loss's inputs, the model's output and the loss's temporaries."""
+ASSIGNED_TOKEN_BYTES = {"train": 5 * FLOAT32, "infer": FLOAT32}
+"""In rows that balancing has moved: the values per token that a policy loss reads, or else the output."""
+PADDED_TOKEN_BYTES = {"train": 12 * FLOAT32, "infer": 3 * FLOAT32}
+"""A micro-batch's output, with the two tensors that it is built from. A loss adds inputs and temporaries."""
 HOST_TOKEN_BYTES = 24
 """An int64 id and its log-probability, and the same again while they are padded."""
 HOST_ROUTE_COPIES = 4
@@ -177,9 +177,13 @@ def fill_sharded_memory(
     split_prompts = 0
     if plan.micro_batch_tokens is not None:
         assigned = ASSIGNED_ROWS * workload.replica_prompts(name, dp) * call.responses * lengths.max_response
-        moving = assigned * ASSIGNED_TOKEN_BYTES + 2 * np.minimum(BUCKET_BYTES, dp * assigned * FLOAT32)
+        moving = assigned * ASSIGNED_TOKEN_BYTES[call.kind] + 2 * np.minimum(
+            BUCKET_BYTES, dp * assigned * FLOAT32
+        )
         batch_bytes = batch_bytes + np.where(dp > 1, moving, 0)
-        batch_bytes = batch_bytes + np.minimum(largest.padded_tokens, assigned) * LOSS_TOKEN_BYTES
+        batch_bytes = (
+            batch_bytes + np.minimum(largest.padded_tokens, assigned) * PADDED_TOKEN_BYTES[call.kind]
+        )
         # Each split response has a copy of its prompt on the host, before and after balancing.
         split_prompts = (1 + 1 / ASSIGNED_ROWS) * assigned / lengths.max_response * lengths.max_prompt * INT64
     rows.weight_bytes = np.max(elements, axis=0) * MARGIN * value_bytes

@@ -13,7 +13,7 @@ GEMMA = f"{SMALL} actor.config.model_type=gemma3_text actor.config.sliding_windo
 DELTA_SIZES = "head_dim=64 linear_num_key_heads=2 linear_num_value_heads=4 linear_key_head_dim=64"
 QWEN3_5 = f"{SMALL} algorithm=dpo actor.config.model_type=qwen3_5_text actor.config.linear_value_head_dim=64"
 QWEN3_5 += "".join(f" actor.config.{size}" for size in DELTA_SIZES.split())
-LONG_PROMPTS = f"{SMALL} max_prompt_length=320 generation.max_new_tokens=32"
+LONG_PROMPTS = f"{SMALL} max_prompt_length=640 generation.max_new_tokens=16"
 CASES = [
     (OLMO, "float32", 128, 4, 1, "actor_train", (1, 2, 1), 1, 0),
     (GEMMA, "float32", 128, 4, 1, "actor_train", (1, 1, 1), 1, 0),
@@ -22,7 +22,8 @@ CASES = [
     (SMALL, "bfloat16", 64, 6, 1, "critic_train", (1, 1, 2), 3, 0),
     (SMALL, "float32", 256, 8, 2, "reference_infer", (1, 1, 1), 2, 0),
     (SMALL, "float32", 128, 2, 8, "actor_train", (1, 1, 2), 1, 0, 320),
-    (LONG_PROMPTS, "float32", 352, 1, 8, "actor_train", (1, 1, 1), 1, 0),
+    (LONG_PROMPTS, "float32", 656, 1, 8, "actor_train", (1, 1, 1), 1, 0),
+    (SMALL, "float32", 256, 2, 2, "actor_train", (1, 1, 1, 4), 1, 0),
     (QWEN3_5, "float32", 256, 2, 2, "actor_train", (1, 2, 1), 1, 0),
     (SMALL, "float32", 64, 4, 8, "actor_generate", (1, 1, 1), 1, 0),
     (SMALL, "float32", 128, 8, 1, "actor_train", (4, 1, 1, 1, 1, True), 2, 1),
