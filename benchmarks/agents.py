@@ -13,6 +13,7 @@ from typing import Any
 
 import aiohttp
 import numpy as np
+import torch
 from transformers import AutoTokenizer
 
 from benchmarks.common import print_table
@@ -22,6 +23,7 @@ from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.data.store import Row
 from real_hpc.generation.builtin.scheduler import Scheduler
 from real_hpc.generation.builtin.work import Decode, Prefill
+from real_hpc.generation.host_caches import HostCaches
 from real_hpc.generation.sampling import Sampling
 from real_hpc.generation.stop_strings import StopStrings
 from real_hpc.rollout.agents.host import Host
@@ -46,6 +48,8 @@ class ScriptedReplica:
         self.prefilled = 0
         self.decoded = 0
         self._say = say
+        self._keeps_cache = config.rollout.keep_cache
+        self._kept = HostCaches(2**16, PAGING.page_tokens)
         self._settings = Sampling(
             config.generation.max_new_tokens or 0,
             stop_tokens=stop_tokens,
@@ -61,8 +65,12 @@ class ScriptedReplica:
         group = Group("generate", 0, np.zeros(1, np.int32), trajectories)
         row = Row([0], [], 1, "", "", {})
         episodes = [Episode(each, group, row, cells, 0, "a row") for each, cells in zip(trajectories, rows)]
-        sampler = Sampler(Terms(self._settings, 0, round_tokens), len(episodes), lambda _: None)
-        scheduler = Scheduler(self._settings, PAGING, pages=64 * len(rows))
+        sampler = Sampler(
+            Terms(self._settings, 0, round_tokens, self._keeps_cache), len(episodes), lambda _: None
+        )
+        pages = 64 * len(rows)
+        self._kept.memories = [torch.zeros(pages, 1)]
+        scheduler = Scheduler(self._settings, PAGING, pages, kept=self._kept)
         scheduler.is_listening = True
         self.host.begin_round(episodes, sampler)
         while not scheduler.finished:

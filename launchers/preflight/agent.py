@@ -24,8 +24,8 @@ def check_agent_settings(config: Config, graph: DataflowGraph) -> None:
         raise UserError(
             "an agent needs turns that end, so leave out data=synthetic and generation.ignore_eos"
         )
-    if config.rollout.keep_cache:
-        raise UserError("an agent's requests share no cache across rounds, so leave out rollout.keep_cache")
+    # The default is stored, so that queued episodes still fit if a resume changes the context.
+    config.agent.max_tokens = config.episode_tokens
     if config.episode_tokens < config.context_length:
         raise UserError(
             f"agent.max_tokens={config.episode_tokens} is less than context_length={config.context_length}, "

@@ -55,6 +55,13 @@ def load_tools(config: Config, known: dict[str, Any] | None = None) -> list[Any]
     return found["schemas"]
 
 
+class _AgentData(DataConfig):
+    @property
+    def prompt_is_optional(self) -> bool:
+        """An agent writes its own messages from a row's columns."""
+        return not self.prompt_key
+
+
 def data_settings(config: Config, schemas: list[Any] | None) -> DataConfig:
     """With tools, every prompt is a chat that lists the tools. An environment or agent needs no rows."""
     settings = config.data
@@ -65,6 +72,8 @@ def data_settings(config: Config, schemas: list[Any] | None) -> DataConfig:
         raise UserError(f"without data.path the {author} gives the tasks, so set iterations")
     path = settings.path or (embedded_path("empty_chat") if author else None)
     arguments = ({"tools": schemas} if schemas else {}) | settings.template_arguments
+    if config.agent.function:
+        settings = _AgentData(**vars(settings))
     return dataclasses.replace(settings, path=path, chat=True, template_arguments=arguments)
 
 

@@ -82,7 +82,7 @@ class BatchTrajectories:
         self._config = config
         self._rows = rows
         self._groups: dict[int, list[Group]] = {position: [] for position in positions}
-        self.has_tools = config.has_episodes
+        self.has_episodes = config.has_episodes
 
     def add(self, groups: Iterable[Group]) -> None:
         for group in groups:
@@ -93,7 +93,7 @@ class BatchTrajectories:
         return [[group for group in groups if group.call == call] for groups in self._groups.values()]
 
     def loss_mask(self, response: Tensor) -> Tensor:
-        if not self.has_tools:
+        if not self.has_episodes:
             return response >= 0
         mask = response.cpu().numpy() >= 0
         for row, members in enumerate(self.matching(response)):
@@ -161,7 +161,7 @@ class BatchTrajectories:
 
     def matched(self, response: Tensor) -> Matched:
         response = response.cpu()
-        matching = self.matching(response) if self.has_tools else [[] for _ in response]
+        matching = self.matching(response) if self.has_episodes else [[] for _ in response]
         return Matched(self.rows[: len(response)], response, matching[: len(response)])
 
     @property

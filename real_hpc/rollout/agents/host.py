@@ -55,6 +55,8 @@ class _Response:
 
     exchange: Exchange
     """The latest of them."""
+    key: int
+    """The name under which the host keeps its cache."""
     next_routed: int
     number: int = field(init=False)
     routed: list[tuple[Trajectory, int]] = field(default_factory=list)
@@ -73,6 +75,8 @@ class _Playing:
     seconds: float = 0.0
     wanted: dict[bytes, _Wanted] = field(default_factory=dict)
     """By the names of their exchanges."""
+    kept: dict[bytes, int] = field(default_factory=dict)
+    """The key under which each exchange that a round has interrupted has left its cache."""
 
     # These hold for the present round.
     sampler: Sampler | None = None
@@ -270,7 +274,10 @@ class Host:
         most = min(exchange.limit - len(ids), round_tokens - gained if round_tokens else exchange.limit)
         if most > 0:
             key = int.from_bytes(exchange.name[:8], "little", signed=True)
-            self._sample(playing, sampler, exchange, Turn(key, most, wanted.request.stop_strings))
+            keeps_cache = sampler.terms.keeps_cache and len(ids) + most < exchange.limit
+            self._sample(
+                playing, sampler, exchange, Turn(key, most, wanted.request.stop_strings, keeps_cache)
+            )
 
     def _sample(self, playing: _Playing, sampler: Sampler, exchange: Exchange, turn: Turn) -> None:
         begun = tuple(exchange.reply.ids.tolist())
@@ -280,9 +287,11 @@ class Host:
             response.exchange = exchange
             sampler.reply(response.number, exchange.inserted, turn)
         else:
-            response = _Response(exchange, exchange.next_routed)
+            response = _Response(exchange, playing.kept.pop(exchange.name, turn.key), exchange.next_routed)
             routes_from = exchange.next_routed if sampler.terms.with_routes else None
-            request = Request(tuple(exchange.context()), turn.key, begun, routes_from=routes_from, turn=turn)
+            request = Request(
+                tuple(exchange.context()), response.key, begun, routes_from=routes_from, turn=turn
+            )
             receive = functools.partial(self._later, self._receive, playing, response)
             response.number = sampler.start(request, receive)
             self._round.responses.append(response)
@@ -293,7 +302,11 @@ class Host:
         exchange = response.exchange
         if playing.sampler is None or playing.sampling.get(exchange.name) is not response:
             return  # The episode has ended meanwhile.
-        playing.parked[exchange.name] = playing.sampling.pop(exchange.name)
+        del playing.sampling[exchange.name]
+        if sampled.awaits_reply:
+            playing.parked[exchange.name] = response
+        else:
+            playing.kept[exchange.name] = response.key
         self._round.turns -= 1
         self._last_progress = time.monotonic()
         exchange.reply.extend(sampled.ids, sampled.logprobs, playing.sampler.terms.version)

@@ -68,7 +68,7 @@ class ChatRequest(Struct):
     """Any other field is ignored, and so is every setting that would change the sampled distribution."""
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    model: str = "policy"
+    model: str | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     stop: _StopString | Annotated[list[_StopString], Meta(max_length=64)] | None = None
@@ -192,7 +192,7 @@ def _header(request: ChatRequest, answers: list[Answer], kind: str) -> dict[str,
         "id": f"chatcmpl-{answers[0].name}",
         "object": kind,
         "created": int(time.time()),
-        "model": request.model,
+        "model": request.model or "policy",
     }
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.agents import ScriptedReplica
-from real_hpc.core.config import AgentConfig, Config, GenerationConfig, RewardConfig
+from real_hpc.core.config import AgentConfig, Config, GenerationConfig, RewardConfig, RolloutConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.trajectory import Group, join_groups, read_groups
 from real_hpc.rollout.agents import endpoint
@@ -34,11 +34,12 @@ def say(context):
     return TOKENIZER.encode("<think>hm</think>yes<|im_end|>" if "Think" in text else "one two<|im_end|>")
 
 
-def new_replica(error_score=-1.0, **settings):
+def new_replica(error_score=-1.0, keep_cache=False, **settings):
     config = Config(
         context_length=400,
         max_prompt_length=100,
         generation=GenerationConfig(100),
+        rollout=RolloutConfig(keep_cache=keep_cache),
         reward=RewardConfig(error_score=error_score),
         agent=AgentConfig(f"{played.__file__}:play", 600, workers=1, settle_seconds=0.1, **settings),
     )
@@ -213,6 +214,14 @@ def test_rounds_and_a_resume_sample_nothing_twice(replica):
     assert [(text_of(each), each.messages) for each in (talk, scatter)] == [
         (text_of(each), each.messages) for each in expected
     ]
+
+
+def test_with_a_kept_cache_rounds_compute_no_token_twice():
+    with new_replica(keep_cache=True) as replica:
+        played = replica.play(rows_of(("talk", 3)), round_tokens=5)
+        while not played[0].has_ended:
+            replica.play(rows_of(("talk", 3)), played, round_tokens=5)
+    assert (replica.decoded, replica.prefilled) == (24, len(played[0].ids) - 25)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ LIBRARIES = ("openai", "openai_agents", "verifiers", "game")
 def test_openai_openai_agents_and_verifiers_train_on_loopback_despite_a_proxy(tmp_path):
     assets = save_tool_assets(tmp_path)
     rows = tmp_path / "libraries.jsonl"
-    rows.write_text("".join(json.dumps({"prompt": "Unused", "library": each}) + "\n" for each in LIBRARIES))
+    rows.write_text("".join(json.dumps({"library": each}) + "\n" for each in LIBRARIES))
     overrides = [f"agent.function={Path(__file__).with_name('libraries.py')}:play", f"data.path={rows}"]
     overrides += ["iterations=1", "algorithm.group_size=6", "algorithm.kl_coef=0", "algorithm.minibatches=1"]
     overrides += ["context_length=256", "generation.max_new_tokens=100"]

@@ -69,6 +69,9 @@ def test_grpo_matches_a_plain_loop_on_pipelines_with_a_tight_cache(assets, tmp_p
     later = Experiment.load(prepare(tmp_path / "later", [*overrides, f"lengths.from_run={folder.path}"]))
     assert later.workload.tools.turns == pytest.approx(statistics.mean(metrics_of(folder, "tools/turns")))
     assert later.workload.tools.turns > 2
+    whole = statistics.mean(len(each["response_ids"]) for each in samples)
+    assert later.workload.lengths.mean_response == pytest.approx(whole)
+    assert whole > later.new_tokens
 
 
 def test_ppo_with_lora_rounds_and_validation_resumes_its_episodes_under_another_plan(assets, tmp_path):
