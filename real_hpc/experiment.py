@@ -203,9 +203,10 @@ class Experiment:
         prompt = config.max_prompt_length or config.context_length // 2
         response = self.new_tokens if self.graph.generates else config.context_length - prompt
         mean_prompt = min(given.mean_prompt or prompt, prompt)
-        mean_response = min(given.mean_response or response, response)
+        longest = self.response_width if config.agent.function else response
+        mean_response = min(given.mean_response or response, longest)
         shape = tuple(self.inputs.response_shape or LOG_NORMAL)
-        return Lengths(mean_prompt, mean_response, prompt, response, shape)
+        return Lengths(mean_prompt, mean_response, prompt, longest, shape)
 
     def _lengths(self) -> Lengths:
         """The expected lengths, corrected by the data and by the run so far."""

@@ -29,6 +29,8 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
     response_limit = (
         config.generation.max_new_tokens if graph.generates else config.context_length - prompt_limit
     )
+    if config.agent.function:
+        response_limit = config.episode_tokens
     for name, mean, limit in (
         ("prompt", given.mean_prompt, prompt_limit),
         ("response", given.mean_response, response_limit),

@@ -40,6 +40,6 @@ def build_graph(config: Config, *, actor_has_experts: bool = False) -> DataflowG
     return DataflowGraph(
         calls,
         reference_is_base=has_adapters and is_base,
-        has_tools=config.has_episodes,
+        has_episodes=config.has_episodes,
         replays_routing=actor_has_experts and config.algorithm.replay_routing,
     )

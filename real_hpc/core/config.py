@@ -172,6 +172,11 @@ class DataConfig:
     """SFT: train on `all` tokens of a whole chat or a completion, or only on the `assistant`'s turns."""
     quoted: bool | None = None
     """Whether quotes in a CSV or TSV file enclose cells. By default they do, and stray ones are reported."""
+
+    @property
+    def prompt_is_optional(self) -> bool:
+        return False
+
     weights: list[float] | None = None
     """A weight for each entry of `path`, which gives its share of every batch. By default, its size does."""
     retire_above: float | None = not_negative(None, at_most=1)

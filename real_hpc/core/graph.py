@@ -60,7 +60,7 @@ class DataflowGraph:
         calls: Sequence[ModelFunctionCallDef],
         *,
         reference_is_base: bool = False,
-        has_tools: bool = False,
+        has_episodes: bool = False,
         replays_routing: bool = False,
     ) -> None:
         """With `reference_is_base`, the actor runs a frozen reference's calls with its adapters off."""
@@ -86,10 +86,10 @@ class DataflowGraph:
         """Groups of calls that do not depend on each other, in dependency order."""
         self.order = [name for level in self.levels for name in level]
         self.trajectory_sources = {
-            name: self._generators_before(name) if has_tools else [] for name in self.calls
+            name: self._generators_before(name) if has_episodes else [] for name in self.calls
         }
         """For each call, the generate calls whose trajectories it receives."""
-        if self.checked_call and not has_tools:
+        if self.checked_call and not has_episodes:
             self.trajectory_sources[self.checked_call] = [str(self.sampling_call)]
         self.route_sources = {
             name: self._route_sources(name) if replays_routing else [] for name in self.calls

@@ -63,6 +63,8 @@ class ExampleReader:
     def read(self, row: Any) -> Example:
         cells = self._cells(row)
         self.notes = []
+        if self._settings.prompt_is_optional and not cells.keys() & set(self.columns.header_names):
+            return Example([{"role": "user", "content": ""}], [], self._settings.template_arguments, "")
         choice = self._choice(cells)
         prompt, responses = self._texts(cells, choice)
         if self._kind == "prompt" and not prompt:

@@ -31,11 +31,13 @@ class Turn(NamedTuple):
     """A turn with terms of its own. At its limit it ends as at a stop token, and awaits a reply."""
 
     key: int
-    """Replaces the response's key. The turn's noise does not depend on which response it continues."""
+    """Seeds its noise, which so does not depend on the response that it continues."""
     max_tokens: int
     """The most tokens that it may still gain."""
     stop_strings: tuple[str, ...] = ()
     """These end it besides the sampling settings' strings."""
+    keeps_cache: bool = False
+    """With this, the response ends at the turn's limit instead, and keeps its cache as a request would."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,7 @@ class Response:
         self.next_routed = request.routes_from
         """The first position whose routes are still missing, or None if the request wants no routes."""
         self._routes: list[np.ndarray] = []
+        self.noise_key = request.key
         self.noise_start = self.prompt_length
         """Where in `tokens` the built-in engine begins to count the positions that seed the noise."""
         self._shared_settings = settings
@@ -113,11 +116,12 @@ class Response:
             self._begin(request.turn)
 
     def _begin(self, turn: Turn) -> None:
-        self.key = turn.key
+        self.noise_key = turn.key
         self.noise_start = self.turn_start
         self.remaining = turn.max_tokens
         self.settings = self._shared_settings.with_stop_strings(turn.stop_strings)
-        self._awaits_reply_at_limit = True
+        self.keeps_cache = turn.keeps_cache
+        self._awaits_reply_at_limit = not turn.keeps_cache
 
     def add_sampled(self, tokens: list[int], logprobs: list[float]) -> bool:
         """Appends tokens up to the first that ends the turn. Returns whether the turn has ended."""

@@ -79,7 +79,7 @@ class RecordedBatch:
         metrics["tokens"] = round(tokens_per_row * len(self.current.positions))
         if "response" not in batch:
             return metrics | self._metrics_by_source({"response_length": sampled})
-        if self.trajectories.has_tools:
+        if self.trajectories.has_episodes:
             metrics["tools/tokens"] = mean_over_replicas(lengths - sampled, ranks)
             metrics |= _tool_metrics(self._flat_trajectories, ranks, response.device)
             metrics["tools/prompt_tokens"] = mean_over_replicas(prompts, ranks)
@@ -138,7 +138,7 @@ class RecordedBatch:
                 result.rewards = all_rewards(batch["reward"], self.ranks)
         if ADVANTAGES_KEY in batch:
             result.has_advantage = max_over_replicas(batch[ADVANTAGES_KEY].abs(), self.ranks) > 0
-        if self.trajectories.has_tools and "response" in batch:
+        if self.trajectories.has_episodes and "response" in batch:
             own_errors = _first_errors(_tool_outputs(self.experiment, self._flat_trajectories))
             errors = gather_json(own_errors, self.ranks, batch["response"].device)
             result.tool_errors = _first_errors(item for each in errors for item in each.items())
@@ -202,7 +202,7 @@ def _first_errors(outputs: Iterable[tuple[str, str | None]]) -> dict[str, str | 
 
 def truncated_responses(experiment: Experiment, trajectories: BatchTrajectories, response: Tensor) -> Tensor:
     """Whether each response reached the limit, without a stop token or a stop string at its end."""
-    if trajectories.has_tools:
+    if trajectories.has_episodes:
         flags = [[each.is_truncated for each in group] for group in trajectories.matching(response)]
         return torch.tensor(flags, dtype=torch.bool, device=response.device).view(response.shape[:2])
     last = response[:, :, experiment.new_tokens - 1 : experiment.new_tokens]

@@ -53,7 +53,7 @@ def _samples(batch: RecordedBatch, rows: int) -> list[dict[str, Any]]:
     response = batch.tensors["response"][:rows]
     matched = batch.trajectories.matched(response)
     decoded = decode_groups(batch.experiment, matched)
-    masks = batch.trajectories.loss_mask(response).cpu() if batch.trajectories.has_tools else None
+    masks = batch.trajectories.loss_mask(response).cpu() if batch.trajectories.has_episodes else None
     rewards = batch.tensors["reward"][:rows].float().tolist() if "reward" in batch.tensors else None
     summary = batch.experiment.inputs.data[batch.current.split]
     samples = []

@@ -203,7 +203,7 @@ class RunningCall:
     @property
     def _masks_output(self) -> bool:
         """The runtime masks the output, so that no algorithm can train on a tool's output by accident."""
-        return self.trajectories.has_tools and HEADS[self.call.model] != "score"
+        return self.trajectories.has_episodes and HEADS[self.call.model] != "score"
 
     def _overlong_penalty(self, response: Tensor) -> Tensor:
         """DAPO's soft overlong punishment (Yu et al., 2025)."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from real_hpc.core.files import read_json
 from real_hpc.core.limits import KEPT_CHUNK_TOKENS
-from real_hpc.generation.interface import Capacity, Request, run_requests
+from real_hpc.generation.interface import LAST_REPLY, Capacity, Reply, Request, Turn, run_requests
 from real_hpc.generation.stop_strings import StopStrings
 from real_hpc.generation.vllm.engine import NO_SPEEDUPS, Placement, VllmEngine
 from real_hpc.models.adapters import AdapterSource, starting_reader, with_adapters
@@ -119,6 +119,28 @@ def test_a_kept_cache_matches_a_plain_loop_and_prefills_nothing_again(
     speedups = drafts_from(versions[0]) if has_drafter else NO_SPEEDUPS
     checks = serve(_rounds, python, versions[0], versions, tp=tp, capacity=KEEPING, speedups=speedups)
     assert bool(checks) == has_drafter
+
+
+def _turns(engine, stage, folder, versions):
+    """An agent's turns each have their own key and limit, and go on from the cache of the first request."""
+    plain = PlainResponse(7)
+    turns = [(Turn(1, 3), Turn(2, 4, keeps_cache=True)), (Turn(2, 2), Turn(3, 3, keeps_cache=True))]
+    for number, (version, (first, second)) in enumerate(zip(versions, turns)):
+        swap_weights(engine, stage, version)
+        before = number and prefilled(folder)
+        engine.listen(dataclasses.replace(LONG, takes_replies=True), 1, len(PROMPT))
+        due = [Reply(0, [], request=Request(PROMPT, plain.key, tuple(plain.tokens), turn=first))]
+        while engine.is_busy:
+            for output in engine.step(lambda wait, due=due: [due.pop()] if due else []):
+                due.append(Reply(0, [5, 6], second) if output.awaits_reply else LAST_REPLY)
+        assert len(output.tokens) == first.max_tokens + 2 + second.max_tokens
+        assert plain.error_of(output, load_reference(version)) < 1e-4
+        assert number == 0 or prefilled(folder) == before + 2
+
+
+def test_turns_with_keys_of_their_own_go_on_from_a_kept_cache(python, tmp_path):
+    versions = save_versions(tmp_path, num_hidden_layers=2)
+    serve(_turns, python, versions[0], versions, capacity=KEEPING)
 
 
 def _with_reply(engine, request, settings, reply):

@@ -118,7 +118,7 @@ class Runner:
         for row, sequence in enumerate(work.sequences):
             table[row, : len(sequence.pages)] = sequence.pages
             position = len(sequence.tokens) - 1
-            columns[:, row] = sequence.tokens[-1], position, sequence.key, sequence.noise_start
+            columns[:, row] = sequence.tokens[-1], position, sequence.noise_key, sequence.noise_start
         tokens, positions, keys, noise_starts = upload(torch.from_numpy(columns), self._stage.device)
         pages = upload(torch.from_numpy(table), self._stage.device)
         return Burst(work, tokens, positions, pages, keys, noise_starts)

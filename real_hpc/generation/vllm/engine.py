@@ -154,7 +154,7 @@ class VllmEngine:
                 "or set generation.engine=builtin"
             )
         self._responses[number] = response
-        if request.keeps_cache or request.response:
+        if request.response:
             self._holding.add(number)
         self._submit_rest(number)
 
@@ -166,7 +166,7 @@ class VllmEngine:
         response = self._responses.pop(number, None)
         if response and number in self._holding:
             self._holding.remove(number)
-            self._trimmed.append((_seed(response.key), 0))
+            self._trimmed.append((response.key, 0))
         self._parked.discard(number)
         self._submitted.pop(number, None)
         self._aborted.append(number)
@@ -214,11 +214,14 @@ class VllmEngine:
         if response.remaining <= 0:
             self._end(number, has_stopped=False)
             return
+        if response.keeps_cache:
+            self._holding.add(number)
         settings = response.settings
         self._submitted[number] = Submission(
             number,
             response.tokens.tolist(),
-            seed=_seed(response.key),
+            seed=_seed(response.noise_key),
+            cache_name=response.key,
             max_tokens=response.remaining,
             # vLLM's own greedy decoding would report log-probabilities at temperature 1.
             temperature=settings.temperature,
@@ -275,11 +278,11 @@ class VllmEngine:
         self._outputs.append(response.output(awaits_reply=True))
         self._parked.add(number)
         if number in self._holding:
-            self._trimmed.append((_seed(response.key), len(response.tokens) - 1))
+            self._trimmed.append((response.key, len(response.tokens) - 1))
 
     def _end(self, number: int, has_stopped: bool) -> None:
         response = self._responses.pop(number)
         self._outputs.append(response.output(awaits_reply=False))
         if number in self._holding and (has_stopped or not response.keeps_cache):
-            self._trimmed.append((_seed(response.key), 0))
+            self._trimmed.append((response.key, 0))
         self._holding.discard(number)

@@ -265,8 +265,8 @@ class Vllm:
             if self._routes:
                 self._routes.forget(number)
         if self._kept:
-            for seed, most_tokens in order.trimmed:
-                self._kept.trim(seed, most_tokens)
+            for name, most_tokens in order.trimmed:
+                self._kept.trim(name, most_tokens)
         if not order.most_steps:
             return Done()
         if "weights" in self._sleeping:

@@ -54,7 +54,7 @@ class KeptCaches:
         self._most_trimmed = start.burst_steps * (1 + scheduler.num_spec_tokens)
         """vLLM samples fewer tokens than this past a stop string."""
         self._kept: dict[int, _Kept] = {}
-        """The caches by seed."""
+        """The caches by name."""
         self._submissions: dict[str, Submission] = {}
         self._resumable: dict[str, _Kept] = {}
         """The cache that each waiting request will start from."""
@@ -75,27 +75,28 @@ class KeptCaches:
         self._table.get_num_skipped_tokens = lambda tokens: skipped(max(0, tokens - self._most_trimmed))
 
     def begin(self, request_id: str, submission: Submission) -> None:
-        """Offers a request that vLLM has just queued the cache of its seed, if that has its first tokens."""
+        """Offers a request that vLLM has just queued its named cache, if that has its first tokens."""
         self._submissions[request_id] = submission
-        kept = self._kept.get(submission.seed)
+        kept = self._kept.get(submission.cache_name)
         if kept is None or kept.with_adapters != submission.with_adapters:
             return
         if submission.tokens[:-1][: len(kept.tokens)] == kept.tokens.tolist():
             self._resumable[request_id] = kept
 
-    def trim(self, seed: int, most_tokens: int) -> None:
+    def trim(self, name: int, most_tokens: int) -> None:
         """Forgets all but the first tokens of a cache."""
-        kept = self._kept.pop(seed, None)
+        kept = self._kept.pop(name, None)
         if kept and most_tokens and len(kept.tokens) - most_tokens <= self._most_trimmed:
-            self._kept[seed] = kept._replace(tokens=kept.tokens[:most_tokens])
-            self._host.shorten(seed, most_tokens - kept.first_page * self._table.block_size)
+            self._kept[name] = kept._replace(tokens=kept.tokens[:most_tokens])
+            self._host.shorten(name, most_tokens - kept.first_page * self._table.block_size)
         else:
-            self._host.forget(seed)
+            self._host.forget(name)
 
     def _cache_of(self, request: Any) -> _Kept | None:
-        """Another request with the same seed may have taken or replaced the cache."""
+        """Another request that names the cache may have taken or replaced it."""
         kept = self._resumable.get(request.request_id)
-        return kept if kept and kept is self._kept.get(request.sampling_params.seed) else None
+        name = self._submissions[request.request_id].cache_name
+        return kept if kept and kept is self._kept.get(name) else None
 
     def _find_kept_or_prefix(self, request: Any, *limit: Any) -> Any:
         if kept := self._cache_of(request):
@@ -114,9 +115,9 @@ class KeptCaches:
             # Older weights may have filled the cache, so none of the request's pages may enter the prefix
             # cache. vLLM enters only those past this count, and forgets the count if it preempts the request.
             self._table.num_cached_block[request.request_id] = sys.maxsize
-            seed = request.sampling_params.seed
-            self._admitted.append((self._host.take(seed), self._pages_of(request, kept.first_page)))
-            del self._kept[seed]
+            name = self._submissions[request.request_id].cache_name
+            self._admitted.append((self._host.take(name), self._pages_of(request, kept.first_page)))
+            del self._kept[name]
         return new_pages
 
     def _prepare_and_restore(self, step: Any) -> None:
@@ -131,7 +132,7 @@ class KeptCaches:
         if submission.keeps_at_stop or (submission.keeps_at_limit and is_at_limit):
             self._keep(request)
         elif has_waiting_cache:
-            self.trim(submission.seed, 0)
+            self.trim(submission.cache_name, 0)
         self._resumable.pop(request.request_id, None)
         del self._submissions[request.request_id]
         self._free(request)
@@ -149,14 +150,14 @@ class KeptCaches:
         if count <= 0:
             return None
         submission = self._submissions[request.request_id]
-        seed = submission.seed
+        name = submission.cache_name
         first = self._table.get_num_skipped_tokens(count) // self._table.block_size
-        self._kept.pop(seed, None)
-        self._host.keep(seed, count - first * self._table.block_size, self._pages_of(request, first))
-        if self._host.tokens_of(seed):
+        self._kept.pop(name, None)
+        self._host.keep(name, count - first * self._table.block_size, self._pages_of(request, first))
+        if self._host.tokens_of(name):
             tokens = array("i", request.all_token_ids[:count])
-            self._kept[seed] = _Kept(tokens, first, submission.with_adapters)
-        return self._kept.get(seed)
+            self._kept[name] = _Kept(tokens, first, submission.with_adapters)
+        return self._kept.get(name)
 
     def _pages_of(self, request: Any, first: int) -> list[int]:
         return [page.block_id for page in self._table.req_to_blocks[request.request_id][first:]]

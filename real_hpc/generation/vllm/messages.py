@@ -77,6 +77,7 @@ class Submission(msgspec.Struct, array_like=True):
     number: int
     tokens: list[int]
     seed: int
+    cache_name: int
     max_tokens: int
     temperature: float
     top_k: int
@@ -84,7 +85,7 @@ class Submission(msgspec.Struct, array_like=True):
     stop_tokens: tuple[int, ...]
     with_adapters: bool
     keeps_at_limit: bool
-    """Whether the host keeps the cache under the seed if the request reaches `max_tokens`."""
+    """Whether the host keeps the cache under its name if the request reaches `max_tokens`."""
     keeps_at_stop: bool
     """Whether it does so however the request ends, even by an abort."""
     routes_from: int | None
@@ -96,7 +97,7 @@ class Step(Message):
     most_steps: int
     """With 0, the child may be asleep."""
     trimmed: list[tuple[int, int]] = []
-    """Seeds, and the most tokens that each one's cache keeps. This comes after aborts, before submissions."""
+    """Caches' names, and the most tokens that each keeps. This comes after aborts, before submissions."""
 
 
 class Sleep(Message):
