@@ -17,6 +17,7 @@ from real_hpc.planning.plans.document import Estimate
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.search.baselines import best_on_layouts
 from real_hpc.planning.search.planner import fixed_plan, make_plan
+from real_hpc.planning.search.space import layout_space
 from real_hpc.report.tables import GIB, describe_layout
 
 SFT = "algorithm=sft model@actor=qwen3_30b_a3b cluster=dgx_h100 plan=symmetric max_prompt_length=1"
@@ -87,11 +88,13 @@ def against_peer(job: PeerJob) -> list[list[Any]]:
     searched = make_plan(experiment.config.plan, workload, profile, limit_bytes)
     layouts = dict.fromkeys(workload.graph.calls, job.training)
     layouts |= {"actor_generate": job.generation, "reward_infer": Layout(dp=gpus)}
-    plan, seconds = best_on_layouts(workload, profile, limit_bytes, layouts)
+    space = layout_space(workload, profile, limit_bytes, layouts)
+    # NeMo-RL streams its updates into vLLM, where we hold a second copy of the weights meanwhile.
+    space.options.weight_bytes[space.options.uses_vllm] = 0
+    plan, seconds = best_on_layouts(space, layouts)
+    assert math.isfinite(seconds), "the peer's layouts do not fit"
     theirs = simulate(workload, profile, plan)
-    label = f"NeMo-RL's layouts, measured by its authors at {job.seconds} s"
-    if math.isinf(seconds):
-        label += f"; ours would need {theirs.peak_memory_bytes / GIB:.3g} GiB"
+    label = f"NeMo-RL's, which its authors measured at {job.seconds} s"
     gain = known(theirs.iteration_seconds) / known(searched.estimate.iteration_seconds)
     return [
         [*_row(f"{job.model} on {gpus} GPUs: {label}", plan, theirs), ""],

@@ -63,6 +63,7 @@ def measure(gpus: int, long_seconds: float, is_grpo: bool) -> list[Any]:
         fastest_baseline / max(times),
         max(times) / bound,
         peak_gb,
+        max(times),
     ]
 
 
@@ -79,7 +80,7 @@ def main() -> None:
         "worst gap to the yardstick, %",
         "seeds that reach it",
     ]
-    header += ["best baseline / ours", "ours / lower bound", "process GB"]
+    header += ["best baseline / ours", "ours / lower bound", "process GB", "iteration, s"]
     print_table(header, [measure(gpus, options.long_seconds, options.grpo) for gpus in options.gpus])
 
 

@@ -13,6 +13,7 @@ from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.plans.kept_layouts import KeptLayouts, length_series
 from real_hpc.planning.plans.plan import plan_to_json
 from real_hpc.planning.search.baselines import best_on_layouts
+from real_hpc.planning.search.space import layout_space
 
 ProfileOf = Callable[[Experiment], Profile]
 
@@ -44,6 +45,6 @@ def _compare(folder: RunFolder, shortest: RunFolder, profile_of: ProfileOf) -> N
         profile = profile_of(experiment)
         limit_bytes = experiment.memory_limit_bytes(profile)
         assert limit_bytes is not None
-        _, kept_seconds = best_on_layouts(experiment.workload, profile, limit_bytes, kept)
+        _, kept_seconds = best_on_layouts(layout_space(experiment.workload, profile, limit_bytes, kept), kept)
     fitting_seconds = kept_seconds if math.isfinite(kept_seconds) else None
     write_record(folder.kept_layouts, KeptLayouts(plan_to_json(document.plan), seconds, fitting_seconds))

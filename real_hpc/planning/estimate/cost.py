@@ -141,6 +141,9 @@ class ModelCost:
             parameters = shape.layer_parameters[layer]
             gathering = self._gathering(parameters)
             way_back = recompute * forward[layer] + backward[layer]
+            if layout.zero3:  # the layer's whole gradient starts at zero in every micro-batch
+                trained = count_elements(filter(shape.is_trained, parameters), layout)
+                way_back = way_back + self.device["zero"](FLOAT32 * trained)
             way_back = self._beside(way_back, gathering + self._scattering(parameters))
             return self._beside(forward[layer], gathering) + way_back
 

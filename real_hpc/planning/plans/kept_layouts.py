@@ -1,5 +1,6 @@
 """kept_layouts.json: what a point of a context sweep gains over keeping the shortest length's layouts."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 from real_hpc.core.run_folder import RunFolder, runs_in
 from real_hpc.planning.plans.plan import Plan, plan_from_json
 
-LENGTH_KEY = "context_length="
+_LENGTH = re.compile(r"(?<!\S)\+*context_length=(\d+)(?!\S)")
 
 
 class KeptLayouts(Struct):
@@ -32,8 +33,7 @@ def length_series(root: Path) -> dict[str, dict[int, RunFolder]]:
     """
     series: dict[str, dict[int, RunFolder]] = {}
     for label, folder in runs_in(root).items():
-        overrides = label.split(" ")
-        others = [each for each in overrides if not each.lstrip("+").startswith(LENGTH_KEY)]
-        if others != overrides:
-            series.setdefault(" ".join(others), {})[folder.read_config().context_length] = folder
+        if found := _LENGTH.search(label):
+            others = " ".join(_LENGTH.sub("", label).split())
+            series.setdefault(others, {})[int(found[1])] = folder
     return {others: dict(sorted(points.items())) for others, points in series.items()}

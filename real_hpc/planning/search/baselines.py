@@ -12,12 +12,11 @@ import numpy as np
 from real_hpc.core.graph import ModelFunctionCallDef
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.estimate.calls import needed_bytes
-from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.plan import Plan
 from real_hpc.planning.plans.tables import CallRow, Table, join_tables, layout_of, new_table
 from real_hpc.planning.plans.workload import Workload, divisors
 from real_hpc.planning.search.annealing import Evaluator, anneal, evaluate
-from real_hpc.planning.search.space import Space, build_space, price_layout
+from real_hpc.planning.search.space import Space
 
 MOST_CUTS = 16
 POLISHING_MOVES = 30_000
@@ -72,16 +71,13 @@ def best_split(space: Space, *, evenly: bool = False) -> Table | None:
     return _best_under(_split_rules(space.workload, evenly), space)
 
 
-def best_on_layouts(
-    workload: Workload, profile: Profile, limit_bytes: float, layouts: dict[str, Layout]
-) -> tuple[Plan, float]:
-    """These layouts with their best micro-batches, caches, recomputation and offload, and the plan's seconds.
+def best_on_layouts(space: Space, layouts: dict[str, Layout]) -> tuple[Plan, float]:
+    """The best micro-batches, caches, recomputation and offload in the `layout_space` of these layouts.
 
-    The seconds are infinite if no such plan fits. Each layout must be on one of the search's meshes.
+    Returns the plan and its seconds, which are infinite if it does not fit.
     """
-    known = {name: price_layout(workload, profile, name, limit_bytes, layouts[name]) for name in layouts}
-    space = build_space(workload, profile, limit_bytes, known)
-    start = join_tables([known[name][-1:] for name in workload.graph.order])
+    workload = space.workload
+    start = join_tables([space.options_of(call)[-1:] for call in range(len(layouts))])
     start.first_rank = [layouts[name].first_rank for name in workload.graph.order]
     best = anneal(space, start, POLISHING_MOVES, 0.1, 0, ties=np.arange(len(start))).best
     seconds, overflow = evaluate(Evaluator.of(space, best))

@@ -153,14 +153,6 @@ def price_call(
     return _worth_trying(workload, name, join_tables(tables), limit_bytes)
 
 
-def price_layout(
-    workload: Workload, profile: Profile, name: str, limit_bytes: float, layout: Layout
-) -> Table:
-    """A call's options on one layout."""
-    options = _price_split(workload, profile, name, layout.split, [layout.dp], limit_bytes)
-    return _worth_trying(workload, name, options, limit_bytes)
-
-
 def _worth_trying(workload: Workload, name: str, options: Table, limit_bytes: float) -> Table:
     """The best of these options that may fit, each with and without offload."""
     model = workload.graph.calls[name].model
@@ -188,3 +180,14 @@ def build_space(
         offset + np.searchsorted(layout_of(table).size, sizes) for offset, table in zip(offsets, tables)
     ]
     return Space(workload, profile, float(limit_bytes), join_tables(tables), np.array(starts))
+
+
+def layout_space(
+    workload: Workload, profile: Profile, limit_bytes: float, layouts: dict[str, Layout]
+) -> Space:
+    """The space in which each call has only its given layout, which must be on one of the search's meshes."""
+    known = {}
+    for name, layout in layouts.items():
+        options = _price_split(workload, profile, name, layout.split, [layout.dp], limit_bytes)
+        known[name] = _worth_trying(workload, name, options, limit_bytes)
+    return build_space(workload, profile, limit_bytes, known)

@@ -11,17 +11,21 @@ from tests.support.planning import planned
 from tests.support.runs import in_process
 
 GRPO = "algorithm=grpo reward.function=gsm8k cluster=dgx_h100 plan.seconds=0.1"
+VLLM = "generation.engine=vllm batch_size=64 algorithm.group_size=16"
 JOBS = [
     "model@actor=qwen2_5_32b batch_size=512 algorithm.group_size=16 algorithm.minibatches=16 "
     "cluster.nodes=16 context_length=22528 max_prompt_length=2048 generation.max_new_tokens=20480",
     "model@actor=qwen3_8b batch_size=128 algorithm.group_size=16 context_length=33792 max_prompt_length=1024 "
     "generation.max_new_tokens=32768",
     "model@actor=qwen2_5_7b batch_size=128 cluster.nodes=2 context_length=131072",
+    f"{VLLM} model@actor=qwen3_30b_a3b cluster.nodes=2 context_length=32768",
+    f"{VLLM} model@actor=qwen3_235b_a22b cluster.nodes=16 context_length=8192",
+    f"{VLLM} model@actor=qwen3_8b cluster.nodes=2 context_length=262144",
 ]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("job", JOBS, ids=["DAPO 32B", "Qwen3 32k", "128k"])
+@pytest.mark.parametrize("job", JOBS, ids=["DAPO 32B", "Qwen3 32k", "128k", "30B-A3B", "235B", "256k"])
 def test_a_long_job_fits(job):
     estimate = planned(*GRPO.split(), *job.split()).estimate
     assert estimate.peak_memory_bytes <= estimate.memory_limit_bytes

@@ -90,6 +90,14 @@ def test_the_fastest_overrides_give_their_time_when_pasted_and_the_drafter_is_as
     assert pasted == pytest.approx(float(seconds), rel=0.03)
 
 
+@pytest.mark.slow
+def test_a_delta_net_is_offered_neither_drafts_nor_a_kept_cache(capsys):
+    job = [*LONG_TAIL.split(), "model@actor=qwen3_5_9b", "cluster.nodes=1", "plan.seconds=0.01"]
+    in_process("plan", *job, "run_dir=run")
+    text = capsys.readouterr().out
+    assert "rollout.round_tokens" in text and "keep_cache" not in text and "drafter" not in text
+
+
 def test_dapo_is_the_published_recipe():
     experiment = experiment_of(
         *H100, "algorithm=dapo", "context_length=22528", "generation.max_new_tokens=20480"
