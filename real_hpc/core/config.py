@@ -193,8 +193,19 @@ class LengthsConfig:
     """An earlier run's folder. Its last iterations give the means that are not set, and the spread."""
 
 
+class Fp8Settings:
+    """The settings that choose FP8, which both a config and an engine have."""
+
+    quantization: str | None
+    cache_dtype: str | None
+
+    @property
+    def uses_fp8(self) -> bool:
+        return bool(self.quantization or self.cache_dtype)
+
+
 @dataclass
-class GenerationConfig:
+class GenerationConfig(Fp8Settings):
     max_new_tokens: int | None = positive(None)
     """The most tokens to generate per response; half of `context_length` by default."""
     temperature: float = not_negative(1.0)
@@ -221,10 +232,6 @@ class GenerationConfig:
     """vLLM: generate with FP8 matrices. `fp8` has one scale for each, and `fp8_per_block` per 128 x 128."""
     cache_dtype: str | None = one_of("fp8", default=None)
     """vLLM: keep the KV cache in `fp8`. By default it has the run's `dtype`."""
-
-    @property
-    def uses_fp8(self) -> bool:
-        return bool(self.quantization or self.cache_dtype)
 
 
 @dataclass

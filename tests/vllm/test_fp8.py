@@ -147,7 +147,7 @@ def test_an_fp8_cache_with_a_drafter_holds_the_planned_tokens(forked_python, tmp
     actor = save_model(tmp_path / "actor", num_hidden_layers=2)
     drafter = save_model(tmp_path / "drafter", num_hidden_layers=1, num_key_value_heads=2)
     python = forked_python(SHOW_THE_CACHE.format(path=str(tmp_path / "tokens")))
-    speedups = drafts_from(drafter, tokens=4)._replace(cache_dtype="fp8")
+    speedups = dataclasses.replace(drafts_from(drafter, tokens=4), cache_dtype="fp8")
     serve(_cache_alone, python, actor, speedups, capacity=KEEPING, speedups=speedups)
     spare_tokens = 3 * 32
     assert int((tmp_path / "tokens").read_text()) == KEEPING.cache_tokens + spare_tokens

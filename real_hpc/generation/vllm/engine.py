@@ -1,6 +1,7 @@
 """The rank's side of the vLLM engine. It keeps each response's tokens, and decides where turns end."""
 
 import bisect
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 
 from real_hpc.backend.device import check_fp8_runs_on
 from real_hpc.backend.traits import TRAITS
+from real_hpc.core.config import Fp8Settings
 from real_hpc.core.errors import UserError
 from real_hpc.core.limits import MOST_ROWS
 from real_hpc.generation.interface import (
@@ -44,17 +46,14 @@ class Placement(NamedTuple):
     """This node's address, if the replica spans nodes."""
 
 
-class Speedups(NamedTuple):
+@dataclass(frozen=True)
+class Speedups(Fp8Settings):
     """The settings under `generation` that only vLLM has."""
 
     drafter: Drafter | None = None
     draft_tokens: int = 0
     quantization: str | None = None
     cache_dtype: str | None = None
-
-    @property
-    def uses_fp8(self) -> bool:
-        return bool(self.quantization or self.cache_dtype)
 
 
 NO_SPEEDUPS = Speedups()
