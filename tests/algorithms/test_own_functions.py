@@ -30,7 +30,8 @@ GRPO = """
 import random, numpy, torch
 
 def advantage(rewards, scores, lengths, number, iteration, **_):
-    print(f"iteration {iteration} drew {torch.rand(1).item() + random.random() + numpy.random.rand()}", flush=True)
+    drawn = torch.rand(1).item() + random.random() + numpy.random.rand()
+    print(f"iteration {iteration} drew {drawn}", flush=True)
     assert len(number) == len(lengths) == 3 and lengths.min() >= 1 and list(scores) == ["f"]
     score = scores["f"]
     assert torch.equal(score, rewards)
