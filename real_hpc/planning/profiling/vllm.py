@@ -22,6 +22,7 @@ from real_hpc.parallel.groups import ProcessGroups
 from real_hpc.parallel.layout import ONE_RANK
 from real_hpc.parallel.placement import count_elements
 from real_hpc.planning.estimate.profile import Curve, Curves
+from real_hpc.planning.plans.vllm_pages import vllm_pages
 from real_hpc.planning.profiling.cache import Unit, shape_to_time
 from real_hpc.planning.profiling.points import physical_curve
 
@@ -76,8 +77,15 @@ class _EngineTimer:
         self._paging = TRAITS[device.type].vllm_paging
         self._settings = Sampling(max_new_tokens=(REPEATS + 4) * self._paging.burst_steps)
         token_bytes = shape.cache_width(ONE_RANK) * self._dtype.itemsize
-        self._cache_tokens = int(min(room / token_bytes, 16 * self._paging.prefill_tokens))
-        self._long_prompt = min(self._paging.prefill_tokens // 8, self._cache_tokens // LONG_ROWS // 2)
+        pages = vllm_pages(shape, ONE_RANK, self._paging, self._dtype.itemsize, self._dtype.itemsize)
+        wanted_tokens = 16 * self._paging.prefill_tokens + MOST_ROWS * pages.state_tokens
+        self._cache_tokens = int(min(room / token_bytes, wanted_tokens))
+        # Rows that the cache cannot hold would wait, and a step would seem to serve them for free.
+        row_pages = -(-(1 + self._settings.max_new_tokens) // pages.page_tokens)
+        row_tokens = row_pages * pages.page_tokens + pages.state_tokens
+        self._most_rows = min(MOST_ROWS, self._cache_tokens // row_tokens)
+        self._long_rows = min(LONG_ROWS, self._most_rows // 2)
+        self._long_prompt = min(self._paging.prefill_tokens // 8, self._cache_tokens // self._long_rows // 2)
         longest = max(self._long_prompt, PREFILL_PROMPT) + self._settings.max_new_tokens
         placement = Placement(unit["python"] or sys.executable, Path())
         capacity = Capacity(self._cache_tokens, MOST_ROWS, longest)
@@ -89,12 +97,11 @@ class _EngineTimer:
 
     def measure(self) -> _Times:
         update, sleep = self._update_seconds()
-        row_tokens = self._paging.pages_for(1 + self._settings.max_new_tokens) * self._paging.page_tokens
-        decode = _by_size(self._step_seconds, 1, min(MOST_ROWS, self._cache_tokens // row_tokens))
-        short = self._step_seconds(LONG_ROWS)
-        long = self._step_seconds(LONG_ROWS, self._long_prompt)
+        decode = _by_size(self._step_seconds, 1, self._most_rows)
+        short = self._step_seconds(self._long_rows)
+        long = self._step_seconds(self._long_rows, self._long_prompt)
         prefill = _by_size(self._prefill_seconds, PREFILL_PROMPT, self._paging.prefill_tokens)
-        cached_token = max(long - short, short / 100) / (LONG_ROWS * self._long_prompt)
+        cached_token = max(long - short, short / 100) / (self._long_rows * self._long_prompt)
         return _Times(decode, prefill, cached_token, update, sleep)
 
     def _update_seconds(self) -> tuple[float, float]:
