@@ -109,7 +109,8 @@ def _exchanges(groups, device):
 def _both_ways(device):
     factory = GroupFactory(device)
     results = []
-    for shape, layout, counts, recompute, dtype in CASES:
+    # The stand-in is slow, and the tests of random plans and of LoRA run ZeRO-3 on it too.
+    for shape, layout, counts, recompute, dtype in CASES if device.type == "cpu" else CASES[-2:]:
         both = [factory.groups(layout._replace(zero3=zero3)) for zero3 in (False, True)]
         results.append([_train(shape, groups, counts, recompute, device, dtype) for groups in both])
     return results, _exchanges(factory.groups(Layout(dp=4, zero3=True)), device)
