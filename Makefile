@@ -6,7 +6,7 @@ CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 # Most tests wait or use one core. The tests of a file stay together, because they share fixtures.
 AT_ONCE := -n 3 --dist loadfile
 
-.PHONY: install run test test-quick test-benchmarks test-cuda test-vllm test-oldest test-sites lint
+.PHONY: install run test test-quick test-benchmarks test-cuda test-vllm test-oldest test-sites test-large lint
 
 install: .venv/installed
 
@@ -26,10 +26,10 @@ test test-quick: export PYTEST_DEBUG_TEMPROOT ?= $(shell findmnt --noheadings --
 
 test: install
 	$(BIN)/python -m compileall -q real_hpc launchers jobs tests/support  # hundreds of processes import them
-	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or sites)' $(ARGS)
+	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or sites or large)' $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or slow or network or slurm)' $(ARGS)
+	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or slow or network or slurm or large)' $(ARGS)
 
 test-benchmarks: install
 	$(BIN)/pytest tests/benchmarks/run_scripts.py $(ARGS)
@@ -70,6 +70,9 @@ test-vllm:
 test-oldest: .venv-oldest/installed
 	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(ARGS)
 	$(MAKE) test-cuda CUDA_VENV=.venv-oldest
+
+test-large: install
+	$(BIN)/pytest -m large $(ARGS)
 
 test-sites: install
 	tests/real-parts $(ARGS)

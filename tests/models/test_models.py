@@ -162,6 +162,14 @@ def test_real_checkpoints_match_transformers(name, device):
     )
 
 
+@pytest.mark.large
+def test_the_real_granite_with_experts_matches_transformers():
+    folder = Path(snapshot_download("ibm-granite/granite-3.1-1b-a400m-instruct"))
+    layouts = [Layout(tp=2, ep=2)]
+    results = on_ranks(2, "cpu", _forward_passes, [folder], layouts, (0,), timeout=400)
+    check_against_transformers(folder, layouts, results, (0,), {"atol": 2e-4, "rtol": 0})
+
+
 def _gradients(device, folders, cases):
     results, factory = {}, GroupFactory(device)
     prompt, response = as_tensors(RESPONSES)
