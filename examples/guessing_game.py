@@ -5,6 +5,7 @@ The secret is a number from 1 to 3, and the model has two guesses. It seldom nam
 
 import json
 import shlex
+import ssl
 import sys
 from pathlib import Path
 
@@ -12,20 +13,21 @@ from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 import real_hpc
 
-CONNECTIONS = DefaultAsyncHttpxClient()  # Episodes share it, because making one takes milliseconds.
+CERTIFICATES = ssl.create_default_context()  # Each client would otherwise load them again.
 
 
 async def play(base_url, api_key, prompt, secret, **row):
-    client = AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=CONNECTIONS)
-    messages = [{"role": "user", "content": prompt}]
-    for _ in range(2):
-        reply = await client.chat.completions.create(model="policy", messages=messages, max_tokens=3)
-        text = reply.choices[0].message.content
-        guess = next((int(digit) for digit in text if digit in "0123456789"), None)
-        if guess is None or guess == secret:
-            return float(guess == secret)
-        hint = "Higher." if guess < secret else "Lower."
-        messages += [{"role": "assistant", "content": text}, {"role": "user", "content": hint}]
+    http = DefaultAsyncHttpxClient(verify=CERTIFICATES)
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http) as client:
+        messages = [{"role": "user", "content": prompt}]
+        for _ in range(2):
+            reply = await client.chat.completions.create(model="policy", messages=messages, max_tokens=3)
+            text = reply.choices[0].message.content
+            guess = next((int(digit) for digit in text if digit in "0123456789"), None)
+            if guess is None or guess == secret:
+                return float(guess == secret)
+            hint = "Higher." if guess < secret else "Lower."
+            messages += [{"role": "assistant", "content": text}, {"role": "user", "content": hint}]
     return 0.0
 
 

@@ -6,6 +6,7 @@ python -m real_hpc.examples.verifiers_adapter ENVIRONMENT algorithm=grpo actor.p
 import functools
 import json
 import shlex
+import ssl
 import sys
 from pathlib import Path
 
@@ -14,15 +15,16 @@ from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 import real_hpc
 
-CONNECTIONS = DefaultAsyncHttpxClient()  # Episodes share it, because making one takes milliseconds.
+CERTIFICATES = ssl.create_default_context()  # Each client would otherwise load them again.
 load_environment = functools.cache(verifiers.load_environment)
 
 
 async def play(base_url, api_key, environment, example, **row):
-    client = AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=CONNECTIONS)
-    output = await load_environment(environment).run_rollout(
-        json.loads(example), verifiers.OpenAIChatCompletionsClient(client), "policy", sampling_args={}
-    )
+    http = DefaultAsyncHttpxClient(verify=CERTIFICATES)
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http) as client:
+        output = await load_environment(environment).run_rollout(
+            json.loads(example), verifiers.OpenAIChatCompletionsClient(client), "policy", sampling_args={}
+        )
     # The library keeps errors to itself. An empty reply or a bad call is the model's, and has its reward.
     error = output.get("error")
     if error and not any(name in error["error_chain_str"] for name in ("EmptyModelResponse", "Tool")):

@@ -60,6 +60,8 @@ _OURS = {
     "tools.environment": "environment_factory",
     "tools.max_turns": "max_tool_calling_iterations max_assistant_turns max_user_turns",
     "tools.max_output": "max_tool_response_length",
+    "agent.function": "agent_func_path agent_loop_config_path default_agent_loop "
+    "custom_generate_function_path rollout_func",
     "rollout.staleness": "staleness_threshold max_staleness",
     "rollout.round_tokens": "partial_rollout",
     "rollout.drop_equal_rewards": "filter_groups.enable",
@@ -103,6 +105,7 @@ _OURS = {
 }
 _OUR_KEY_BY_THEIRS = {theirs: ours for ours, names in _OURS.items() for theirs in names.split()}
 _OTHER_MEANINGS = {
+    "agent.function": ", which names an async function that plays an episode against a chat endpoint",
     "batch_size": ", which counts the prompts of a whole iteration",
     "algorithm.minibatches": ", which counts the updates per iteration, in one pass over the batch",
     "algorithm.loss": ", which names a function, such as real_hpc.examples.sapo:sapo",
@@ -116,7 +119,6 @@ _UNSUPPORTED_ALGORITHMS = (
     "sdpo sdft minillm reinforce_pp"
 )
 _UNSUPPORTED_FEATURES = {
-    "an agent of your own": "agent.function agent_func_path agent_loop_config_path",
     "an auxiliary loss on the routers": "router_aux_loss_coef moe_aux_loss_coeff",
     "training quantized weights": "load_in_4bit load_in_8bit fp8",
     "training in float16": "fp16",

@@ -37,12 +37,15 @@ def check_rows_can_be_chosen(experiment: Experiment) -> None:
 
 
 def _check_retiring(experiment: Experiment) -> None:
+    config = experiment.config
+    if (config.agent.function or config.tools.environment) and not config.data.path:
+        raise UserError("data.retire_above leaves out rows, and without data.path every task is a new one")
     graph = experiment.graph
     scorer = graph.calls.get(graph.producers.get("reward", ""))
     if scorer is None or "response" not in {*scorer.inputs, *scorer.outputs}:
         raise UserError(
             "data.retire_above needs the rewards of sampled responses, "
-            f"and algorithm={experiment.config.algorithm.name} has none here"
+            f"and algorithm={config.algorithm.name} has none here"
         )
 
 

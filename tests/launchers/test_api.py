@@ -85,6 +85,8 @@ def test_a_mistake_is_raised():
         ("critic.optim.lr", "optimizer.critic_lr"),
         ("data.train_files", "data.path"),
         ("lora.r", "lora.rank"),
+        ("agent_func_path", "agent.function"),
+        ("actor_rollout_ref.rollout.agent.agent_loop_config_path", "agent.function"),
     ],
 )
 def test_a_key_of_trl_or_verl_gets_our_name(theirs, ours):

@@ -36,6 +36,11 @@ def _after(history: bytes, message: Message) -> bytes:
     return digest_of(history, _json([texts, [call["function"] for call in message.get("tool_calls", [])]]))
 
 
+def _extended(seeds: dict[Exchange, int | None], seed: int | None) -> Exchange:
+    """Replies may spell one text with different tokens. A branch that keeps its seed extends its own."""
+    return min(seeds, key=lambda each: (seeds[each] != seed, each.digest))
+
+
 class Conversation:
     def __init__(self, config: Config, chat: ChatFormat, episode: Episode) -> None:
         self._config = config
@@ -55,8 +60,8 @@ class Conversation:
         self.is_truncated = False
         """Whether one of the run's limits has cut a reply, or refused a request."""
         self._histories: dict[Exchange, bytes] = {}
-        self._answered: dict[bytes, Exchange] = {}
-        """The exchange that each history ends with."""
+        self._answered: dict[bytes, dict[Exchange, int | None]] = {}
+        """The exchanges that each history ends with, and their requests' seeds."""
         self._children: Counter[Exchange] = Counter()
         self._tokens = 0
 
@@ -70,8 +75,9 @@ class Conversation:
         arguments = self._arguments | request.template_arguments
         histories = list(itertools.accumulate(chat, _after, initial=_json(arguments)))
         known = next((at for at in reversed(range(len(chat))) if histories[at] in self._answered), 0)
-        parent = self._answered[histories[known]] if known else None
-        inserted = self._tokens_of(chat[known:], parent, arguments)
+        parent = _extended(self._answered[histories[known]], request.seed) if known else None
+        system = [each for each in chat[:1] if each["role"] == "system"]
+        inserted = self._tokens_of(chat[known:], parent, system, arguments)
         context = digest_of(parent.digest if parent else b"", np.array(inserted, np.int32).tobytes())
         limit = min(self._room(parent, len(inserted)), request.token_limit or self._config.context_length)
         asked = digest_of(self._key, context, _json([limit, request.stop_strings, request.seed]))
@@ -104,7 +110,7 @@ class Conversation:
         self._tokens += sign * tokens
 
     def _tokens_of(
-        self, added: list[Message], parent: Exchange | None, arguments: dict[str, Any]
+        self, added: list[Message], parent: Exchange | None, system: list[Message], arguments: dict[str, Any]
     ) -> list[int]:
         context_length = self._config.context_length
         if self.is_too_long:
@@ -117,7 +123,7 @@ class Conversation:
             raise full_context(context_length, "Your messages are far longer.")
         try:
             if parent:
-                return self._chat.reply(added, int(parent.reply.ids[-1]), arguments)
+                return self._chat.reply(added, int(parent.reply.ids[-1]), arguments, system)
             if "tools" in arguments:
                 self._chat.check(arguments)
             return self._chat.chat_tokens(added, arguments)
@@ -147,9 +153,7 @@ class Conversation:
         self._tokens += len(ids)
         self.is_truncated |= not has_stopped and exchange.limit != request.token_limit
         history = _after(self._histories.pop(exchange), message)
-        # Two replies may spell the same text with different tokens.
-        same_text = self._answered.get(history, exchange)
-        self._answered[history] = min(same_text, exchange, key=lambda each: each.digest)
+        self._answered.setdefault(history, {})[exchange] = request.seed
         logprobs = None
         if request.logprobs:
             logprobs = list(
@@ -160,10 +164,11 @@ class Conversation:
 
     def _read(self, ids: list[int], before: list[int], request: ChatRequest) -> tuple[Message, str | None]:
         """The message, and its problem if it has one. As in the API, the text ends before a stop string."""
-        turn = self._chat.read(ids, before, request.template_arguments)
-        message = turn.message
-        if not request.takes_calls and (turn.calls or not message.get("reasoning_content")):
-            message = self._chat.plain_message(ids)
+        if request.takes_calls:
+            message, error = self._chat.read(ids, before, request.template_arguments)
+        else:
+            message = self._chat.read_without_calls(ids, before)
+            error = None
         for string in request.stop_strings:
             message["content"] = message["content"].partition(string)[0]
-        return message, "malformed" if turn.error and request.takes_calls else None
+        return message, "malformed" if error else None

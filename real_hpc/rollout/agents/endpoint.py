@@ -10,6 +10,7 @@ from typing import NamedTuple
 from aiohttp import web
 
 from real_hpc.rollout.agents.protocol import (
+    MODELS,
     MOST_BODY_BYTES,
     Answer,
     ChatRequest,
@@ -71,8 +72,11 @@ class Endpoint:
     async def _serve(self, http: web.Request) -> web.StreamResponse:
         try:
             self._authorize(http)
-            if (http.method, http.match_info["path"].strip("/")) != ("POST", "chat/completions"):
-                raise Refusal("This endpoint serves only POST /chat/completions.", "unknown_url", 404)
+            route = http.method, http.match_info["path"].strip("/")
+            if route == ("GET", "models"):
+                return web.json_response(MODELS)
+            if route != ("POST", "chat/completions"):
+                raise Refusal("Only POST /chat/completions and GET /models are served.", "unknown_url", 404)
             request = read_request(await _body(http))
             futures = self._authorize(http)(request)  # The episode may have ended while its body came.
         except Refusal as refusal:

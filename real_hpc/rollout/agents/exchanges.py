@@ -5,6 +5,7 @@ to a leaf is a segment. The first segment that has an exchange trains its reply,
 """
 
 import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -92,11 +93,17 @@ def segments_of(exchanges: list[Exchange]) -> list[Segment]:
     """
     parents = {each.parent for each in exchanges}
     segments = sorted((each.path() for each in exchanges if each not in parents), key=_shorter_first)
-    replies = [(segment[-1].message or {}).get("content", "").strip() for segment in segments]
-    quoted = {}
-    for at, segment in enumerate(segments):
-        text = "\n".join(message["content"] for each in segment for message in each.added)
-        quoted[at] = {other for other, reply in enumerate(replies) if other != at and reply and reply in text}
+    requests = [{_said(message) for each in segment for message in each.added} for segment in segments]
+    replies = [_said(segment[-1].message or {}) for segment in segments]
+    # A message that both segments have is no quote, even if the reply happens to stand in it.
+    quoted = {
+        at: {
+            other
+            for other, reply in enumerate(replies)
+            if reply and any(reply in text for text in own - requests[other])
+        }
+        for at, own in enumerate(requests)
+    }
     ordered = []
     while quoted:
         first = min(quoted, key=lambda at: len(quoted[at]))
@@ -107,9 +114,15 @@ def segments_of(exchanges: list[Exchange]) -> list[Segment]:
     return ordered
 
 
-def _shorter_first(segment: Segment) -> tuple[int, list[int], bytes]:
-    leaf = segment[-1]
-    return sum(len(each.added) + 1 for each in segment), segment[0].inserted, leaf.digest
+def _said(message: Message) -> str:
+    calls = (json.dumps(call["function"], sort_keys=True) for call in message.get("tool_calls", []))
+    return message.get("content", "").strip() + "".join(calls)
+
+
+def _shorter_first(segment: Segment) -> tuple[int, int, list[int], bytes]:
+    messages = sum(len(each.added) + 1 for each in segment)
+    opening = segment[0].inserted
+    return messages, len(opening), opening, segment[-1].digest
 
 
 def _with_first_use(segments: list[Segment]) -> Iterator[tuple[Exchange, bool]]:

@@ -16,21 +16,14 @@ from typing import Any
 import numpy as np
 
 from real_hpc.core.config import Config
-from real_hpc.core.errors import UserError, warn
+from real_hpc.core.errors import UserError
 from real_hpc.core.processes import allow_most_open_files
 from real_hpc.core.trajectory import Trajectory
 from real_hpc.generation.interface import Request, Turn
-from real_hpc.rewards.functions import error_score
 from real_hpc.rollout.agents.conversation import Conversation
+from real_hpc.rollout.agents.endings import Endings
 from real_hpc.rollout.agents.endpoint import Access, Endpoint
-from real_hpc.rollout.agents.exchanges import (
-    Exchange,
-    Segment,
-    segments_of,
-    write_messages,
-    write_routes,
-    write_tokens,
-)
+from real_hpc.rollout.agents.exchanges import Exchange, Segment, segments_of, write_routes, write_tokens
 from real_hpc.rollout.agents.protocol import Answer, ChatRequest
 from real_hpc.rollout.episodes import Episode, Sampled, Sampler
 from real_hpc.rollout.tools.chat_format import ChatFormat
@@ -105,7 +98,7 @@ class Host:
         self._pool = BackgroundPool(pool)
         self._playing: dict[int, _Playing] = {}
         self._last_progress = 0.0
-        self._has_warned = False
+        self._endings = Endings(config, chat.stop_tokens[0])
         allow_most_open_files()
         self._endpoint = Endpoint()
         self._loop = asyncio.new_event_loop()
@@ -316,7 +309,7 @@ class Host:
         if wanted := playing.wanted.get(exchange.name):
             self._advance(playing, wanted)
 
-    # The trajectory
+    # The end of an episode's round
 
     def _pause(self, playing: _Playing) -> None:
         begun = [each for each in playing.conversation.exchanges.values() if len(each.reply.ids)]
@@ -325,55 +318,15 @@ class Host:
         self._release(playing, segments)
 
     def _finish(self, playing: _Playing) -> None:
-        trajectory = playing.episode.trajectory
-        conversation = playing.conversation
-        # Timing may decide which of its requests were refused, so a too long episode keeps none.
-        segments = [] if conversation.is_too_long else segments_of(list(conversation.exchanges.values()))
-        write_tokens(trajectory, segments)
-        trajectory.history = []
-        trajectory.has_ended = True
-        trajectory.is_truncated = conversation.is_truncated or conversation.is_too_long
-        if conversation.is_too_long:
-            self._drop(playing.episode)
-        else:
-            self._write_outcome(playing)
-            if segments:
-                write_messages(trajectory, segments)
-            else:
-                trajectory.insert(self._chat.stop_tokens[:1])  # A response must have a token.
-        del self._playing[trajectory.key]
-        self._release(playing, segments)
-
-    def _drop(self, episode: Episode) -> None:
-        episode.trajectory.drop(self._chat.stop_tokens[0])
-        if not self._has_warned:
-            self._has_warned = True
-            warn(
-                f"an episode for {episode.place} has over agent.max_tokens={self._config.episode_tokens} "
-                "tokens in all its segments, so it is neither scored nor trained; tools/dropped counts these"
-            )
-
-    def _write_outcome(self, playing: _Playing) -> None:
         try:
             outcome = playing.call.result()
         except UserError as error:
             raise UserError(f"agent.function: {error}") from None
-        trajectory = playing.episode.trajectory
-        if outcome.timed_out:
-            seconds = self._config.agent.timeout_seconds
-            cause = f"it neither asked the model nor ended for {seconds:g} s (agent.timeout_seconds)"
-        elif outcome.error:
-            cause = outcome.error.replace(playing.access.api_key, "[its key]")
-        elif not playing.conversation.exchanges:
-            cause = "it never got a reply from the model"
-        else:
-            trajectory.reward = outcome.result["reward"]
-            trajectory.attributes = outcome.result["details"]
-            return
-        trajectory.reward = cause
-        trajectory.problems.append("timed_out" if outcome.timed_out else "failed")
-        name = self._config.episode_reward_name
-        error_score(self._config.reward, f"the agent {name} failed on {playing.episode.place}: {cause}")
+        if outcome.error:
+            outcome = outcome._replace(error=outcome.error.replace(playing.access.api_key, "[its key]"))
+        segments = self._endings.write(playing.episode, playing.conversation, outcome)
+        del self._playing[playing.episode.trajectory.key]
+        self._release(playing, segments)
 
     def _release(self, playing: _Playing, segments: list[Segment]) -> None:
         current = self._round

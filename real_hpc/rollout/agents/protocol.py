@@ -13,6 +13,8 @@ from real_hpc.data.messages import Message
 
 MOST_BODY_BYTES = 16 * 2**20
 MOST_CHOICES = 128
+MODELS = {"object": "list", "data": [{"id": "policy", "object": "model", "created": 0, "owned_by": "you"}]}
+"""An agent that was written for a server of its own often asks that for the model's name."""
 _Positive = Annotated[int, Meta(ge=1)]
 _StopString = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -139,11 +141,15 @@ def read_request(body: bytes) -> ChatRequest:
         request = _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise Refusal(f"The body is not a chat completion request with text messages: {error}") from None
-    for tool in request.tools or []:
-        function = tool.get("function")
-        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-            raise Refusal("Each of the tools must have a `function` with a `name`.")
+    tools = request.template_arguments.get("tools", [])
+    if not (isinstance(tools, list) and all(map(_has_a_name, tools))):
+        raise Refusal("Each of the tools must have a `function` with a `name`.")
     return request
+
+
+def _has_a_name(tool: Any) -> bool:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 class Answer(NamedTuple):

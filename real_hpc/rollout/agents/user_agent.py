@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from real_hpc.core.config import AgentConfig
@@ -15,6 +16,8 @@ from real_hpc.user_code.loading import is_async, load_name, split_reference
 from real_hpc.user_code.pool import ProcessPool
 
 LOOPBACK = "127.0.0.1"
+MOST_THREADS = 1024
+"""An agent with a blocking client waits for the model in a thread, and asyncio allows at most 32."""
 _FORM = "async def name(base_url, api_key, **row)"
 
 
@@ -65,6 +68,7 @@ class _Agent:
 
 def load_functions(reference: str) -> list[_Agent]:
     allow_most_open_files()
+    asyncio.get_event_loop().set_default_executor(ThreadPoolExecutor(MOST_THREADS))
     # A site's proxy must not get an episode's requests, or its key.
     exempt = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]
     if exempt[0] != "*":

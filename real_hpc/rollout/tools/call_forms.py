@@ -182,6 +182,18 @@ class CallForm:
         return {"reasoning_content": thought} | message if thought else message
 
 
+def read_thought(text: str, before: str, template: str) -> Message | None:
+    """Splits a turn that begins with a thought. Tags that the chat template does not know are plain text."""
+    begun = _begun_part(before)
+    for opening, closing in _THOUGHTS.items():
+        is_open = opening in begun.rpartition(closing)[2]
+        if (opening in template or closing in template) and (is_open or text.lstrip().startswith(opening)):
+            thought, _, content = text.lstrip().removeprefix(opening).partition(closing)
+            reasoning = {"reasoning_content": thought.strip()} if thought.strip() else {}
+            return reasoning | {"content": content.lstrip()}
+    return None
+
+
 def _begun_part(before: str) -> str:
     """What the template or the row has already written of the turn, such as the start of a thought."""
     *earlier, rest = _TURN_HEADER.split(before)

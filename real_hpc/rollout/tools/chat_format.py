@@ -15,7 +15,7 @@ from real_hpc.data.control_tokens import ControlTokens
 from real_hpc.data.messages import Message
 from real_hpc.data.tool_schemas import call_id, function_of
 from real_hpc.rollout.tools.arguments import cast_arguments
-from real_hpc.rollout.tools.call_forms import FORMS, CallForm
+from real_hpc.rollout.tools.call_forms import FORMS, CallForm, read_thought
 
 _MARK = "zqxmarkxqz"
 _TRIAL_CALL = {"name": "trial", "arguments": {"text": _MARK}}
@@ -119,9 +119,15 @@ class ChatFormat:
         except _PARSING_ERRORS as failure:
             reason = str(failure).partition("\n")[0]
             error = f"The tool call is malformed: {reason:.200}"
-        return Turn(self.plain_message(turn), error)
+        return Turn(self._plain_message(turn), error)
 
-    def plain_message(self, turn: Sequence[int]) -> Message:
+    def read_without_calls(self, turn: Sequence[int], before: Sequence[int]) -> Message:
+        """For a model that was offered no tools. What looks like a call stays text."""
+        template = str(self._tokenizer.chat_template)
+        parts = read_thought(self.text(self._said(turn)), self._since_last_turn(before), template)
+        return {"role": "assistant"} | parts if parts else self._plain_message(turn)
+
+    def _plain_message(self, turn: Sequence[int]) -> Message:
         return {"role": "assistant", "content": self.text(self._said(turn), skip_special_tokens=True)}
 
     def _said(self, turn: Sequence[int]) -> Sequence[int]:
@@ -158,26 +164,38 @@ class ChatFormat:
         stops = (at for at in reversed(range(len(tokens))) if tokens[at] in self.stop_tokens)
         return self.text(tokens[next(stops, -1) + 1 :])
 
-    def reply(self, messages: list[Message], last_token: int, arguments: dict[str, Any]) -> list[int]:
+    def reply(
+        self,
+        messages: list[Message],
+        last_token: int,
+        arguments: dict[str, Any],
+        system: Sequence[Message] = (),
+    ) -> list[int]:
         """All that the template puts between a turn that ended with `last_token` and the next turn.
 
         Rendering sampled tokens again could change them, so the reply is rendered after a made-up turn.
+        The chat's `system` message may decide how a turn begins, as with SmolLM3's /no_think.
         """
         after = self._after_a_call if messages[0]["role"] == "tool" else self._after_a_text
-        text, closing = after(self._protected(messages), arguments)[-2:]
+        opening = self._protected([*system, _QUESTION])
+        text, closing = after(opening, self._protected(messages), arguments)[-2:]
         tokens = self._tokens(closing + text)
         return tokens[1:] if closing and last_token in self.stop_tokens else tokens
 
-    def _after_a_text(self, messages: list[Message], arguments: dict[str, Any]) -> tuple[str, str]:
+    def _after_a_text(
+        self, opening: list[Message], messages: list[Message], arguments: dict[str, Any]
+    ) -> tuple[str, str]:
         """The text after a turn that calls nothing, and the stop token that closes that turn, if one does."""
-        chat: list[Message] = [_QUESTION, {"role": "assistant", "content": _MARK}, *messages]
+        chat: list[Message] = [*opening, {"role": "assistant", "content": _MARK}, *messages]
         _, mark, text = render(self._tokenizer, chat, arguments, to_be_continued=True).partition(_MARK)
         if not mark:
             raise BadRow("the chat template leaves out the model's earlier turns")
         closing = self._closing.match(text.lstrip())
         return (text.lstrip()[closing.end() :], closing[0]) if closing else (text, "")
 
-    def _after_a_call(self, outputs: list[Message], arguments: dict[str, Any]) -> tuple[str, str, str]:
+    def _after_a_call(
+        self, opening: list[Message], outputs: list[Message], arguments: dict[str, Any]
+    ) -> tuple[str, str, str]:
         """The text up to the stop token that closes the call, the text after it, and that token."""
         outputs = [
             each | {"tool_call_id": call_id(each.get("tool_call_id"))} if each["role"] == "tool" else each
@@ -185,7 +203,7 @@ class ChatFormat:
         ]
         function = _TRIAL_CALL | {"name": outputs[0]["name"]}
         call = {"type": "function", "id": outputs[0]["tool_call_id"], "function": function}
-        chat: list[Message] = [_QUESTION, {"role": "assistant", "tool_calls": [call]}, *outputs]
+        chat: list[Message] = [*opening, {"role": "assistant", "tool_calls": [call]}, *outputs]
         text = render(self._tokenizer, chat, arguments, to_be_continued=True)
         if _MARK not in text:
             raise BadRow("it leaves out a turn's tool calls")
@@ -198,7 +216,7 @@ class ChatFormat:
         """A made-up call as the template writes it: the text before its turn, the turn and its stop token."""
         prompt = render(self._tokenizer, [_QUESTION], arguments, to_be_continued=True)
         output: Message = {"role": "tool", "name": _TRIAL_CALL["name"], "content": "zqxoutputxqz"}
-        called, reply, closing = self._after_a_call([output], arguments)
+        called, reply, closing = self._after_a_call([_QUESTION], [output], arguments)
         if output["content"] not in reply:
             raise BadRow("it leaves out a tool's output")
         shared = os.path.commonprefix([prompt, called])

@@ -28,8 +28,9 @@ sys.addaudithook(refuse_other_hosts)
 async def with_openai(base_url, api_key):
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         messages = [{"role": "user", "content": "Hi"}]
+        [model] = (await client.models.list()).data
         reply = await client.chat.completions.create(
-            model="any", messages=messages, max_tokens=6, temperature=0
+            model=model.id, messages=messages, max_tokens=6, temperature=0
         )
         messages += [reply.choices[0].message, {"role": "user", "content": "On"}]
         stream = await client.chat.completions.create(

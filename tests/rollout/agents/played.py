@@ -6,6 +6,7 @@ import json
 import os
 import random
 import time
+import urllib.request
 from pathlib import Path
 
 import aiohttp
@@ -136,6 +137,14 @@ async def wait_for_file(client, path):
     await talk(client, 1)
     while not os.path.exists(path):
         await asyncio.sleep(0.01)
+    return 1
+
+
+async def talk_in_a_thread(client):
+    body = json.dumps({"messages": [user("Hi")]}).encode()
+    headers = {"Authorization": f"Bearer {client.api_key}"}
+    request = urllib.request.Request(f"{client.base_url}/chat/completions", body, headers)
+    await asyncio.to_thread(lambda: urllib.request.urlopen(request).read())
     return 1
 
 

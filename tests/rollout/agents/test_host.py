@@ -17,9 +17,9 @@ from real_hpc.rollout.agents.exchanges import with_shared_prompt
 from real_hpc.user_code import pool
 from tests.rollout.agents import played
 from tests.rollout.agents.played import TOOLS, user
-from tests.support.plain_tools import CALLS, PIECES, character_tokenizer
+from tests.support.plain_tools import CALLS, PIECES, TEMPLATE, character_tokenizer
 
-TOKENIZER = character_tokenizer()
+TOKENIZER = character_tokenizer(TEMPLATE + "{# It knows <think>. #}")
 CALL = next(iter(CALLS))
 
 
@@ -187,6 +187,13 @@ def test_a_slow_episode_holds_up_no_other(replica, tmp_path):
     bodies = [{"messages": [user("Hi")]}] * 5 + [last]
     waiting, _ = replica.play(rows_of(("wait_for_file", f"{tmp_path}/done"), ("send", bodies)))
     assert waiting.reward == 1
+
+
+def test_more_blocking_clients_than_asyncio_has_threads_wait_for_the_next_round(replica):
+    rows = rows_of(*[["talk_in_a_thread"]] * 33)
+    begun = replica.play(rows, round_tokens=5)
+    assert [each.mask.sum() for each in begun] == [5] * 33
+    assert [each.reward for each in replica.play(rows, begun, round_tokens=5)] == [1] * 33
 
 
 def test_a_retry_takes_over_its_reply_and_a_long_wait_sends_white_space(replica, monkeypatch):

@@ -54,6 +54,7 @@ def settings(tmp_path_factory):
         ("algorithm=sft", "generates nothing"),
         ("generation.ignore_eos=true", "needs turns that end"),
         ("agent.max_tokens=32", "less than context_length"),
+        ("data.retire_above=0.9", "every task is a new one"),
         ("iterations=null", "the agent gives the tasks"),
     ],
 )
