@@ -19,6 +19,14 @@ _DEFAULTS = {
 }
 
 
+def let_streams_overlap() -> None:
+    """In one queue, a collective that waits for an earlier one holds up the matmuls behind it.
+
+    ZeRO-3 starts two at once in every layer. Call this before `export_defaults`.
+    """
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
+
+
 def export_defaults() -> None:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)

@@ -114,6 +114,13 @@ class PlanDocument(Struct):
     graph: Omissible[GraphOutline] = None
     search: Omissible[SearchEffort] = None
 
+    @property
+    def needs_kernels_in_order(self) -> bool:
+        """Training hides tp's traffic only with one queue of kernels, and ZeRO-3's only with several."""
+        trainers = {name for name, _ in self.graph.version_edges} if self.graph else self.plan
+        layouts = [call.layout for name, call in self.plan.items() if name in trainers]
+        return any(each.tp > 1 for each in layouts) and not any(each.zero3 for each in layouts)
+
     @staticmethod
     def read(path: Path) -> "PlanDocument":
         stored = read_json(path, newest_format=FORMAT)

@@ -1,12 +1,17 @@
 """Plans that users write."""
 
 import json
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from real_hpc.core.errors import UserError
+from real_hpc.core.run_folder import RunFolder
+from real_hpc.jobs.execute import export_variables
 from real_hpc.parallel.layout import Layout
+from real_hpc.planning.plans.document import GraphOutline, PlanDocument
 from real_hpc.planning.plans.plan import (
     CallPlan,
     cache_tokens,
@@ -85,3 +90,25 @@ def test_a_plan_without_cache_tokens_caches_no_more_than_its_micro_batches_hold(
     for micro_batches in (1, 4):
         tokens = cache_tokens(workload, "actor_generate", CallPlan(Layout(0, 8), micro_batches))
         assert 0 <= tokens - 64 * 8 * 286 // micro_batches < 256
+
+
+@pytest.mark.parametrize(
+    "training, given, queues",
+    [
+        (Layout(tp=2), None, "1"),
+        (Layout(dp=2), None, "8"),
+        (Layout(dp=2, tp=2, zero3=True), None, "8"),
+        (Layout(dp=2, zero3=True), "32", "32"),
+        (None, None, "1"),
+    ],
+)
+def test_kernels_share_one_queue_only_to_train_with_tp_and_without_zero3(training, given, queues, tmp_path):
+    folder = RunFolder(tmp_path)
+    if training:
+        layouts = {"generate": Layout(tp=2), "infer": Layout(dp=2, zero3=True), "train": training}
+        graph = GraphOutline([], {}, [["train", "generate"], ["train", "train"]])
+        PlanDocument({name: CallPlan(each) for name, each in layouts.items()}, graph=graph).write(folder.plan)
+    with patch.dict(os.environ, {"CUDA_DEVICE_MAX_CONNECTIONS": given} if given else {}, clear=True):
+        export_variables(folder)
+        assert os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] == queues
+        assert os.environ["NCCL_RUNTIME_CONNECT"] == "0"
