@@ -50,9 +50,9 @@ class ProcessGroups:
 
     def open(self, device: torch.device, kind: str, *, tied: bool = False, has_experts: bool = False) -> None:
         """Opens the communicators and links that a call of this kind uses."""
-        used = [self.tp, self.dp, self.cp, self.pp, self.ep, self.ends if tied else None]
-        if kind == "train" or self.layout.zero3:
-            used += [self.copies, self.expert_copies if has_experts else None]
+        used = [self.tp, self.dp, self.cp, self.copies, self.pp, self.ep, self.ends if tied else None]
+        if has_experts and (kind == "train" or self.layout.zero3):
+            used.append(self.expert_copies)
         for group in used:
             if group is not None:
                 all_reduce(torch.zeros(1, device=device), group)

@@ -130,8 +130,6 @@ def _in_exchanges(views: Iterator[Tensor], limit_bytes: int) -> Iterator[tuple[i
     number = 0
     filled = 0
     for view in views:
-        if view.dim() > 2:  # one expert may be larger than the limit
-            view = view.flatten(0, -2)
         row_bytes = view.nbytes // len(view)
         for part in view.split(max(1, limit_bytes // row_bytes)):
             if filled and filled + part.nbytes > limit_bytes:

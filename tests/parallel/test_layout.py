@@ -1,9 +1,13 @@
 """The named axes, against a plain grid of ranks."""
 
+from unittest.mock import Mock, patch
+
 import numpy as np
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from real_hpc.parallel import groups
 from real_hpc.parallel.layout import AXES, Layout, Place
 from real_hpc.planning.plans.tables import CallRow, new_table
 
@@ -35,3 +39,17 @@ def test_consecutive_ranks_of_a_stage_divide_the_experts():
     assert layout.expert_groups() == [[1, 2], [3, 4], [5, 6], [7, 8], [9, 10], [11, 12]]
     assert layout.expert_copy_groups() == [[1, 3, 5], [2, 4, 6], [7, 9, 11], [8, 10, 12]]
     assert [layout.expert_index(layout.place(rank)) for rank in layout.ranks] == [0, 1] * 6
+
+
+def test_an_infer_call_opens_the_groups_over_which_it_later_reduces():
+    """A communicator that opened later would take its memory when the device is full."""
+    names = ("alone", "tp", "pp", "dp", "cp", "copies", "ep", "expert_copies")
+    own = groups.ProcessGroups(
+        Layout(dp=2, cp=2), Place(), ends=None, **{name: Mock(size=lambda: 1) for name in names}
+    )
+    reduce = Mock()
+    with patch.multiple(groups, all_reduce=reduce, all_to_all=Mock(), open_links=Mock(), dist=Mock()):
+        own.open(torch.device("cpu"), "infer")
+        opened = {each.args[1] for each in reduce.call_args_list}
+        own.reduce_over_mesh(torch.zeros(1))
+    assert own.copies in opened == {each.args[1] for each in reduce.call_args_list}
