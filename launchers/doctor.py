@@ -135,7 +135,9 @@ def _trial(config: Config, folder: RunFolder, *, split: bool) -> RunFolder:
         two = min(2, world)
         calls = read_json(folder.plan)["calls"]
         calls["actor_generate"] = {"pp": two, "dp": world // two, "micro_batches": 2}
-        calls["actor_train"] = {"tp": two, "dp": world // two, "micro_batches": 2, "recompute": True}
+        sharded = {"dp": world // two, "zero3": True, "micro_batches": 2}
+        calls["reference_infer"] = sharded | {"cp": two}
+        calls["actor_train"] = sharded | {"tp": two, "recompute": True}
         calls["critic_train"] = {"first_rank": world - two, "pp": two, "micro_batches": 2, "offload": True}
         calls["reward_infer"] = {"first_rank": world - 1, "offload": True}
         write_json(folder.plan, {"format": 1, "calls": calls})

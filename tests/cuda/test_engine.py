@@ -16,9 +16,11 @@ from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks import kernels
 from real_hpc.backend import pointwise
+from real_hpc.backend.attention import packed_attention
 from real_hpc.backend.collectives import all_reduce
-from real_hpc.backend.cuda.flash import paged_flash_obstacle
+from real_hpc.backend.cuda.flash import FlashAttention, paged_flash_obstacle
 from real_hpc.backend.cuda.graphs import StepGraphs
+from real_hpc.backend.cuda.merged_flash import MergedFlashAttention
 from real_hpc.backend.decode_attention import decode_attention, gathered_attention
 from real_hpc.backend.device import release_cached_memory
 from real_hpc.backend.megatron import DistributedDataParallelConfig, accumulate_weight_gradient
@@ -162,7 +164,10 @@ def test_the_stand_in_refuses_split_rows_that_share_their_output():
 def _check_bfloat16(device, copies_prompts):
     if not copies_prompts:
         KVCache.copy = lambda *_: None
-    return check_bfloat16(GroupFactory(device).groups(Layout(0, 1, 2, 1)), device)
+    with patch("real_hpc.models.stage.packed_attention", wraps=packed_attention) as built:
+        check_bfloat16(GroupFactory(device).groups(Layout(0, 1, 2, 1)), device)
+    last_pass = {type(packed_attention(*each.args)) for each in built.call_args_list[-2:]}
+    assert last_pass == {FlashAttention, MergedFlashAttention}
 
 
 def test_bfloat16_follows_float32_in_generation_and_gradients():

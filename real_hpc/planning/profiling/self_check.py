@@ -52,6 +52,8 @@ ENGINE_SHAPE = shape_from_config(_CONFIG)
 # The prompts end before, at and after a GPU page's end.
 PROMPT_LENGTHS = (5, 250, 256, 300)
 RESPONSES = 3
+REPEATS = 4
+"""With each response this often, attention copies one micro-batch's prompts, and merges the other's."""
 SAMPLING = Sampling(40, stop_tokens=tuple(range(0, SHAPE.vocab, 16)))
 CACHE_TOKENS = 2560
 """On a GPU this cache is too small for all responses, so that some of them wait."""
@@ -146,9 +148,9 @@ def gaps(sampled_logprobs: Tensor, ours: Scored, exact: Scored) -> tuple[float, 
 
 
 def check_bfloat16(groups: ProcessGroups, device: torch.device) -> str:
-    """On a GPU this tests paged and packed flash attention, the fused kernels and decode graphs."""
+    """On a GPU this tests paged, packed and merged flash attention, the fused kernels and decode graphs."""
     model = SmallModel(groups, device, torch.bfloat16)
-    response, logprobs = model.generate()
+    response, logprobs = (each.repeat(1, REPEATS, 1) for each in model.generate())
     exact = SmallModel(groups, device, torch.float32).score(response)
     logprob_gap, gradient_gap = gaps(logprobs, model.score(response), exact)
     found = (
