@@ -172,15 +172,15 @@ class DataConfig:
     """SFT: train on `all` tokens of a whole chat or a completion, or only on the `assistant`'s turns."""
     quoted: bool | None = None
     """Whether quotes in a CSV or TSV file enclose cells. By default they do, and stray ones are reported."""
-
-    @property
-    def prompt_is_optional(self) -> bool:
-        return False
-
     weights: list[float] | None = None
     """A weight for each entry of `path`, which gives its share of every batch. By default, its size does."""
     retire_above: float | None = not_negative(None, at_most=1)
     """Leave a prompt out from now on, once the share of its group that passes is above this."""
+
+    @property
+    def prompt_is_optional(self) -> bool:
+        """The launch reads an agent's rows with a subclass that says yes."""
+        return False
 
 
 @dataclass

@@ -125,7 +125,7 @@ class Conversation:
             if parent:
                 return self._chat.reply(added, int(parent.reply.ids[-1]), arguments, system)
             if "tools" in arguments:
-                self._chat.check(arguments)
+                self._chat.check_json(_json(arguments))
             return self._chat.chat_tokens(added, arguments)
         except (BadRow, UserError, UnicodeError) as error:
             raise Refusal(f"These messages cannot be written as a chat: {error}") from None

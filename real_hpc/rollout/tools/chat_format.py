@@ -69,6 +69,8 @@ class ChatFormat:
         self.stop_tokens = stop_tokens
         self._controls = ControlTokens(tokenizer)
         self._closing = re.compile("|".join(re.escape(self.text([token])) for token in stop_tokens) or "(?!)")
+        self.check_json = functools.lru_cache(lambda arguments: self.check(json.loads(arguments)))
+        """`check` for arguments in JSON. It takes a millisecond, and most episodes bring the same tools."""
 
     def text(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._tokenizer.backend_tokenizer.decode(list(tokens), skip_special_tokens)

@@ -112,3 +112,10 @@ def test_a_branch_with_a_seed_extends_its_own_spelling_of_a_reply(order):
 def test_tools_among_the_template_arguments_are_checked_too():
     with pytest.raises(Refusal, match="must have a `function`"):
         Script("qwen2_5").ask([user("Hi")], "No", chat_template_kwargs={"tools": [{}]})
+
+
+def test_a_template_that_hides_the_tools_refuses_every_request_with_them():
+    script = Script("smollm2")
+    for _ in range(2):
+        with pytest.raises(Refusal, match="data.chat_template=hermes"):
+            script.ask([user("Hi")], "No", tools=TOOLS)
