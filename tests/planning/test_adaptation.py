@@ -33,7 +33,7 @@ from tests.support.runs import assert_same_run, finish, logs_of, prepare, run, t
 
 JOB = """algorithm=grpo model@actor=qwen2_5_7b reward.function=gsm8k cluster=dgx_h100 batch_size=512
     algorithm.group_size=8 algorithm.kl_coef=0.01 context_length=17408 max_prompt_length=1024
-    generation.max_new_tokens=16384 lengths.mean_response=100 plan.seconds=0.2"""
+    generation.max_new_tokens=16384 lengths.mean_response=100 plan.seconds=0.2 cluster.nodes=2"""
 
 
 def job_at(length):

@@ -149,9 +149,9 @@ def test_wandb_is_given_no_step_of_its_own_so_that_it_keeps_a_redone_iteration(
     monkeypatch.setitem(sys.modules, "wandb", wandb := MagicMock())
     experiment = Experiment.load(type(unbroken)(shutil.copytree(unbroken.path, tmp_path / "run")))
     experiment.config.logging.wandb_project = "trial"
-    Logbook(experiment, 2).write({"iteration": 3, "loss": 1.0}, 0.0)
+    Logbook(experiment, 2).write({"iteration": 3, "loss": 1.0, "seconds": 2.0}, 0.0)
     wandb.init().define_metric.assert_called_once_with("*", step_metric="iteration")
-    wandb.init().log.assert_called_once_with({"iteration": 3, "loss": 1.0})
+    wandb.init().log.assert_called_once_with({"iteration": 3, "loss": 1.0, "seconds": 2.0})
 
 
 def test_skipped_updates_show_in_status_and_a_streak_ends_the_run(assets, tmp_path, capsys):
