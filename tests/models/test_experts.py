@@ -2,7 +2,6 @@
 
 from unittest.mock import patch
 
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,12 +16,11 @@ from real_hpc.models.hub_format import Export
 from real_hpc.parallel.groups import GroupFactory
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.profiling.experts_check import check_experts
-from tests.support.models import EXPERT_CONFIGS, load_reference, save_adapter, save_model
-from tests.support.plain import Plain
+from tests.support.models import EXPERT_CONFIGS, save_adapter, save_model
+from tests.support.plain_peft import assert_sft_matches_peft
 from tests.support.ranks import on_ranks
-from tests.support.runs import metrics_of, prepare, run, tiny, weights_of
+from tests.support.runs import prepare, run, tiny, weights_of
 
-IDS = torch.tensor([[5, 9, 33, 60, 4, 17, 8, 8, 21, 40]])
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "vocab_size": 99}
 SIZES |= {"num_attention_heads": 8}
 
@@ -64,15 +62,7 @@ def test_lora_on_attention_and_on_dense_and_shared_mlps_matches_peft(assets, tmp
     start = save_adapter(tmp_path / "start", base, ["q_proj", "k_proj", "o_proj", *targets])
     overrides = [*tiny(assets, "sft"), f"actor.path={start}", "plan.tp=2", "plan.ep=2", "iterations=2"]
     folder = run(tmp_path / "run", overrides, ranks=2)
-    plain = Plain(assets, folder.read_config())
-    plain.actor = plain.trained = peft.PeftModel.from_pretrained(plain.actor, start, is_trainable=True)
-    torch.testing.assert_close(metrics_of(folder, "loss"), plain.run().losses, atol=2e-5, rtol=1e-4)
-    ours = load_file(folder.adapter / "adapter_model.safetensors")
-    torch.testing.assert_close(ours, peft.get_peft_model_state_dict(plain.actor), atol=2e-5, rtol=1e-4)
-    adapted = peft.PeftModel.from_pretrained(load_reference(base), folder.adapter)
-    torch.testing.assert_close(
-        load_reference(folder.model)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0
-    )
+    assert_sft_matches_peft(folder, assets, base, start)
 
 
 @pytest.mark.slow

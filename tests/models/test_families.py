@@ -4,7 +4,6 @@ import copy
 import shutil
 from pathlib import Path
 
-import peft
 import pytest
 import torch
 import transformers
@@ -32,9 +31,10 @@ from real_hpc.rewards.classifier import Classifier
 from real_hpc.training.rows import Rows
 from tests.support.models import load_reference, load_shard, save_adapter, save_model
 from tests.support.plain import Plain
+from tests.support.plain_peft import assert_sft_matches_peft
 from tests.support.planning import experiment_of
 from tests.support.ranks import on_ranks
-from tests.support.runs import in_process, metrics_of, prepare, run, tiny, tokens_of
+from tests.support.runs import in_process, prepare, run, tiny, tokens_of
 
 FAMILIES = ("smollm3", "olmo3", "gemma3_text", "gemma3")
 IDS = torch.tensor([[5, 9, 33, 60, 4, 17, 8, 8, 21, 40]])
@@ -325,15 +325,7 @@ def test_lora_matches_peft(name, assets, tmp_path):
     start = save_adapter(tmp_path / "start", base, TEXT_MODULES if name == "gemma3" else "all-linear")
     overrides = [*tiny(assets, "sft"), f"actor.path={start}", "plan.tp=2", "iterations=2"]
     folder = run(tmp_path / "run", overrides, ranks=2)
-    plain = Plain(assets, folder.read_config())
-    plain.actor = plain.trained = peft.PeftModel.from_pretrained(plain.actor, start, is_trainable=True)
-    torch.testing.assert_close(metrics_of(folder, "loss"), plain.run().losses, atol=2e-5, rtol=1e-4)
-    ours = load_file(folder.adapter / "adapter_model.safetensors")
-    torch.testing.assert_close(ours, peft.get_peft_model_state_dict(plain.actor), atol=2e-5, rtol=1e-4)
-    adapted = peft.PeftModel.from_pretrained(load_reference(base), folder.adapter)
-    torch.testing.assert_close(
-        load_reference(folder.model)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0
-    )
+    assert_sft_matches_peft(folder, assets, base, start)
 
 
 def test_an_adapter_of_a_tower_is_taken_only_if_it_changes_nothing_there(assets, tmp_path):

@@ -35,7 +35,7 @@ from tests.support.models import (
     save_model,
     word_tokenizer,
 )
-from tests.support.plain import Plain
+from tests.support.plain_peft import assert_sft_matches_peft
 from tests.support.ranks import on_ranks
 from tests.support.runs import metrics_of, prepare, run, tiny
 
@@ -202,15 +202,7 @@ def test_lora_matches_peft(name, ep, assets, tmp_path):
     word_tokenizer().save_pretrained(start)  # Beside the wrapper's config, it would be read as Qwen's.
     overrides = [*tiny(assets, "sft"), f"actor.path={start}", "plan.tp=2", f"plan.ep={ep}", "iterations=2"]
     folder = run(tmp_path / "run", overrides, ranks=2)
-    plain = Plain(assets, folder.read_config())
-    plain.actor = plain.trained = peft.PeftModel.from_pretrained(plain.actor, start, is_trainable=True)
-    torch.testing.assert_close(metrics_of(folder, "loss"), plain.run().losses, atol=2e-5, rtol=1e-4)
-    ours = load_file(folder.adapter / "adapter_model.safetensors")
-    torch.testing.assert_close(ours, peft.get_peft_model_state_dict(plain.actor), atol=2e-5, rtol=1e-4)
-    adapted = peft.PeftModel.from_pretrained(load_reference(base), folder.adapter)
-    torch.testing.assert_close(
-        load_reference(folder.model)(IDS).logits, adapted(IDS).logits, atol=1e-4, rtol=0
-    )
+    assert_sft_matches_peft(folder, assets, base, start)
     # This class has only the text model, whose names are not those of the adapter's tensors.
     with pytest.raises(ValueError, match="All modules were excluded"):
         peft.AutoPeftModelForCausalLM.from_pretrained(folder.adapter)
