@@ -165,6 +165,7 @@ def rotary_settings_per_kind(settings: Settings, sliding_theta_key: str) -> dict
 
 
 def read_rotary_per_kind(settings: Settings, sliding_theta_key: str) -> dict[str, Rotary]:
+    require_settings(settings, {ROTATED_SHARE: 1.0})
     views = rotary_settings_per_kind(settings, sliding_theta_key)
     return {kind: read_rotary(view, settings["max_position_embeddings"]) for kind, view in views.items()}
 
