@@ -205,7 +205,8 @@ def test_learning(script, assets, tmp_path):
     assert "<svg" in Path("curves.svg").read_text()
 
 
-def test_agents(script):
+def test_agents(script, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(runs.ROOT))  # the agents' processes import the benchmark
     [row] = script(SIZES=[(4, 3)])
     assert number(row[-1]) < 1
 
