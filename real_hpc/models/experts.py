@@ -78,18 +78,18 @@ class RoutedExperts(nn.Module):
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         groups = self.groups
         training = torch.is_grad_enabled()
-        if not exchanges_tokens(groups.layout, training=training):
-            if training:
-                return _Mix.apply(
-                    x, weights, self.gate_up, self.down, Dispatch.within_rank(choices, self.own)
-                )
-            output = self._mix_own(x, choices, weights)
-            all_reduce(output, groups.ep)
-            return output
+        exchanges = exchanges_tokens(groups.layout, training=training)
         if training:
-            dispatch = Dispatch.between_ranks(choices, self.spec.count, groups.ep)
+            if exchanges:
+                dispatch = Dispatch.between_ranks(choices, self.spec.count, groups.ep)
+            else:
+                dispatch = Dispatch.within_rank(choices, self.own)
             return _Mix.apply(x, weights, self.gate_up, self.down, dispatch)
-        return self._mix_in_shares(x, choices, weights)
+        if exchanges:
+            return self._mix_in_shares(x, choices, weights)
+        output = self._mix_own(x, choices, weights)
+        all_reduce(output, groups.ep)
+        return output
 
     def _outputs(self, x: Tensor, weights: Tensor, dispatch: Dispatch) -> Tensor:
         """Each pair's weighted output, [tokens, top, hidden]."""
