@@ -13,19 +13,28 @@ from real_hpc.core import config
 INTRODUCTION = """\
 # Configuration
 
-Settings are [Hydra](https://hydra.cc) overrides: `key=value`. `real-hpc --cfg job OVERRIDES` prints
-the result, and `real-hpc --help` lists each group's choices.
+Settings are [Hydra](https://hydra.cc) overrides of the form `key=value`.
+
+```bash
+real-hpc --cfg job algorithm=grpo model@actor=qwen3_8b algorithm.group_size=16 optimizer.lr=2e-6
+real-hpc --help
+```
+
+The first command prints every setting and runs nothing. `algorithm=grpo` chooses a preset, which sets
+`algorithm.kl_coef` to 0.04 and `algorithm.group_size` to 8, and the override raises the group size to 16.
+`real-hpc run` takes the same overrides. The second command lists the presets of each group.
 
 | Group | Chooses |
 | --- | --- |
-| `experiment=` | A preset experiment. `demo` applies when you name no algorithm, model, reward or data. |
+| `experiment=` | A whole experiment. `demo` applies when you name no algorithm, model, reward or data. |
 | `algorithm=` | The [algorithm](algorithms.md), and its defaults for `algorithm.*`. |
-| `model@actor=` | A model preset. Likewise `model@reference=`, `model@critic=` and `model@reward=`. |
-| `data=` | `rows` from a file, or `synthetic`: random tokens, at full length unless `lengths.*` is set. |
+| `model@actor=` | A model. `model@reference=`, `model@critic=` and `model@reward=` choose the others. |
+| `data=` | `rows` from a file, or `synthetic` random tokens, at full length unless `lengths.*` is set. |
 | `cluster=` | This machine, or [Slurm](slurm.md). |
 | `plan=` | The [search or a baseline](planning.md). |
 
-A group's choice replaces some of the defaults below. For example, `algorithm=ppo` sets 4 minibatches.
+A preset replaces some of the defaults below. Each heading is the prefix of its keys, so `lr` under
+"optimizer" is `optimizer.lr`.
 """
 SECTIONS = {
     "": config.Config,
