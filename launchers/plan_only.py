@@ -90,7 +90,7 @@ def profile_to_plan_with(experiment: Experiment) -> Profile:
         raise UserError(
             "this cluster has no measured profile of these models yet. "
             "Use cluster=dgx_h100 or cluster=dgx_a100, "
-            "or give its data sheet in cluster.hardware (see docs/planning.md)"
+            "or give its data sheet in cluster.hardware (see docs/cost-model.md)"
         )
     try:
         check_anything_fits(experiment.workload, experiment.memory_limit_bytes() or 0)

@@ -1,6 +1,6 @@
 """vLLM as the planner sees it: its kernels, its memory, and the time of its weight updates.
 
-docs/planning.md gives the source of each figure. None of them was measured by us on a GPU.
+docs/cost-model.md gives the source of each figure. None of them was measured by us on a GPU.
 """
 
 import math
