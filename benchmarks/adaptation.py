@@ -65,9 +65,9 @@ def spoil(cache: Path) -> None:
 
 
 def run_until(folder: RunFolder, last: int) -> list[float]:
-    """Stops after iteration `last`, with a save. The run does not know that it will stop."""
+    """Stops once iteration `last` has ended. The run does not know that it will stop."""
     ranks = start_ranks("execute", folder, folder.read_config().cluster, 1, ".", attempt_variables())
-    while iterations_done(folder) < last - 1 and all(rank.poll() is None for rank in ranks):
+    while iterations_done(folder) < last and all(rank.poll() is None for rank in ranks):
         time.sleep(0.05)
     for rank in ranks:
         rank.terminate()
@@ -96,7 +96,10 @@ def compare(case: str, scratch: Path, cache: Path) -> list[object]:
     if case == "growing":
         job.append(f"algorithm.file={scratch}/growing.py:growing")
     best = planned_run(scratch / "best", [*job, f"profile.cache_dir={cache}", "plan.adapt=false"]).folder
-    own_cache = Path(shutil.copytree(cache, scratch / "profiles"))
+    own_cache = scratch / "profiles"
+    # Unsteady units stay in the run's folder. If they were measured again, they would not be spoiled.
+    for source in filter(Path.exists, (cache, best.own_profile)):
+        shutil.copytree(source, own_cache, dirs_exist_ok=True)
     if case == "wrong":
         spoil(own_cache)
     if case == "growing":

@@ -103,7 +103,8 @@ def plain_varied(setting: Setting) -> None:
 
     def mean_length(prompts: Any) -> float:
         ids = model.generate(**prompts, do_sample=True, top_k=0, max_new_tokens=MOST_TOKENS)
-        ends = ids[:, prompts["input_ids"].shape[1] :] == model.generation_config.eos_token_id
+        stop_tokens = torch.tensor(model.generation_config.eos_token_id, device=ids.device)
+        ends = torch.isin(ids[:, prompts["input_ids"].shape[1] :], stop_tokens)
         return int((ends.cumsum(1) == 0).sum() + ends.any(1).sum()) / len(ids)
 
     _run_steps(setting, mean_length)
