@@ -38,6 +38,7 @@ GIB = 2**30
 RANKS = 8
 ITERATIONS = 3
 MINIBATCHES = 8
+SEARCH_SECONDS = 5
 MINUTES = 20
 CASES = {
     "PPO, 512 x 2,048": "llama3_8b algorithm=ppo batch_size=512 context_length=2048",
@@ -57,22 +58,23 @@ CASES = {
 }
 
 
-def _work(path: Path, rank: int) -> None:
+def _work(path: Path, rank: int, iterations: int) -> None:
     folder = RunFolder(path)
     experiment = Experiment.load(folder)
     workload = experiment.workload
-    identity = RankIdentity(folder, "job", rank, rank, RANKS, True)
+    minibatches = experiment.config.algorithm.minibatches
+    identity = RankIdentity(folder, "job", rank, rank, workload.world_size, True)
     identity.directory.mkdir(parents=True, exist_ok=True)
     plan = read_plan(folder.plan, workload)
     device, _store = join_ranks(identity, experiment.config)
-    with long_bursts(), first_of_each(MINIBATCHES, max(call.layout.pp for call in plan.values())):
+    with long_bursts(), first_of_each(minibatches, max(call.layout.pp for call in plan.values())):
         worker = Worker(experiment, plan, identity, device, None)
         peaks: dict[str, int] = {}
         opened = standin.counters()
-        for iteration in range(1, ITERATIONS + 1):
+        for iteration in range(1, iterations + 1):
             current = Round(iteration, "train", list(experiment.batch_positions(iteration)))
             steps = iteration_steps(workload, plan)
-            if iteration == ITERATIONS:
+            if iteration == iterations:
                 steps += saving_steps(workload, plan)
             for step in steps:
                 if step.involves(rank, plan):
@@ -107,11 +109,12 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
     for name in ("actor", "critic", "reward"):
         overrides += [f"model@{name}={model}", f"{name}.path=null"]
     overrides += ["data=synthetic", f"algorithm.minibatches={MINIBATCHES}", "logging.samples=0", *settings]
-    planned = planned_experiment(*overrides, "cluster=dgx_h100", "plan.seconds=5")
+    overrides.append(f"cluster.devices_per_node={RANKS}")
+    planned = planned_experiment(*overrides, "cluster=dgx_h100", f"plan.seconds={SEARCH_SECONDS}")
     profile = profile_to_plan_with(planned)
     limit_bytes = known(planned.memory_limit_bytes())
     make_plan(planned.config.plan, planned.workload, profile, limit_bytes).write(scratch / "plan.json")
-    local = ["cluster.device=cuda", f"cluster.devices_per_node={RANKS}", f"plan.file={scratch}/plan.json"]
+    local = ["cluster.device=cuda", f"plan.file={scratch}/plan.json"]
     # Pinned pages stay untouched, so the job need not fit in this host's memory.
     with patch("real_hpc.launchers.preflight.machines.node_memory_bytes", return_value=None):
         folder = prepared_run(scratch / "run", overrides + local).folder
@@ -120,7 +123,10 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
     context.set_forkserver_preload(
         ["real_hpc.runtime.worker", "real_hpc.launchers.plan_only", "torch._dynamo"]
     )
-    ranks = [context.Process(target=_work, args=(folder.path, rank), daemon=True) for rank in range(RANKS)]
+    ranks = [
+        context.Process(target=_work, args=(folder.path, rank, ITERATIONS), daemon=True)
+        for rank in range(RANKS)
+    ]
     for process in ranks:
         process.start()
     multiprocessing.connection.wait([process.sentinel for process in ranks], MINUTES * 60)
