@@ -16,6 +16,8 @@ from real_hpc.experiment import Experiment
 from real_hpc.planning.estimate.profile import Profile
 from real_hpc.planning.plans.workload import Workload
 
+KEEP_GOING = "runtime.flat_iterations=0"
+"""A job that is only timed may earn the same reward throughout, which would stop it."""
 REAL_HPC = str(Path(sys.executable).with_name("real-hpc"))
 Value = TypeVar("Value")
 
@@ -52,7 +54,7 @@ def real_hpc(*arguments: Any) -> str:
 
 
 def run(path: Path, *overrides: Any) -> RunFolder:
-    real_hpc("run", *overrides, f"run_dir={path}")
+    real_hpc("run", KEEP_GOING, *overrides, f"run_dir={path}")
     return RunFolder(path)
 
 
@@ -61,7 +63,7 @@ def prepared_run(path: Path, overrides: list[str]) -> Experiment:
     from real_hpc.launchers.folders import new_folders
     from real_hpc.launchers.preflight.prepare import prepare_run
 
-    points = compose_points([*overrides, f"run_dir={path}"])
+    points = compose_points([KEEP_GOING, *overrides, f"run_dir={path}"])
     with new_folders(points) as (_, [folder]):
         return prepare_run(points[0].config, folder)
 
