@@ -59,6 +59,7 @@ def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
     experiment = Experiment.load(folder)
     plan = read_plan(folder.plan, experiment.workload)
     document = PlanDocument.read(folder.plan)
+    document.plan = plan  # An edited file implies settings, and the master must take the same as the workers.
     estimate = document.estimate
     deadline = Deadline(attempt, experiment, estimate.iteration_seconds, state)
     if deadline.has_trained and any_rank(deadline.must_stop(0), device):

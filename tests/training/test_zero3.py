@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from real_hpc.core.config import OptimizerConfig
+from real_hpc.core.files import read_json
 from real_hpc.models.families import shape_from_config
 from real_hpc.models.stage import Stage
 from real_hpc.models.weights import RandomWeights
@@ -20,6 +21,7 @@ from real_hpc.training.rows import Rows
 from real_hpc.training.training import Minibatch, update
 from tests.support.models import CONFIGS, EXPERTS, LORA, SHAPE, SIZES
 from tests.support.ranks import on_ranks
+from tests.support.runs import call, finish, metrics_of, prepare, tiny, write_plan
 
 TIED = shape_from_config(
     SIZES | {"model_type": "qwen2", "tie_word_embeddings": True, "num_key_value_heads": 1}
@@ -129,3 +131,10 @@ def test_it_trains_and_infers_as_whole_weights_do_and_gathers_one_layer_ahead(de
             )
             before, _, after = divided
             assert not len(before) or (after - before).abs().max() > 1e-2
+
+
+@pytest.mark.slow
+def test_it_has_no_effect_on_one_replica_in_a_plan_that_was_edited_in_its_folder(assets, tmp_path):
+    folder = prepare(tmp_path / "run", [*tiny(assets, "grpo"), "iterations=1"])
+    write_plan(folder.plan, read_json(folder.plan)["calls"] | {"actor_train": call(zero3=True)})
+    assert metrics_of(finish(folder), "iteration") == [1]
