@@ -36,6 +36,7 @@ from real_hpc.launchers.peer_keys import (
 from real_hpc.launchers.presets import (
     bundled_choices,
     given_keys,
+    printing_named_presets,
     separate_architectures,
     store_schema,
     with_named_presets,
@@ -213,6 +214,9 @@ def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
         arguments = ["experiment=demo", *arguments]
     if any(map(_HYDRA_LAUNCHER.match, arguments)):
         raise UserError(_LAUNCHER_HINT)
+    flags = {argument[2:].partition("=")[0] for argument in arguments if argument.startswith("--")}
+    if flags and (keys := flags & {key for key, _, _ in settings_of(Config())}):
+        raise UserError(f"--{min(keys)} is no flag; write {min(keys)}=VALUE")
     # These keys need no +, because users cannot know which of them a cluster or a checkpoint already has.
     arguments = [f"++{argument}" if _OPEN_KEY.match(argument) else argument for argument in arguments]
     arguments = list(map(override_as_meant, arguments))
@@ -238,6 +242,7 @@ def compose_points(arguments: list[str], *, demo: bool = True) -> list[Point]:
         # Hydra's parser needs all overrides in one contiguous block.
         patch.object(sys, "argv", ["real-hpc", *sorted(arguments, key=_is_override), *_QUIET]),
         yaml_as_meant(),
+        printing_named_presets(),
         _explained_errors(arguments),
     ):
         collect()

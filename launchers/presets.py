@@ -1,10 +1,13 @@
 """Keeps presets apart from what the user wrote. These functions run inside Hydra's app, on one point."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from importlib.resources import files
 from typing import Any
+from unittest.mock import patch
 
 import hydra
+from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -20,6 +23,12 @@ _IMPLIED_BY_PRESETS = {"plan.name", "generation.ignore_eos"}
 
 def bundled_choices(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in (_CONF / group).iterdir())
+
+
+def preset_with_path(path: str) -> str | None:
+    """The model preset that describes this model of the Hub."""
+    choices = bundled_choices("model")
+    return next((each for each in choices if _bundled_preset("model", each)["model"]["path"] == path), None)
 
 
 def _schema(*presets: Any) -> Any:
@@ -87,6 +96,17 @@ def with_named_presets(composed: DictConfig) -> DictConfig:
     merged = OmegaConf.merge({}, *missing_presets, again)
     assert isinstance(merged, DictConfig)
     return merged
+
+
+def printing_named_presets() -> AbstractContextManager[Any]:
+    """Hydra answers `--cfg job` without entering the app, so it would print the config without them."""
+    without_hydras_section = Hydra.get_sanitized_cfg
+
+    def printed(app: Hydra, cfg: DictConfig, cfg_type: str) -> DictConfig:
+        shown = without_hydras_section(app, cfg, cfg_type)
+        return with_named_presets(shown) if cfg_type == "job" else shown
+
+    return patch.object(Hydra, "get_sanitized_cfg", printed)
 
 
 def _named_presets(composed: DictConfig) -> dict[str, str]:

@@ -44,6 +44,14 @@ def test_a_name_brings_its_preset_and_the_users_values_win(arguments, files):
     assert config == config_of("algorithm=dapo algorithm.minibatches=4")
 
 
+@pytest.mark.parametrize("flags", ["--cfg job", "--cfg job --package algorithm --resolve"])
+def test_the_printed_config_has_a_names_preset(flags, capsys):
+    compose_points([*flags.split(), "algorithm=dapo"])
+    expected = capsys.readouterr().out
+    compose_points([*flags.split(), "algorithm.name=dapo"])
+    assert capsys.readouterr().out == expected and "group_size: 16" in expected
+
+
 def test_other_names_bring_their_presets_in_a_sweep():
     points = compose_points(["-m", "algorithm.name=generate,gspo", "data.synthetic=true"])
     expected = [config_of(f"algorithm={name} data=synthetic") for name in ("generate", "gspo")]
