@@ -12,6 +12,7 @@ from real_hpc.launchers.compose import Point
 from real_hpc.launchers.folders import new_folders
 from real_hpc.launchers.foreground import run_in_foreground
 from real_hpc.launchers.job_list import Job, jobs_for
+from real_hpc.launchers.preflight.machines import warn_of_torch_without_cuda
 from real_hpc.launchers.preflight.prepare import SweepMemory, prepare_run
 from real_hpc.launchers.slurm import submission
 from real_hpc.launchers.slurm.allocation import uses_current_allocation
@@ -56,6 +57,7 @@ def queue(root: Path, jobs: list[Job]) -> tuple[bool, list[Path] | None]:
     clusters = [job.experiment.config.cluster for job in jobs]
     if clusters[0].launcher == "local":
         return False, None
+    warn_of_torch_without_cuda(clusters)
     scripts = submission.write_scripts(jobs)
     if all(uses_current_allocation(cluster) for cluster in clusters):
         return False, scripts

@@ -34,6 +34,7 @@ from real_hpc.launchers.preflight.engine import (
     setup_problem,
     vllm_only_keys,
 )
+from real_hpc.launchers.preflight.machines import warn_of_torch_without_cuda
 from real_hpc.launchers.preflight.prepare import prepare_run
 from real_hpc.launchers.preflight.settings import JOB_TYPES, resolve_defaults
 from real_hpc.launchers.slurm import submission
@@ -59,6 +60,7 @@ def _versions(config: Config) -> str:
 def _devices(config: Config) -> str:
     resolve_defaults(config)
     cluster = config.cluster
+    warn_of_torch_without_cuda([cluster])
     return f"{cluster.nodes} x {cluster.node_size} {cluster.device} ranks"
 
 
@@ -128,8 +130,8 @@ def _trial(config: Config, folder: RunFolder, *, split: bool) -> RunFolder:
     trial.runtime.deterministic = config.runtime.deterministic
     for part in (folder.inputs, folder.logs):
         part.mkdir(parents=True)
-    # The output would name the trial's engine, and not the user's.
-    with contextlib.redirect_stdout(io.StringIO()):
+    # The output and the warnings would be about the trial's settings, and not the user's.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         prepare_run(trial, folder)
     if split:
         two = min(2, world)

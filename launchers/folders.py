@@ -32,9 +32,9 @@ def _claim(path: Path) -> list[Path]:
             raise FileExistsError
         RunFolder(path).state.mkdir()  # If two launchers race, only one succeeds.
     except FileExistsError:
-        raise UserError(
-            f"{path} is not empty. Choose another run_dir, or continue with `real-hpc resume {path}`"
-        ) from None
+        has_launched = any(path.glob("inputs/*.arrow")) or any(path.glob("*/inputs/*.arrow"))
+        resuming = f", or continue with `real-hpc resume {path}`" if has_launched else ""
+        raise UserError(f"{path} is not empty. Choose another run_dir{resuming}") from None
     return made
 
 

@@ -23,8 +23,9 @@ from real_hpc.launchers import local
 from real_hpc.launchers.job_list import Job
 from real_hpc.launchers.launch_record import LaunchedJob, LaunchRecord
 from real_hpc.launchers.slurm.allocation import start_in_allocation
+from real_hpc.launchers.status import NEW_CODE_ADVICE
 from real_hpc.planning.plans.document import PlanDocument
-from real_hpc.report.progress import learning_warnings
+from real_hpc.report.progress import describe_outcome, learning_warnings
 from real_hpc.report.terminal import print_plan
 from real_hpc.supervision.restarts import decide, read_restarts
 from real_hpc.supervision.state import Failure, read_failure, read_run_state
@@ -153,6 +154,8 @@ def _report_failure(job: Job, rank: int, code: int, *, local_ranks: bool) -> int
             failure = Failure(job.job_type, cause, rank=rank, host=socket.gethostname(), log=str(log))
         write_record(folder.failure, failure)
     print(f"error: {failure}\nlog: {failure.log}", file=sys.stderr)
+    if job.job_type == "execute" and failure.users_mistake and job.experiment.inputs.code_number:
+        print(NEW_CODE_ADVICE, file=sys.stderr)
     return 2 if failure.users_mistake else 1
 
 
@@ -189,7 +192,7 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
         elif job.job_type == "execute" and state.is_finished:
             for warning in learning_warnings(folder):
                 warn(warning)
-            print(f"Done: {folder.path}")
+            print(describe_outcome(folder), f"Done: {folder.path}", sep="\n")
         elif job.job_type == "execute":
             print(f"Saved and stopped early. Continue with: real-hpc resume {folder.path}")
             status = status or os.EX_TEMPFAIL

@@ -1,6 +1,8 @@
 """`real-hpc plan` runs only the search. It uses a measured profile if one exists, or else a data sheet."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -20,6 +22,7 @@ from real_hpc.launchers.job_list import jobs_for
 from real_hpc.launchers.preflight.drafter import find_drafter
 from real_hpc.launchers.preflight.engine import choose_engine
 from real_hpc.launchers.preflight.fetch import find_models
+from real_hpc.launchers.preflight.hub import DownloadFailed
 from real_hpc.launchers.preflight.lengths import (
     resolve_expected_lengths,
     take_earlier_figures,
@@ -32,6 +35,7 @@ from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults, resolve_lengths
 from real_hpc.launchers.preflight.tools import data_settings, load_tools
 from real_hpc.launchers.preflight.unused_settings import warn_of_unplanned_settings
+from real_hpc.launchers.presets import preset_with_path
 from real_hpc.launchers.setting_gains import setting_gains
 from real_hpc.planning.estimate.calls import analytic_profile
 from real_hpc.planning.estimate.profile import Profile
@@ -46,7 +50,18 @@ from real_hpc.report.terminal import print_gains, print_plan, print_sweep
 from real_hpc.supervision.state import Failure
 
 
-def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
+@contextmanager
+def _offering_presets() -> Iterator[None]:
+    try:
+        yield
+    except DownloadFailed as error:
+        if preset := preset_with_path(error.name):
+            role = error.key.removesuffix(".path")
+            raise UserError(f"{error}. To plan without a download, give model@{role}={preset}") from None
+        raise
+
+
+def experiment_to_plan(config: Config, folder: RunFolder, said: set[str] | None = None) -> Experiment:
     """Lengths come from `lengths.*` and `data.path`. A length that neither gives is taken at its limit."""
     refuse_secrets(config)
     resolve_defaults(config, needs_devices=False)
@@ -75,7 +90,7 @@ def experiment_to_plan(config: Config, folder: RunFolder) -> Experiment:
         )
     if config.generation.engine == "auto" and graph.generates and (config.plan.accepted_tokens or 1) > 1:
         config.generation.engine = "vllm"  # `auto` would need it to be installed
-    return choose_engine(Experiment(folder, config, inputs), only_planning=True)
+    return choose_engine(Experiment(folder, config, inputs), only_planning=True, said=said)
 
 
 def profile_to_plan_with(experiment: Experiment) -> Profile:
@@ -131,12 +146,29 @@ def _what_was_planned(workload: Workload, config: Config) -> str:
     )
 
 
+def _guesses(experiment: Experiment) -> Iterator[str]:
+    """Names the settings that replace the costliest things that were assumed."""
+    config = experiment.config
+    workload = experiment.workload
+    lengths = workload.lengths
+    has_reward_model = "reward" in workload.models and workload.models["reward"].parameters
+    if has_reward_model and not (config.reward.is_named or "reward" in experiment.graph.trainers):
+        yield "No reward is named, so a reward model is assumed. For a function, add reward.function=gsm8k."
+    if config.data.synthetic or not experiment.graph.generates:
+        return
+    if lengths.mean_prompt == config.max_prompt_length and not config.data.path:
+        yield "Every prompt is taken at max_prompt_length. If most are shorter, set lengths.mean_prompt."
+    if lengths.mean_response == config.generation.max_new_tokens:
+        yield "Every response is taken at its limit. If most are shorter, set lengths.mean_response."
+
+
 def plan_points(points: list[Point]) -> int:
     with new_folders(points) as (root, folders):
         experiments = []
+        said = set[str]()
         for point, folder in zip(points, folders):
-            with errors_naming_point(point):
-                experiments.append(experiment_to_plan(point.config, folder))
+            with errors_naming_point(point), _offering_presets():
+                experiments.append(experiment_to_plan(point.config, folder, said))
                 warn_of_unplanned_settings(experiments[-1], point.given_keys)
                 experiments[-1].save()
                 warn_of_unused_context(experiments[-1])
@@ -151,16 +183,20 @@ def plan_points(points: list[Point]) -> int:
                         "search", str(error), does_not_fit=True, shortfall_bytes=error.shortfall_bytes
                     )
                     write_record(experiment.folder.failure, failure)
+    guesses = dict.fromkeys(guess for experiment in experiments for guess in _guesses(experiment))
     if len(points) > 1:
         compare_lengths(root, profile_to_plan_with)
         print_sweep(root)
-        print(f"Written: {write_reports(root)}")
+        print(*guesses, f"Written: {write_reports(root)}", sep="\n")
         return 0
     [experiment] = experiments
     print(_what_was_planned(experiment.workload, experiment.config))
     document = PlanDocument.read(experiment.folder.plan)
     print_plan(document)
-    print(f"Written: {write_reports(root)} and {experiment.folder.plan}")
+    print(*guesses, f"Written: {write_reports(root)} and {experiment.folder.plan}", sep="\n")
+    print(
+        "To train, give the same settings and your data to `real-hpc run`, which profiles and searches anew."
+    )
     if document.search:
         with Console(stderr=True).status("pricing other settings"):
             gains = setting_gains(experiment, profile, document)

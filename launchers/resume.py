@@ -45,7 +45,7 @@ from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.preflight.tools import compare_schemas, load_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
-from real_hpc.launchers.status import is_active
+from real_hpc.launchers.status import describe_unsaved, is_active
 from real_hpc.models.fingerprints import restamped
 from real_hpc.planning.plans.document import Estimate, PlanDocument, plan_checksum
 from real_hpc.planning.plans.plan import read_plan
@@ -246,8 +246,10 @@ def _store(experiment: Experiment, keeps_plan: bool, document: PlanDocument | No
     remove_earlier_rows(experiment)
     if experiment.period.changes and experiment.period.iteration == folder.saved_iteration():
         print(f"A new stage begins {experiment.period}")
-    if folder.finished.exists() and iterations_done(folder) > folder.saved_iteration():
-        keep_earlier_model(folder)  # The model's checkpoint is gone, so the run goes on from other weights.
+    if iterations_done(folder) > folder.saved_iteration():
+        print(f"{folder.path.name}: {describe_unsaved(folder.saved_iteration(), iterations_done(folder))}")
+        if folder.finished.exists():
+            keep_earlier_model(folder)  # Its checkpoint is gone, so the run goes on from other weights.
     log_resume(folder)
     for entry in folder.state.iterdir():
         if entry.name != "resume.lock":

@@ -199,7 +199,8 @@ def _vllm_levers(variants: Variants) -> Iterator[Lever]:
     for name, own in (("quantization", generation.quantization), ("cache_dtype", generation.cache_dtype)):
         key = f"generation.{name}"
         if own or (has_fp8 and variants.is_served({key: "fp8"})):
-            yield _switch(key, None, own or "fp8", VLLM)
+            lever = _switch(key, None, own or "fp8", VLLM)
+            yield lever if generation.engine == "vllm" else lever._replace(label=f"{lever.label}, with vLLM")
 
 
 def _best_rounds(variants: Variants, keep_cache: bool, beside: Settings) -> Lever:
@@ -261,6 +262,8 @@ def _notes(variants: Variants, fastest: Settings, prices_vllm: bool) -> Iterator
     drafts = best.workload.drafts
     if best.workload.engine != own.workload.engine:
         yield "A run with these needs vLLM installed; see docs/engines.md."
+    elif prices_vllm and math.isinf(variants.seconds(VLLM)):
+        yield "With vLLM, no plan was found that fits. Plan with generation.engine=vllm to see what it needs."
     if drafts and not best.config.generation.drafter:
         naming = f"generation.drafter=FOLDER generation.draft_tokens={drafts.tokens}"
         yield f"You must still supply a drafter, with {naming}."

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from real_hpc.core.durations import describe_duration
 from real_hpc.core.files import last_lines
 from real_hpc.core.periods import read_outline
 from real_hpc.core.run_folder import RunFolder, runs_in, sweep_file
@@ -30,6 +31,7 @@ from real_hpc.supervision.state import Failure, is_being_written, read_failure, 
 
 ACTIVE = ("pending", "running")
 SHOWN_RESTARTS = 10
+NEW_CODE_ADVICE = "The run has its own copy of your Python files. If you edit them, resume with --new-code."
 _NOT_FAILURES = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
 
 
@@ -105,6 +107,8 @@ def _job_statuses(folder: RunFolder, queue: list[QueuedJob]) -> dict[str, _JobSt
             job.state = "stopped"
         else:
             cause = "the job ended without finishing"
+            if record.jobs[job_type].running:
+                cause = "the real-hpc command that ran the job was killed"
             jobs[job_type] = _failed_without_record(record.jobs[job_type], job_type, cause)
     return jobs
 
@@ -119,6 +123,7 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
     jobs = _job_statuses(folder, queue_for([folder]) if queue is None else queue)
     states = [job.state for job in jobs.values()]
     order = ("running", "pending", "failed", "cancelled", "stopped", "not started", "done")
+    state = next((state for state in order if state in states), "planned")
     causes = {
         "failure": next((to_json(job.failure) for job in jobs.values() if job.failure), None),
         "restarts": to_json(read_restarts(folder)),
@@ -126,14 +131,19 @@ def run_status(folder: RunFolder, queue: list[QueuedJob] | None = None) -> dict[
     }
     return {
         "run_dir": str(folder.path),
-        "state": next((state for state in order if state in states), "planned"),
+        "state": state,
         "stages": {job_type: to_json(replace(job, failure=None)) for job_type, job in jobs.items()},
-        **progress_of(folder),
+        **progress_of(folder, is_running=state == "running"),
         **hide(causes, secrets_of_run(folder) if any(causes.values()) else []),
         "training_stages": [
             to_json(replace(period, changes=period.shown_changes)) for period in read_outline(folder).periods
         ],
     }
+
+
+def describe_unsaved(saved: int, done: int) -> str:
+    unsaved = f"iterations {saved + 1} to {done} are" if done > saved + 1 else f"iteration {done} is"
+    return f"{unsaved} not saved, so a resume or a restart begins with iteration {saved + 1}"
 
 
 def _print_run(label: str, status: dict[str, Any]) -> None:
@@ -149,8 +159,10 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
         print(f"  {name:<8} {job['state']:<10}", *shown_notes, sep="  ")
     if status["iterations"]:
         left = status["seconds_left"]
-        forecast = f", about {left / 60:.1f} min of work left" if left else ""
+        forecast = f", about {describe_duration(left)} of work left" if left else ""
         print(f"  iteration {status['iteration']} of {status['iterations']}{forecast}")
+    if status["saved_iteration"] < status["iteration"] and status["state"] != "done":
+        print(f"  {describe_unsaved(status['saved_iteration'], status['iteration'])}")
     folder = RunFolder(status["run_dir"])
     for period in read_outline(folder).periods:
         print(f"  changed {period}")
@@ -164,6 +176,8 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
         print(f"  {failure}\n  log: {failure.log}")
     if status["state"] in ("failed", "cancelled", "stopped"):
         print(f"  continue with: real-hpc resume {status['run_dir']}")
+    if status["failure"] and folder.code(1).parent.exists():
+        print(f"  {NEW_CODE_ADVICE}")
 
 
 def print_status(path: Path, as_json: bool) -> int:

@@ -175,6 +175,8 @@ def choose_engine(
             warn("runtime.deterministic does not reach vLLM's kernels, so this run may not repeat")
     name = f"vLLM {VERSION}" if generation.engine == "vllm" else "the built-in engine"
     line = f"Generation: {name}" + (f", because {reason}." if reason else ".")
+    if only_planning and config.cluster.hardware and reason and reason == setup_problem(config):
+        line += " If your cluster will have vLLM, add generation.engine=vllm: times and memory differ."
     said = set() if said is None else said
     if line not in said:
         print(line)

@@ -15,6 +15,16 @@ _commits: dict[str, str] = {}
 """The commit that each Hub name first resolved to. A launch fetches a name often, and must get one model."""
 
 
+class DownloadFailed(UserError):
+    def __init__(self, key: str, name: str, cause: Exception) -> None:
+        super().__init__(
+            f"{key}={name} is not a local folder, and the hub download failed ({type(cause).__name__}). "
+            "Check the name and the connection; for a gated model, log in with `hf auth login`"
+        )
+        self.key = key
+        self.name = name
+
+
 def _has_weights(fetch: Callable[..., str]) -> bool:
     try:
         return any(Path(fetch(local_files_only=True)).glob("*.safetensors"))
@@ -51,9 +61,6 @@ def local_folder(key: str, name: str, patterns: list[str]) -> Path:
     try:
         folder = Path(fetch())
     except Exception as error:  # The Hub's client raises many unrelated types.
-        raise UserError(
-            f"{key}={name} is not a local folder, and the hub download failed ({type(error).__name__}). "
-            "Check the name and the connection; for a gated model, log in with `hf auth login`"
-        ) from None
+        raise DownloadFailed(key, name, error) from None
     _commits[name] = folder.name
     return folder

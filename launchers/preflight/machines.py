@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import torch
 
 from real_hpc.backend.device import device_memory_bytes, device_name
 from real_hpc.core.config import ClusterConfig, Config
-from real_hpc.core.errors import UserError
+from real_hpc.core.errors import UserError, warn
 from real_hpc.core.files import write_atomically
 from real_hpc.inputs import Inputs
 from real_hpc.launchers.slurm.allocation import current_allocation, uses_current_allocation
@@ -38,6 +39,16 @@ class _NodeKind(NamedTuple):
 def threads_per_rank(cluster: ClusterConfig) -> int:
     """The number of threads that each rank gets when all ranks share this machine."""
     return max(1, len(psutil.Process().cpu_affinity()) // cluster.world_size)
+
+
+def warn_of_torch_without_cuda(clusters: list[ClusterConfig]) -> None:
+    """It is no refusal, because a site's template or profile may give the compute nodes another torch."""
+    use_our_python = (each for each in clusters if not (each.python or each.wrapper))
+    if torch.version.cuda is None and any(each.device == "cuda" for each in use_our_python):
+        warn(
+            f"the jobs ask for GPUs, and will fail if they get this torch {torch.__version__}, which has no "
+            "CUDA. Install a CUDA build, name another Python in cluster.python, or set cluster.device=cpu"
+        )
 
 
 def describe_machines(

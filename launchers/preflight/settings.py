@@ -191,10 +191,12 @@ def resolve_lengths(config: Config, graph: DataflowGraph) -> None:
         prompt = prompt or context // 2
         new = 1
     if min(prompt, new) < 1 or prompt + new > context:
+        # A length that is under 1 here was not given, but is what the other one leaves.
+        a_prompt = "a prompt" + f" of max_prompt_length={prompt}" * (prompt > 0)
+        a_response = "a response" + f" of generation.max_new_tokens={new}" * (new > 0 and graph.generates)
         raise UserError(
-            f"a prompt of max_prompt_length={max(prompt, 1)} and a response of "
-            f"generation.max_new_tokens={max(new, 1)} "
-            f"do not fit in context_length={context}; raise the context, or lower one of them"
+            f"{a_prompt} and {a_response} do not fit in context_length={context}, which counts both; "
+            "raise the context, or lower the limit"
         )
     if graph.generates and (config.algorithm.overlong_tokens or 0) > new:
         raise UserError(

@@ -6,6 +6,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from real_hpc.core.durations import describe_duration
 from real_hpc.core.files import append_lines, drop_lines_after, flush_to_disk, read_lines
 from real_hpc.core.stored import to_json
 from real_hpc.experiment import Experiment
@@ -41,7 +42,7 @@ class Logbook:
     def write(self, metrics: dict[str, Any], wall_time: float) -> None:
         self._recent_seconds.append(metrics["seconds"])
         left = (self._total - metrics["iteration"]) * statistics.median(self._recent_seconds)
-        forecast = f", {_duration(left)} left" if left > 0 else ""
+        forecast = f", {describe_duration(left)} left" if left > 0 else ""
         numbers = self._append(self._folder.metrics, metrics, "iteration", forecast)
         self._dashboards.send(metrics["iteration"], numbers, wall_time)
 
@@ -75,10 +76,3 @@ class Logbook:
 def _number(value: float) -> str:
     """A length of 12,345 tokens is shown whole, and not as a power of ten."""
     return f"{value:.0f}" if 1e3 <= value < 1e9 else f"{value:.4g}"
-
-
-def _duration(seconds: float) -> str:
-    minutes = round(seconds / 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min" if seconds >= 90 else f"{math.ceil(seconds)} s"

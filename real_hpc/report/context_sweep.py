@@ -9,7 +9,7 @@ from real_hpc.report.tables import Table, layout_table
 NOTE = (
     "A * marks a layout that differs from the one at the length before. The kept time is that of the "
     "shortest length's layouts, with the micro-batches, caches, recomputation and offload that suit the "
-    "longer length best. Both times are simulated."
+    "longer length best. Both are simulated seconds per iteration."
 )
 
 

@@ -39,7 +39,7 @@ def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]
     plan = document.plan
     estimate = document.estimate
     colours = charts.call_colours(list(document.plan))
-    sections: dict[str, Any] = {"summary": estimate_summary(estimate)}
+    sections: dict[str, Any] = {"plan_summary": estimate_summary(estimate)}
     sections |= {"calls": call_table(document), "baselines": baseline_table(document)}
     timelines = {"Estimated (simulated)": bars_of(estimate.timeline, plan)} if estimate.timeline else {}
     if measured := measured_iterations(folder, TRACED_ITERATIONS):
@@ -64,9 +64,17 @@ def _write_run_report(folder: RunFolder) -> Path:
     metrics = list(read_lines(folder.metrics))
     cluster = config.cluster
     outline = read_outline(folder)
+    scorers = [
+        config.reward.path,
+        *(config.reward.function or []),
+        config.tools.environment,
+        config.agent.function,
+    ]
+    rewards = [Path(each).name for each in scorers if each]
     facts = [
         config.algorithm.name,
         config.actor.path,
+        f"reward from {', '.join(rewards)}" if rewards else None,
         f"{cluster.nodes} × {cluster.node_size} {cluster.device} ranks",
         config.dtype,
         f"batch {config.batch_size}",

@@ -1,6 +1,8 @@
 """Reads a run's progress, its warnings and its row in a sweep's table from the run's folder."""
 
+import itertools
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +12,12 @@ from real_hpc.core.periods import read_outline
 from real_hpc.core.run_folder import RunFolder, runs_in
 from real_hpc.core.stored import from_json
 from real_hpc.planning.plans.document import Estimate
-from real_hpc.supervision.state import read_run_state
+from real_hpc.supervision.state import read_failure, read_run_state
 
 LOW_STATIC_MEMORY = 0.6
 """In the ReaL paper, more devices bring diminishing returns once static memory use is below this."""
+LEAST_ADDED_GAIN = 0.5
+"""Added devices pay off if each adds this share of what an earlier device gives."""
 
 
 def iterations_done(folder: RunFolder) -> int:
@@ -27,7 +31,8 @@ def read_estimate(folder: RunFolder) -> Estimate:
     return from_json(Estimate, stored or {}, folder.plan)
 
 
-def progress_of(folder: RunFolder) -> dict[str, Any]:
+def progress_of(folder: RunFolder, *, is_running: bool = True) -> dict[str, Any]:
+    """A run that is not running now will repeat the iterations after its last checkpoint."""
     recent = last_records(folder.metrics)[-10:]
     total = read_outline(folder).iterations
     done = recent[-1]["iteration"] if recent else 0
@@ -35,13 +40,29 @@ def progress_of(folder: RunFolder) -> dict[str, Any]:
         seconds = statistics.median(from_json(float, line.get("seconds"), folder.metrics) for line in recent)
     else:
         seconds = read_estimate(folder).iteration_seconds or 0.0
-    left = (total - done) * seconds if total and seconds else None
+    saved = folder.saved_iteration()
+    kept = done if is_running or folder.finished.exists() else saved
+    left = (total - kept) * seconds if total and seconds else None
     return {
         "iteration": done,
+        "saved_iteration": saved,
         "iterations": total,
         "seconds_left": left,
         "last_metrics": recent[-1] if recent else None,
     }
+
+
+def describe_outcome(folder: RunFolder) -> str:
+    """How a finished run's main metric moved, and where its results are."""
+    if not folder.model.exists():
+        return f"See {folder.report.name} and {folder.samples.name} in the run's folder."
+    places = f"See {folder.report.name} and {folder.model.name}/ in the run's folder."
+    lines = list(read_lines(folder.metrics))
+    for name in ("reward", "loss"):
+        values = [line[name] for line in lines if line.get(name) is not None]
+        if len(values) > 1:
+            return f"The {name} went from {values[0]:.3g} to {values[-1]:.3g}. {places}"
+    return places
 
 
 def learning_warnings(folder: RunFolder) -> list[str]:
@@ -99,8 +120,27 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     return row
 
 
+def _left_without_profile(folders: Iterable[RunFolder]) -> set[Path]:
+    """The points of a sweep share a profile job, whose failure is recorded only in the first one's folder."""
+    waiting = set()
+    for folder in folders:
+        failure = read_failure(folder.failure)
+        if failure and failure.job_type == "profile" and folder.profile_tasks.exists():
+            waiting |= {
+                (folder.path / run).resolve() for run in read_json(folder.profile_tasks).get("runs", [])
+            }
+    return waiting
+
+
 def sweep_rows(root: Path) -> list[dict[str, Any]]:
-    return [_sweep_row(label, folder) for label, folder in runs_in(root).items()]
+    folders = runs_in(root)
+    unprofiled = _left_without_profile(folders.values())
+    rows = []
+    for label, folder in folders.items():
+        rows.append(_sweep_row(label, folder))
+        if folder.path.resolve() in unprofiled and not rows[-1]["basis"]:
+            rows[-1].setdefault("note", "failed")
+    return rows
 
 
 def scaling_advice(rows: list[dict[str, Any]]) -> str | None:
@@ -108,19 +148,23 @@ def scaling_advice(rows: list[dict[str, Any]]) -> str | None:
     timed = sorted((row for row in rows if "seconds" in row), key=lambda row: row["devices"])
     if len(timed) < 2 or len({row["devices"] for row in timed}) < len(timed):
         return None
-    advice = "Throughput grows almost linearly with the devices over the whole sweep."
+    advice = "More nodes still pay off at the largest size of this sweep."
     for smaller, larger in zip(timed, timed[1:]):
         gain = larger["tokens_per_second"] / smaller["tokens_per_second"]
         cost = larger["devices"] / smaller["devices"]
-        if gain - 1 < 0.7 * (cost - 1):
+        if gain - 1 < LEAST_ADDED_GAIN * (cost - 1):
             advice = (
                 f"More nodes stop paying off after {smaller['point']}: "
                 f"{cost:.3g}x the devices give {gain:.2f}x the throughput."
             )
             break
-    if underused := [row for row in timed if row.get("static_memory", 1) < LOW_STATIC_MEMORY]:
+    # Offloading and sharding lower static memory too, so only a lasting fall is a sign.
+    underused = list(
+        itertools.takewhile(lambda row: row.get("static_memory", 1) < LOW_STATIC_MEMORY, timed[::-1])
+    )
+    if 0 < len(underused) < len(timed):
         advice += (
-            f" From {underused[0]['point']} on, static memory is under {LOW_STATIC_MEMORY:.0%}, "
+            f" From {underused[-1]['point']} on, static memory is under {LOW_STATIC_MEMORY:.0%}, "
             "the ReaL paper's sign of diminishing returns."
         )
     return advice

@@ -36,7 +36,7 @@ class Gains(NamedTuple):
     notes: list[str]
 
 
-def _number(value: float | None, form: str = ".3g", unit: float = 1) -> str:
+def format_number(value: float | None, form: str = ".3g", unit: float = 1) -> str:
     if value is None:
         return "-"
     value /= unit
@@ -69,7 +69,7 @@ def call_table(document: PlanDocument) -> Table:
         options += [] if call.kept_tokens is None else [f"{call.kept_tokens:,} kept on the host"]
         options += [f"{call.micro_batch_tokens:,} tokens"] if call.micro_batch_tokens else []
         counts = [str(getattr(layout, axis)) for axis in axes] + [str(call.micro_batches)]
-        figures = _number(own.seconds), _number(own.peak_memory_bytes or None, unit=GIB)
+        figures = format_number(own.seconds), format_number(own.peak_memory_bytes or None, unit=GIB)
         rows.append([name, rank_span(layout.ranks), *counts, ", ".join(options), *figures])
     return Table(["call", "ranks", *axes, "micro", "options", "seconds", "GiB"], rows)
 
@@ -79,16 +79,16 @@ def baseline_table(document: PlanDocument) -> Table:
     rows = []
     for name, baseline in document.baselines.items():
         seconds = baseline.iteration_seconds
-        time = [_number(seconds), f"{seconds / own:.2f}x"] if seconds and own else ["does not fit", "-"]
-        rows.append([name, *time, _number(baseline.peak_memory_bytes, unit=GIB)])
-    return Table(["baseline placement", "seconds", "of this plan's time", "GiB"], rows)
+        time = [format_number(seconds), f"{seconds / own:.2f}x"] if seconds and own else ["does not fit", "-"]
+        rows.append([name, *time, format_number(baseline.peak_memory_bytes, unit=GIB)])
+    return Table(["baseline placement", "seconds", "over this plan's", "GiB"], rows)
 
 
 def gain_table(gains: Gains) -> Table:
     rows = []
     for gain in gains.rows:
         times = gain.without_seconds, gain.with_seconds
-        cells = [_number(seconds) if math.isfinite(seconds) else "no fit" for seconds in times]
+        cells = [format_number(seconds) if math.isfinite(seconds) else "no fit" for seconds in times]
         ratio = f"{gain.without_seconds / gain.with_seconds:.2f}x" if math.isfinite(max(times)) else "-"
         rows.append([gain.setting, "on" if gain.is_on else "off", *cells, ratio])
     return Table(["setting, simulated one at a time", "now", "s without", "s with", "gain"], rows)
@@ -98,7 +98,7 @@ def gain_summary(gains: Gains) -> list[str]:
     sentences = ["FP8, the engine and rollout.* change results, so the search never sets them."]
     if gains.overrides:
         seconds = gains.fastest_seconds
-        outcome = f"{_number(seconds)} s, {gains.own_seconds / seconds:.2f}x this plan's speed"
+        outcome = f"{format_number(seconds)} s, {gains.own_seconds / seconds:.2f}x this plan's speed"
         sentences += [f"For the fastest settings (simulated: {outcome}), add:", f"  {gains.overrides}"]
     else:
         sentences.append("No other settings are simulated to be faster than this job's own.")
@@ -117,7 +117,7 @@ def estimate_summary(estimate: Estimate) -> list[str]:
     if tools := estimate.tools:
         sentences.append(
             f"Assumed per response: {tools.turns:.2g} turns with tools, which add {tools.tokens:,.0f} tokens "
-            f"and {_number(tools.seconds)} s (plan.tool_*, or lengths.from_run)."
+            f"and {format_number(tools.seconds)} s (plan.tool_*, or lengths.from_run)."
         )
     if estimate.dropped_share is not None:
         sentences.append(
@@ -144,13 +144,13 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         tokens = estimate.tokens_per_iteration
         least_seconds = estimate.lower_bound_seconds
         rate = f", {tokens / seconds:,.0f} tokens/s" if tokens else ""
-        bound = f" No plan can beat {_number(least_seconds)} s." if least_seconds else ""
-        sentences.append(f"Simulated: {_number(seconds)} s per iteration{rate}.{bound}")
+        bound = f" No plan is simulated to beat {format_number(least_seconds)} s." if least_seconds else ""
+        sentences.append(f"Simulated: {format_number(seconds)} s per iteration{rate}.{bound}")
         # Only a GPU needs memory for a context and for NCCL.
         device = "GPU" if estimate.connection_bytes else "device"
         hours = ((estimate.iterations or SHOWN_ITERATIONS) * seconds + estimate.all_evaluation_seconds) / 3600
         if estimate.evaluation_seconds:
-            sentences.append(f"An evaluation adds {_number(estimate.evaluation_seconds)} s.")
+            sentences.append(f"An evaluation adds {format_number(estimate.evaluation_seconds)} s.")
         evaluations = f"with {estimate.evaluations:,} evaluations and " if estimate.evaluations else ""
         span = (
             f"The whole run of {estimate.iterations:,}"
@@ -158,7 +158,7 @@ def estimate_summary(estimate: Estimate) -> list[str]:
             else f"Every {SHOWN_ITERATIONS}"
         )
         sentences.append(
-            f"{span} iterations: {_number(hours)} hours and {_number(hours * estimate.devices)} "
+            f"{span} iterations: {format_number(hours)} hours and {format_number(hours * estimate.devices)} "
             f"{device}-hours, {evaluations}without start-up and saves."
         )
         if max((step.end for step in estimate.timeline or []), default=0) > 1.02 * seconds:
@@ -168,7 +168,7 @@ def estimate_summary(estimate: Estimate) -> list[str]:
         usable = f" of {limit / GIB:.3g} GiB usable" if limit else ""
         sentences.append(f"Estimated peak memory: {peak / GIB:.3g} GiB{usable}.")
     if host := estimate.host_memory_bytes:
-        sentences.append(f"Estimated host memory: {_number(host, unit=GIB)} GiB on the fullest node.")
+        sentences.append(f"Estimated host memory: {format_number(host, unit=GIB)} GiB on the fullest node.")
     return [*sentences, profile_note(estimate)] if estimate.profile_basis else sentences
 
 
@@ -188,15 +188,15 @@ def layout_table(points: dict[int, KeptLayouts]) -> Table:
     before = next(iter(points.values())).plan
     for length, point in points.items():
         kept = point.kept_seconds
-        gain = [_number(kept), f"{kept / point.seconds:.2f}x"] if kept else ["no fit", "-"]
-        first = [f"{length:,}", _number(point.seconds), *gain]
+        gain = [format_number(kept), f"{kept / point.seconds:.2f}x"] if kept else ["no fit", "-"]
+        first = [f"{length:,}", format_number(point.seconds), *gain]
         for name, call in point.plan.items():
             words = ["*"] * (call.layout != before[name].layout) + [describe_layout(call.layout)]
             words += ["recompute"] * call.recompute
             rows.append([first[0], name, rank_span(call.layout.ranks), " ".join(words), *first[1:]])
             first = [""] * len(first)
         before = point.plan
-    return Table(["context", "call", "ranks", "layout", "seconds", "kept", "gain"], rows)
+    return Table(["context", "call", "ranks", "layout", "iteration", "kept", "gain"], rows)
 
 
 def sweep_table(rows: list[dict[str, Any]], left_out: Collection[str] = ()) -> Table:
@@ -214,7 +214,7 @@ def sweep_table(rows: list[dict[str, Any]], left_out: Collection[str] = ()) -> T
     shown = [key for key in columns if key not in left_out and any(row.get(key) is not None for row in rows)]
     cells = []
     for row in rows:
-        figures = [_number(row.get(key), columns[key][1]) for key in shown]
+        figures = [format_number(row.get(key), columns[key][1]) for key in shown]
         basis = (row["basis"] or "waiting").partition(",")[0]
         cells.append([row["point"], *figures, row.get("note") or basis])
     return Table(["point", *(columns[key][0] for key in shown), "figures"], cells)

@@ -22,6 +22,7 @@ from real_hpc.report.tables import (
     baseline_table,
     call_table,
     estimate_summary,
+    format_number,
     gain_summary,
     gain_table,
     profile_note,
@@ -67,7 +68,7 @@ def _timeline_lines(document: PlanDocument) -> list[str]:
         steps = (next((bar.step for bar in own if bar.start <= moment < bar.end), None) for moment in moments)
         cells = "".join(_letter_of(step, letters) for step in steps)
         lines.append(f"{rank_span(range(start, stop)):>10} {cells}")
-    axis = f"{'ranks':>10} 0 s{f'{total:.3g} s':>{TIMELINE_COLUMNS - 3}}"
+    axis = f"{'ranks':>10} 0 s{f'{format_number(total)} s':>{TIMELINE_COLUMNS - 3}}"
     legend = "  ".join(f"{letter} {name}" for name, letter in letters.items()) + "  ~ transfer  . idle"
     return [axis, *lines, legend]
 

@@ -178,7 +178,10 @@ class FunctionPool:
         for index, call, outcome in self.outcomes(groups):
             if cause := failure_of(outcome):
                 reference = self._settings.function[call.function]
-                error_score(self._settings, failure_message(reference, places[index], cause))
+                message = failure_message(reference, places[index], cause)
+                if "UserError" in outcome.error_types and self._settings.error_score is None:
+                    raise UserError(message)  # Its signature is wrong, so no error_score would help.
+                error_score(self._settings, message)
             scored = outcome.result or {"scores": [outcome.error] * len(call.members)}
             results[index].append(CallResult(call.function, call.members.start, scored, bool(cause)))
         return results

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any, NotRequired, TypedDict
 
-from real_hpc.core.errors import UserError
+from real_hpc.core.errors import UserError, suggestion
 from real_hpc.data.columns import column_key
 from real_hpc.user_code.loading import is_async, load_module, load_name, split_reference
 
@@ -211,7 +211,10 @@ class RewardFunction:
         offered = self._arguments(group, state, scored) | self._reward_kwargs
         for name, parameter in self._named.items():
             if parameter.default is parameter.empty and name not in offered:
-                raise UserError(f"it takes {name!r}, which is not one of {', '.join(offered)}")
+                # A column is offered under its own name and in lower case, and one spelling is enough here.
+                names = [each for each in offered if each == column_key(each) or each in self._reward_kwargs]
+                hint = suggestion(name, names)
+                raise UserError(f"it takes {name!r}, which is not one of {', '.join(names)}.{hint}")
         result = self._function(**{name: value for name, value in offered.items() if self.takes(name)})
         check = functools.partial(self._checked, count=len(group["texts"]), scored=scored)
 

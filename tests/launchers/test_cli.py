@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
-import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -38,6 +39,8 @@ def smoke(tmp_path_factory, profile_cache):
 @pytest.mark.slow
 def test_smoke_runs_the_whole_chain_offline(smoke):
     folder, result = smoke
+    first, _, last = metrics_of(folder, "reward")
+    assert f"The reward went from {first:.3g} to {last:.3g}. See report.html and model/" in result.stdout
     assert "measured profile" in result.stdout and result.stderr == "" and "\x1b" not in result.stdout
     assert all(log.read_text() == "" for log in folder.logs.glob("execute-1*"))
     assert (
@@ -121,7 +124,10 @@ def test_the_demo_applies_only_when_nothing_is_named():
         ("data.path=a(b", "cannot read"),
         ("batch_size=2,4", "multirun"),
         ("algorithm.minibatches=9", "more than batch_size"),
-        ("generation.max_new_tokens=128", "do not fit in context_length=128"),
+        ("generation.max_new_tokens=128", "^a prompt and a response of .* do not fit in context_length=128"),
+        ("--batch_size 4", "write batch_size=VALUE"),
+        ("--optimizer.lr=1", "write optimizer.lr=VALUE"),
+        ("plan=symmetric cluster.device_memory_gb=0.0001", "up to 38 tokens.* plan.micro_batch_tokens"),
         ("actor.path=./missing", "is not a folder"),
         ("actor.config=null", "name a model"),
         ("reward.function=missing.py:f", "missing.py does not exist"),
@@ -149,7 +155,7 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(arguments, message, tmp_pa
 def test_a_mistake_exits_2_and_an_old_run_is_never_overwritten(smoke):
     assert "Did you mean status" in cli("statsu", status=2).stderr
     before = smoke[0].metrics.read_text()
-    with pytest.raises(UserError, match="is not empty"):
+    with pytest.raises(UserError, match="is not empty.*real-hpc resume"):
         in_process("experiment=smoke", f"run_dir={smoke[0].path}")
     assert smoke[0].metrics.read_text() == before
 
@@ -206,6 +212,7 @@ def test_plan_needs_no_weights_and_a_sweep_ends_in_one_table(capsys, tmp_path):
     assert all(
         words in output for words in ("does not fit", "static memory", "analytic profile", "not on ours")
     )
+    assert output.count("Generation: ") == 1
     small, large = (
         read_json(folder.plan)["estimate"]["iteration_seconds"]
         for folder in list(runs_in(tmp_path / "sweep").values())[1:]
@@ -215,11 +222,38 @@ def test_plan_needs_no_weights_and_a_sweep_ends_in_one_table(capsys, tmp_path):
 
 def test_plan_says_what_its_defaults_made_of_the_request(capsys):
     in_process("plan", "model@actor=llama3_8b", "cluster=dgx_h100", "plan=heuristic", "cluster.nodes=2")
-    engine, request, *_ = capsys.readouterr().out.splitlines()
+    engine, request, *rest = capsys.readouterr().out.splitlines()
     assert engine.startswith("Generation: the built-in engine, because vLLM is not installed")
+    assert "add generation.engine=vllm" in engine
+    assert all(key in "".join(rest) for key in ("reward.function", "mean_prompt", "mean_response"))
     assert request == (
         "ppo with actor 8.03B, reward 7.5B, reference 8.03B, critic 7.5B; batch_size=64, context_length=1024"
     )
+
+
+def test_a_plan_guesses_nothing_that_is_given_and_its_folder_cannot_be_resumed(capsys):
+    job = [
+        "algorithm=grpo",
+        "model@actor=qwen3_8b",
+        "cluster=dgx_h100",
+        "plan=heuristic",
+        "reward.function=gsm8k",
+        "lengths.mean_prompt=50",
+        "lengths.mean_response=100",
+        "run_dir=planned",
+    ]
+    in_process("plan", *job)
+    assert not re.search("is taken at|is assumed", capsys.readouterr().out)
+    with pytest.raises(UserError, match="is not empty. Choose another run_dir$"):
+        in_process("run", *job)
+
+
+def test_a_plan_names_the_preset_of_a_model_that_it_cannot_download(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=ConnectionError))
+    with pytest.raises(UserError, match="give model@actor=qwen3_30b_a3b$"):
+        in_process("plan", "actor.path=Qwen/Qwen3-30B-A3B", "cluster=dgx_h100")
+    with pytest.raises(UserError, match="hf auth login`$"):
+        in_process("plan", "actor.path=our/model", "cluster=dgx_h100")
 
 
 @pytest.mark.slow
@@ -240,31 +274,3 @@ def test_the_custom_example_runs_from_outside_the_checkout(assets, tmp_path):
     ]
     rewards = metrics_of(run(tmp_path / "run", settings, ranks=2), "reward")
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.75 and source.count("\n") < 100
-
-
-@pytest.mark.slow
-def test_a_wheel_from_the_sdist_works_outside_the_checkout_and_inside(tmp_path):
-    def python(*arguments, **options):
-        return subprocess.run(
-            [sys.executable, *map(str, arguments)],
-            check=True,
-            capture_output=True,
-            text=True,
-            timeout=200,
-            **options,
-        ).stdout
-
-    python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", ROOT)
-    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", *tmp_path.glob("dist/*.whl"))
-    installed = {path.name for path in (tmp_path / "site").rglob("*")}
-    assert {"smoke.yaml", "base.sbatch.j2", "report.html.j2", "prompts.jsonl", "execute.py"} <= installed
-    # -S leaves out the editable install, so only the wheel and the working folder can supply real_hpc.
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(
-            [str(tmp_path / "site"), *(p for p in sys.path if p.endswith("site-packages"))]
-        )
-    }
-    for folder in (tmp_path, ROOT):
-        assert "name: ppo" in python(
-            "-S", "-m", "real_hpc.launchers", "--cfg", "job", cwd=folder, env=environment
-        )

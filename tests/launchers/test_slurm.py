@@ -194,6 +194,15 @@ def test_status_says_why_a_job_waits_and_cancel_ends_it(capsys):
     assert run_status(RunFolder("run"))["state"] == "cancelled"
 
 
+def test_a_job_for_gpus_is_told_that_this_torch_has_no_cuda(capsys, monkeypatch):
+    monkeypatch.setattr("torch.version.cuda", None)
+    job = ["experiment=smoke", *ONE_RANK, "plan=symmetric", "+cluster.execute.directives.begin=now+1hour"]
+    in_process("run", *job)
+    assert "has no CUDA" not in capsys.readouterr().err
+    in_process("run", *job, "cluster.device=cuda")
+    assert "has no CUDA" in capsys.readouterr().err
+
+
 def test_awkward_text_reaches_slurm_and_the_job_unchanged(tmp_path):
     text = AWKWARD + " \\ `id`"
     (tmp_path / "execute.sbatch.j2").write_text(
@@ -273,4 +282,6 @@ def test_doctor(capsys, monkeypatch):
         doctor, "time", SimpleNamespace(sleep=lambda pause: (pauses.append(pause), time.sleep(1)))
     )
     in_process("doctor", *ONE_RANK, "cluster.nodes=2")
-    assert "two plans agree" in capsys.readouterr().out and pauses[0] < pauses[-1] <= 60
+    said = capsys.readouterr()
+    assert "is not used" not in said.err
+    assert "two plans agree" in said.out and pauses[0] < pauses[-1] <= 60

@@ -123,7 +123,7 @@ def test_a_failing_function_ends_the_run_before_any_update(assets, functions, tm
 
 
 def test_a_function_that_needs_a_missing_column_is_refused_before_queueing(assets, functions, tmp_path):
-    with pytest.raises(UserError, match="it takes 'number'"):
+    with pytest.raises(UserError, match="it takes 'number', which is not one of prompt, .* log_extra.$"):
         prepare(
             tmp_path / "run",
             [*tiny(assets), f"data.path={assets}/pairs.jsonl", f"reward.function={functions}:trl"],

@@ -53,10 +53,14 @@ def check_given_plan(workload: Workload, estimate: Estimate, usable_share: float
     if limit_bytes := estimate.memory_limit_bytes:
         room = max(0.0, min(estimate.connection_bytes, limit_bytes / usable_share - limit_bytes))
         if problem := overflow_message(estimate, limit_bytes + room):
+            longest = workload.lengths.max_prompt + workload.lengths.max_response
             raise UserError(
-                f"the plan does not fit: {problem}. Give the call more micro_batches, tp or pp, fewer "
-                "micro_batch_tokens or cache_tokens, or recompute or offload; or use plan=search; "
-                "or raise cluster.usable_memory to try it anyway"
+                f"the plan does not fit: {problem}. That is for sequences of up to {longest:,} tokens, as "
+                "context_length, generation.max_new_tokens and an agent's agent.max_tokens allow. "
+                "Lower those, or use plan=search. Under plan=symmetric you can also lower "
+                "plan.micro_batch_tokens or plan.cache_tokens, raise plan.tp or plan.pp, or set "
+                "plan.recompute=true; a plan's file has these for each call. "
+                "To try it anyway, raise cluster.usable_memory"
             )
     if problem := host_overflow_message(estimate.host_memory_bytes, workload):
         less = "offload less, or lower kept_tokens" if workload.kept_cache_call else "or offload less"
