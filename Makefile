@@ -6,7 +6,7 @@ CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 # Most tests wait or use one core. The tests of a file stay together, because they share fixtures.
 AT_ONCE := -n 3 --dist loadfile
 
-.PHONY: install run test test-quick test-benchmarks test-cuda test-vllm test-oldest test-sites test-large lint
+.PHONY: install run test test-quick test-benchmarks test-docs test-cuda test-vllm test-oldest test-sites test-large lint
 
 install: .venv/installed
 
@@ -21,18 +21,22 @@ run: install
 	$(BIN)/real-hpc run $(ARGS)
 
 # The runs sync thousands of small files. So they go to memory, if it has 4 GiB free and may hold programs.
-test test-quick: export PYTEST_DEBUG_TEMPROOT ?= $(shell findmnt --noheadings --bytes --output AVAIL,OPTIONS \
+test test-quick test-docs: export PYTEST_DEBUG_TEMPROOT ?= $(shell findmnt --noheadings --bytes --output AVAIL,OPTIONS \
 	/dev/shm 2>/dev/null | awk '$$1 > 2^32 && !/noexec/ { print "/dev/shm"; exit }')
 
 test: install
 	$(BIN)/python -m compileall -q real_hpc launchers jobs tests/support  # hundreds of processes import them
-	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or sites or large)' $(ARGS)
+	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or docs or sites or large)' $(ARGS)
 
 test-quick: install
-	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or slow or network or slurm or large)' $(ARGS)
+	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or docs or slow or network or slurm or large)' $(ARGS)
 
 test-benchmarks: install
-	$(BIN)/pytest tests/benchmarks/run_scripts.py $(ARGS)
+	$(BIN)/pytest -n 2 tests/benchmarks/run_*.py $(ARGS)
+
+test-docs: install
+	$(BIN)/python -m compileall -q real_hpc launchers jobs
+	tests/vllm/run $(BIN)/pytest -n 2 -m docs tests/docs $(ARGS)
 
 # Three equals signs rule out local versions such as +cpu, which leaves the CUDA build.
 $(CUDA_VENV)/installed: setup.cfg

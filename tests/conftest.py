@@ -31,7 +31,6 @@ LONGEST_FILES = [
     "test_search.py",
     "test_queue.py",
     "test_algorithms.py",
-    "test_docs.py",
     "test_slurm.py",
     "test_cli.py",
     "test_training.py",
