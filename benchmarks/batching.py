@@ -3,6 +3,10 @@
 python -m benchmarks.batching
 
 No model runs: each response is told to stop at its drawn length, and the scheduler's work is counted.
+
+The ideal batcher needs no pages and pauses for free, and a row is the worst of three seeds. On a GPU each
+response holds half a page that is empty, and its own copy of a prompt that is shorter than a page. So the
+shorter the responses, the more of a tight cache they waste.
 """
 
 from typing import NamedTuple

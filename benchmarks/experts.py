@@ -2,7 +2,14 @@
 
 python -m benchmarks.experts
 
-docs/benchmarks.md names the sources. No constant is fitted to any of these runs.
+No constant is fitted to any of these runs. Their sources are:
+- NVIDIA-NeMo/Megatron-Bridge: docs/training/communication-overlap.md at 067f987df. Its recipe forces the
+  routers to balance (scripts/performance/configs/qwen/qwen3_llm_pretrain.py at 032f7883e), so it is priced
+  with plan.expert_skew=0, and again with our default.
+- PrimeIntellect-ai/prime-rl: benchmarks/baselines/ at 559b44772. That run has FlashAttention 3, and we price
+  our own, slower kernel.
+- NVIDIA-NeMo/RL: docs/about/performance-summary.md at 7ea279abf. Its layouts and the search's both get vLLM,
+  and their best micro-batches, caches, recomputation and offload. Only the ratio of the two means anything.
 """
 
 import math

@@ -1,8 +1,10 @@
 """Each kind of training on real SmolLM2, with its curve.
 
-python -m benchmarks.learning DATA_DIR [--only NAME ...] [--runs runs/learning] [--picture docs/learning.svg]
+python -m benchmarks.learning DATA_DIR [--only NAME ...] [--runs runs/learning] [--picture curves.svg]
 
 DATA_DIR holds gsm8k_test.jsonl (openai/grade-school-math) and llmbar_natural.json (princeton-nlp/LLMBar).
+
+LLMBar's authors labelled its pairs. The figures are training curves, and not held-out scores.
 """
 
 import argparse

@@ -5,6 +5,9 @@ python -m benchmarks.long_jobs
 The first four jobs are compared with a separate simulation, which has kernels as good as vLLM's and
 responses assigned singly. NeMo-RL's steps were measured (NVIDIA-NeMo/RL at 9dbd9adc9,
 docs/about/performance-summary.md). Nothing is tuned toward either.
+
+A measured step includes all that a real system does between kernels. Here the host's costs on a GPU are
+assumed, and reward functions are free. A model of this kind gives NeMo-RL's own stack 38 s for the Llama job.
 """
 
 from typing import Any

@@ -1,6 +1,9 @@
 """What the runtime and the launcher cost beside the models' own work.
 
 python -m benchmarks.overheads [--only reallocation master batch context memory prompts]
+
+In `context`, attention is the estimate's only quadratic term, so any other would show as a growing error.
+A CPU rank keeps the memory that it frees, and only the estimate's allowance for the process covers that.
 """
 
 import argparse

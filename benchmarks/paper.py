@@ -1,6 +1,10 @@
 """The ReaL paper's experiments, simulated on an analytic H100 profile. Nothing here is measured.
 
 python -m benchmarks.paper
+
+The critic and the reward have 8B, there are 8 minibatches, and the built-in engine generates. Baselines run
+on our engine with their best layouts, so they carry none of those systems' own overheads. Static memory does
+not fall steadily with more GPUs, because the search replicates, shards or offloads as room allows.
 """
 
 import functools

@@ -1,6 +1,9 @@
 """What the rollout queue gains: simulated on H100s, really run on two ranks, and in the demo's learning.
 
 python -m benchmarks.rollouts [--only simulated speed overlap learning] [--runs runs/rollouts]
+
+The real runs take one iteration each in turn. Skipping is off, because their model earns equal rewards.
+In the simulation the baselines have our engine and no extra pass, so `verl` there is only a placement.
 """
 
 import argparse
@@ -24,7 +27,7 @@ UNEVEN = f"""
     data=synthetic lengths.mean_response=48 max_prompt_length=16 generation.max_new_tokens={LIMIT}
     context_length={16 + LIMIT} reward.function=gsm8k_format cluster.devices_per_node=2 iterations=100
     plan.adapt=false plan.seconds=3 checkpoint.every=0 runtime.silence_seconds=3600
-    algorithm.skip_zero_advantages=false runtime.flat_iterations=0"""
+    algorithm.skip_zero_advantages=false"""
 """This model earns equal rewards, which would otherwise skip its training and end its run."""
 STALE = "rollout.staleness=1"
 ROUNDS = f"rollout.round_tokens={ROUND_TOKENS}"

@@ -1,6 +1,8 @@
 """How long a save holds training up, on a disk whose writes the kernel slows down.
 
 python -m benchmarks.saving [--megabytes-per-second 20]      (needs root and cgroup v1)
+
+It compares iterations before and after the saves, so it needs a machine whose speed does not drift.
 """
 
 import argparse

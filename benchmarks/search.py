@@ -1,6 +1,9 @@
 """The search's speed and quality, on analytic H100 profiles.
 
 python -m benchmarks.search [--long-seconds 600] [--gpus 8 128 1024] [--grpo]
+
+A seed's time includes pricing the options and the baselines, but not Numba's compilation. The yardstick is
+the exact optimum by branch and bound on 8 GPUs, and otherwise a long search from another seed.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """Checks that responses go on decoding while others wait for tools that sleep for random times.
 
 python -m benchmarks.tools [--runs runs/tools]
+
+All runs sample the same tokens. A ratio is the time with sleeps over the longer of the time without and the
+slowest response's own time. That own time is its sleeps plus its sampled tokens, either at the batch's mean
+time per step or at the pace of a response that runs alone. The second depends on what a row adds to a step,
+and so is higher on a slower CPU.
 """
 
 import argparse
