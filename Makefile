@@ -72,7 +72,7 @@ test-vllm:
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest -m 'not docs' $(ARGS)
 	$(MAKE) test-cuda CUDA_VENV=.venv-oldest
 
 test-large: install

@@ -130,9 +130,12 @@ def _trial(config: Config, folder: RunFolder, *, split: bool) -> RunFolder:
     trial.runtime.deterministic = config.runtime.deterministic
     for part in (folder.inputs, folder.logs):
         part.mkdir(parents=True)
-    # The output and the warnings would be about the trial's settings, and not the user's.
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+    # Only the cluster's settings are the user's. All other output would be about the trial's own.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as warnings:
         prepare_run(trial, folder)
+    for line in warnings.getvalue().splitlines():
+        if "cluster." in line and not split:
+            print(line, file=sys.stderr)
     if split:
         two = min(2, world)
         calls = read_json(folder.plan)["calls"]

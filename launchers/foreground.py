@@ -23,7 +23,7 @@ from real_hpc.launchers import local
 from real_hpc.launchers.job_list import Job
 from real_hpc.launchers.launch_record import LaunchedJob, LaunchRecord
 from real_hpc.launchers.slurm.allocation import start_in_allocation
-from real_hpc.launchers.status import NEW_CODE_ADVICE
+from real_hpc.launchers.status import advice_on_code
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.report.progress import describe_outcome, learning_warnings
 from real_hpc.report.terminal import print_plan
@@ -153,9 +153,13 @@ def _report_failure(job: Job, rank: int, code: int, *, local_ranks: bool) -> int
         if local_ranks:
             failure = Failure(job.job_type, cause, rank=rank, host=socket.gethostname(), log=str(log))
         write_record(folder.failure, failure)
-    print(f"error: {failure}\nlog: {failure.log}", file=sys.stderr)
-    if job.job_type == "execute" and failure.users_mistake and job.experiment.inputs.code_number:
-        print(NEW_CODE_ADVICE, file=sys.stderr)
+    print(
+        f"error: {failure}",
+        f"log: {failure.log}",
+        *advice_on_code(folder, failure),
+        sep="\n",
+        file=sys.stderr,
+    )
     return 2 if failure.users_mistake else 1
 
 

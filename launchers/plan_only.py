@@ -9,6 +9,7 @@ from rich.console import Console
 from real_hpc.algorithms import build_graph
 from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
+from real_hpc.core.graph import HEADS
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.core.stored import write_record
 from real_hpc.experiment import Experiment
@@ -55,8 +56,8 @@ def _offering_presets() -> Iterator[None]:
     try:
         yield
     except DownloadFailed as error:
-        if preset := preset_with_path(error.name):
-            role = error.key.removesuffix(".path")
+        role = error.key.removesuffix(".path")
+        if role in HEADS and (preset := preset_with_path(error.name)):
             raise UserError(f"{error}. To plan without a download, give model@{role}={preset}") from None
         raise
 

@@ -31,7 +31,6 @@ from real_hpc.supervision.state import Failure, is_being_written, read_failure, 
 
 ACTIVE = ("pending", "running")
 SHOWN_RESTARTS = 10
-NEW_CODE_ADVICE = "The run has its own copy of your Python files. If you edit them, resume with --new-code."
 _NOT_FAILURES = {"COMPLETED", "RUNNING", "PENDING", "REQUEUED", "CANCELLED"}
 
 
@@ -107,7 +106,7 @@ def _job_statuses(folder: RunFolder, queue: list[QueuedJob]) -> dict[str, _JobSt
             job.state = "stopped"
         else:
             cause = "the job ended without finishing"
-            if record.jobs[job_type].running:
+            if record.jobs[job_type].running and record.host == socket.gethostname():
                 cause = "the real-hpc command that ran the job was killed"
             jobs[job_type] = _failed_without_record(record.jobs[job_type], job_type, cause)
     return jobs
@@ -146,6 +145,12 @@ def describe_unsaved(saved: int, done: int) -> str:
     return f"{unsaved} not saved, so a resume or a restart begins with iteration {saved + 1}"
 
 
+def advice_on_code(folder: RunFolder, failure: Failure) -> list[str]:
+    if failure.job_type == "execute" and failure.users_mistake and folder.code(1).parent.exists():
+        return ["The run has its own copy of your Python files. If you edit them, resume with --new-code."]
+    return []
+
+
 def _print_run(label: str, status: dict[str, Any]) -> None:
     print(f"{label or status['run_dir']}: {status['state']}")
     for name, job in status["stages"].items():
@@ -173,11 +178,9 @@ def _print_run(label: str, status: dict[str, Any]) -> None:
         print(f"  warning: {warning}")
     if status["failure"]:
         failure = from_json(Failure, status["failure"], folder.failure)
-        print(f"  {failure}\n  log: {failure.log}")
+        print(f"  {failure}", f"log: {failure.log}", *advice_on_code(folder, failure), sep="\n  ")
     if status["state"] in ("failed", "cancelled", "stopped"):
         print(f"  continue with: real-hpc resume {status['run_dir']}")
-    if status["failure"] and folder.code(1).parent.exists():
-        print(f"  {NEW_CODE_ADVICE}")
 
 
 def print_status(path: Path, as_json: bool) -> int:

@@ -124,8 +124,9 @@ def write_preview(experiment: Experiment, tokenizer: Any) -> None:
         )
         for split, summary in experiment.inputs.data.items()
     ]
+    has_prompt = len(row.prompt_ids) > 1  # A whole text has none, and data.chat would not change it.
     has_own_texts = config.data.path and not experiment.inputs.data["train"].chat
-    if has_own_texts and config.actor.path and tokenizer.chat_template:
+    if has_prompt and has_own_texts and config.actor.path and tokenizer.chat_template:
         parts[0] += "  The model has a chat template, which plain texts get only with data.chat=true.\n"
     experiment.folder.data_preview.write_text("".join(parts), encoding="utf-8")
 

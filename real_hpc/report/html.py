@@ -74,7 +74,7 @@ def _write_run_report(folder: RunFolder) -> Path:
     facts = [
         config.algorithm.name,
         config.actor.path,
-        f"reward from {', '.join(rewards)}" if rewards else None,
+        f"reward from {', '.join(rewards)}" if rewards and metrics and "reward" in metrics[-1] else None,
         f"{cluster.nodes} × {cluster.node_size} {cluster.device} ranks",
         config.dtype,
         f"batch {config.batch_size}",

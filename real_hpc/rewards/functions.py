@@ -179,8 +179,8 @@ class FunctionPool:
             if cause := failure_of(outcome):
                 reference = self._settings.function[call.function]
                 message = failure_message(reference, places[index], cause)
-                if "UserError" in outcome.error_types and self._settings.error_score is None:
-                    raise UserError(message)  # Its signature is wrong, so no error_score would help.
+                if "MissingArgument" in outcome.error_types and self._settings.error_score is None:
+                    raise UserError(message)  # Advice to set an error_score would be refused next.
                 error_score(self._settings, message)
             scored = outcome.result or {"scores": [outcome.error] * len(call.members)}
             results[index].append(CallResult(call.function, call.members.start, scored, bool(cause)))

@@ -84,6 +84,10 @@ def _reads_parameter(function: Callable[..., Any], name: str) -> bool:
     return any(name in (each if isinstance(each, tuple) else (each,)) for each in loaded)
 
 
+class MissingArgument(UserError):
+    """A function needs an argument that it is not offered. That is so for every response to the row."""
+
+
 def with_lowered_names(cells: dict[str, Any]) -> dict[str, Any]:
     """Column names also match in lower case, with underscores for spaces."""
     return {column_key(name): value for name, value in cells.items()} | cells
@@ -214,7 +218,7 @@ class RewardFunction:
                 # A column is offered under its own name and in lower case, and one spelling is enough here.
                 names = [each for each in offered if each == column_key(each) or each in self._reward_kwargs]
                 hint = suggestion(name, names)
-                raise UserError(f"it takes {name!r}, which is not one of {', '.join(names)}.{hint}")
+                raise MissingArgument(f"it takes {name!r}, which is not one of {', '.join(names)}.{hint}")
         result = self._function(**{name: value for name, value in offered.items() if self.takes(name)})
         check = functools.partial(self._checked, count=len(group["texts"]), scored=scored)
 

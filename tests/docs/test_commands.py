@@ -52,6 +52,7 @@ REDUCTIONS = {
         f"iterations=1 algorithm.group_size=2 {ONE_RANK}", needs=("judge",), states={"done": 4}
     ),
     "algorithms.md": Reduction(states={"done": 2}),
+    "benchmarks.md": Reduction(needs=("clone",)),
     "engines.md": Reduction(
         f"{ONE_STEP} batch_size=2 algorithm.group_size=2 plan=symmetric", states={"done": 1}
     ),
@@ -79,7 +80,8 @@ REDUCTIONS = {
         states={"cancelled": 1, "done": 1},
     ),
     "sweeps.md": Reduction(
-        f"{ON_CPU_NODES} cluster.execute.memory_gb=8 cluster.nodes=1 tokens_per_iteration=256 iterations=2 plan.seconds=0.1",
+        f"""{ON_CPU_NODES} cluster.device_memory_gb=8 cluster.nodes=1
+        tokens_per_iteration=256 iterations=2 plan.seconds=0.1""",
         replace={
             "=2048,4096,8192": "=32,64",
             "llama3_8b actor.path=null model@reward=llama3_8b": "tiny actor.path=null model@reward=tiny",
@@ -111,7 +113,7 @@ python() {
 @pytest.fixture
 def clone(monkeypatch):
     """`make run` keeps the demo's real models."""
-    for name in ("Makefile", "setup.cfg", ".venv"):
+    for name in ("Makefile", "setup.cfg", ".venv", "benchmarks"):
         Path(name).symlink_to(ROOT / name)
     monkeypatch.setenv("MAKEFLAGS", "")  # An outer make would pass on its own ARGS.
     monkeypatch.setenv("ARGS", f"{ONE_STEP} batch_size=2 plan=symmetric")
@@ -184,9 +186,12 @@ def test_the_commands_run(page, request, tiny_hub, home):
         "PATH": f"{Path(REAL_HPC).parent}:{os.environ['PATH']}",
         "SMALL_RUN": reduction.run,
     }
-    subprocess.run(["bash", "-ec", reduced_script(page, reduction)], env=environment, check=True, timeout=500)
+    # Unlike subprocess's own time-out, this one also ends the commands that the shell has started.
+    subprocess.run(
+        ["timeout", "350", "bash", "-ec", reduced_script(page, reduction)], env=environment, check=True
+    )
     if "slurm" in reduction.needs:
-        wait_for_queue()
+        wait_for_queue(200)
     folders = [RunFolder(config.parent) for config in Path("runs").rglob("config.yaml")]
     states = Counter(run_status(folder)["state"] for folder in folders)
     del states["planned"]

@@ -49,7 +49,7 @@ def test_the_smoke_run_and_the_game_work_outside_the_checkout(source, tiny_hub, 
     # This lends the dependencies. Their own .pth files are not read, so our editable install is not lent.
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
     python = tmp_path / "env/bin/python"
-    install = "-m pip install --no-deps --no-build-isolation --ignore-installed"
+    install = "-m pip install --no-index --no-deps --no-build-isolation --ignore-installed"
     output_of(python, *install.split(), source(tmp_path / "source"))
     assert output_of(python, "-c", "import real_hpc; print(real_hpc.__file__)").startswith(str(packages))
 

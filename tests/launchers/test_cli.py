@@ -248,6 +248,13 @@ def test_a_plan_guesses_nothing_that_is_given_and_its_folder_cannot_be_resumed(c
         in_process("run", *job)
 
 
+def test_the_preview_says_when_texts_miss_the_chat_template(assets, tmp_path):
+    (tmp_path / "own.txt").write_text("w4 w5 w6\n")
+    for chat in (False, True):
+        folder = prepare(tmp_path / str(chat), [*tiny(assets), "data.path=own.txt", f"data.chat={chat}"])
+        assert ("only with data.chat=true" in folder.data_preview.read_text()) != chat
+
+
 def test_a_plan_names_the_preset_of_a_model_that_it_cannot_download(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=ConnectionError))
     with pytest.raises(UserError, match="give model@actor=qwen3_30b_a3b$"):

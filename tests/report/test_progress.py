@@ -1,18 +1,27 @@
 """What `status` and a sweep's table say of unsaved work, shared failures and more nodes."""
 
+import os
 import re
+import socket
 
 import pytest
 
 from real_hpc.core.files import append_lines
-from real_hpc.core.run_folder import runs_in
+from real_hpc.core.run_folder import FORMAT, runs_in
 from real_hpc.core.stored import write_record
+from real_hpc.launchers.launch_record import LaunchedJob, LaunchRecord
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.launchers.status import run_status
 from real_hpc.report.progress import scaling_advice, sweep_rows
 from real_hpc.supervision.state import Failure
 from tests.support.runs import in_process, prepare
 from tests.support.slurm import ONE_RANK
+
+
+def record_a_dead_launcher(folder):
+    jobs = {"execute": LaunchedJob(str(folder.path), running=True)}
+    record = LaunchRecord("foreground", jobs, socket.gethostname(), os.getpid(), created=0)
+    write_record(folder.jobs, record, format=FORMAT)
 
 
 def test_status_and_resume_say_which_iterations_are_repeated(tmp_path, capsys):
@@ -25,6 +34,25 @@ def test_status_and_resume_say_which_iterations_are_repeated(tmp_path, capsys):
     assert told in capsys.readouterr().out
     prepare_resume([folder], [])
     assert told in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("is_users", [True, False])
+def test_only_a_users_mistake_gets_the_advice_on_new_code(is_users, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("def f(completions): return [0] * len(completions)")
+    folder = prepare(
+        tmp_path / "run", ["experiment=smoke", "reward.function=mine.py:f", "reward.trial=false"]
+    )
+    record_a_dead_launcher(folder)
+    write_record(folder.failure, Failure("execute", "a cause", users_mistake=is_users))
+    in_process("status", folder.path)
+    assert ("resume with --new-code" in capsys.readouterr().out) == is_users
+
+
+def test_status_names_a_launcher_that_was_killed(tmp_path):
+    folder = prepare(tmp_path / "run", ["experiment=smoke"])
+    record_a_dead_launcher(folder)
+    (folder.logs / "execute-0.log").touch()
+    assert run_status(folder)["failure"]["cause"] == "the real-hpc command that ran the job was killed"
 
 
 def test_a_failed_profile_fails_every_point_that_shares_it(tmp_path):
