@@ -29,6 +29,7 @@ SITE_RULES = Path(__file__).parent / "launchers/site_rules"
 # The search comes first, so that Numba has compiled it before any command needs it.
 LONGEST_FILES = [
     "test_search.py",
+    "test_installs.py",
     "test_queue.py",
     "test_algorithms.py",
     "test_slurm.py",

@@ -81,7 +81,7 @@ REDUCTIONS = {
     ),
     "sweeps.md": Reduction(
         f"""{ON_CPU_NODES} cluster.device_memory_gb=8 cluster.nodes=1
-        tokens_per_iteration=256 iterations=2 plan.seconds=0.1""",
+        tokens_per_iteration=256 iterations=2 plan=symmetric""",
         replace={
             "=2048,4096,8192": "=32,64",
             "llama3_8b actor.path=null model@reward=llama3_8b": "tiny actor.path=null model@reward=tiny",
@@ -113,7 +113,7 @@ python() {
 @pytest.fixture
 def clone(monkeypatch):
     """`make run` keeps the demo's real models."""
-    for name in ("Makefile", "setup.cfg", ".venv", "benchmarks"):
+    for name in ("Makefile", "setup.cfg", ".venv", "benchmarks", "conf"):
         Path(name).symlink_to(ROOT / name)
     monkeypatch.setenv("MAKEFLAGS", "")  # An outer make would pass on its own ARGS.
     monkeypatch.setenv("ARGS", f"{ONE_STEP} batch_size=2 plan=symmetric")

@@ -42,8 +42,9 @@ def git_url(folder):
     return f"git+file://{folder}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_the_smoke_run_and_the_game_work_outside_the_checkout(source, tiny_hub, home, tmp_path):
+# Profiling and compiling the search take a minute, so only one install does them.
+@pytest.mark.parametrize(("source", "plan"), [(wheel, "search"), (git_url, "symmetric")])
+def test_the_smoke_run_and_the_game_work_outside_the_checkout(source, plan, tiny_hub, home, tmp_path):
     venv.create("env", symlinks=True)
     [packages] = Path("env").resolve().glob("lib/*/site-packages")
     # This lends the dependencies. Their own .pth files are not read, so our editable install is not lent.
@@ -53,10 +54,14 @@ def test_the_smoke_run_and_the_game_work_outside_the_checkout(source, tiny_hub, 
     output_of(python, *install.split(), source(tmp_path / "source"))
     assert output_of(python, "-c", "import real_hpc; print(real_hpc.__file__)").startswith(str(packages))
 
-    one_rank = "cluster.devices_per_node=1"
-    output_of("env/bin/real-hpc", "run", "experiment=smoke", one_rank, "run_dir=smoke")
+    output_of("env/bin/real-hpc", "run", "experiment=smoke", f"plan={plan}", "run_dir=smoke")
     assert len(metrics_of(RunFolder("smoke"), "reward")) == 3 and Path("smoke/report.html").exists()
-    short_game = ["iterations=1", "algorithm.group_size=2", "evaluation.responses=1", one_rank]
+    short_game = [
+        "iterations=1",
+        "algorithm.group_size=2",
+        "evaluation.responses=1",
+        "cluster.devices_per_node=1",
+    ]
     assert "Held-out reward" in output_of(python, "-m", "real_hpc.examples.guessing_game", *short_game)
     rendered = "render experiment=smoke plan=symmetric cluster=slurm cluster.device=cpu run_dir=rendered"
     output_of("env/bin/real-hpc", *rendered.split())
