@@ -110,6 +110,7 @@ def measure(case: str, scratch: Path) -> tuple[dict, list[dict]]:
         overrides += [f"model@{name}={model}", f"{name}.path=null"]
     overrides += ["data=synthetic", f"algorithm.minibatches={MINIBATCHES}", "logging.samples=0", *settings]
     overrides.append(f"cluster.devices_per_node={RANKS}")
+    overrides.append("runtime.logprob_gap_limit=1e9")  # Large tensors have no values to agree on.
     planned = planned_experiment(*overrides, "cluster=dgx_h100", f"plan.seconds={SEARCH_SECONDS}")
     profile = profile_to_plan_with(planned)
     limit_bytes = known(planned.memory_limit_bytes())
