@@ -19,7 +19,10 @@ Calls = tuple[list[Any], int]
 _JSON = json.JSONDecoder(strict=False)  # Models write code with real line breaks.
 _SPACE = re.compile(r"\s*")
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
-_TURN_HEADER = re.compile(r"<\|im_start\|>assistant\n|<\|end_header_id\|>\n\n|\[/INST\]|\[/TOOL_RESULTS\]")
+_TURN_HEADER = re.compile(
+    r"<\|im_start\|>assistant\n|<\|end_header_id\|>\n\n|\[/INST\]|\[/TOOL_RESULTS\]"
+    r"|<\|assistant\|>(?:</think>)?"  # GLM-4.7 turns thinking off with a closing tag alone
+)
 
 
 def _after_space(text: str, at: int) -> int:
@@ -51,17 +54,36 @@ _XML_PARAMETER = re.compile(
 )
 
 
+def _tagged_arguments(argument: re.Pattern[str], text: str, at: int) -> tuple[dict[str, str], int]:
+    """The pattern's two groups are an argument's name and its value."""
+    arguments = {}
+    while found := argument.match(text, at):
+        arguments[found[1]] = found[2]
+        at = found.end()
+    return arguments, at
+
+
 def _xml_calls(text: str, opening: re.Match[str]) -> Calls:
     function = _XML_FUNCTION.match(text, opening.end())
     if not function:
         raise ValueError("<function=NAME> must follow <tool_call>")
-    arguments = {}
-    end = function.end()
-    while parameter := _XML_PARAMETER.match(text, end):
-        arguments[parameter[1]] = parameter[2]
-        end = parameter.end()
+    arguments, end = _tagged_arguments(_XML_PARAMETER, text, function.end())
     end = _after_tag("</tool_call>", text, _after_tag("</function>", text, end))
     return [{"name": function[1], "arguments": arguments}], end
+
+
+_GLM_FUNCTION = re.compile(r"\s*([^\s<]+)\s*")
+_GLM_ARGUMENT = re.compile(
+    r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|</tool_call>)", re.DOTALL
+)
+
+
+def _glm_calls(text: str, opening: re.Match[str]) -> Calls:
+    function = _GLM_FUNCTION.match(text, opening.end())
+    if not function:
+        raise ValueError("a tool's name must follow <tool_call>")
+    arguments, end = _tagged_arguments(_GLM_ARGUMENT, text, function.end())
+    return [{"name": function[1], "arguments": arguments}], _after_tag("</tool_call>", text, end)
 
 
 _LLAMA_CALL = re.compile(r'\{\s*"name"\s*:\s*"[^"]+"\s*,\s*"parameters"\s*:')
@@ -115,16 +137,35 @@ def _python_calls(text: str) -> list[Any]:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, MemoryError):
         raise ValueError("it is neither JSON nor a Python call") from None
-    calls = []
-    for call in tree.elts if isinstance(tree, ast.List) else [tree]:
-        if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
-            raise ValueError("it must call a tool with named arguments")
+    return list(map(_python_call, tree.elts if isinstance(tree, ast.List) else [tree]))
+
+
+def _python_call(call: ast.AST) -> dict[str, Any]:
+    if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
+        raise ValueError("it must call a tool with named arguments")
+    try:
+        arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+    except ValueError:  # Python's message holds an address, which differs between runs.
+        raise ValueError("its arguments must be plain values") from None
+    return {"name": ast.unparse(call.func).removesuffix(".call"), "arguments": arguments}
+
+
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, name: ast.Name) -> ast.expr:
+        return ast.Constant(json.loads(name.id)) if name.id in ("true", "false", "null") else name
+
+
+def _olmo_calls(text: str, opening: re.Match[str]) -> Calls:
+    """Each line is a Python call, whose values may be JSON. A closing tag inside a string ends nothing."""
+    for closing in re.compile("</function_calls>").finditer(text, opening.end()):
         try:
-            arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-        except ValueError:  # Python's message holds an address, which differs between runs.
-            raise ValueError("its arguments must be plain values") from None
-        calls.append({"name": ast.unparse(call.func).removesuffix(".call"), "arguments": arguments})
-    return calls
+            tree = ast.parse(text[opening.end() : closing.start()].strip())
+        except (SyntaxError, MemoryError):
+            continue
+        lines = _JsonConstants().visit(tree).body
+        calls = [_python_call(line.value if isinstance(line, ast.Expr) else line) for line in lines]
+        return calls, _after_space(text, closing.end())
+    raise ValueError("Python calls and then </function_calls> must follow <function_calls>")
 
 
 _MISTRAL_NAME = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\]\s*(\w*)\s*)?(?:\[ARGS\]|(?=\{))")
@@ -209,4 +250,6 @@ LLAMA = CallForm(
     _llama_calls,
     thoughts_are_content=True,
 )
-FORMS = HERMES, QWEN_XML, MISTRAL, LLAMA
+GLM = CallForm("<tool_call>", _glm_calls, values_are_text=True)
+OLMO = CallForm("<function_calls>", _olmo_calls)
+FORMS = HERMES, QWEN_XML, MISTRAL, LLAMA, GLM, OLMO

@@ -239,9 +239,9 @@ class ChatFormat:
             ) from None
         if self.read(self._tokens(turn + closing), self._tokens(before), arguments).calls != [_TRIAL_CALL]:
             raise UserError(
-                "the chat template writes tool calls in none of the forms of Hermes, Qwen's XML, Llama and "
-                "Mistral, and the tokenizer has no response_template that reads them. Save the tokenizer "
-                "with one, as TRL's add_response_schema sets, or set data.chat_template=hermes"
+                "the chat template writes tool calls in none of the forms of Hermes, Qwen's XML, Llama, "
+                "Mistral, GLM and OLMo 3, and the tokenizer has no response_template that reads them. Save "
+                "the tokenizer with one, as TRL's add_response_schema sets, or set data.chat_template=hermes"
             )
 
 

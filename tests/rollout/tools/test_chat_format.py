@@ -23,12 +23,14 @@ OUTPUTS = [{"role": "tool", "name": "twice", "content": text} for text in ("4", 
 CALL = '<tool_call>\n{"name": "twice", "arguments": {"x": 2}}\n</tool_call>'
 LLAMA = ["<|eot_id|>", "<|eom_id|>", "<|python_tag|>", "<|start_header_id|>", "<|end_header_id|>"]
 MISTRAL = ["</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]"]
+GLM = ["<|observation|>", "<|user|>", "<|assistant|>"]
 SPECIAL = {
     "llama3_1": LLAMA,
     "llama3_2": LLAMA,
     "mistral_medium_3_5": MISTRAL,
     "mistral_list": MISTRAL,
-    "glm4moe": ["<|observation|>"],
+    "glm4moe": GLM,
+    "glm4_7": GLM,
 }
 CHATML = ["<|im_end|>", "<|im_start|>"]
 TEMPLATES = [
@@ -41,6 +43,9 @@ TEMPLATES = [
     "llama3_2",
     "mistral_medium_3_5",
     "mistral_list",
+    "glm4moe",
+    "glm4_7",
+    "olmo3_instruct",
 ]
 # The form of Mistral 7B and Nemo, for which TRL ships no template with tools.
 MISTRAL_LIST = """{{ tools | tojson }}{% for turn in messages %}
@@ -140,8 +145,8 @@ def test_a_template_is_refused_unless_its_calls_can_be_shown_and_read():
     for name in (*TEMPLATES, "qwen3_thinking_2507"):
         for thinks in (True, False):
             ChatFormat(tokenizer_with(name), [0]).check(ARGUMENTS | {"enable_thinking": thinks})
-    ChatFormat(add_response_schema(tokenizer_with("glm4moe")), [0]).check(ARGUMENTS)
-    for name, message in (("smollm2", "leaves out the tools"), ("glm4moe", "add_response_schema")):
+    ChatFormat(add_response_schema(tokenizer_with("lfm2_2_5")), [0]).check(ARGUMENTS)
+    for name, message in (("smollm2", "leaves out the tools"), ("lfm2_2_5", "add_response_schema")):
         with pytest.raises(UserError, match=message):
             ChatFormat(tokenizer_with(name), [0]).check(ARGUMENTS)
 
@@ -195,6 +200,7 @@ AWKWARD += [
     "</function>",
 ]
 AWKWARD += ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", '{"name": "a", "parameters": {}}']
+AWKWARD += ["</arg_value>x", "<arg_key>", "</function_calls>"]
 
 
 def random_call(chance):
@@ -233,6 +239,7 @@ def test_random_calls_that_a_familys_template_writes_are_read_back(name):
 
 JSON_CALL = '{"name": "twice", "parameters": {"x": 2}}'
 XML_CALL = "<tool_call>\n<function=twice>\n<parameter=x>\n2\n</parameter>\n</function>\n</tool_call>"
+GLM_CALL = "<tool_call>twice<arg_key>x</arg_key><arg_value>2</arg_value></tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -258,16 +265,54 @@ XML_CALL = "<tool_call>\n<function=twice>\n<parameter=x>\n2\n</parameter>\n</fun
         ("mistral_medium_3_5", 'So.[TOOL_CALLS]twice[CALL_ID]abcDEF123[ARGS]{"x": 2.0}', 1),
         ("mistral_medium_3_5", '[THINK][TOOL_CALLS]twice[ARGS]{"x": 2}[/THINK]No.', 0),
         ("qwen3_coder", f"Hm. <think>{XML_CALL}</think>{XML_CALL}", 1),
+        ("glm4moe", f"\n<think>{GLM_CALL}</think>\n{GLM_CALL}\n{GLM_CALL}", 2),
+        ("olmo3_instruct", "So.<function_calls>\ntwice(x='2')\n\ntwice(\n  x=2,\n)\n</function_calls>", 2),
     ],
 )
 def test_a_familys_other_spellings_are_read_with_or_without_a_response_template(name, text, count):
     tokenizer = tokenizer_with(name)
-    for each in (tokenizer, *([] if "mistral" in name else [add_response_schema(tokenizer_with(name))])):
+    trl_reads_it = not name.startswith(("mistral", "olmo"))
+    for each in (tokenizer, *([add_response_schema(tokenizer_with(name))] if trl_reads_it else [])):
         turn = ChatFormat(each, [0, 1]).read(tokenizer.encode(text), [], ARGUMENTS)
         assert (json.dumps(turn.calls), turn.error) == (
             json.dumps([{"name": "twice", "arguments": {"x": 2}}] * count),
             None,
         )
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks", "text"),
+    [
+        ("glm4moe", True, f"\n<think>Hm.</think>\nSo.\n{GLM_CALL}<|observation|>"),
+        ("glm4moe", False, "\nFour.<|user|>"),
+        ("glm4_7", True, f"Not {GLM_CALL}.</think>So.{GLM_CALL}<|observation|>"),
+        ("glm4_7", False, f"So.{GLM_CALL}<|observation|>"),
+    ],
+)
+def test_glm_s_turns_are_read_as_trl_reads_them(name, thinks, text):
+    tokenizer = tokenizer_with(name)
+    question = [{"role": "user", "content": "Go"}]
+    before = ChatFormat(tokenizer, [0, 1]).chat_tokens(question, ARGUMENTS | {"enable_thinking": thinks})
+    turn = tokenizer.encode(text)
+    expected = parse_response(add_response_schema(tokenizer_with(name)), turn, before, ARGUMENTS["tools"])
+    assert ChatFormat(tokenizer, [0, 1]).read(turn, before, ARGUMENTS) == (expected, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("glm4moe", "<tool_call></tool_call>"),
+        ("glm4moe", GLM_CALL.replace("</arg_value>", "")),
+        ("olmo3_instruct", "<function_calls>twice(x=2)"),
+        ("olmo3_instruct", "<function_calls>twice(2)</function_calls>"),
+        ("olmo3_instruct", "<function_calls>y = twice(x=2)</function_calls>"),
+        ("olmo3_instruct", "<function_calls>twice(x=two)</function_calls>"),
+    ],
+)
+def test_a_malformed_call_of_glm_or_olmo_is_an_error(name, text):
+    tokenizer = tokenizer_with(name)
+    turn = ChatFormat(tokenizer, [0]).read(tokenizer.encode(text), [], ARGUMENTS)
+    assert "malformed" in turn.error and not turn.calls
 
 
 def test_arguments_follow_the_schema_at_any_depth():
