@@ -4,7 +4,6 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -33,7 +32,7 @@ def vllm_python() -> str:
 
 def vllm_placement(device: torch.device) -> Placement | None:
     """Returns None where vLLM cannot run. A single rank needs no store."""
-    return None if installation_problem(vllm_python(), device.type) else Placement(vllm_python(), Path())
+    return None if installation_problem(vllm_python(), device.type) else Placement(vllm_python())
 
 
 def float32(small: bool) -> Iterator[str]:

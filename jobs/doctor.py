@@ -100,6 +100,7 @@ def _try_engines(attempt: Attempt, groups: "ProcessGroups", device: "torch.devic
     from real_hpc.generation.vllm.engine import Placement
     from real_hpc.generation.vllm.support import installation_problem
     from real_hpc.planning.profiling.self_check import try_engines, try_speedups
+    from real_hpc.runtime.control import store_address
 
     wanted = read_record(EngineRequest, attempt.folder.engine_request)
     check_device_supports(device.type, wanted.dtype)
@@ -113,17 +114,17 @@ def _try_engines(attempt: Attempt, groups: "ProcessGroups", device: "torch.devic
     if any_rank(bool(problem), device):
         reason = problem or "another node lacks it"
         return [*try_engines(groups, device, dtype, None), f"vLLM was not tried, because {reason}"]
-    store_file = attempt.folder.state.absolute() / f"vllm-{groups.layout.first_rank}"
+    store = store_address(attempt).for_group(f"vLLM from rank {groups.layout.first_rank}")
     # This job has no supervisor that would notice a vLLM process that hangs.
     seconds = ENGINE_SECONDS * (2 if wanted.speedups else 1)
     error = UserError(f"vLLM did not get through its trial in {seconds} s")
     timer = threading.Timer(seconds, fail, (attempt, error, WorkerState(), attempt.job_type))
     timer.start()
     try:
-        lines = list(try_engines(groups, device, dtype, Placement(python, store_file)))
+        lines = list(try_engines(groups, device, dtype, Placement(python, store)))
         if not wanted.speedups:
             return [*lines, "Drafts and FP8 were not tried, because no setting asks for them"]
-        placement = Placement(python, store_file.with_suffix(".again"))
+        placement = Placement(python, store.for_group("with speedups"))
         return [*lines, try_speedups(groups, device, dtype, placement, **wanted.speedups)]
     finally:
         timer.cancel()
@@ -137,8 +138,8 @@ def main(folder: RunFolder) -> None:
         import torch.distributed as dist
 
         from real_hpc.backend.collectives import all_gather, all_reduce, exchange, reduce_scatter
+        from real_hpc.backend.signed_store import SignedStore
         from real_hpc.runtime.control import join_ranks, leave_ranks, signing_key
-        from real_hpc.runtime.signed_store import SignedStore
 
         config = folder.read_config()
         rank = attempt.rank

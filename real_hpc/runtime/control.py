@@ -11,7 +11,6 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
-from msgspec import Struct
 
 from real_hpc.backend.device import (
     check_device_supports,
@@ -19,6 +18,7 @@ from real_hpc.backend.device import (
     collective_backend,
     make_deterministic,
 )
+from real_hpc.backend.signed_store import SignedStore, StoreAddress
 from real_hpc.core.config import Config
 from real_hpc.core.errors import Stalled, UserError
 from real_hpc.core.files import PRIVATE
@@ -26,7 +26,6 @@ from real_hpc.core.identity import RankIdentity
 from real_hpc.core.processes import allow_most_open_files
 from real_hpc.core.retries import growing_pauses
 from real_hpc.core.stored import read_record, write_record
-from real_hpc.runtime.signed_store import SignedStore
 
 # A rank may wait for as long as another rank's call takes. The master and the supervisors detect real hangs.
 NO_TIMEOUT = timedelta(days=7)
@@ -37,14 +36,6 @@ SPARE_DESCRIPTORS = 128
 
 _rendezvous: SignedStore | None = None
 """The store of this process's groups. torch does not keep a store alive that is written in Python."""
-
-
-class _Address(Struct):
-    """Where rank 0's store listens, and the key that signs what the job stores there."""
-
-    host: str
-    port: int
-    key: str
 
 
 def master_host(master_address: str | None) -> str:
@@ -77,20 +68,27 @@ def serve(identity: RankIdentity, timeout: timedelta, master_address: str | None
         master_listen_fd=listener.detach(),
     )
     host = LOOPBACK if identity.on_one_host else master_host(master_address)
-    write_record(identity.address_file, _Address(host, port, secrets.token_hex()), mode=PRIVATE)
+    write_record(identity.address_file, StoreAddress(host, port, secrets.token_hex()), mode=PRIVATE)
     return store
 
 
+def store_address(identity: RankIdentity) -> StoreAddress:
+    """Where this rank reaches the store. Only the job's user may read the file, because it has the key."""
+    address = read_record(StoreAddress, identity.address_file)
+    if identity.rank == 0:
+        address.host = LOOPBACK
+    return address
+
+
 def signing_key(identity: RankIdentity) -> bytes:
-    """The key is in the address file, which only the job's user may read."""
-    return bytes.fromhex(read_record(_Address, identity.address_file).key)
+    return bytes.fromhex(store_address(identity).key)
 
 
 def own_host(identity: RankIdentity) -> str:
     """This node's address on the network through which it reaches rank 0."""
     if identity.on_one_host:
         return LOOPBACK
-    address = read_record(_Address, identity.address_file)
+    address = read_record(StoreAddress, identity.address_file)
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
         route.connect((address.host, address.port))  # This sends nothing.
         host = route.getsockname()[0]
@@ -107,17 +105,16 @@ def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
                 f"rank 0 did not write {identity.address_file}; all nodes must share the run folder"
             )
         time.sleep(next(pauses))
-    address = read_record(_Address, identity.address_file)
-    host = LOOPBACK if identity.rank == 0 else address.host
+    address = store_address(identity)
     with contextlib.suppress(dist.DistError):
-        store = dist.TCPStore(host, address.port, timeout=CONNECT_TIMEOUT)
+        store = dist.TCPStore(address.host, address.port, timeout=CONNECT_TIMEOUT)
         store.set_timeout(timeout)
         return store
     # If this address has never worked, even after a restart, another restart would only repeat the wait.
     never_worked = identity.folder.restarts.exists() and not identity.folder.metrics.exists()
     kind = UserError if never_worked else Stalled
     raise kind(
-        f"{socket.gethostname()} cannot connect to rank 0 at {host}, port {address.port}; "
+        f"{socket.gethostname()} cannot connect to rank 0 at {address.host}, port {address.port}; "
         "set cluster.master_address to an interface or a name on the network between the nodes"
     )
 

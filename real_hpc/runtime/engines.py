@@ -14,7 +14,7 @@ from real_hpc.generation.vllm.drafters import naming_drafter, with_checked_weigh
 from real_hpc.generation.vllm.engine import Placement, Speedups, VllmEngine
 from real_hpc.parallel.layout import Layout
 from real_hpc.planning.plans.plan import Plan, cache_tokens, kept_tokens
-from real_hpc.runtime.control import own_host
+from real_hpc.runtime.control import own_host, store_address
 from real_hpc.runtime.hosted import ShardedModel
 
 
@@ -94,9 +94,8 @@ class Engines:
     def _placement(self, call: str, replica: list[int]) -> Placement:
         identity = self.identity
         cluster = self.experiment.config.cluster
-        number = self.experiment.graph.order.index(call)
-        store_file = identity.directory.absolute() / f"vllm-{identity.restarts}-{number}-{replica[0]}"
+        store = store_address(identity).for_group(f"vLLM for {call} from rank {replica[0]}")
         address = None
         if not identity.on_one_host and replica[0] // cluster.node_size != replica[-1] // cluster.node_size:
             address = own_host(identity)
-        return Placement(vllm_python(self.experiment), store_file, address)
+        return Placement(vllm_python(self.experiment), store, address)

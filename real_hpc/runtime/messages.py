@@ -12,13 +12,13 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
+from real_hpc.backend.signed_store import RETRY_SECONDS, Signer
 from real_hpc.core.errors import Stalled
 from real_hpc.core.identity import Phase, RankIdentity
 from real_hpc.metrics.totals import StepResult
 from real_hpc.planning.plans.steps import Step
 from real_hpc.rollout.rounds import Round
 from real_hpc.runtime.control import NO_TIMEOUT, signing_key
-from real_hpc.runtime.signed_store import RETRY_SECONDS, Signer
 
 REPORTS = "reports"
 PART_BYTES = 2**22

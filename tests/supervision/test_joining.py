@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from benchmarks.common import planned_experiment
 from real_hpc.backend.device import DeviceMemory, SideCopier
+from real_hpc.backend.signed_store import SignedStore, Signer, StoreAddress
 from real_hpc.core.config import Config, LoggingConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.identity import RankIdentity
@@ -23,7 +24,6 @@ from real_hpc.planning.adapt.replanning import plan_with_more_margin
 from real_hpc.planning.estimate.vllm import ASLEEP_BYTES
 from real_hpc.planning.search.planner import describe_plan, fixed_plan
 from real_hpc.runtime import control
-from real_hpc.runtime.signed_store import SignedStore, Signer
 from real_hpc.supervision.state import Attempt
 from tests.support.ranks import CONTEXT, Execution, on_ranks, wait_for_all, wait_until
 from tests.support.runs import logs_of, metrics_of, prepare, tiny
@@ -47,6 +47,19 @@ def test_a_value_that_the_job_did_not_sign_is_absent():
             ours.wait(["second"], MOMENT)
     ours.set("second", b"address 2")
     assert [ours.get("first"), ours.get("second")] == [b"address 1", b"address 2"]
+
+
+def test_groups_share_no_values_and_torch_s_other_operations_work():
+    """On GPUs, vLLM's symmetric memory reads several values at once, and uses the store's barrier."""
+    shared = dist.HashStore()
+    job = StoreAddress("127.0.0.1", 1, KEY.hex())
+    addresses = (job, job.for_group("a"), job.for_group("b"))
+    stores = [SignedStore(shared, bytes.fromhex(address.key)) for address in addresses]
+    in_torch = dist.PrefixStore("group", stores[1])
+    in_torch.multi_set(["first", "second"], [b"\xff\x00", b"2"])
+    assert in_torch.multi_get(["first", "second"]) == [b"\xff\x00", b"2"]
+    in_torch.barrier("all", 1, MOMENT)
+    assert [store.check(["group/first"]) for store in stores] == [False, True, False]
 
 
 def _meet_and_part(path, rank):

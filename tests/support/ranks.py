@@ -6,6 +6,7 @@ import multiprocessing.forkserver
 import os
 import pickle
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -23,9 +24,11 @@ import torch.distributed as dist
 
 from real_hpc.backend.cuda.setup import choose_kernels
 from real_hpc.backend.device import claim_device, collective_backend
+from real_hpc.core.identity import RankIdentity
 from real_hpc.core.retries import TIME_SCALE
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.jobs import execute
+from real_hpc.runtime.control import serve, store_address
 from real_hpc.supervision import deadline, supervisor
 from tests.support.compiling import compile_in_turns
 
@@ -39,6 +42,7 @@ choose_kernels()  # as a rank does, for the tests that use a GPU in pytest's own
 compile_in_turns()
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.ranks", "tests.support.preloaded"])
+_STORES = []
 
 
 def start_fork_server():
@@ -98,6 +102,19 @@ def on_ranks(world_size, device, function, *arguments, timeout=200):
         errors = sorted(Path(folder).glob("*.error"))
         assert not any(codes), errors[0].read_text() if errors else codes
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world_size)]
+
+
+def new_store():
+    """All ranks call this together. The first serves a store, as it does in a job."""
+    identity = RankIdentity(RunFolder(tempfile.mkdtemp()), "job", 0, 0, dist.get_world_size(), True)
+    addresses = [None]
+    if dist.get_rank() == 0:
+        identity.directory.mkdir(parents=True)
+        _STORES.append(serve(identity, timedelta(seconds=100)))
+        addresses = [store_address(identity)]
+    shutil.rmtree(identity.folder.path)
+    dist.broadcast_object_list(addresses)
+    return addresses[0]
 
 
 def _reuse_config(path, text, config):

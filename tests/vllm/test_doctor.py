@@ -2,7 +2,6 @@
 
 import re
 import sys
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -105,7 +104,7 @@ def test_doctor_fails_if_the_vllm_that_was_asked_for_is_missing(tmp_path, capsys
 def _refusal(device, python):
     groups = GroupFactory(device).groups(Layout(0, 1, 1, 1))
     with short_trial(), pytest.raises(UserError) as raised:
-        list(try_engines(groups, device, torch.bfloat16, Placement(python, Path())))
+        list(try_engines(groups, device, torch.bfloat16, Placement(python)))
     return str(raised.value)
 
 
@@ -157,7 +156,7 @@ def _trial_of(device, python, dtype, settings):
     # The small model's usual trial would take a minute with interpreted kernels.
     with patch.multiple(self_check, RESPONSES=1, SAMPLING=Sampling(6)):
         try:
-            return try_speedups(groups, device, dtype, Placement(python, Path()), **settings)
+            return try_speedups(groups, device, dtype, Placement(python), **settings)
         except UserError as error:
             return f"refused: {error}"
 

@@ -30,14 +30,14 @@ from real_hpc.planning.profiling.cache import _vllm_units, shape_to_time
 from tests.support import engines
 from tests.support.engines import PROMPT, SETTINGS, alone, errors
 from tests.support.models import load_reference, load_shard, save_adapter, save_model
-from tests.support.ranks import on_ranks
+from tests.support.ranks import new_store, on_ranks
 
 pytestmark = pytest.mark.vllm
 CAPACITY = Capacity(cache_tokens=96, rows=8, sequence_tokens=64)
 
 
 def start(stage, groups, python, folder):
-    placement = Placement(python, folder / "store")
+    placement = Placement(python, new_store())
     engine = VllmEngine(stage.shape, groups, stage.device, stage.dtype, CAPACITY, placement)
     engine.sleep()
     engine.update_weights(stage)
@@ -274,7 +274,8 @@ def _listeners(engine, stage, folder):
     alone(engine, 0)
     child = psutil.Process(engine.child.process.pid)
     sockets = [each for process in (child, *child.children(True)) for each in process.net_connections()]
-    return {address.ip for each in sockets for address in (each.laddr, each.raddr) if address}
+    addresses = [address for each in sockets for address in (each.laddr, each.raddr) if address]
+    return {address.ip.removeprefix("::ffff:") for address in addresses}  # the store is reached through IPv6
 
 
 def _in_environment(device, environment, *arguments):
@@ -310,7 +311,8 @@ def start(llm, *arguments, start=LLM.__init__, **options):
     group = parallel_state.get_tp_group()
     assert parallel_state.get_node_count() == 2 and group.broadcast_object(group.rank) == 0
     assert group.mq_broadcaster is None and os.environ["GLOO_SOCKET_IFNAME"] == "lo"
-    assert {each.laddr.ip for each in psutil.Process().net_connections()} == {"127.0.0.1"}
+    sockets = psutil.Process().net_connections()
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 LLM.__init__ = start
 """
@@ -320,7 +322,7 @@ def _on_two_nodes(device, python, folder):
     pipeline = load_shard(folder, Layout(tp=2), device)
     stage = pipeline.stage
     os.environ.pop("GLOO_SOCKET_IFNAME", None)
-    placement = Placement(python, folder / "store", address="127.0.0.1")
+    placement = Placement(python, new_store(), address="127.0.0.1")
     with closing(
         VllmEngine(stage.shape, pipeline.groups, device, stage.dtype, CAPACITY, placement)
     ) as engine:

@@ -215,7 +215,7 @@ def _with_adapters(device, python, base, adapters):
     shape = shape_from_config(read_json(base / "config.json"))
     sources = [AdapterSource(4, 6, list(linear_modules(shape)), folder=str(each)) for each in adapters]
     stage = Stage(with_adapters(shape, sources[0]), groups, device, torch.float32)
-    placement = Placement(python, base / "store")
+    placement = Placement(python)
     response = PlainResponse(0)
     with closing(
         VllmEngine(stage.shape, groups, device, stage.dtype, KEEPING, placement, drafts_from(base))

@@ -2,13 +2,13 @@
 
 import bisect
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from real_hpc.backend.device import check_fp8_runs_on
+from real_hpc.backend.signed_store import StoreAddress
 from real_hpc.backend.traits import TRAITS
 from real_hpc.core.config import Fp8Settings
 from real_hpc.core.errors import UserError
@@ -40,8 +40,8 @@ class Placement(NamedTuple):
     """Where a replica's children run, and how they find each other."""
 
     python: str
-    store_file: Path
-    """A new file that all the children can reach."""
+    store: StoreAddress | None = None
+    """Needed if the replica has several ranks. No other replica may have its key."""
     address: str | None = None
     """This node's address, if the replica spans nodes."""
 
@@ -121,7 +121,7 @@ class VllmEngine:
             device=device.type,
             dtype=str(dtype).removeprefix("torch."),
             tp=groups.layout.tp,
-            store_file=str(placement.store_file),
+            store=placement.store,
             cache_bytes=cache_tokens * cached_values(shape, groups.layout, speedups.drafter) * cached_bytes,
             kept_tokens=capacity.kept_tokens,
             page_tokens=pages.page_tokens,

@@ -25,6 +25,7 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils import flashinfer
 
+from real_hpc.backend.signed_store import SignedStore
 from real_hpc.generation.vllm.kept_caches import KeptCaches
 from real_hpc.generation.vllm.messages import Done, Drafts, Progress, Start, Step, Submission
 from real_hpc.generation.vllm.routes import RouteCollector, route_settings
@@ -179,6 +180,15 @@ def _wide_parameters(model: torch.nn.Module) -> dict[str, Tensor]:
     return {name: each for name, each in named if each.is_floating_point() and each.element_size() > 1}
 
 
+def _store(start: Start) -> dist.Store:
+    """Left to itself, vLLM would open a store on every interface. A file would need locks between nodes."""
+    if start.tp == 1:
+        return dist.HashStore()
+    assert start.store is not None
+    connection = dist.TCPStore(start.store.host, start.store.port, timeout=dist.default_pg_timeout)
+    return SignedStore(connection, bytes.fromhex(start.store.key))
+
+
 class Vllm:
     def __init__(self, start: Start) -> None:
         # This probe of NVIDIA's server ignores vLLM's switches for working offline.
@@ -189,10 +199,9 @@ class Vllm:
         routes_worker.get_tp_group = lambda: types.SimpleNamespace(is_first_rank=True)
         if start.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        # Left to itself, vLLM would open a TCP store on every interface.
-        store = dist.FileStore(start.store_file, start.tp) if start.tp > 1 else dist.HashStore()
+        self._store = _store(start)  # torch does not keep a store alive that is written in Python
         backend = "nccl" if start.device == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=int(os.environ["RANK"]), world_size=start.tp)
+        dist.init_process_group(backend, store=self._store, rank=int(os.environ["RANK"]), world_size=start.tp)
         # Only a layerwise update can quantise. A direct one needs no copies, and writes into our NaNs.
         os.environ["VLLM_RELOAD_MODE"] = "layerwise" if start.quantization else "direct"
         self._llm = LLM(_config_folder(start.model_config), **_options(start))

@@ -5,6 +5,8 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from real_hpc.backend.signed_store import StoreAddress
+
 
 class Message(msgspec.Struct, tag=True, array_like=True):
     pass
@@ -25,7 +27,7 @@ class Start(Message):
     device: str
     dtype: str
     tp: int
-    store_file: str
+    store: StoreAddress | None
     """Where the children of a replica meet, if it has several."""
     cache_bytes: int
     kept_tokens: int

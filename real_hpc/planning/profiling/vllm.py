@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -87,7 +86,7 @@ class _EngineTimer:
         self._long_rows = min(LONG_ROWS, self._most_rows // 2)
         self._long_prompt = min(self._paging.prefill_tokens // 8, self._cache_tokens // self._long_rows // 2)
         longest = max(self._long_prompt, PREFILL_PROMPT) + self._settings.max_new_tokens
-        placement = Placement(unit["python"] or sys.executable, Path())
+        placement = Placement(unit["python"] or sys.executable)
         capacity = Capacity(self._cache_tokens, MOST_ROWS, longest)
         self._engine = VllmEngine(shape, groups, device, self._dtype, capacity, placement)
         self._generator = torch.Generator().manual_seed(0)

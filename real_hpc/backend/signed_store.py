@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from msgspec import Struct
 
 SIGNATURE_BYTES = 32
 RETRY_SECONDS = 0.1
@@ -31,6 +32,18 @@ class Signer:
 
     def _signature(self, name: str, value: bytes) -> bytes:
         return hmac.digest(self._key, name.encode() + b"\n" + value, "sha256")
+
+
+class StoreAddress(Struct):
+    """Where rank 0's store listens, and the key that signs what is stored there."""
+
+    host: str
+    port: int
+    key: str
+
+    def for_group(self, name: str) -> "StoreAddress":
+        """With a key of its own, a group of processes shares no value with the job's other groups."""
+        return StoreAddress(self.host, self.port, Signer(bytes.fromhex(self.key)).hidden(f"group {name}"))
 
 
 class SignedStore(dist.Store):
