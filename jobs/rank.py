@@ -28,7 +28,6 @@ from real_hpc.planning.adapt.draft_watch import DraftWatch
 from real_hpc.planning.adapt.free_memory import replan_if_short_of_memory
 from real_hpc.planning.adapt.replanning import plan_with_more_margin, plan_with_new_profile, was_given
 from real_hpc.planning.plans.document import PlanDocument
-from real_hpc.planning.plans.plan import read_plan
 from real_hpc.planning.profiling.cache import all_units
 from real_hpc.planning.profiling.task import run_task
 from real_hpc.runtime.control import barrier, connect, join_ranks, leave_ranks
@@ -57,9 +56,7 @@ def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
     device, store = join_ranks(attempt, config)
     refresh_listing(folder.path, folder.inputs)  # Until it joined, rank 0 may have been replacing the plan.
     experiment = Experiment.load(folder)
-    plan = read_plan(folder.plan, experiment.workload)
-    document = PlanDocument.read(folder.plan)
-    document.plan = plan  # An edited file implies settings, and the master must take the same as the workers.
+    document = PlanDocument.read(folder.plan, experiment.workload)
     estimate = document.estimate
     deadline = Deadline(attempt, experiment, estimate.iteration_seconds, state)
     if deadline.has_trained and any_rank(deadline.must_stop(0), device):
@@ -75,7 +72,7 @@ def run_rank(attempt: Attempt, state: WorkerState) -> tuple[bool, Phase]:
         master = None
         experiment.go_on_from(checkpoint.manifest if checkpoint else Manifest(), store=attempt.rank == 0)
         spare_bytes = spare_host_bytes(experiment, estimate)
-        worker = Worker(experiment, plan, attempt, device, checkpoint, spare_bytes, on_save_error)
+        worker = Worker(experiment, document.plan, attempt, device, checkpoint, spare_bytes, on_save_error)
         barrier(device)
         state.set_alarm(None)
         if replan_if_short_of_memory(attempt, experiment, document, deadline, device):

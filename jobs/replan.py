@@ -22,9 +22,9 @@ SMALLER_SHARE = 0.9
 
 def main(folder: RunFolder, files: SearchFiles) -> None:
     findings = read_record(Findings, files.findings)
-    running = PlanDocument.read(folder.plan)
     experiment = findings.applied_to(Experiment.load(folder))
     workload = experiment.workload
+    running = PlanDocument.read(folder.plan, workload)
     profile = load_profile(experiment)
     limit_bytes = experiment.memory_limit_bytes(profile)
     assert limit_bytes is not None

@@ -48,7 +48,6 @@ from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
 from real_hpc.launchers.status import describe_unsaved, is_active
 from real_hpc.models.fingerprints import restamped
 from real_hpc.planning.plans.document import Estimate, PlanDocument, plan_checksum
-from real_hpc.planning.plans.plan import read_plan
 from real_hpc.planning.plans.tool_load import tool_load_of
 from real_hpc.planning.profiling.cache import cached_profile
 from real_hpc.planning.search.feasibility import check_work_fits_job
@@ -226,8 +225,9 @@ def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument
     folder = experiment.folder
     if replan or not folder.plan.exists():
         return False, plan_before_queueing(experiment)
-    plan = read_plan(folder.plan, experiment.workload)
-    if PlanDocument.read(folder.plan).estimate.plan_checksum == plan_checksum(plan):
+    document = PlanDocument.read(folder.plan, experiment.workload)
+    plan = document.plan
+    if document.estimate.plan_checksum == plan_checksum(plan):
         return True, None
     profile = cached_profile(experiment)
     return False, describe_plan(plan, experiment.workload, profile, experiment.memory_limit_bytes(profile))

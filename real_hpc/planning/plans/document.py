@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from real_hpc.core.files import read_json, write_json
 from real_hpc.core.stored import Omissible, from_json, to_json
-from real_hpc.planning.plans.plan import FORMAT, Plan, plan_from_json, plan_to_json
+from real_hpc.planning.plans.plan import FORMAT, Plan, plan_to_json, stored_plan
 from real_hpc.planning.plans.steps import TimedStep
 from real_hpc.planning.plans.tool_load import ToolLoad
+from real_hpc.planning.plans.workload import Workload
 
 
 class CallEstimate(Struct):
@@ -122,10 +123,11 @@ class PlanDocument(Struct):
         return any(each.tp > 1 for each in layouts) and not any(each.zero3 for each in layouts)
 
     @staticmethod
-    def read(path: Path) -> "PlanDocument":
+    def read(path: Path, workload: Workload | None = None) -> "PlanDocument":
+        """To run or price the plan, give the workload: an edited file may leave out what it implies."""
         stored = read_json(path, newest_format=FORMAT)
         document = from_json(PlanDocument, stored | {"calls": None}, path)
-        document.plan = plan_from_json(stored.get("calls"))
+        document.plan = stored_plan(stored, path, workload)
         return document
 
     def write(self, path: Path) -> None:

@@ -83,10 +83,15 @@ def _call_from_json(name: str, settings: dict[str, Any]) -> CallPlan:
 
 
 def read_plan(path: Path, workload: Workload) -> Plan:
-    """The calls of a plan.json, checked against the workload."""
-    document = read_json(path, newest_format=FORMAT)
+    """Ignores all of a plan.json but its calls."""
+    return stored_plan(read_json(path, newest_format=FORMAT), path, workload)
+
+
+def stored_plan(stored: dict[str, Any], path: Path, workload: Workload | None) -> Plan:
+    """The calls in a plan.json's contents. With a workload they are completed, and otherwise as written."""
     try:
-        return completed(plan_from_json(document.get("calls")), workload)
+        plan = plan_from_json(stored.get("calls"))
+        return completed(plan, workload) if workload else plan
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
