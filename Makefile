@@ -5,6 +5,7 @@ TORCH ?= 2.13.0
 CUDA_VENV := $(patsubst %-2.13.0,%,.venv-cuda-$(TORCH))
 # Most tests wait or use one core. The tests of a file stay together, because they share fixtures.
 AT_ONCE := -n 3 --dist loadfile
+CPU_TESTS := not (cuda or vllm or docs or sites or large)
 
 .PHONY: install run test test-quick test-benchmarks test-docs test-cuda test-vllm test-oldest test-sites test-large lint
 
@@ -21,12 +22,12 @@ run: install
 	$(BIN)/real-hpc run $(ARGS)
 
 # The runs sync thousands of small files. So they go to memory, if it has 4 GiB free and may hold programs.
-test test-quick test-docs: export PYTEST_DEBUG_TEMPROOT ?= $(shell findmnt --noheadings --bytes --output AVAIL,OPTIONS \
+test test-quick test-docs test-oldest: export PYTEST_DEBUG_TEMPROOT ?= $(shell findmnt --noheadings --bytes --output AVAIL,OPTIONS \
 	/dev/shm 2>/dev/null | awk '$$1 > 2^32 && !/noexec/ { print "/dev/shm"; exit }')
 
 test: install
 	$(BIN)/python -m compileall -q real_hpc launchers jobs tests/support  # hundreds of processes import them
-	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or docs or sites or large)' $(ARGS)
+	$(BIN)/pytest $(AT_ONCE) -m '$(CPU_TESTS)' $(ARGS)
 
 test-quick: install
 	$(BIN)/pytest $(AT_ONCE) -m 'not (cuda or vllm or docs or slow or network or slurm or large)' $(ARGS)
@@ -65,14 +66,16 @@ test-vllm:
 	tests/vllm/run $(BIN)/pytest -n 2 -m vllm tests/vllm $(ARGS)
 
 # Every dependency at its lower bound, on CPU and CUDA. It takes too long for CI.
+# verifiers is left out, because it needs a newer NumPy than our oldest.
 .venv-oldest/installed: setup.cfg
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet --editable '.[dev]' \
+	.venv-oldest/bin/pip install --quiet --editable . \
+		$$(sed -nE '/^dev =/,/^$$/ { /verifiers/d; s/^ +//p }' setup.cfg) \
 		$$(sed -nE '/^install_requires/,/^$$/ s/^ +(.+)>=([0-9.]+).*/\1==\2/p' setup.cfg)
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest -m 'not docs' $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv-oldest/bin/pytest $(AT_ONCE) -m '$(CPU_TESTS)' -k 'not verifiers' $(ARGS)
 	$(MAKE) test-cuda CUDA_VENV=.venv-oldest
 
 test-large: install
