@@ -5,6 +5,7 @@ they strip a value's indent, end a call at a tag inside a string, and miss some 
 """
 
 import ast
+import contextlib
 import json
 import re
 from collections.abc import Callable
@@ -137,35 +138,49 @@ def _python_calls(text: str) -> list[Any]:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, MemoryError):
         raise ValueError("it is neither JSON nor a Python call") from None
-    return list(map(_python_call, tree.elts if isinstance(tree, ast.List) else [tree]))
+    calls = []
+    for call in tree.elts if isinstance(tree, ast.List) else [tree]:
+        if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
+            raise ValueError("it must call a tool with named arguments")
+        try:
+            arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
+        except ValueError:  # Python's message holds an address, which differs between runs.
+            raise ValueError("its arguments must be plain values") from None
+        calls.append({"name": ast.unparse(call.func).removesuffix(".call"), "arguments": arguments})
+    return calls
 
 
-def _python_call(call: ast.AST) -> dict[str, Any]:
-    if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
-        raise ValueError("it must call a tool with named arguments")
-    try:
-        arguments = {each.arg: ast.literal_eval(each.value) for each in call.keywords}
-    except ValueError:  # Python's message holds an address, which differs between runs.
-        raise ValueError("its arguments must be plain values") from None
-    return {"name": ast.unparse(call.func).removesuffix(".call"), "arguments": arguments}
+# These look like Python, but a name may be `from` or have a hyphen, and the template writes values as JSON.
+_OLMO_FUNCTION = re.compile(r"([\w.-]+)\(\s*")
+_OLMO_ARGUMENT = re.compile(r"([\w.$-]+)\s*=")
+_OLMO_VALUE_END = re.compile(r"\s*(?:,\s*(?=[\w.$-]+\s*=|\))|(?=\)))")
 
 
-class _JsonConstants(ast.NodeTransformer):
-    def visit_Name(self, name: ast.Name) -> ast.expr:
-        return ast.Constant(json.loads(name.id)) if name.id in ("true", "false", "null") else name
+def _olmo_value(text: str, at: int) -> tuple[Any, int]:
+    """A JSON or Python value, and where the next argument or the closing bracket is."""
+    with contextlib.suppress(ValueError):
+        value, end = _json_at(text, at)
+        if separator := _OLMO_VALUE_END.match(text, end):
+            return value, separator.end()
+    for separator in _OLMO_VALUE_END.finditer(text, at):
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError):
+            return ast.literal_eval(text[at : separator.start()].strip()), separator.end()
+    raise ValueError("its arguments must be plain values")
 
 
 def _olmo_calls(text: str, opening: re.Match[str]) -> Calls:
-    """Each line is a Python call, whose values may be JSON. A closing tag inside a string ends nothing."""
-    for closing in re.compile("</function_calls>").finditer(text, opening.end()):
-        try:
-            tree = ast.parse(text[opening.end() : closing.start()].strip())
-        except (SyntaxError, MemoryError):
-            continue
-        lines = _JsonConstants().visit(tree).body
-        calls = [_python_call(line.value if isinstance(line, ast.Expr) else line) for line in lines]
-        return calls, _after_space(text, closing.end())
-    raise ValueError("Python calls and then </function_calls> must follow <function_calls>")
+    calls = []
+    end = _after_space(text, opening.end())
+    while function := _OLMO_FUNCTION.match(text, end):
+        arguments = {}
+        end = function.end()
+        while argument := _OLMO_ARGUMENT.match(text, end):
+            arguments[argument[1]], end = _olmo_value(text, argument.end())
+        if not text.startswith(")", end):
+            raise ValueError("it must call a tool with named arguments")
+        calls.append({"name": function[1], "arguments": arguments})
+        end = _after_space(text, end + 1)
+    return calls, _after_tag("</function_calls>", text, end)
 
 
 _MISTRAL_NAME = re.compile(r"\s*([^\s\[{]+)\s*(?:\[CALL_ID\]\s*(\w*)\s*)?(?:\[ARGS\]|(?=\{))")

@@ -182,7 +182,16 @@ class ChatFormat:
         opening = self._protected([*system, _QUESTION])
         text, closing = after(opening, self._protected(messages), arguments)[-2:]
         tokens = self._tokens(closing + text)
-        return tokens[1:] if closing and last_token in self.stop_tokens else tokens
+        if not closing or last_token not in self.stop_tokens:
+            return tokens
+        return tokens[1:] if last_token == tokens[0] or self._closes_turns else tokens
+
+    @functools.cached_property
+    def _closes_turns(self) -> bool:
+        """GLM's template does not. Its stop tokens open the next turn, so one cannot stand for another."""
+        chat: list[Message] = [_QUESTION, {"role": "assistant", "content": _MARK}]
+        text = render(self._tokenizer, chat, {}, to_be_continued=False)
+        return bool(self._closing.search(text.partition(_MARK)[2]))
 
     def _after_a_text(
         self, opening: list[Message], messages: list[Message], arguments: dict[str, Any]

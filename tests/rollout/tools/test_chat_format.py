@@ -315,6 +315,31 @@ def test_a_malformed_call_of_glm_or_olmo_is_an_error(name, text):
     assert "malformed" in turn.error and not turn.calls
 
 
+def test_olmo_s_names_need_not_be_python_s_and_its_values_may_be():
+    tokenizer = tokenizer_with("olmo3_instruct")
+    text = """<function_calls>
+        get-weather(from="a
+    b", max-days=[1, True, None], note='x, y=(1)')
+        ping()
+    </function_calls>"""
+    assert ChatFormat(tokenizer, [0]).read(tokenizer.encode(text), [], ARGUMENTS).calls == [
+        {
+            "name": "get-weather",
+            "arguments": {"from": "a\n    b", "max-days": [1, True, None], "note": "x, y=(1)"},
+        },
+        {"name": "ping", "arguments": {}},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("glm4moe", "<|observation|>\n"), ("llama3_1", "<|start_header_id|>")]
+)
+def test_after_another_stop_token_a_reply_still_names_its_role(name, start):
+    chat = ChatFormat(tokenizer_with(name), [0, 1])
+    assert chat.text(chat.reply(OUTPUTS, 1, ARGUMENTS)).startswith(start)
+    assert not chat.text(chat.reply(OUTPUTS, 0, ARGUMENTS)).startswith(chat.text([0]))
+
+
 def test_arguments_follow_the_schema_at_any_depth():
     def plot(points: list[tuple[int, float]], sizes: dict[str, int], label: str, either: int | str, on: bool):
         """Plots.
