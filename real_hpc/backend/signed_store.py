@@ -70,11 +70,13 @@ class SignedStore(dist.Store):
         return is_stored and all(self._read(name) is not None for name in names)
 
     def add(self, name: str, amount: int) -> int:
-        """Only torch's optional barrier at start-up calls this. A counter can be hidden, but not signed."""
+        """Only the store's barriers call this. A counter can be hidden, but not signed."""
         return self._store.add(self._signer.hidden(name), amount)
 
     def delete_key(self, name: str) -> bool:
         return self._store.delete_key(self._signer.hidden(name))
+
+    deleteKey = delete_key  # the name by which torch's C++ code looks for it
 
     def clone(self) -> "SignedStore":
         return self

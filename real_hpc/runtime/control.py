@@ -49,14 +49,19 @@ def master_host(master_address: str | None) -> str:
     raise UserError(f"cluster.master_address: the interface {master_address} of {host} has no IPv4 address")
 
 
-def serve(identity: RankIdentity, timeout: timedelta, master_address: str | None = None) -> dist.TCPStore:
-    """The system picks a free port, so jobs that share a node never collide."""
+def _allow_connections(identity: RankIdentity, config: Config) -> None:
+    """Every rank connects to rank 0's store, and so may its vLLM process."""
     limit = allow_most_open_files()
-    if limit < identity.world_size + SPARE_DESCRIPTORS:
+    connections = identity.world_size * (2 if config.generation.engine == "vllm" else 1)
+    if identity.rank == 0 and limit < connections + SPARE_DESCRIPTORS:
         raise UserError(
-            f"rank 0 needs an open file for each of {identity.world_size} ranks, and the hard limit on "
+            f"rank 0 needs an open file for each of {connections} processes, and the hard limit on "
             f"{socket.gethostname()} is {limit}; ask the site to raise slurmd's LimitNOFILE"
         )
+
+
+def serve(identity: RankIdentity, timeout: timedelta, master_address: str | None = None) -> dist.TCPStore:
+    """The system picks a free port, so jobs that share a node never collide."""
     listener = socket.create_server((LOOPBACK if identity.on_one_host else "", 0), backlog=4096)
     port = listener.getsockname()[1]
     store = dist.TCPStore(
@@ -121,7 +126,7 @@ def connect(identity: RankIdentity, timeout: timedelta) -> dist.TCPStore:
 
 def join_ranks(identity: RankIdentity, config: Config) -> tuple[torch.device, dist.TCPStore]:
     global _rendezvous
-    allow_most_open_files()
+    _allow_connections(identity, config)
     master_address = config.cluster.master_address
     interface = "lo" if identity.on_one_host else master_address
     if interface in psutil.net_if_addrs():

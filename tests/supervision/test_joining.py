@@ -60,6 +60,7 @@ def test_groups_share_no_values_and_torch_s_other_operations_work():
     assert in_torch.multi_get(["first", "second"]) == [b"\xff\x00", b"2"]
     in_torch.barrier("all", 1, MOMENT)
     assert [store.check(["group/first"]) for store in stores] == [False, True, False]
+    assert in_torch.delete_key("first") and not in_torch.check(["first"])
 
 
 def _meet_and_part(path, rank):
@@ -100,6 +101,17 @@ def test_ranks_meet_despite_a_stranger_s_values_and_none_leaves_before_all_are_t
     for rank in ranks:
         rank.start()
     assert wait_for_all(ranks, 100) == [0, 0]
+
+
+def test_rank_0_counts_vllm_s_processes_against_its_limit_on_open_files(tmp_path):
+    config = Config()
+    config.generation.engine = "vllm"
+    identity = RankIdentity(RunFolder(tmp_path), "job", 0, 0, 512, False)
+    with (
+        patch.object(control, "allow_most_open_files", return_value=1024),
+        pytest.raises(UserError, match="each of 1024 processes.*LimitNOFILE"),
+    ):
+        control.join_ranks(identity, config)
 
 
 def _check_rescue(device, path, copies_wait):
