@@ -1,15 +1,17 @@
 """Tries `algorithm.advantage` and `algorithm.loss` on a made-up batch before queueing."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
 from real_hpc.algorithms import PRESETS
-from real_hpc.algorithms.own_functions import MODEL_SCORE, NamedScores, OwnLoss, own_advantages
+from real_hpc.algorithms.own_functions import NamedScores, OwnLoss, own_advantages
 from real_hpc.core.errors import UserError
 from real_hpc.core.graph import ADVANTAGES_KEY
-from real_hpc.data.store import RowStore
+from real_hpc.data.store import Row, RowStore
 from real_hpc.experiment import Experiment
-from real_hpc.rewards.signatures import distinct_names, name_of
+from real_hpc.rollout.scoring import score_weights
 from real_hpc.user_code.loading import describe_exception
 
 _POLICY_GRADIENTS = ("ppo", "grpo", "rloo", "remax", "distill")
@@ -33,21 +35,22 @@ def try_own_functions(experiment: Experiment) -> None:
         _try_loss(OwnLoss(settings, iteration=1))
 
 
-def _scorer_names(experiment: Experiment) -> list[str]:
+def _trial_rows(experiment: Experiment) -> list[Row]:
+    """The files that are trained on take turns, because a column may be missing from one of them."""
     config = experiment.config
-    reward = config.reward
-    names = distinct_names(list(map(name_of, reward.function or [])))
-    if config.episodes_give_rewards:
-        names.append(config.episode_reward_name)
-    has_model = experiment.models["reward"].parameters and reward.model_weight
-    return [*names, MODEL_SCORE] if names and has_model else names
+    store = RowStore(experiment.rows_file("train"), None)
+    files = store.rows_by_file(len(experiment.inputs.data["train"].files))
+    weights = config.data.weights or [1] * len(files)
+    used = [rows for rows, weight in zip(files, weights) if rows and weight]
+    turns = itertools.chain.from_iterable(zip(*map(itertools.cycle, used)))
+    return store.take(list(itertools.islice(turns, config.batch_size)))
 
 
 def _try_advantage(experiment: Experiment) -> None:
-    """The batch has the run's shape and its first rows. In its last groups all fail, and all pass."""
+    """The batch has the run's shape. In its last groups all fail, and all pass."""
     config = experiment.config
     summary = experiment.inputs.data["train"]
-    rows = RowStore(experiment.rows_file("train"), None).take(range(config.batch_size))
+    rows = _trial_rows(experiment)
     shape = config.batch_size, config.algorithm.group_size
     random = torch.Generator().manual_seed(0)
     rewards = torch.rand(shape, generator=random)
@@ -55,11 +58,11 @@ def _try_advantage(experiment: Experiment) -> None:
         rewards[-1] = 1.0
     if len(rows) > 2:
         rewards[-2] = 0.0
-    names = _scorer_names(experiment)
-    scores: list[NamedScores] = [[dict.fromkeys(names, each) for each in row] for row in rewards.tolist()]
+    weights = score_weights(experiment)
+    scores: list[NamedScores] = [[dict.fromkeys(weights, each) for each in row] for row in rewards.tolist()]
     lengths = torch.randint(1, experiment.new_tokens + 1, shape, generator=random)
     places = [f"a trial group of {summary.place(row)}" for row in rows]
-    own_advantages(config.algorithm, 1, rewards, scores, lengths, summary.columns_of(rows), places)
+    own_advantages(config.algorithm, 1, rewards, scores, weights, lengths, summary.columns_of(rows), places)
 
 
 def _try_loss(loss: OwnLoss) -> None:

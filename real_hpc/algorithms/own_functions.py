@@ -49,6 +49,7 @@ def own_advantages(
     iteration: int,
     rewards: Tensor,
     scores: Sequence[NamedScores],
+    weights: dict[str, float],
     lengths: Tensor,
     columns: dict[str, list[Any]],
     places: Sequence[str],
@@ -57,11 +58,12 @@ def own_advantages(
     key = "algorithm.advantage"
     function = load_function(key, str(settings.advantage))
     is_unscored = rewards.isnan()
-    by_name = _score_tensors(scores)
+    by_name = {name: each.masked_fill(is_unscored, math.nan) for name, each in _score_tensors(scores).items()}
     offered = columns | settings.options
     offered |= {
         "rewards": rewards.where(~is_unscored, rewards.nanmean(1, keepdim=True).nan_to_num()),
         "scores": dict(by_name),
+        "reward_weights": dict(weights),
         "lengths": lengths.float(),
         "iteration": iteration,
     }

@@ -22,6 +22,7 @@ from real_hpc.parallel.sharing import Mean, gather_json
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.rewards.functions import Scores, error_score
 from real_hpc.rewards.retokenize import Retokenizer
+from real_hpc.rewards.signatures import distinct_names, name_of
 from real_hpc.rollout.batch import BatchTrajectories, Matched
 from real_hpc.rollout.function_scoring import SECONDS_METRIC, FunctionScorer
 from real_hpc.rollout.rounds import Round
@@ -59,6 +60,19 @@ class Rewards(NamedTuple):
     metrics: dict[str, float]
     extras: dict[tuple[int, int], dict[str, Any]]
     """The `scores` and `extra` of each sample, by row and response. Only a leading rank has these."""
+
+
+def score_weights(experiment: Experiment) -> dict[str, float]:
+    """The weight of each named score in the reward. A model's score has a name only beside others."""
+    config = experiment.config
+    reward = config.reward
+    names = distinct_names(list(map(name_of, reward.function or [])))
+    weights = dict(zip(names, reward.weights or [1.0] * len(names)))
+    if config.episodes_give_rewards:
+        weights[config.episode_reward_name] = 1.0
+    if weights and experiment.models["reward"].parameters and reward.model_weight:
+        weights[MODEL_SCORE] = reward.model_weight
+    return weights
 
 
 def _where(matched: Matched, holds: Callable[[Trajectory], bool]) -> Tensor:
@@ -125,7 +139,7 @@ class Scorer:
                 added = torch.tensor(own.totals, device=self._device).view_as(scores)
                 if self._experiment.models["reward"].parameters:
                     added = added.nan_to_num()  # The model scores every response.
-                    self._name_model_scores(own, model_scores)
+                    self._name_model_scores(own, model_scores, unscorable)
             for process_group in (groups.tp, groups.cp, groups.pp):
                 if rows:
                     all_reduce(added, process_group)
@@ -142,11 +156,11 @@ class Scorer:
             extras[at]["extra"] = logged
         return Rewards(scores, self._metrics(groups, own, unscored), extras)
 
-    def _name_model_scores(self, scores: Scores, model_scores: Tensor) -> None:
+    def _name_model_scores(self, scores: Scores, model_scores: Tensor, unscorable: Tensor) -> None:
         if self._settings.model_weight:
             values = model_scores.tolist()
             for (row, member), named in scores.by_name.items():
-                named[MODEL_SCORE] = values[row][member]
+                named[MODEL_SCORE] = None if unscorable[row, member] else values[row][member]
 
     def _add_episode_rewards(
         self, scores: Scores, matching: list[list[Trajectory]], places: list[str]

@@ -14,7 +14,7 @@ from real_hpc.algorithms import build_graph
 from real_hpc.algorithms.own_functions import OwnLoss, own_advantages
 from real_hpc.core.config import AlgorithmConfig, Config, ModelConfig, RewardConfig
 from real_hpc.core.errors import UserError
-from real_hpc.core.files import read_lines
+from real_hpc.core.files import append_lines, read_lines
 from real_hpc.core.graph import ADVANTAGES_KEY
 from real_hpc.core.manifest import Manifest
 from real_hpc.experiment import Experiment
@@ -29,11 +29,11 @@ from tests.support.runs import assert_same_run, call, finish, logs_of, prepare, 
 GRPO = """
 import random, numpy, torch
 
-def advantage(rewards, scores, lengths, number, iteration, **_):
+def advantage(rewards, scores, lengths, number, iteration, reward_weights, **_):
     drawn = torch.rand(1).item() + random.random() + numpy.random.rand()
     print(f"iteration {iteration} drew {drawn}", flush=True)
     assert len(number) == len(lengths) == 3 and lengths.min() >= 1 and list(scores) == ["f"]
-    score = scores["f"]
+    score = scores["f"] * reward_weights["f"]
     assert torch.equal(score, rewards)
     return (score - score.mean(1, keepdim=True)) / (score.std(1, keepdim=True) + 1e-4)
 
@@ -110,23 +110,47 @@ def test_the_gdpo_example_scales_each_score_alone_and_passes_over_missing_ones()
     given = {"right": [[1, 0, 0], [1, 1, 1], [1, None, 0]], "brief": [[10, 30, 80], [None] * 3, [None] * 3]}
     scores = [[{name: given[name][row][at] for name in given} for at in range(3)] for row in range(3)]
     settings = AlgorithmConfig(advantage="real_hpc.examples.gdpo:gdpo")
-    ours = own_advantages(settings, 1, torch.ones(3, 3), scores, torch.ones(3, 3), {}, ["a", "b", "c"])
+    weights = {"right": 1, "brief": -0.5}
+    ours = own_advantages(settings, 1, torch.ones(3, 3), scores, weights, torch.ones(3, 3), {}, "abc")
 
     def scaled(values):
         return [(value - statistics.mean(values)) / (statistics.stdev(values) + 1e-4) for value in values]
 
-    sums = [a + b for a, b in zip(scaled(given["right"][0]), scaled(given["brief"][0]))] + [0, 0, 0]
+    sums = [a - b / 2 for a, b in zip(scaled(given["right"][0]), scaled(given["brief"][0]))] + [0, 0, 0]
     sums += scaled([1, 0.5, 0])
     assert ours.flatten().tolist() == pytest.approx(scaled(sums), abs=1e-5)
     with pytest.raises(UserError, match="`scores` is empty, because the run has no reward function"):
-        own_advantages(settings, 1, torch.ones(1, 3), [[{}] * 3], torch.ones(1, 3), {}, ["a"])
+        own_advantages(settings, 1, torch.ones(1, 3), [[{}] * 3], {}, torch.ones(1, 3), {}, ["a"])
+
+
+def test_the_gdpo_example_gives_equal_scores_exactly_no_advantage_beside_an_unscored_response():
+    rewards = torch.tensor([[0.1] * 8, [0.3] * 8, [0.7] * 7 + [math.nan]])
+    scores = [[{"f": each} for each in group] for group in rewards.nan_to_num().tolist()]
+    settings = AlgorithmConfig(advantage="real_hpc.examples.gdpo:gdpo")
+    assert not own_advantages(settings, 1, rewards, scores, {"f": 1}, rewards, {}, "abc").any()
+
+
+def test_the_trial_has_the_rewards_weights_and_rows_of_every_source_in_use(assets, tmp_path):
+    Path("mine.py").write_text(
+        "import torch\n"
+        "def f(rewards, reward_weights, level):\n"
+        "    assert reward_weights == {'gsm8k_format': -2, 'model': 0.5}\n"
+        "    return rewards * torch.tensor(level)[:, None]"
+    )
+    append_lines(Path("rated.jsonl"), [{"prompt": " w5", "level": 1}] * 9)
+    append_lines(Path("unrated.jsonl"), [{"prompt": " w5"}] * 9)
+    overrides = [*tiny(assets, "grpo"), "algorithm.advantage=mine.py:f", "reward.function=gsm8k_format"]
+    overrides += ["reward.weights=[-2]", "reward.model_weight=0.5", "reward.trial=false"]
+    prepare(tmp_path / "run", [*overrides, "data.path=[unrated.jsonl,rated.jsonl]", "data.weights=[0,1]"])
+    with pytest.raises(UserError, match="algorithm.advantage raised .*NoneType"):
+        prepare(tmp_path / "other", [*overrides, "data.path=[rated.jsonl,unrated.jsonl]"])
 
 
 def test_an_unscored_response_gets_its_groups_mean_and_no_advantage():
     Path("unscored.py").write_text("def f(rewards): return rewards + rewards.sum(1, keepdim=True)")
     settings = AlgorithmConfig(advantage=f"{Path.cwd()}/unscored.py:f")
     rewards = torch.tensor([[1.0, math.nan, 3.0]])
-    assert own_advantages(settings, 1, rewards, [[{}] * 3], rewards, {}, ["a"]).tolist() == [[7, 0, 9]]
+    assert own_advantages(settings, 1, rewards, [[{}] * 3], {}, rewards, {}, ["a"]).tolist() == [[7, 0, 9]]
 
 
 def test_a_loss_may_divide_by_the_mask_of_a_response_that_is_left_out():
