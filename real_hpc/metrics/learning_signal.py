@@ -78,8 +78,9 @@ class SignalWatch:
         norms = [value for name, value in metrics.items() if name.endswith("grad_norm")]
         has_no_gradient = bool(norms) and not any(norms)
         reads_rewards = any("reward" in call.inputs for call in graph.calls.values())
-        # The user's own advantage may find a signal where the rewards show none.
-        if rewards is not None and reads_rewards and not has_advantage:
+        # A teacher, and the user's own advantage or loss, may give a signal where the rewards show none.
+        has_own_signal = has_advantage or (self._gradient_is_signal(algorithm) and not has_no_gradient)
+        if rewards is not None and reads_rewards and not has_own_signal:
             if not rewards:
                 return "unscored", "no response was scored, because every reward function returned None"
             if self._is_constant(rewards, metrics.get("greedy_reward")):
@@ -94,6 +95,13 @@ class SignalWatch:
         if not (config.optimizer.lr or ("critic" in graph.trainers and config.optimizer.critic_lr)):
             return "rate", "optimizer.lr is 0"
         return None
+
+    def _gradient_is_signal(self, algorithm: str) -> bool:
+        """PPO's critic, a KL penalty and an entropy bonus have a gradient without any signal."""
+        settings = self._experiment.config.algorithm
+        if algorithm == "distill":
+            return True
+        return bool(settings.loss) and not (algorithm == "ppo" or settings.kl_coef or settings.entropy_coef)
 
     def _is_constant(self, rewards: list[float], greedy_reward: float | None) -> bool:
         graph = self._experiment.graph

@@ -1,6 +1,7 @@
 """A run that cannot learn says why at once, and a streak stops it after a save."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from real_hpc.supervision.restarts import read_restarts
 from tests.support.plain_tools import save_tool_assets, with_tools
 from tests.support.runs import finish, heal, logs_of, metrics_of, prepare, run, tiny
 
+SAPO = "algorithm.loss=real_hpc.examples.sapo:sapo"
 # It kills its rank once, in iteration 3.
 CONSTANT = """
 import os, psutil
@@ -64,13 +66,19 @@ def test_a_streak_survives_a_restart_and_stops_the_run_after_a_save(assets, tmp_
         ("grpo", {"grad_norm": 0.0}, [], "no response was scored"),
         ("grpo", {"grad_norm": 0.0, "reward_errors": 5}, [-1, -1], "5 calls of the reward failed"),
         ("remax", {"grad_norm": 0.1, "greedy_reward": 0.0}, [1, 1], None),
+        ("distill reference.path=teacher", {"grad_norm": 0.1}, [0, 0], None),
+        (f"grpo {SAPO} algorithm.kl_coef=0", {"grad_norm": 0.1}, [0, 0], None),
+        (f"grpo {SAPO} algorithm.kl_coef=0", {"grad_norm": 0.0}, [0, 0], "the reward is constant"),
+        (f"grpo {SAPO} algorithm.kl_coef=0.1", {"grad_norm": 0.1}, [0, 0], "the reward is constant"),
         ("sft", {"grad_norm": 0.0}, None, "the gradient is zero"),
         ("generate", {}, [1, 1], None),
     ],
 )
 def test_the_cause_is_named(algorithm, metrics, rewards, cause, assets, tmp_path):
     sizes = ["algorithm.group_size=2"] * (rewards is not None) + ["runtime.flat_iterations=1"]
-    folder = prepare(tmp_path / "run", [*tiny(assets, algorithm), *sizes])
+    name, *settings = algorithm.split()
+    shutil.copytree(assets / "actor", "teacher")
+    folder = prepare(tmp_path / "run", [*tiny(assets, name), *sizes, *settings])
     watch = SignalWatch(Experiment.load(folder), Manifest())
     watch.observe({"iteration": 1} | metrics, [FinishedStep(None, None, StepResult(reward_range=rewards))])
     if cause is None:
