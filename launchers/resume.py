@@ -164,7 +164,7 @@ def _changed_experiment(
         inputs.memory_cap_bytes = None
         inputs.measured_accepted_tokens = None
     other_changes = code_changes | changes_after_short_batch(stored, config)
-    if other_changes or period_changes(stored.config, config) or named_splits(keys):
+    if other_changes or period_changes(stored.config, config) or named_splits(stored.config, config, keys):
         replan |= begin_period(stored, config, inputs, keys, other_changes)
     describe_machines(config, inputs, contact_slurm=True)
     if _plan_inputs(config.cluster) != _plan_inputs(stored.config.cluster):

@@ -1,7 +1,9 @@
 """Reads the data again, for a `resume` that names it."""
 
 from collections.abc import Collection
+from operator import attrgetter
 
+from real_hpc.core.config import Config
 from real_hpc.core.errors import UserError
 from real_hpc.core.periods import ROWS_PREFIX, Changes
 from real_hpc.data.tokenizer_loading import load_tokenizer
@@ -30,10 +32,11 @@ _SHARED_KEYS = (
 ROW_KEYS = (*_OWN_KEYS["train"], *_OWN_KEYS["eval"], *_SHARED_KEYS)
 
 
-def named_splits(given_keys: Collection[str]) -> list[str]:
+def named_splits(old: Config, new: Config, given_keys: Collection[str]) -> list[str]:
     """The splits that are read again. Naming a path is enough, because its file may have changed."""
-    settings = {".".join(key.split(".")[:2]) for key in given_keys}
-    return [split for split in SPLITS if settings.intersection(_OWN_KEYS[split] + _SHARED_KEYS)]
+    if any(attrgetter(key)(old) != attrgetter(key)(new) for key in _SHARED_KEYS):
+        return list(SPLITS)
+    return [split for split in SPLITS if set(given_keys).intersection(_OWN_KEYS[split])]
 
 
 def read_new_rows(stored: Experiment, changed: Experiment, splits: list[str]) -> Changes:

@@ -95,7 +95,8 @@ def begin_period(
     graph = build_graph(config)
     if graph.trainers != stored.graph.trainers or graph.row_kind != stored.graph.row_kind:
         raise UserError("these settings change which models are trained, or on what; start a new run")
-    _resolve_new_lengths(stored, config, graph, given_keys)
+    read_again = named_splits(stored.config, config, given_keys)
+    _resolve_new_lengths(stored, config, graph, given_keys, read_again)
     if config.lengths != stored.config.lengths:
         inputs.response_shape = resolve_expected_lengths(config, graph, has_rows=False)
         inputs.measured_response = None
@@ -103,7 +104,7 @@ def begin_period(
         take_earlier_figures(config, inputs)
     changes = period_changes(stored.config, config)
     _update_models(stored, config, graph, inputs, set(changes))
-    changes |= read_new_rows(stored, Experiment(stored.folder, config, inputs), named_splits(given_keys))
+    changes |= read_new_rows(stored, Experiment(stored.folder, config, inputs), read_again)
     if "reward.function" in changes:
         inputs.measured_function_seconds = None
     if "generation.engine" in changes:
@@ -113,10 +114,9 @@ def begin_period(
 
 
 def _resolve_new_lengths(
-    stored: Experiment, config: Config, graph: DataflowGraph, given_keys: set[str]
+    stored: Experiment, config: Config, graph: DataflowGraph, given_keys: set[str], read_again: list[str]
 ) -> None:
     old = stored.config
-    read_again = named_splits(given_keys)
     summaries = [summary for split, summary in stored.inputs.data.items() if split not in read_again]
     if graph.generates and "generation.max_new_tokens" not in given_keys and "context_length" in given_keys:
         # The limit on prompts stays as it is, so the responses get the longer context.

@@ -10,6 +10,7 @@ from real_hpc.core.errors import UserError, warn
 from real_hpc.core.files import read_json
 from real_hpc.core.graph import DataflowGraph
 from real_hpc.core.run_folder import RunFolder
+from real_hpc.data.chats import fix_date
 from real_hpc.data.tokenizer_loading import byte_tokenizer, load_tokenizer, read_chat_template
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import ModelSource
@@ -54,8 +55,10 @@ def store_tokenizers(
     tokenizer = load_tokenizer(own_folder) if own_folder else byte_tokenizer()
     if config.data.chat_template:
         tokenizer.chat_template = read_chat_template(config.data.chat_template)
+    fix_date(tokenizer)
     tokenizer.save_pretrained(folder.tokenizer())
     if reward_tokenizer := match_tokenizers(tokenizer, main, sources):
+        fix_date(reward_tokenizer)
         reward_tokenizer.save_pretrained(folder.tokenizer("reward"))
     if "reward" in graph.trainers:  # TRL chooses the same padding token.
         sources["reward"].pad_token = (

@@ -1,8 +1,10 @@
 """Renders chats with the tokenizer's template, and finds what the template leaves out."""
 
 import contextlib
+import functools
 import json
 import re
+from datetime import datetime
 from typing import Any
 
 import jinja2
@@ -15,6 +17,20 @@ OWN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "tokenize", 
 """Arguments of `apply_chat_template` that follow from the row, and that a user cannot set."""
 _END_CHARACTERS = 20
 _TEMPLATE_ERRORS = (jinja2.TemplateError, ValueError, TypeError)
+_DATE_SETTING = "chat_template_date"
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+def fix_date(tokenizer: Any) -> None:
+    """Some templates print the date. The tokenizer is saved with today's, so later days give equal tokens."""
+    if "strftime_now" in str(tokenizer.chat_template):
+        tokenizer.init_kwargs[_DATE_SETTING] = datetime.now().isoformat()
+
+
+@functools.lru_cache
+def _with_date(template: str, date: str) -> str:
+    """Transformers passes a template no functions, so the calls are replaced by their results."""
+    return _DATE_CALL.sub(lambda call: json.dumps(datetime.fromisoformat(date).strftime(call[2])), template)
 
 
 def render(
@@ -35,6 +51,9 @@ def render(
         "add_generation_prompt": to_be_continued and not begun,
         "continue_final_message": to_be_continued and begun,
     }
+    if date := tokenizer.init_kwargs.get(_DATE_SETTING):
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        options["chat_template"] = _with_date(template, date)
     try:
         return tokenizer.apply_chat_template(messages, **options)
     except _TEMPLATE_ERRORS as error:

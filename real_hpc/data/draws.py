@@ -87,6 +87,16 @@ class Draws:
         rows = [iter(self._next_rows(stream, count)) for stream, count in enumerate(counts)]
         return [chosen_position(draw, next(rows[stream])) for draw, stream in zip(draws, slots)]
 
+    def streams_that_repeat(self, batch_size: int) -> dict[int, int]:
+        """The streams that retiring has left with fewer rows than their share, and how many they have."""
+        weights = self._live_weights()
+        short = {}
+        for stream, (rows, weight) in enumerate(zip(self._streams, weights)):
+            live = int(np.count_nonzero(~self._is_retired[rows.start : rows.stop]))
+            if live < len(rows) and live * sum(weights) < batch_size * weight:
+                short[stream] = live
+        return short
+
     def _live_weights(self) -> list[float]:
         """A source whose rows are all retired leaves its share to the others."""
         return [

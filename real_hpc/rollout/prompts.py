@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from real_hpc.core.errors import warn
 from real_hpc.core.manifest import DrawState, Manifest
 from real_hpc.data.draws import Draws
 from real_hpc.data.store import RowStore
@@ -27,6 +28,8 @@ class PromptChooser:
         state = _saved_draws(experiment, manifest) or self._plain_state(next_row)
         store = RowStore(experiment.rows_file("train"), config.seed if config.data.shuffle else None)
         self._draws = Draws(store, config.data.weights, config.seed, state)
+        self._files = experiment.inputs.data["train"].files
+        self._repeating: set[int] = set()
 
     @property
     def retires(self) -> bool:
@@ -53,6 +56,18 @@ class PromptChooser:
             passed = [passes(reward, pass_score) for reward in group if not math.isnan(reward)]
             if passed and sum(passed) / len(passed) > limit:
                 self._draws.retire(position)
+        self._warn_of_repeats()
+
+    def _warn_of_repeats(self) -> None:
+        """The last unsolved prompts are often those with a wrong answer, and now fill a whole share."""
+        for stream, rows in self._draws.streams_that_repeat(self._config.batch_size).items():
+            if stream not in self._repeating:
+                self._repeating.add(stream)
+                source = self._files[stream].source if self._config.data.weights else "the data"
+                warn(
+                    f"data.retire_above has left {source} with {rows} of its prompts, so a batch repeats "
+                    "them. Consider a resume with other data.weights or another data.path"
+                )
 
     def metrics(self) -> dict[str, float]:
         return {"retired_rows": self._draws.retired_rows} if self.retires else {}

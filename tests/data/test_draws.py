@@ -2,9 +2,11 @@
 
 import random
 from collections import Counter, defaultdict
+from datetime import datetime
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -254,6 +256,7 @@ def test_a_run_saves_and_ends_when_every_prompt_is_retired(assets, tmp_path):
     folder = prepare_run(tmp_path / "run", mixed(assets, *settings))
     assert Execution(folder).wait_as_srun() == 2 and "has retired them all" in logs_of(folder)
     assert folder.saved_iteration() == 4 and metrics_of(folder, "retired_rows") == [4, 8, 12, 13]
+    assert logs_of(folder).count("has left the data with 1 of its prompts, so a batch repeats") == 1
 
     def retired_after_resume(*overrides, **options):
         [experiment] = prepare_resume([folder], list(overrides), **options)
@@ -263,6 +266,26 @@ def test_a_run_saves_and_ends_when_every_prompt_is_retired(assets, tmp_path):
     assert retired_after_resume("evaluation.pass_score=0") == {"retired_rows": 13}
     Path("solves.py").write_text(SOLVES.replace("99", "100"))
     assert retired_after_resume(new_code=True) == {"retired_rows": 0}
+
+
+def test_neither_another_day_nor_a_repeated_setting_makes_rows_new(assets, tmp_path, monkeypatch):
+    Path("dated.jinja").write_text("{{ strftime_now(' w%d') }}{{ messages[0].content }}")
+    append_lines(Path("rows.jsonl"), [{"prompt": " w5"}] * 5)
+    settings = ["data.path=rows.jsonl", "data.chat=true", "data.chat_template=dated.jinja"]
+
+    def today_is(day):
+        clock = Mock(wraps=datetime, now=lambda: datetime(2030, 1, day))
+        for module in ("real_hpc.data.chats", "transformers.utils.chat_template_utils"):
+            monkeypatch.setattr(f"{module}.datetime", clock)
+
+    today_is(11)
+    folder = prepare_run(tmp_path / "run", [*tiny(assets, "grpo"), *settings])
+    today_is(12)
+    [same] = prepare_resume([folder], ["data.path=rows.jsonl"])
+    assert not same.inputs.periods
+    assert {tuple(row.prompt_ids) for row in RowStore(same.rows_file("train"), None)} == {(11, 5)}
+    Path("rows.jsonl").unlink()
+    assert not prepare_resume([folder], ["data.chat=true"])[0].inputs.periods
 
 
 @pytest.mark.slow
