@@ -25,7 +25,7 @@ __all__ = [
     "plan",
     "run",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Python started in a checkout imports this folder instead of an installed copy. In a checkout, conf,
 # jobs, launchers and sbatch_templates are next to this folder, not inside it.
