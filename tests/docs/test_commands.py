@@ -133,6 +133,8 @@ def verl_files(home):
         (home / "data" / source).mkdir(parents=True)
         for split in ("train", "test"):
             pq.write_table(rows, home / "data" / source / f"{split}.parquet")
+    unanswered = pa.Table.from_pylist([*rows.to_pylist(), verl_row("2 + 1?", "")])
+    pq.write_table(unanswered, home / "data/math/train.parquet")
 
 
 @pytest.fixture
