@@ -128,12 +128,13 @@ def start_without_compiling():
     from vllm.model_executor.models import registry
 
     start = LLM.__init__
-    options = {
-        "enforce_eager": True,
-        "compilation_config": {"custom_ops": ["none"]},
-        "kernel_config": {"enable_jit_warmup": False},
-    }
-    LLM.__init__ = lambda llm, *arguments, **given: start(llm, *arguments, **given | options)
+    options = {"enforce_eager": True, "kernel_config": {"enable_jit_warmup": False}}
+
+    def start_eagerly(llm, *arguments, **given):
+        compilation = given.get("compilation_config", {}) | {"custom_ops": ["none"]}
+        start(llm, *arguments, **given | options | {"compilation_config": compilation})
+
+    LLM.__init__ = start_eagerly
     registry._run_in_subprocess = lambda work: work()  # that would import vLLM a second time
 
 

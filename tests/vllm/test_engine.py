@@ -259,12 +259,14 @@ watched = ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname")
 sys.addaudithook(lambda event, arguments: event in watched and refuse(event, arguments))
 
 def start(llm, *arguments, start=LLM.__init__, **options):
+    from vllm import envs
     from vllm.usage.usage_lib import is_usage_stats_enabled
     from vllm.utils import flashinfer
 
     assert not is_usage_stats_enabled() and not flashinfer.supports_trtllm_attention()
     start(llm, *arguments, **options)
     assert llm.llm_engine.vllm_config.cache_config.gpu_memory_utilization == 0.01
+    assert not envs.VLLM_ALLREDUCE_USE_FLASHINFER  # On GPUs it would need nvcc.
 
 LLM.__init__ = start
 """

@@ -55,6 +55,8 @@ def _options(start: Start) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "kv_cache_memory_bytes": start.cache_bytes,
         "gpu_memory_utilization": 0.01,  # this sizes nothing, but the share must be free at the start
+        # Where nvcc is installed, this pass would compile FlashInfer's all-reduce for every GPU.
+        "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}},
         "enable_sleep_mode": start.device == "cuda",
     }
     if start.device == "cuda" and torch.cuda.device_count() < start.tp:

@@ -32,6 +32,7 @@ _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
     "FLASHINFER_NO_DOWNLOAD": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would compile at the start, and seeded requests never use it
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",  # it would need nvcc and ninja, and not fall back without them
     "TRITON_F32_DEFAULT": "ieee",  # its attention would round float32 to 10 bits
     "VLLM_PLUGINS": "",
     "VLLM_LOGGING_LEVEL": "ERROR",
