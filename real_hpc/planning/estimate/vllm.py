@@ -35,6 +35,7 @@ HOST_ROW_SECONDS = 1.3e-5
 """The host's work per decode step, and per row of it. The device runs the previous step meanwhile."""
 UPDATE_PASSES = 2
 """An update copies each byte to the host, and from there into the child."""
+COUNT_BYTES = 4
 CHECKED_LOGITS = 2**28
 """A check of drafts converts at most this many logits to float32 at once."""
 
@@ -103,10 +104,12 @@ def fill_engine_memory(rows: Table, workload: Workload, name: str, plan: CallPla
         rows.update_bytes += value_bytes * max(layers)
     if device.own_memory:
         rows.engine_asleep_bytes = ASLEEP_BYTES
-        rows.engine_weight_bytes = weights
+        # The sampler always has a table for penalties. It wakes with the weights, and keeps a host copy.
+        token_counts = step_rows * shape.vocab * COUNT_BYTES
+        rows.engine_weight_bytes = weights + token_counts
         rows.engine_active_bytes = cache + passes
         on_host = _bytes_asleep_on_host(workload, shape, layout)
-        rows.engine_host_bytes = PROCESS_BYTES + device.driver_bytes + on_host
+        rows.engine_host_bytes = PROCESS_BYTES + device.driver_bytes + on_host + token_counts
     else:  # on a CPU, vLLM frees nothing when it sleeps
         rows.engine_asleep_bytes = weights + cache
         rows.engine_active_bytes = passes

@@ -240,6 +240,13 @@ def test_drafts_gain_less_than_their_accepted_tokens_and_least_where_arithmetic_
     assert gain("batch_size=1024", "generation.max_new_tokens=64") < 1
 
 
+def test_vllm_keeps_a_count_for_each_row_and_token_on_the_device_and_the_host():
+    few, many = (generation_of(experiment_of(*JOB, VLLM, f"batch_size={size}")) for size in (64, 128))
+    table = 64 * 128256 * 4  # Each of eight replicas gets 64 more responses.
+    assert many.engine_weight_bytes - few.engine_weight_bytes == table
+    assert many.engine_host_bytes - few.engine_host_bytes == table
+
+
 def test_a_named_drafter_takes_its_weights_and_cache():
     experiment = experiment_of(*JOB, VLLM)
     plain = generation_of(experiment)
