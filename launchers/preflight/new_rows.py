@@ -36,7 +36,8 @@ def named_splits(old: Config, new: Config, given_keys: Collection[str]) -> list[
     """The splits that are read again. Naming a path is enough, because its file may have changed."""
     if any(attrgetter(key)(old) != attrgetter(key)(new) for key in _SHARED_KEYS):
         return list(SPLITS)
-    return [split for split in SPLITS if set(given_keys).intersection(_OWN_KEYS[split])]
+    settings = {".".join(key.split(".")[:2]) for key in given_keys}  # as in data.path.1=other.txt
+    return [split for split in SPLITS if settings.intersection(_OWN_KEYS[split])]
 
 
 def read_new_rows(stored: Experiment, changed: Experiment, splits: list[str]) -> Changes:

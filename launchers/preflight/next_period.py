@@ -22,7 +22,7 @@ from real_hpc.launchers.preflight.fetch import check_positions, find_models
 from real_hpc.launchers.preflight.lengths import resolve_expected_lengths, take_earlier_figures
 from real_hpc.launchers.preflight.new_rows import ROW_KEYS, named_splits, read_new_rows
 from real_hpc.launchers.preflight.settings import resolve_lengths
-from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, tokenizer_source
+from real_hpc.launchers.preflight.tokenizer_files import match_tokenizers, store_tokenizer, tokenizer_source
 from real_hpc.planning.plans.tool_load import whole_length
 
 PERIOD_KEYS = (
@@ -232,7 +232,7 @@ def update_stored_inputs(experiment: Experiment) -> None:
     changed = set(period_changes(folder.read_config(), experiment.config))
     if reward and reward.own_tokenizer and changed & _REWARD_MODEL_KEYS:
         shutil.rmtree(folder.tokenizer("reward"), ignore_errors=True)
-        load_tokenizer(str(reward.folder)).save_pretrained(folder.tokenizer("reward"))
+        store_tokenizer(load_tokenizer(str(reward.folder)), folder.tokenizer("reward"))
     timings = folder.read_timings()
     if changed and timings.evaluation_seconds is not None:
         timings.evaluation_seconds = None

@@ -46,6 +46,11 @@ def listed_tokens(tokens: Any) -> list[int]:
     return tokens if isinstance(tokens, list) else [tokens]
 
 
+def store_tokenizer(tokenizer: Any, target: Path) -> None:
+    fix_date(tokenizer)
+    tokenizer.save_pretrained(target)
+
+
 def store_tokenizers(
     config: Config, graph: DataflowGraph, sources: dict[str, ModelSource], folder: RunFolder
 ) -> tuple[Any, list[int]]:
@@ -55,11 +60,9 @@ def store_tokenizers(
     tokenizer = load_tokenizer(own_folder) if own_folder else byte_tokenizer()
     if config.data.chat_template:
         tokenizer.chat_template = read_chat_template(config.data.chat_template)
-    fix_date(tokenizer)
-    tokenizer.save_pretrained(folder.tokenizer())
+    store_tokenizer(tokenizer, folder.tokenizer())
     if reward_tokenizer := match_tokenizers(tokenizer, main, sources):
-        fix_date(reward_tokenizer)
-        reward_tokenizer.save_pretrained(folder.tokenizer("reward"))
+        store_tokenizer(reward_tokenizer, folder.tokenizer("reward"))
     if "reward" in graph.trainers:  # TRL chooses the same padding token.
         sources["reward"].pad_token = (
             tokenizer.pad_token_id if tokenizer.pad_token else tokenizer.eos_token_id

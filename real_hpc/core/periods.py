@@ -18,15 +18,15 @@ ROWS_PREFIX = "rows:"
 _TRAINING_ROWS = f"{ROWS_PREFIX}train"
 _HELD_OUT_ROWS = f"{ROWS_PREFIX}eval"
 _ROWS_IN_WORDS = {_TRAINING_ROWS: "new training rows", _HELD_OUT_ROWS: "new held-out rows"}
-_SOLVED_KEYS = (CODE_PREFIX, "reward.", "data.retire_above", "evaluation.pass_score")
+_REWARD_KEYS = (CODE_PREFIX, "reward.", "data.label_key")
+_SOLVED_KEYS = (*_REWARD_KEYS, "data.retire_above", "evaluation.pass_score")
 _QUEUE_KEYS = (
-    CODE_PREFIX,
+    *_REWARD_KEYS,
     _TRAINING_ROWS,
     "batch_size",
     "generation.",
     "tools.",
     "agent.",
-    "reward.",
     "algorithm.advantage",
     "algorithm.group_size",
     "algorithm.options",
@@ -35,7 +35,7 @@ _QUEUE_KEYS = (
     "rollout.round_tokens",
     "rollout.drop_equal_rewards",
 )
-_SCORE_KEYS = (CODE_PREFIX, _HELD_OUT_ROWS, "reward.", "generation.", "tools.", "agent.", "evaluation.")
+_SCORE_KEYS = (*_REWARD_KEYS, _HELD_OUT_ROWS, "generation.", "tools.", "agent.", "evaluation.")
 
 
 class Period(Struct):
@@ -73,7 +73,10 @@ class Period(Struct):
     @property
     def empties_queue(self) -> bool:
         """Whether the period changes a setting that queued groups depend on."""
-        return any(name.startswith(_QUEUE_KEYS) for name in self.changes)
+        # A queued prompt may be longer than its row, by an environment's observation.
+        old_limit, new_limit = self.changes.get("max_prompt_length", (None, None))
+        has_less_room = bool(old_limit and new_limit and new_limit < old_limit)
+        return has_less_room or any(name.startswith(_QUEUE_KEYS) for name in self.changes)
 
     def __str__(self) -> str:
         changes = ", ".join(_in_words(name, *pair) for name, pair in self.shown_changes.items())

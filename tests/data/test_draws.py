@@ -15,6 +15,7 @@ from real_hpc.core.config import DataConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import append_lines, read_lines
 from real_hpc.core.manifest import DrawState, Manifest, read_manifest
+from real_hpc.core.periods import Period
 from real_hpc.core.stored import from_json, to_json
 from real_hpc.core.trajectory import Group, Trajectory
 from real_hpc.data.draws import Draws, apportion
@@ -286,6 +287,21 @@ def test_neither_another_day_nor_a_repeated_setting_makes_rows_new(assets, tmp_p
     assert {tuple(row.prompt_ids) for row in RowStore(same.rows_file("train"), None)} == {(11, 5)}
     Path("rows.jsonl").unlink()
     assert not prepare_resume([folder], ["data.chat=true"])[0].inputs.periods
+
+
+def test_naming_one_file_of_a_list_makes_rows_new(assets, tmp_path):
+    for number in (5, 6, 7):
+        append_lines(Path(f"{number}.jsonl"), [{"prompt": f" w{number}"}] * 5)
+    folder = prepare_run(tmp_path / "run", [*tiny(assets, "grpo"), "data.path=[5.jsonl,6.jsonl]"])
+    [changed] = prepare_resume([folder], ["data.path.1=7.jsonl"])
+    assert {row.prompt_ids[-1] for row in RowStore(changed.rows_file("train"), None)} == {5, 7}
+
+
+def test_another_label_is_another_reward_and_only_a_lower_prompt_limit_empties_the_queue():
+    relabelled = Period(changes={"data.label_key": ["old", "new"]})
+    assert relabelled.empties_queue and relabelled.recalls_retired_rows and relabelled.changes_scores(True)
+    limits = [Period(changes={"max_prompt_length": [8, new]}).empties_queue for new in (4, 16)]
+    assert limits == [True, False]
 
 
 @pytest.mark.slow
