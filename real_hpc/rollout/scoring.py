@@ -150,6 +150,9 @@ class Scorer:
         if config.agent.function and self._settings.error_score is not None:
             has_failed = _where(matched, lambda each: isinstance(each.reward, str))
             scores = scores.masked_fill(has_failed.to(scores.device), self._settings.error_score)
+            for at, named in own.by_name.items():
+                if has_failed[at]:  # Other scores would still count in the user's advantage.
+                    named.update(dict.fromkeys(named.keys() - {config.episode_reward_name}))
         unscored = int(scores.isnan().sum()) if groups.place.leads_replica else 0
         extras = {at: {"scores": named} for at, named in own.by_name.items()}
         for at, logged in own.extras.items():

@@ -70,6 +70,7 @@ def test_failures_get_the_error_score_and_the_rest_go_to_the_reward_function(set
     folder = run(tmp_path / "run", settings(more))
     samples = list(read_lines(folder.samples))
     assert [each["reward"] for each in samples] == [-2, -2, 1, 1, 1, 1]
+    assert [each["scores"]["judge"] for each in samples] == [None, None, 1, 1, 1, 1]
     assert metrics_of(folder, "reward_errors") == metrics_of(folder, "tools/failed") == [2]
     assert len({str(each["prompt"]) for each in samples}) == 2  # A group's episodes draw the same task.
     [keys] = tmp_path.rglob("keys")
