@@ -20,6 +20,8 @@ from real_hpc.experiment import Experiment
 from real_hpc.rollout.rounds import evaluation_rounds
 
 EVALUATION = "evaluation.json"
+IN_NEXT_PERIOD = "in_next_stage"
+"""Marks an evaluation that ran under the settings of the period that begins after its iteration."""
 
 
 class _Due(NamedTuple):
@@ -151,7 +153,8 @@ class Exporter:
 
     def _scoring_version(self, evaluation: dict[str, Any]) -> int:
         """Counts the earlier changes to the scoring. Two scores can be compared if their counts are equal."""
-        return bisect.bisect_left(self._scoring_changes, evaluation["iteration"])
+        count = bisect.bisect_right if evaluation.get(IN_NEXT_PERIOD) else bisect.bisect_left
+        return count(self._scoring_changes, evaluation["iteration"])
 
     def _new_bests(self, saved: dict[int, Path]) -> list[_Due]:
         folder = self._folder

@@ -48,8 +48,9 @@ class Logbook:
 
     def write_evaluation(self, metrics: dict[str, Any], wall_time: float) -> None:
         numbers = self._append(self._folder.evaluations, metrics, "evaluation after iteration")
-        if metrics["iteration"] == 0:  # Later evaluations come with their iteration's line.
-            self._dashboards.send(0, {f"eval_{name}": value for name, value in numbers.items()}, wall_time)
+        if metrics["iteration"] == self.last_iteration:  # Later evaluations come with their iteration's line.
+            named = {f"eval_{name}": value for name, value in numbers.items()}
+            self._dashboards.send(self.last_iteration, named, wall_time)
 
     def _append(self, path: Path, metrics: dict[str, Any], title: str, ending: str = "") -> dict[str, float]:
         """Returns the finite values. Other values are written as null, because JSON has no NaN."""

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from real_hpc.checkpoints.commits import Committer, SaveSupervision
-from real_hpc.checkpoints.export_schedule import Exporter
+from real_hpc.checkpoints.export_schedule import IN_NEXT_PERIOD, Exporter
 from real_hpc.checkpoints.reading import Checkpoint
 from real_hpc.core.errors import NoBatch, Stalled, UserError
 from real_hpc.core.identity import Phase
@@ -132,8 +132,9 @@ class Master:
         self._last_save = self._last_end
         lacks_last_line = self._logbook.last_iteration < self._sent
         self._evaluation_is_due = lacks_last_line and bool(self.progress.unevaluated)
-        if self._sent == 0 and self._logbook.last_evaluation < 0:
-            self._evaluation_is_due = bool(evaluation_rounds(experiment, 0))
+        # A resume may have made the saved iteration the last one.
+        if self._sent in (0, experiment.iterations) and self._logbook.last_evaluation < self._sent:
+            self._evaluation_is_due |= bool(evaluation_rounds(experiment, self._sent))
         self._clock = StepClock(workload.world_size)
         self._exporter = Exporter(experiment, attempt_name)
         self.committer = Committer(
@@ -351,9 +352,10 @@ class Master:
         results = evaluation_metrics(finished, self._experiment.config.evaluation.pass_score)
         now = time.time()
         if finished:
-            self._logbook.write_evaluation(
-                {"iteration": iteration, "seconds": now - self._last_end} | results, now
-            )
+            evaluation = {"iteration": iteration, "seconds": now - self._last_end} | results
+            if 0 < iteration == self._experiment.period.iteration:
+                evaluation[IN_NEXT_PERIOD] = 1
+            self._logbook.write_evaluation(evaluation, now)
         if line := self.progress.unevaluated:
             peak = {"peak_memory_bytes": max(line.get("peak_memory_bytes", 0), peak_memory(finished))}
             self._logbook.write(line | peak | {f"eval_{name}": value for name, value in results.items()}, now)

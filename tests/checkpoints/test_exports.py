@@ -109,6 +109,23 @@ def test_the_exports_of_an_abandoned_branch_are_set_aside(assets, tmp_path):
         )
 
 
+@pytest.mark.slow
+def test_a_run_that_is_ended_early_is_evaluated_under_its_last_settings(assets, tmp_path):
+    settings = f"""data.eval_path={assets}/pairs.jsonl evaluation.every=2 export.keep_best=true iterations=4
+        checkpoint.every=1 checkpoint.keep=9"""
+    folder = run(tmp_path / "run", [*tiny(assets, "dpo"), *settings.split()])
+    shutil.rmtree(folder.saved_checkpoints()[-1])  # as if the job had been killed before its last save
+    shutil.rmtree(folder.model)
+    folder.finished.unlink()
+    prepare_resume([folder], ["iterations=3", "algorithm.beta=0.001"])
+    finish(folder)
+    earlier, last = read_lines(folder.evaluations)
+    assert (earlier["iteration"], last["iteration"], last["in_next_stage"]) == (2, 3, 1)
+    assert earlier["loss"] < last["loss"]  # On one scale, the earlier model would stay the best.
+    assert read_json(folder.best_export / "evaluation.json") == last
+    assert read_json(folder.exports / "best-00000002/evaluation.json") == earlier
+
+
 @pytest.mark.parametrize(
     ("settings", "first_to_skip"),
     [("export.every=3", 4), ("export.keep_best=true evaluation.every=2", 3), ("checkpoint.every=2", 7)],
