@@ -164,7 +164,8 @@ def _olmo_value(text: str, at: int) -> tuple[Any, int]:
             return value, separator.end()
     for separator in _OLMO_VALUE_END.finditer(text, at):
         with contextlib.suppress(ValueError, SyntaxError, MemoryError):
-            return ast.literal_eval(text[at : separator.start()].strip()), separator.end()
+            [value] = ast.literal_eval(f"[{text[at : separator.start()]}]")  # `x=1, 2` is not a tuple
+            return value, separator.end()
     raise ValueError("its arguments must be plain values")
 
 

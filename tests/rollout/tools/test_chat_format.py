@@ -305,6 +305,7 @@ def test_glm_s_turns_are_read_as_trl_reads_them(name, thinks, text):
         ("glm4moe", GLM_CALL.replace("</arg_value>", "")),
         ("olmo3_instruct", "<function_calls>twice(x=2)"),
         ("olmo3_instruct", "<function_calls>twice(2)</function_calls>"),
+        ("olmo3_instruct", "<function_calls>twice(x=1, 2)</function_calls>"),
         ("olmo3_instruct", "<function_calls>y = twice(x=2)</function_calls>"),
         ("olmo3_instruct", "<function_calls>twice(x=two)</function_calls>"),
     ],
