@@ -3,7 +3,6 @@
 The run folder alone says which exports are due, so the next job does the exports that this job leaves.
 """
 
-import bisect
 import itertools
 import shutil
 import threading
@@ -20,8 +19,11 @@ from real_hpc.experiment import Experiment
 from real_hpc.rollout.rounds import evaluation_rounds
 
 EVALUATION = "evaluation.json"
-IN_NEXT_PERIOD = "in_next_stage"
-"""Marks an evaluation that ran under the settings of the period that begins after its iteration."""
+NEW_SCORING = "new_scoring"
+"""The checksum of the changes that a resume made to the scoring, between an iteration and its evaluation."""
+
+Scoring = tuple[tuple[int, int], ...]
+"""The iteration and the checksum of each change so far. Scores can be compared if their scoring is equal."""
 
 
 class _Due(NamedTuple):
@@ -29,6 +31,13 @@ class _Due(NamedTuple):
     target: Path
     evaluation: dict[str, Any] | None = None
     """The line of evaluations.jsonl, if this is the export of a best model."""
+
+
+def scoring_changes(experiment: Experiment) -> dict[int, int]:
+    """The checksum of each period that changes the scoring, by the iteration after which it begins."""
+    has_reward = "reward" in experiment.graph.producers
+    checksums = {each.iteration: each.scoring_checksum(has_reward) for each in experiment.inputs.periods}
+    return {iteration: checksum for iteration, checksum in checksums.items() if checksum}
 
 
 def _score(evaluation: dict[str, Any]) -> float | None:
@@ -65,9 +74,7 @@ class Exporter:
         self._thread: threading.Thread | None = None
         self._reading: set[Path] = set()
         self._watch: Watch = lambda task: None
-        has_reward = "reward" in experiment.graph.producers
-        periods = experiment.inputs.periods
-        self._scoring_changes = [period.iteration for period in periods if period.changes_scores(has_reward)]
+        self._current_scoring: Scoring = tuple(scoring_changes(experiment).items())
         # Checkpoints from earlier jobs may have been damaged since.
         self._unchecked = set(self._folder.saved_checkpoints())
         self._damaged = set[Path]()
@@ -151,26 +158,24 @@ class Exporter:
         due += self._new_bests(saved) if settings.keep_best else []
         return due if self._experiment.graph.trainers else []
 
-    def _scoring_version(self, evaluation: dict[str, Any]) -> int:
-        """Counts the earlier changes to the scoring. Two scores can be compared if their counts are equal."""
-        count = bisect.bisect_right if evaluation.get(IN_NEXT_PERIOD) else bisect.bisect_left
-        return count(self._scoring_changes, evaluation["iteration"])
+    def _scoring(self, evaluation: dict[str, Any]) -> Scoring:
+        iteration = evaluation["iteration"]
+        earlier = tuple(change for change in self._current_scoring if change[0] < iteration)
+        # Another resume may have replaced the period at this iteration, so the line has its own checksum.
+        return (*earlier, (iteration, evaluation[NEW_SCORING])) if NEW_SCORING in evaluation else earlier
 
     def _new_bests(self, saved: dict[int, Path]) -> list[_Due]:
         folder = self._folder
         due = []
         kept = [read_json(path) for path in folder.exports.glob(f"best*/{EVALUATION}")]
         lines = [line for line in read_lines(folder.evaluations) if line["iteration"] in saved]
-        for version in range(len(self._scoring_changes) + 1):
+        for scoring in dict.fromkeys(map(self._scoring, lines)):
             rivals = [
-                each
-                for each in kept + lines
-                if self._scoring_version(each) == version and _score(each) is not None
+                each for each in kept + lines if self._scoring(each) == scoring and _score(each) is not None
             ]
             best = max(rivals, key=lambda each: _score(each) or 0.0, default=None)
             if best and best not in kept:
-                is_current = version == len(self._scoring_changes)
-                target = folder.best_export if is_current else self._earlier_best(best)
+                target = folder.best_export if scoring == self._current_scoring else self._earlier_best(best)
                 due.append(_Due(saved[best["iteration"]], target, best))
         return due
 
@@ -190,7 +195,7 @@ class Exporter:
         with self._lock:
             if due.evaluation and due.target.exists():
                 earlier = read_json(due.target / EVALUATION)
-                is_beaten = self._scoring_version(earlier) == self._scoring_version(due.evaluation)
+                is_beaten = self._scoring(earlier) == self._scoring(due.evaluation)
                 due.target.rename(replaced if is_beaten else self._earlier_best(earlier))
             self._draft.rename(due.target)
         shutil.rmtree(replaced, ignore_errors=True)

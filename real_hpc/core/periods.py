@@ -1,5 +1,7 @@
 """A period of training begins with each `resume` that changes what is trained. The user docs say "stage"."""
 
+import json
+import zlib
 from typing import Any
 
 from msgspec import Struct, field
@@ -87,10 +89,11 @@ class Period(Struct):
         replaced = self.changes if iteration == self.iteration else {}
         return {name: value for name, value in state.items() if f"algorithm.{name}" not in replaced}
 
-    def changes_scores(self, has_reward: bool) -> bool:
-        """Whether the period changes what an evaluation measures. Without a reward, that is the loss."""
-        sections = _SCORE_KEYS if has_reward else (*_SCORE_KEYS, "algorithm.")
-        return any(name.startswith(sections) for name in self.changes)
+    def scoring_checksum(self, has_reward: bool) -> int:
+        """Identifies the changes to what an evaluation measures, and is 0 if there are none."""
+        sections = _SCORE_KEYS if has_reward else (*_SCORE_KEYS, "algorithm.")  # The loss is the score.
+        changes = {name: pair for name, pair in self.changes.items() if name.startswith(sections)}
+        return zlib.crc32(json.dumps(changes, sort_keys=True).encode()) if changes else 0
 
 
 def _in_words(name: str, old: Any, new: Any) -> str:

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from msgspec.structs import replace
 
 from real_hpc.checkpoints.commits import Committer, SaveSupervision
-from real_hpc.checkpoints.export_schedule import IN_NEXT_PERIOD, Exporter
+from real_hpc.checkpoints.export_schedule import NEW_SCORING, Exporter, scoring_changes
 from real_hpc.checkpoints.reading import Checkpoint
 from real_hpc.core.errors import NoBatch, Stalled, UserError
 from real_hpc.core.identity import Phase
@@ -353,8 +353,8 @@ class Master:
         now = time.time()
         if finished:
             evaluation = {"iteration": iteration, "seconds": now - self._last_end} | results
-            if 0 < iteration == self._experiment.period.iteration:
-                evaluation[IN_NEXT_PERIOD] = 1
+            if checksum := scoring_changes(self._experiment).get(iteration):
+                evaluation[NEW_SCORING] = checksum
             self._logbook.write_evaluation(evaluation, now)
         if line := self.progress.unevaluated:
             peak = {"peak_memory_bytes": max(line.get("peak_memory_bytes", 0), peak_memory(finished))}

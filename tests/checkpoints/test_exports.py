@@ -120,10 +120,16 @@ def test_a_run_that_is_ended_early_is_evaluated_under_its_last_settings(assets, 
     prepare_resume([folder], ["iterations=3", "algorithm.beta=0.001"])
     finish(folder)
     earlier, last = read_lines(folder.evaluations)
-    assert (earlier["iteration"], last["iteration"], last["in_next_stage"]) == (2, 3, 1)
+    assert (earlier["iteration"], last["iteration"]) == (2, 3)
     assert earlier["loss"] < last["loss"]  # On one scale, the earlier model would stay the best.
     assert read_json(folder.best_export / "evaluation.json") == last
     assert read_json(folder.exports / "best-00000002/evaluation.json") == earlier
+    prepare_resume([folder], ["iterations=4", "algorithm.beta=1e-6"])  # This replaces the stage at 3.
+    finish(folder)
+    extended = list(read_lines(folder.evaluations))[-1]
+    assert last["loss"] < extended["loss"]
+    assert read_json(folder.best_export / "evaluation.json") == extended
+    assert read_json(folder.exports / "best-00000003/evaluation.json") == last
 
 
 @pytest.mark.parametrize(

@@ -299,7 +299,7 @@ def test_naming_one_file_of_a_list_makes_rows_new(assets, tmp_path):
 
 def test_another_label_is_another_reward_and_only_a_lower_prompt_limit_empties_the_queue():
     relabelled = Period(changes={"data.label_key": ["old", "new"]})
-    assert relabelled.empties_queue and relabelled.recalls_retired_rows and relabelled.changes_scores(True)
+    assert relabelled.empties_queue and relabelled.recalls_retired_rows and relabelled.scoring_checksum(True)
     limits = [Period(changes={"max_prompt_length": [8, new]}).empties_queue for new in (4, 16)]
     assert limits == [True, False]
 
