@@ -26,6 +26,7 @@ from real_hpc.planning.plans.expert_load import ASSUMED_SKEW
 from real_hpc.planning.plans.rollout import Rollout
 from real_hpc.planning.plans.tool_load import ToolLoad
 from real_hpc.planning.plans.workload import Evaluation, Workload
+from real_hpc.rewards.signatures import MODEL_SCORE, distinct_names, name_of
 from real_hpc.user_code.copies import CodeCopy
 from real_hpc.user_code.loading import using_copy
 
@@ -259,6 +260,18 @@ class Experiment:
             return self.config.iterations
         rows_left = self._rows_in_epochs - self.period.trained_rows
         return self.period.iteration + -(-rows_left // self.config.batch_size)
+
+    @property
+    def score_weights(self) -> dict[str, float]:
+        """The weight of each named score in the reward. A model's score has a name only beside others."""
+        reward = self.config.reward
+        names = distinct_names(list(map(name_of, reward.function or [])))
+        weights = dict(zip(names, reward.weights or [1.0] * len(names)))
+        if self.config.episodes_give_rewards:
+            weights[self.config.episode_reward_name] = 1.0
+        if weights and self.models["reward"].parameters and reward.model_weight:
+            weights[MODEL_SCORE] = reward.model_weight
+        return weights
 
     @property
     def period(self) -> Period:

@@ -11,7 +11,6 @@ from real_hpc.core.errors import UserError
 from real_hpc.core.graph import ADVANTAGES_KEY
 from real_hpc.data.store import Row, RowStore
 from real_hpc.experiment import Experiment
-from real_hpc.rollout.scoring import score_weights
 from real_hpc.user_code.loading import describe_exception
 
 _POLICY_GRADIENTS = ("ppo", "grpo", "rloo", "remax", "distill")
@@ -58,7 +57,7 @@ def _try_advantage(experiment: Experiment) -> None:
         rewards[-1] = 1.0
     if len(rows) > 2:
         rewards[-2] = 0.0
-    weights = score_weights(experiment)
+    weights = experiment.score_weights
     scores: list[NamedScores] = [[dict.fromkeys(weights, each) for each in row] for row in rewards.tolist()]
     lengths = torch.randint(1, experiment.new_tokens + 1, shape, generator=random)
     places = [f"a trial group of {summary.place(row)}" for row in rows]

@@ -12,8 +12,6 @@ from real_hpc.core.config import AlgorithmConfig
 from real_hpc.core.errors import UserError
 from real_hpc.user_code.loading import describe_exception, load_name, split_reference
 
-MODEL_SCORE = "model"
-"""The name of a reward model's score beside those of functions."""
 NamedScores = list[dict[str, float | None]]
 """For each response of a group, each scorer's own score. It is None where the scorer does not apply."""
 

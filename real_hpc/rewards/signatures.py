@@ -19,6 +19,8 @@ BUILT_IN = {
     "gsm8k_format": "real_hpc.rewards.gsm8k:gsm8k_format",
     "math": "real_hpc.rewards.latex:same_answer",
 }
+MODEL_SCORE = "model"
+"""The name of a reward model's score beside those of functions."""
 _TRL_NAMES = {"prompts", "completions", "completion_ids"}
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from real_hpc.algorithms.own_functions import MODEL_SCORE
 from real_hpc.backend.collectives import all_reduce
 from real_hpc.core.errors import UserError, warn
 from real_hpc.core.trajectory import Trajectory
@@ -22,7 +21,7 @@ from real_hpc.parallel.sharing import Mean, gather_json
 from real_hpc.planning.plans.batching import Batching
 from real_hpc.rewards.functions import Scores, error_score
 from real_hpc.rewards.retokenize import Retokenizer
-from real_hpc.rewards.signatures import distinct_names, name_of
+from real_hpc.rewards.signatures import MODEL_SCORE
 from real_hpc.rollout.batch import BatchTrajectories, Matched
 from real_hpc.rollout.function_scoring import SECONDS_METRIC, FunctionScorer
 from real_hpc.rollout.rounds import Round
@@ -60,19 +59,6 @@ class Rewards(NamedTuple):
     metrics: dict[str, float]
     extras: dict[tuple[int, int], dict[str, Any]]
     """The `scores` and `extra` of each sample, by row and response. Only a leading rank has these."""
-
-
-def score_weights(experiment: Experiment) -> dict[str, float]:
-    """The weight of each named score in the reward. A model's score has a name only beside others."""
-    config = experiment.config
-    reward = config.reward
-    names = distinct_names(list(map(name_of, reward.function or [])))
-    weights = dict(zip(names, reward.weights or [1.0] * len(names)))
-    if config.episodes_give_rewards:
-        weights[config.episode_reward_name] = 1.0
-    if weights and experiment.models["reward"].parameters and reward.model_weight:
-        weights[MODEL_SCORE] = reward.model_weight
-    return weights
 
 
 def _where(matched: Matched, holds: Callable[[Trajectory], bool]) -> Tensor:

@@ -10,7 +10,6 @@ from real_hpc.algorithms.own_functions import own_advantages
 from real_hpc.data.store import RowStore
 from real_hpc.metrics.batch import RecordedBatch, all_rewards
 from real_hpc.parallel.sharing import gather_json
-from real_hpc.rollout.scoring import score_weights
 from real_hpc.user_code.draws import seeded
 
 
@@ -34,7 +33,7 @@ def advantages_of_batch(batch: RecordedBatch, store: RowStore) -> Tensor:
                 current.iteration,
                 clipped_reward(torch.tensor(rewards), config.algorithm),
                 scores,
-                score_weights(batch.experiment),
+                batch.experiment.score_weights,
                 torch.tensor([row for own in lengths for row in own]),
                 summary.columns_of(rows),
                 list(map(summary.place, rows)),
