@@ -3,6 +3,8 @@
 import re
 from importlib import metadata
 
+from packaging.version import Version
+
 _NO_MEMORY = re.compile(
     r"CUDA (driver |runtime )?error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
     r"|Triton Error \[CUDA\]: out of memory"  # in vLLM
@@ -54,5 +56,5 @@ def _old_driver(text: str) -> str:
 
 
 def _install(build: str) -> str:
-    release = re.split(r"[^\d.]", metadata.version("torch"))[0]
+    release = Version(metadata.version("torch")).base_version
     return f"pip install torch=={release}+{build} --index-url {_INDEX}/{build}"
