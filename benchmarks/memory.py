@@ -176,7 +176,7 @@ def _run_call(
     call = workload.graph.calls[name]
     lengths = workload.lengths
     prompts = workload.replica_prompts(name, plan.layout.dp)
-    batching = batching_of(workload, name, plan)
+    batching = batching_of(workload, plan)
     prompt = torch.arange(prompts)[:, None].repeat(1, lengths.max_prompt)
     response = torch.ones(prompts, call.responses, lengths.max_response, dtype=torch.long)
     rows = Rows.of_groups(prompt, response)

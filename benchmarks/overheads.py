@@ -1,9 +1,6 @@
 """What the runtime and the launcher cost beside the models' own work.
 
 python -m benchmarks.overheads [--only reallocation master batch context memory prompts]
-
-In `context`, attention is the estimate's only quadratic term, so any other would show as a growing error.
-A CPU rank keeps the memory that it frees, and only the estimate's allowance for the process covers that.
 """
 
 import argparse
@@ -177,6 +174,7 @@ def context(scratch: Path) -> None:
     """Attention is the estimate's only quadratic term, so another such term would show as a growing error.
 
     A rank's peak is its resident memory, so a run of almost no tokens shows the process's own share.
+    A CPU rank keeps the memory that it frees, and only the estimate's allowance for the process covers that.
     """
     rows = []
     for length, tokens in ((16, 32), (512, 10240), (5120, 10240)):

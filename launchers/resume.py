@@ -12,7 +12,7 @@ from real_hpc.checkpoints.model_readers import check_source, needs_source
 from real_hpc.checkpoints.reading import lost_checkpoints_message
 from real_hpc.core.config import ClusterConfig, Config
 from real_hpc.core.errors import UserError, warn
-from real_hpc.core.files import last_records
+from real_hpc.core.files import file_digest, last_records
 from real_hpc.core.periods import Changes
 from real_hpc.core.run_folder import RunFolder, runs_in
 from real_hpc.data.tokenizer_loading import load_tokenizer
@@ -40,7 +40,6 @@ from real_hpc.launchers.preflight.next_period import (
 )
 from real_hpc.launchers.preflight.prepare import plan_before_queueing
 from real_hpc.launchers.preflight.reward_trial import try_reward_functions
-from real_hpc.launchers.preflight.rows import file_digest
 from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.preflight.tools import compare_schemas, load_tools, try_tools

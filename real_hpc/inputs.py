@@ -1,12 +1,12 @@
 """What the login node found out about a run's inputs, as inputs/run.json stores it."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, field
 
 from real_hpc.core.errors import UserError
+from real_hpc.core.files import file_digest
 from real_hpc.core.graph import HEADS
 from real_hpc.core.periods import Period
 from real_hpc.core.retries import retried
@@ -123,11 +123,7 @@ def code_of(folder: RunFolder, inputs: Inputs) -> CodeCopy | None:
 
 def changed_uncopied_files(inputs: Inputs) -> list[Path]:
     files = {Path(source): digest for source, digest in inputs.code_digests.items()}
-    return [
-        file
-        for file, digest in files.items()
-        if file.is_file() and hashlib.sha256(file.read_bytes()).hexdigest() != digest
-    ]
+    return [file for file, digest in files.items() if file_digest(file) not in (None, digest)]
 
 
 def check_code_is_kept(folder: RunFolder, inputs: Inputs) -> None:

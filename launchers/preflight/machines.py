@@ -42,7 +42,7 @@ def threads_per_rank(cluster: ClusterConfig) -> int:
 
 
 def warn_of_torch_without_cuda(clusters: list[ClusterConfig]) -> None:
-    """It is no refusal, because a site's template or profile may give the compute nodes another torch."""
+    """This only warns, because a site's template or profile may give the compute nodes another torch."""
     use_our_python = (each for each in clusters if not (each.python or each.wrapper))
     if torch.version.cuda is None and any(each.device == "cuda" for each in use_our_python):
         warn(

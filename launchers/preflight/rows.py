@@ -1,7 +1,6 @@
 """Tokenizes the data on the login node: into the run folder, or only to measure it for a plan."""
 
 import dataclasses
-import hashlib
 import math
 import tempfile
 from collections.abc import Collection
@@ -10,6 +9,7 @@ from typing import Any
 
 from real_hpc.core.config import Config, DataConfig
 from real_hpc.core.errors import UserError, warn
+from real_hpc.core.files import file_digest
 from real_hpc.core.graph import MASK_KEY, DataflowGraph
 from real_hpc.data.prepare import Limits, prepare, synthesize
 from real_hpc.data.readers.sources import embedded_path
@@ -25,13 +25,6 @@ SPLITS = ("train", "eval")
 SYNTHETIC_BATCHES = 4
 BYTES_PER_TOKEN = 4
 """A typical value for English text. It stands in for a tokenizer that cannot be fetched."""
-
-
-def file_digest(source: str) -> str | None:
-    if not Path(source).is_file():
-        return None
-    with open(source, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def prepare_data(
@@ -124,7 +117,7 @@ def write_preview(experiment: Experiment, tokenizer: Any) -> None:
         )
         for split, summary in experiment.inputs.data.items()
     ]
-    has_prompt = len(row.prompt_ids) > 1  # A whole text has none, and data.chat would not change it.
+    has_prompt = len(row.prompt_ids) > 1  # data.chat would not change a row that is one whole text.
     has_own_texts = config.data.path and not experiment.inputs.data["train"].chat
     if has_prompt and has_own_texts and config.actor.path and tokenizer.chat_template:
         parts[0] += "  The model has a chat template, which plain texts get only with data.chat=true.\n"

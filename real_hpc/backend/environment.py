@@ -20,9 +20,10 @@ _DEFAULTS = {
 
 
 def let_streams_overlap() -> None:
-    """In one queue, a collective that waits for an earlier one holds up the matmuls behind it.
+    """Gives CUDA several queues of kernels. Call this before `export_defaults`.
 
-    ZeRO-3 starts two at once in every layer. Call this before `export_defaults`.
+    In one queue, a collective that waits for an earlier one holds up the matmuls behind it, and ZeRO-3
+    starts two at once in every layer.
     """
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "8")
 

@@ -179,7 +179,7 @@ class DataConfig:
 
     @property
     def prompt_is_optional(self) -> bool:
-        """The launch reads an agent's rows with a subclass that says yes."""
+        """Whether a row may lack a prompt. The launch overrides this for an agent's rows."""
         return False
 
 

@@ -1,5 +1,6 @@
 """Small file operations that must survive a crash at any moment."""
 
+import hashlib
 import json
 import os
 import uuid
@@ -26,6 +27,13 @@ def write_atomically(path: Path, content: str | bytes, *, durable: bool = True, 
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def file_digest(path: str | Path) -> str | None:
+    if not Path(path).is_file():
+        return None
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def flush_to_disk(path: Path) -> None:

@@ -28,14 +28,14 @@ class Capacity(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """A turn with terms of its own. At its limit it ends as at a stop token, and awaits a reply."""
+    """A turn with its own seed, limit and stop strings. At its limit it ends, and awaits a reply."""
 
     key: int
-    """Seeds its noise, which so does not depend on the response that it continues."""
+    """Seeds the turn's noise, so that the noise does not depend on the response that the turn continues."""
     max_tokens: int
     """The most tokens that it may still gain."""
     stop_strings: tuple[str, ...] = ()
-    """These end it besides the sampling settings' strings."""
+    """Further stop strings, beside those of the sampling settings."""
     keeps_cache: bool = False
     """With this, the response ends at the turn's limit instead, and keeps its cache as a request would."""
 

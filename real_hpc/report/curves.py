@@ -44,9 +44,11 @@ class History(NamedTuple):
 
 
 def history_of(metrics: Lines, evaluations: Lines) -> History:
-    # Earlier releases wrote evaluations only into metrics.jsonl.
+    # A stored run may have its evaluations only in metrics.jsonl.
     by_iteration = {
-        line["iteration"]: {name[5:]: value for name, value in line.items() if name.startswith("eval_")}
+        line["iteration"]: {
+            name.removeprefix("eval_"): value for name, value in line.items() if name.startswith("eval_")
+        }
         for line in metrics
     } | {line["iteration"]: line for line in evaluations}
     return History(_curves({line["iteration"]: line for line in metrics}), _curves(by_iteration))

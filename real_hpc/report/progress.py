@@ -149,7 +149,7 @@ def scaling_advice(rows: list[dict[str, Any]]) -> str | None:
     if len(timed) < 2 or len({row["devices"] for row in timed}) < len(timed):
         return None
     advice = "More nodes still pay off at the largest size of this sweep."
-    for smaller, larger in zip(timed, timed[1:]):
+    for smaller, larger in itertools.pairwise(timed):
         gain = larger["tokens_per_second"] / smaller["tokens_per_second"]
         cost = larger["devices"] / smaller["devices"]
         if gain - 1 < LEAST_ADDED_GAIN * (cost - 1):

@@ -26,7 +26,7 @@ class GroupKey(NamedTuple):
     position: int
     iteration: int = 0
     first_member: int = 0
-    """An evaluation samples a row again and again, so these two tell its rounds apart."""
+    """An evaluation samples a row repeatedly, so `iteration` and `first_member` tell its rounds apart."""
 
     @staticmethod
     def of(call: str, current: Round, position: int) -> "GroupKey":

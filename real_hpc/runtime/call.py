@@ -115,7 +115,7 @@ class RunningCall:
         # Only a sharded model generates, trains, or infers without a scorer.
         self._sharded = cast(ShardedModel, self.hosted)
         self._own_rows = self.current.own_rows(self.context.groups)
-        self._batching = batching_of(self.experiment.workload, self.call.name, self.plan)
+        self._batching = batching_of(self.experiment.workload, self.plan)
         self._was_sampled_ahead = self.driver is not None and self.driver.has_sampled_ahead(self.current)
         self._generations = 0
         self._has_samplers_weights = self.call.name == self.experiment.graph.checked_call

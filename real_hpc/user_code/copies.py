@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, NoReturn
 
 from real_hpc.core.errors import UserError
-from real_hpc.core.files import PRIVATE, write_atomically
+from real_hpc.core.files import PRIVATE, file_digest, write_atomically
 
 MOST_HASHED_BYTES = 2**26
 """A larger data file is known only by its stamp, so that a launch need not read whole data sets."""
@@ -20,10 +20,8 @@ _write_privately = functools.partial(write_atomically, mode=PRIVATE)
 
 
 def digest_of(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:12]
+    digest = file_digest(path)
+    return digest and digest[:12]
 
 
 def stamp_of(path: Path) -> str | None:

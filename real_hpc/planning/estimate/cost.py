@@ -93,8 +93,8 @@ class ModelCost:
         """The seconds to share the lengths of all replicas' responses, and to move some responses."""
         lengths = self.workload.lengths
         moved_bytes = MOVED_SHARE * responses * lengths.max_response * MOVED_TOKEN_BYTES
-        moving = MOVED_TENSORS * self._over_dp("all_reduce", moved_bytes / MOVED_TENSORS)
-        return self._over_dp("all_reduce", 1) + (0.0 if lengths.even else moving)
+        moving = MOVED_TENSORS * self._all_reduce_over_dp(moved_bytes / MOVED_TENSORS)
+        return self._all_reduce_over_dp(1) + (0.0 if lengths.even else moving)
 
     def infer(self, prompts: Numbers, count: Numbers) -> Numbers:
         shape = self.shape
@@ -302,9 +302,9 @@ class ModelCost:
         size_bytes = tokens * self.shape.hidden * self.workload.dtype_bytes
         return self._network.among_neighbours(collective, size_bytes, self.layout.tp)
 
-    def _over_dp(self, collective: str, size_bytes: float) -> Numbers:
+    def _all_reduce_over_dp(self, size_bytes: float) -> Numbers:
         layout = self.layout
-        return self._network.ring(collective, size_bytes, layout.dp, layout.cp * layout.tp)
+        return self._network.ring("all_reduce", size_bytes, layout.dp, layout.cp * layout.tp)
 
     def _over_copies(self, collective: str, value_bytes: int, dense: int, experts: int) -> Numbers:
         """A collective on this many dense and expert elements, each among the ranks that hold them."""

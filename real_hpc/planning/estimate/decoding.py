@@ -101,7 +101,7 @@ def decode_load(
         tight = longest + (tight - longest) * np.minimum(1.0, 4 * (1 - room))
     # Among caches that seem large enough, the larger is safer.
     steps = np.maximum(tight, sampled / (lanes * MOST_ROWS)) * (1 + 1e-3 * missing)
-    # So is the larger of two rooms on the host.
+    # Among rooms on the host that seem large enough, the larger is safer.
     steps = steps * (1 + 1e-4 * kept * interrupted / np.maximum(1.0, interrupted + kept_tokens))
     # Responses pause because the cache fills up. New ones fill it, since resumed ones end about as they grow.
     growing = (1 - later_share) * sampled

@@ -95,7 +95,7 @@ class GenerationCost(ModelCost):
         for tokens, routes in ((lengths.mean_prompt, 0), (group_size * lengths.mean_response, route_bytes)):
             size_bytes = self.workload.batch_size * tokens * QUEUED_TOKEN_BYTES + routes
             buckets = max(1, math.ceil(size_bytes / BUCKET_BYTES))
-            seconds += buckets * self._over_dp("all_reduce", size_bytes / buckets)
+            seconds += buckets * self._all_reduce_over_dp(size_bytes / buckets)
         return seconds
 
     def load(self, prompts: Numbers, cache_tokens: Numbers, round_tokens: int) -> DecodeLoad:
@@ -285,7 +285,7 @@ class GenerationCost(ModelCost):
         # A check is nearly free in a step with few rows, so it is priced in the steps that are busy.
         busy = load.busy_rows
         widening = (self._decode_stages(busy, checked) - self._decode_stages(busy)).sum(0) * load.rows / busy
-        if self.shape.has_experts:  # there, a wider step with few rows reads more experts
+        if self.shape.has_experts:  # A wider step with few rows reads more experts.
             wide, plain = (self._decode_stages(load.rows, tokens, busy) for tokens in (checked, 1))
             widening = np.maximum(widening, (wide - plain).sum(0))
         # The drafter's first pass catches up with the checked tokens. Each later pass takes one token.

@@ -69,7 +69,7 @@ def expected_share(workload: Workload, name: str, plan: CallPlan) -> ExpectedSha
     group_size = workload.graph.calls[name].responses
     dp = plan.layout.dp
     distribution = lengths.responses
-    budget = batching_of(workload, name, plan).budget
+    budget = batching_of(workload, plan).budget
     computed = workload.computed_share(name)
     if budget is None:
         prompts = workload.replica_prompts(name, dp)
@@ -102,7 +102,7 @@ def largest_micro_batch(workload: Workload, name: str, plan: CallPlan) -> Larges
     prompt = workload.lengths.max_prompt
     response = workload.lengths.max_response
     group_size = workload.graph.calls[name].responses
-    budget = batching_of(workload, name, plan).budget
+    budget = batching_of(workload, plan).budget
     if budget is None:
         prompts = workload.replica_prompts(name, plan.layout.dp)
         count = np.minimum(plan.micro_batches, prompts)

@@ -26,7 +26,7 @@ class Batching(NamedTuple):
     budget: Budget | None = None
 
 
-def batching_of(workload: Workload, name: str, plan: CallPlan) -> Batching:
+def batching_of(workload: Workload, plan: CallPlan) -> Batching:
     tokens: Any = plan.micro_batch_tokens
     if tokens is None:
         return Batching(plan.micro_batches)

@@ -20,7 +20,7 @@ _LEAST |= {"recompute": False, "offload": False, "cache_tokens": 1, "micro_batch
 _LEAST |= {"keep_groups": False, "kept_tokens": 0}
 _OPTIONAL = ("cache_tokens", "micro_batch_tokens", "kept_tokens")
 _WRITTEN_IF_USED = ("cp", "ep", "zero3")
-"""A plan without these keeps the keys and the checksum that it had before they existed."""
+"""These keys are left out at their defaults, so that a stored plan without them keeps its checksum."""
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ UNCACHED_BYTES = 2**26
 
 
 def _without_attention(_: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """This and the next stand in for a core. They take little time, and give each input a gradient."""
+    """A stand-in for a mixer's core takes little time, and gives each input a gradient."""
     return q + (k + v)[:, :1]
 
 
