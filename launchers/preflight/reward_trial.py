@@ -13,6 +13,7 @@ from real_hpc.data.store import Row, RowStore
 from real_hpc.data.summary import Summary
 from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
+from real_hpc.inputs import read_inputs
 from real_hpc.rewards.functions import FunctionPool, failure_message, failure_of, trainer_state
 from real_hpc.rewards.gsm8k import true_number
 from real_hpc.rewards.latex import check_expression
@@ -61,9 +62,7 @@ def try_reward_functions(
         _try_reward_template(experiment)
     if not settings.function:
         return
-    # A run that has begun cannot mend its rows, so `reward.error_score` may cover its bad ground truths.
-    if settings.error_score is None or not experiment.folder.saved_checkpoints():
-        check_ground_truths(experiment)
+    _check_ground_truths(experiment)
     # An environment that is not tried here has no attributes, and a function may read them.
     if not settings.trial or (config.tools.environment and environment is None):
         return
@@ -178,11 +177,19 @@ def _refuse_coding_errors(
             warn(message)
 
 
-def check_ground_truths(experiment: Experiment) -> None:
+def _check_ground_truths(experiment: Experiment) -> None:
     """Reads every row's ground truth as the built-in rewards will."""
+    settings = experiment.config.reward
     for name, split in itertools.product(_COLUMNS, experiment.inputs.data):
-        if name in experiment.config.reward.function:
+        # Rows that a run has begun on cannot be mended, so `reward.error_score` may cover their bad truths.
+        if name in settings.function and (settings.error_score is None or not _has_begun(experiment, split)):
             _check_split(experiment, name, split)
+
+
+def _has_begun(experiment: Experiment, split: str) -> bool:
+    """Whether these rows are those of a run that has saved, and not new ones."""
+    stored = read_inputs(experiment.folder).data if experiment.folder.saved_checkpoints() else {}
+    return split in stored and stored[split].version == experiment.inputs.data[split].version
 
 
 def _truths(experiment: Experiment, name: str, split: str) -> Iterator[tuple[Row, Any]]:
@@ -219,6 +226,6 @@ def _check_split(experiment: Experiment, name: str, split: str) -> None:
         except UserError as error:
             columns = " or ".join(_COLUMNS[name]).replace("reward_model", "reward_model.ground_truth")
             message = f"{summary.place(row)}: {error}. The reward {name} reads {columns}"
-            if experiment.folder.saved_checkpoints():
+            if _has_begun(experiment, split):
                 message += ". This run keeps its rows, so resume with reward.error_score=0 to score such ones"
             raise UserError(message) from None

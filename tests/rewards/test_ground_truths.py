@@ -7,9 +7,10 @@ import pytest
 from real_hpc.core.errors import UserError
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.data.store import RowStore
+from real_hpc.launchers.resume import prepare_resume
 from real_hpc.rewards.gsm8k import gsm8k
 from real_hpc.rewards.latex import same_answer
-from tests.support.runs import prepare, tiny
+from tests.support.runs import prepare, run, tiny
 
 DAMAGED = ["#DIV/0!", "#N/A", "Err:502", "#####", "1.23457E+11", "1E+03", "3-May", "Jan-02", "01/02/2024"]
 DAMAGED += ["2024-01-02 00:00:00", "nan", True, [1, 2]]
@@ -79,6 +80,17 @@ def test_every_rows_truth_is_read_before_queueing(reward, last_row, message, ass
     ]
     with pytest.raises(UserError, match=f"rows.csv, line 16: .*{message}"):
         prepare(tmp_path / "run", [*tiny(assets, "grpo"), *settings])
+
+
+@pytest.mark.slow
+def test_the_truths_of_new_rows_are_read_at_a_resume(assets, tmp_path):
+    Path("old.csv").write_text("Question;Answer\n" + "w5;7\n" * 8)
+    Path("new.csv").write_text("Question;Answer\n" + "w6;7\n" * 8 + "w5;1.197")
+    settings = "data.path=old.csv reward.function=gsm8k reward.error_score=0 reward.trial=false iterations=1"
+    folder = run(tmp_path / "run", [*tiny(assets, "grpo"), *settings.split()])
+    with pytest.raises(UserError, match="new.csv, line 10: .*thousands or decimals") as refusal:
+        prepare_resume([folder], ["data.path=new.csv", "iterations=2"])
+    assert "keeps its rows" not in str(refusal.value)
 
 
 def test_another_row_may_show_that_the_point_is_the_decimal_mark(assets, tmp_path):
