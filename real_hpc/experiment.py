@@ -292,6 +292,12 @@ class Experiment:
         in_other_periods = period.updates - period.iteration * self.config.algorithm.minibatches
         return max(0, (iteration - 1) * minibatches + in_other_periods)
 
+    def epochs_after(self, iteration: int) -> float:
+        """Counts the rows that were trained on, without those that the rollout queue dropped."""
+        period = self.period
+        trained = period.trained_rows + (iteration - period.iteration) * self.config.batch_size
+        return max(0, trained) / self.inputs.data["train"].rows
+
     @property
     def _rows_in_epochs(self) -> int:
         assert self.inputs.train_data is not None

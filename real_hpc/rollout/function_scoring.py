@@ -100,10 +100,9 @@ class FunctionScorer:
     def _trainer_state(self, iterations_done: int) -> dict[str, Any]:
         experiment = self._experiment
         minibatches = experiment.config.algorithm.minibatches
-        rows = experiment.inputs.data["train"].rows
         return trainer_state(
             updates_done=experiment.updates_before(iterations_done + 1, minibatches),
             all_updates=experiment.updates_before(experiment.iterations + 1, minibatches),
-            epoch=experiment.batch_positions(iterations_done + 1).start / rows,
-            epochs=experiment.batch_positions(experiment.iterations + 1).start / rows,
+            epoch=experiment.epochs_after(iterations_done),
+            epochs=experiment.epochs_after(experiment.iterations),
         )

@@ -219,6 +219,7 @@ def test_a_new_stage_counts_epochs_in_trained_groups(together, tmp_path):
     folder = stopped_copy(together, tmp_path / "run", 3)
     [experiment] = prepare_resume([folder], ["epochs=2", "generation.temperature=0.5"])
     assert experiment.period.rows_taken > 9 and experiment.iterations == 3 + math.ceil((16 - 9) / 3)
+    assert experiment.epochs_after(3) == 9 / 8
 
 
 @pytest.mark.slow
