@@ -171,21 +171,25 @@ class Master:
             else:
                 self._collect_report()
             self._send_ahead()
-        self._wait_for_commit()
-        self._supervision.watch("the closing of the logs")
-        self._logbook.close()
-        if self._reason_to_end:
-            self._exporter.finish(self._supervision.watch)
-            raise UserError(self._reason_to_end)
         finished = self._sent >= self._experiment.iterations and not self._evaluation_is_due
+        self._finish_writing(is_last_job=finished or bool(self._reason_to_end))
+        if self._reason_to_end:
+            raise UserError(self._reason_to_end)
         if finished:
-            self._exporter.finish(self._supervision.watch)
             self.committer.remove_old(self.progress)
         last_order = LastOrder(finished, f"iteration-{self._saved:08}")
         if self._adviser and self._adviser.wants_restart and not finished:
             last_order.next_phase = self._adviser.prepare_restart(self._sent)
         self._supervision.watch(None)
         self._channel.publish(last_order)
+
+    def _finish_writing(self, *, is_last_job: bool) -> None:
+        """Any other job leaves its exports to the next one."""
+        self._wait_for_commit()
+        self._supervision.watch("the closing of the logs")
+        self._logbook.close()
+        if is_last_job:
+            self._exporter.finish(self._supervision.watch)
 
     def _send_ahead(self) -> None:
         """Sends the next iteration just early enough to keep all ranks busy, so that a stop is quick."""
@@ -244,6 +248,8 @@ class Master:
         except NoBatch:
             while len(self._orders) > 1:  # The earlier iterations must finish before they can be saved.
                 self._advance_earlier_orders()
+            self._finish_writing(is_last_job=True)
+            self._supervision.watch(None)
             raise
 
     def _wait_for(self, step_number: int) -> StepResult:
