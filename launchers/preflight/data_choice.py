@@ -1,4 +1,4 @@
-"""Checks `data.weights` and `data.retire_above`."""
+"""Checks `data.weights`, `data.retire_above`, and what counts as a pass."""
 
 import math
 
@@ -32,6 +32,7 @@ def check_data_choice(settings: DataConfig) -> None:
 def check_rows_can_be_chosen(experiment: Experiment) -> None:
     if experiment.config.data.retire_above is not None:
         _check_retiring(experiment)
+    _check_pass_score(experiment)
     if experiment.config.data.weights:
         _check_sources(experiment, experiment.config.data.weights)
 
@@ -46,6 +47,29 @@ def _check_retiring(experiment: Experiment) -> None:
         raise UserError(
             "data.retire_above needs the rewards of sampled responses, "
             f"and algorithm={config.algorithm.name} has none here"
+        )
+
+
+def _check_pass_score(experiment: Experiment) -> None:
+    """A response passes by the sum of its scores, which a reward for the format alone may reach."""
+    config = experiment.config
+    retires = config.data.retire_above is not None
+    if not (retires or config.data.eval_path) or "reward" not in experiment.graph.models:
+        return
+    pass_score = config.evaluation.pass_score
+    enough = [name for name, weight in experiment.score_weights.items() if weight >= pass_score]
+    if len(enough) < 2:
+        return
+    remedy = "Change evaluation.pass_score or reward.weights"
+    if "gsm8k_format" in enough:
+        problem = f"a wrong answer in the format of gsm8k_format reaches evaluation.pass_score={pass_score:g}"
+        if retires:
+            raise UserError(f"{problem}, so data.retire_above would leave out unsolved prompts. {remedy}")
+        warn(f"{problem}, so pass@k counts it. {remedy}")
+    elif retires:
+        warn(
+            f"a score of 1 from any one of {', '.join(enough)} reaches evaluation.pass_score={pass_score:g}, "
+            f"and data.retire_above takes that as solved. {remedy} if that is not meant"
         )
 
 

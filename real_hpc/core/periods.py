@@ -37,7 +37,15 @@ _QUEUE_KEYS = (
     "rollout.round_tokens",
     "rollout.drop_equal_rewards",
 )
-_SCORE_KEYS = (*_REWARD_KEYS, _HELD_OUT_ROWS, "generation.", "tools.", "agent.", "evaluation.")
+_SCORE_KEYS = (
+    *_REWARD_KEYS,
+    _HELD_OUT_ROWS,
+    "generation.",
+    "tools.",
+    "agent.",
+    "evaluation.temperature",
+    "evaluation.responses",
+)
 
 
 class Period(Struct):

@@ -46,7 +46,7 @@ class Draws:
             self._streams = store.rows_by_file(len(weights or self._taken))
         if len(self._taken) < len(self._streams):
             self._taken = self._taken_by_source(self._taken[0])
-        self._weights = weights or [len(stream) for stream in self._streams]
+        self._weights = weights
         self._owed = list(state.owed) or [0.0] * len(self._streams)
         self._is_retired = np.zeros(len(store), bool)
         if state.retired:
@@ -92,17 +92,18 @@ class Draws:
         weights = self._live_weights()
         short = {}
         for stream, (rows, weight) in enumerate(zip(self._streams, weights)):
-            live = int(np.count_nonzero(~self._is_retired[rows.start : rows.stop]))
+            live = self._live_rows(rows)
             if live < len(rows) and live * sum(weights) < batch_size * weight:
                 short[stream] = live
         return short
 
+    def _live_rows(self, stream: range) -> int:
+        return len(stream) - int(np.count_nonzero(self._is_retired[stream.start : stream.stop]))
+
     def _live_weights(self) -> list[float]:
         """A source whose rows are all retired leaves its share to the others."""
-        return [
-            0 if self._is_retired[stream.start : stream.stop].all() else weight
-            for stream, weight in zip(self._streams, self._weights)
-        ]
+        live = [self._live_rows(stream) for stream in self._streams]
+        return [weight if rows else 0 for rows, weight in zip(live, self._weights or live)]
 
     def _next_rows(self, stream: int, count: int) -> list[int]:
         rows: list[int] = []

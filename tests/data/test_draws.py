@@ -105,6 +105,10 @@ def test_retired_rows_stay_out_and_a_retired_source_leaves_its_share_to_the_othe
     rows = store.take(restored(store, [2, 1, 1], draws.state).take(range(36)))
     counts = Counter(row.place_in_data for row in rows)
     assert counts == {at: 3 if at < 10 else 1 for at in range(30) if at not in retired}
+    without_weights = store.take(
+        restored(store, None, restored(store, [2, 1, 1], draws.state).state).take(range(24))
+    )
+    assert sorted(row.place_in_data for row in without_weights) == sorted(set(range(30)) - retired)
 
 
 @pytest.mark.parametrize(
@@ -254,9 +258,10 @@ def test_a_mixed_run_retires_solved_rows_and_draws_the_same_after_a_crash(stalen
 @pytest.mark.slow
 def test_a_run_saves_and_ends_when_every_prompt_is_retired(assets, tmp_path):
     settings = "data.retire_above=0.5", "evaluation.pass_score=0", "iterations=9", "checkpoint.every=0"
-    folder = prepare_run(tmp_path / "run", mixed(assets, *settings))
+    folder = prepare_run(tmp_path / "run", mixed(assets, *settings, "export.every=4"))
     assert Execution(folder).wait_as_srun() == 2 and "has retired them all" in logs_of(folder)
     assert folder.saved_iteration() == 4 and metrics_of(folder, "retired_rows") == [4, 8, 12, 13]
+    assert (folder.exports / "iteration-00000004/config.json").exists()
     assert logs_of(folder).count("has left the data with 1 of its prompts, so a batch repeats") == 1
 
     def retired_after_resume(*overrides, **options):
@@ -267,6 +272,27 @@ def test_a_run_saves_and_ends_when_every_prompt_is_retired(assets, tmp_path):
     assert retired_after_resume("evaluation.pass_score=0") == {"retired_rows": 13}
     Path("solves.py").write_text(SOLVES.replace("99", "100"))
     assert retired_after_resume(new_code=True) == {"retired_rows": 0}
+
+
+def test_a_reward_for_the_format_alone_retires_no_prompt(assets, tmp_path, capsys):
+    append_lines(Path("sums.jsonl"), [{"prompt": " w5", "answer": "7"}] * 8)
+    Path("mine.py").write_text("def tidy(solution_str): return 1")
+    settings = [*tiny(assets, "grpo"), "data.path=sums.jsonl", "reward.path=null", "reward.trial=false"]
+    retiring = [*settings, "data.retire_above=0.9"]
+    both = "reward.function=[gsm8k,gsm8k_format]"
+    with pytest.raises(UserError, match="would leave out unsolved prompts"):
+        prepare_run(tmp_path / "refused", [*retiring, both])
+    prepare_run(tmp_path / "weighted", [*retiring, both, "reward.weights=[1,0.5]"])
+    prepare_run(tmp_path / "raised", [*retiring, both, "evaluation.pass_score=2"])
+    assert "pass_score" not in capsys.readouterr().err
+    prepare_run(tmp_path / "own", [*retiring, "reward.function=[gsm8k,mine.py:tidy]"])
+    assert "any one of gsm8k, tidy" in capsys.readouterr().err
+    prepare_run(tmp_path / "evaluated", [*settings, both, "data.eval_path=sums.jsonl"])
+    assert "pass@k counts it" in capsys.readouterr().err
+
+
+def test_another_pass_score_leaves_the_best_export_its_place():
+    assert not Period(changes={"evaluation.pass_score": [1, 2]}).scoring_checksum(True)
 
 
 def test_neither_another_day_nor_a_repeated_setting_makes_rows_new(assets, tmp_path, monkeypatch):
