@@ -184,13 +184,12 @@ class ChatFormat:
         tokens = self._tokens(closing + text)
         if not closing or last_token not in self.stop_tokens:
             return tokens
-        return tokens[1:] if last_token == tokens[0] or self._closes_turns else tokens
+        return tokens[1:] if last_token == tokens[0] or self._closes_turns(arguments) else tokens
 
-    @functools.cached_property
-    def _closes_turns(self) -> bool:
+    def _closes_turns(self, arguments: dict[str, Any]) -> bool:
         """GLM's template does not. Its stop tokens open the next turn, so one cannot stand for another."""
         chat: list[Message] = [_QUESTION, {"role": "assistant", "content": _MARK}]
-        text = render(self._tokenizer, chat, {}, to_be_continued=False)
+        text = render(self._tokenizer, chat, arguments, to_be_continued=False)
         return bool(self._closing.search(text.partition(_MARK)[2]))
 
     def _after_a_text(
