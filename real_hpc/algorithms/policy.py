@@ -19,8 +19,9 @@ def train_policy(
     mask = trained_tokens(batch)
     weights = _token_weights(mask, settings.loss_mean)
     # As in TRL, a mean over responses counts those that `mask_truncated` leaves out.
-    count = mask.sum((1, 2)) if settings.loss_mean == "token" else sampled_tokens(batch).any(2).sum(1)
-    entropy_coefs = _entropy_coefs(mask, context)
+    is_counted = sampled_tokens(batch).any(2)
+    count = mask.sum((1, 2)) if settings.loss_mean == "token" else is_counted.sum(1)
+    entropy_coefs = _entropy_coefs(mask, is_counted, context)
     own_loss = OwnLoss(settings, context.iteration) if settings.loss else None
     skip = ~mask.any(2) if settings.mask_truncated else None
     if skips_zero_advantages(context.config):
@@ -67,7 +68,7 @@ def train_policy(
     context.log(**metrics | {name: metrics[name] / (by or math.nan) for name, by in divisors.items()})
 
 
-def _entropy_coefs(mask: Tensor, context: Context) -> list[float]:
+def _entropy_coefs(mask: Tensor, is_counted: Tensor, context: Context) -> list[float]:
     """Each minibatch's coefficient. The bonus is a mean over tokens, even if the loss is over responses."""
     settings = context.config.algorithm
     lengths = mask.sum(2)
@@ -75,8 +76,9 @@ def _entropy_coefs(mask: Tensor, context: Context) -> list[float]:
     coef = settings.entropy_coef
     if not coef or settings.loss_mean == "token":
         return [coef] * count
-    means = [context.mean(lengths[(at - context.first_row) % count :: count]) for at in range(count)]
-    return [coef / mean if mean else 0.0 for mean in means]
+    minibatches = [slice((at - context.first_row) % count, None, count) for at in range(count)]
+    means = [(context.mean(is_counted[rows].float()), context.mean(lengths[rows])) for rows in minibatches]
+    return [coef * responses / tokens if tokens else 0.0 for responses, tokens in means]
 
 
 def _token_weights(mask: Tensor, loss_mean: str) -> Tensor:

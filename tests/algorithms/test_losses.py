@@ -1,5 +1,8 @@
 """Three updates of each loss give the weights of TRL, or else of plain torch, on the same responses."""
 
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import datasets
 import pytest
 import torch
@@ -8,6 +11,8 @@ from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from trl.rewards import get_soft_overlong_punishment
 
+from real_hpc.algorithms.policy import train_policy
+from real_hpc.core.config import AlgorithmConfig, Config
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json, read_lines
 from tests.support.models import STOP_TOKENS, load_reference, save_adapter, save_model, word_tokenizer
@@ -276,3 +281,21 @@ def test_one_minibatch_needs_no_recomputation(minibatches, recomputes, assets, t
 def test_a_mistaken_switch_is_refused(settings, message, assets, tmp_path):
     with pytest.raises(UserError, match=message):
         prepare(tmp_path / "run", three_updates(assets, settings))
+
+
+@pytest.mark.parametrize("loss_mean", ["token", "sequence", "constant"])
+def test_the_entropy_bonus_is_a_mean_over_tokens_although_an_episode_sampled_none(loss_mean):
+    response = torch.tensor([[[5, 6, 7], [5, -1, -1], [-1, -1, -1]]])
+    entropy = torch.tensor([[[1.0, 2, 3], [6, 0, 0], [0, 0, 0]]])
+    zeros = torch.zeros_like(entropy)
+
+    def train(prompt, response, loss, data, count, **_):
+        return {
+            name: float(each / count.sum()) for name, each in loss(zeros, data | {"entropy": entropy}).items()
+        }
+
+    config = Config(algorithm=AlgorithmConfig(entropy_coef=0.1, loss_mean=loss_mean))
+    context = Mock(config=config, minibatch=0, first_row=0, mean=lambda values: float(values.float().mean()))
+    batch = {"prompt": None, "response": response, "old_logprobs": zeros}
+    train_policy(SimpleNamespace(train=train), batch, context, zeros)
+    assert context.log.call_args.kwargs["loss"] == pytest.approx(-0.1 * 3)
