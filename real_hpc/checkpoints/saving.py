@@ -23,7 +23,7 @@ from torch import Tensor
 from real_hpc.backend.device import SideCopier
 from real_hpc.checkpoints.queue_files import queue_tensors
 from real_hpc.checkpoints.reading import QUEUE, part_name
-from real_hpc.core.files import flush_to_disk
+from real_hpc.core.files import PRIVATE, flush_to_disk
 from real_hpc.core.identity import RankIdentity
 from real_hpc.core.manifest import Manifest, SavedFile, write_manifest
 from real_hpc.core.retries import retried, scaled
@@ -221,15 +221,22 @@ class Saver:
 
 
 def _write_queue(draft: Draft, queue: GroupStore, groups: list[Group]) -> None:
-    _write_part(draft, part_name(QUEUE, queue.ranks.place.dp), queue_tensors(groups), torch.int32)
+    """The file is private, because an environment's attributes may hold a secret."""
+    name = part_name(QUEUE, queue.ranks.place.dp)
+    _write_part(draft, name, queue_tensors(groups), torch.int32, mode=PRIVATE)
 
 
 def _write_part(
-    draft: Draft, name: str, tensors: dict[str, Streamed], dtype: torch.dtype, adam_steps: int = 0
+    draft: Draft,
+    name: str,
+    tensors: dict[str, Streamed],
+    dtype: torch.dtype,
+    adam_steps: int = 0,
+    mode: int = 0o666,
 ) -> None:
     def write() -> None:
         draft.create()
-        checksum = write_tensors(draft.path / name, tensors, dtype)
+        checksum = write_tensors(draft.path / name, tensors, dtype, mode)
         draft.add_receipt(name, Receipt(SavedFile((draft.path / name).stat().st_size, checksum), adam_steps))
 
     try:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from real_hpc.core.config import Config
+from real_hpc.core.files import PRIVATE
 from real_hpc.metrics.batch import RecordedBatch
 from real_hpc.parallel.sharing import share_lines
 from real_hpc.rollout.rounds import Round
@@ -33,6 +34,8 @@ def write_samples(batch: RecordedBatch) -> None:
         if replica:
             lines = share_lines(lines, 0, 1, [ranks.dp], response.device)
         if ranks.place.dp == 0:
+            if batch.experiment.config.has_episodes:  # A tool's output may quote a secret.
+                path.touch(PRIVATE)
             with path.open("ab") as file:
                 file.write(lines.lstrip(b" "))
 

@@ -41,8 +41,8 @@ def open_tensors(path: Path) -> Any:
     return safe_open(path, "pt")
 
 
-def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
-    """Returns the file's CRC-32. The file is synced, and gets its folder's read and write permissions."""
+def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype, mode: int = 0o666) -> int:
+    """Returns the file's CRC-32. The file is synced, and gets those of `mode`'s bits that its folder has."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     dtypes = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
     # Wider types come first, so that every tensor is aligned.
@@ -57,6 +57,7 @@ def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) 
     text += b" " * (-len(text) % 8)  # so that readers can map the data aligned
     opening = len(text).to_bytes(8, "little") + text
     checksum = zlib.crc32(opening)
+    path.touch(mode)
     with path.open("wb") as file:
         file.write(opening)
         for name in names:
@@ -68,5 +69,5 @@ def write_tensors(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) 
                 checksum = zlib.crc32(data, checksum)
         file.flush()
         os.fsync(file.fileno())
-    path.chmod(path.parent.stat().st_mode & 0o666)
+    path.chmod(path.parent.stat().st_mode & mode)
     return checksum

@@ -7,8 +7,8 @@ from real_hpc.core.bounds import leaves_of, settings_of
 from real_hpc.core.config import Config
 from real_hpc.core.periods import read_outline
 from real_hpc.core.run_folder import RunFolder
+from real_hpc.core.secrets import HIDDEN, SECRET_VARIABLE, exported_secrets
 
-HIDDEN = "***"
 _SECRET_NAME = re.compile(r"key|token|secret|pass|pwd|auth|credential|header|cookie", re.IGNORECASE)
 _COLUMN_OR_TOKEN = re.compile(r".*(?:answer|label|prompt|solution|column)_key=[a-z_]+|.*token\w*=<.*>")
 _RANDOM_WORD = re.compile(r"(?<![\w/.-])(?=[\w-]*\d)[\w-]{16,}")
@@ -19,7 +19,7 @@ _SHORTEST = 6
 
 
 def secrets_of(config: Config, *earlier_values: Any, suspect_all: bool = False) -> list[str]:
-    """The texts that may be secrets, longest first. Only settings with free-form keys are searched."""
+    """The texts that may be secrets, longest first. Of the settings, only free-form keys are searched."""
     values = [*(value for _, value, _ in settings_of(config)), *earlier_values]
     found = set()
     for name, text in leaves_of([value for value in values if isinstance(value, dict)]):
@@ -29,6 +29,7 @@ def secrets_of(config: Config, *earlier_values: Any, suspect_all: bool = False) 
         found |= {match[2] or match[0] for match in _IN_URL.finditer(text)}
         if suspect_all or (_SECRET_NAME.search(name) and not _COLUMN_OR_TOKEN.fullmatch(f"{name}={text}")):
             found.add(text)
+    found |= exported_secrets(SECRET_VARIABLE)
     return sorted((text for text in found if len(text) >= _SHORTEST), key=len, reverse=True)
 
 

@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Protocol
 
 from real_hpc.core.errors import UserError
+from real_hpc.core.secrets import without_exported_secrets
 from real_hpc.user_code.loading import describe_exception, load_name, split_reference
 from real_hpc.user_code.reaper import fork_under_reaper
 from real_hpc.user_code.running import NO_CALL, RunningMark
@@ -126,7 +127,8 @@ class _Server:
             self.send({"number": number, "timed_out": True})
         except (Exception, SystemExit) as error:
             cause = str(error) if isinstance(error, UserError) else f"it raised {describe_exception(error)}"
-            self.send({"number": number, "error": cause, "types": [t.__name__ for t in type(error).__mro__]})
+            types = [each.__name__ for each in type(error).__mro__]
+            self.send({"number": number, "error": without_exported_secrets(cause), "types": types})
 
     async def _finish(self, number: int, call: Awaitable[Any]) -> None:
         _CALL.set(number)

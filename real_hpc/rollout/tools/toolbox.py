@@ -114,11 +114,12 @@ class Toolbox:
 
     def finish(self, episode: Episode, *, scores: bool) -> Task[None]:
         """Stores the environment's attributes, and with `scores` its reward. Then deletes the environment."""
-        outcome = yield from self._on_instance(
-            episode, FINISH, {"seed": seed_of(episode.trajectory.key), "scores": scores}
-        )
         trajectory = episode.trajectory
+        request = {"seed": seed_of(trajectory.key), "scores": scores}
+        outcome = yield from self._on_instance(episode, FINISH, request)
         trajectory.reward = outcome.error or outcome.result["reward"]
+        if outcome.error and scores:  # The reward functions may still read the attributes.
+            outcome = yield from self._on_instance(episode, FINISH, request | {"scores": False})
         trajectory.attributes = outcome.result["attributes"] if outcome.result else {}
         trajectory.history = []
         self._environment_counts[self._worker_by_key.pop(episode.trajectory.key)] -= 1

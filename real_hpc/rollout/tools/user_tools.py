@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from real_hpc.core.errors import UserError
+from real_hpc.core.secrets import without_exported_secrets
 from real_hpc.user_code.draws import WithOwnDraws, seed_modules
 from real_hpc.user_code.loading import is_async, load_name, split_reference
 
@@ -168,15 +169,18 @@ class _UserTools:
         return _then(environment.reset(**arguments), observed)
 
     def _finish(self, instance: int, seed: int, scores: bool) -> Any:
-        """Returns None if this worker does not have the instance."""
-        environment = self._instances.pop(instance, None)
+        """Returns None if this worker does not have the instance. The instance stays if its reward fails."""
+        environment = self._instances.get(instance)
         if environment is None:
             return None
         seed_modules(seed)
-        return _then(
-            environment.get_reward() if scores else None,
-            lambda reward: {"reward": _checked_reward(reward), "attributes": _attributes(environment)},
-        )
+
+        def finished(reward: Any) -> dict[str, Any]:
+            result = {"reward": _checked_reward(reward), "attributes": _attributes(environment)}
+            del self._instances[instance]
+            return result
+
+        return _then(environment.get_reward() if scores else None, finished)
 
     def _use(self, tool: Any, arguments: dict[str, Any], seed: int, instance: int | None = None) -> Any:
         """`tool` is a function, or a method's name. Returns None if this worker lacks the instance."""
@@ -189,7 +193,7 @@ class _UserTools:
             result = tool(**arguments)
             return self._await(WithOwnDraws(result)) if inspect.isawaitable(result) else self._output(result)
         except (Exception, SystemExit) as error:
-            return self._output({"error": str(error)}, "failed")
+            return self._output({"error": without_exported_secrets(str(error))}, "failed")
 
     async def _await(self, call: Awaitable[Any]) -> dict[str, Any]:
         try:
@@ -198,7 +202,7 @@ class _UserTools:
         except (Exception, SystemExit) as error:
             if limit.expired():
                 raise asyncio.CancelledError from None  # The worker reports this as a time-out.
-            return self._output({"error": str(error)}, "failed")
+            return self._output({"error": without_exported_secrets(str(error))}, "failed")
 
     def _output(self, result: Any, problem: str | None = None) -> dict[str, Any]:
         text = _encodable(str(result))

@@ -13,10 +13,11 @@ from real_hpc.planning.plans.plan import CallPlan
 from real_hpc.planning.plans.tool_load import ToolLoad
 from tests.support.plain_tools import save_tool_assets
 from tests.support.planning import H100, experiment_of
-from tests.support.runs import prepare, run
+from tests.support.ranks import Execution
+from tests.support.runs import logs_of, prepare, run
 
 SOURCE = """
-import random
+import os, random
 
 def bare(x): return x
 
@@ -28,6 +29,17 @@ class Riddle:
         self.number = random.randrange(1000)
         return f"Say {self.number}"
     def get_reward(self): return self.number
+
+class Flaky(Riddle):
+    count = 0
+    def get_reward(self):
+        self._key = os.environ["SEARCH_KEY"]
+        Flaky.count += 1
+        if Flaky.count % 2:
+            raise ValueError(f"429 for {self._key}")
+        return 1
+
+def numbers(environments): return [each.number for each in environments]
 
 class NoReset: pass
 """
@@ -73,6 +85,24 @@ def test_an_environment_alone_gives_each_group_its_own_task_and_the_reward(setti
     ]
     rewards = [each["reward"] for each in samples]
     assert rewards[::2] == rewards[1::2] and len(set(rewards)) == 4
+
+
+@pytest.mark.slow
+def test_a_failed_get_reward_costs_no_other_score_and_leaks_no_key(settings, tmp_path):
+    key = "Qz9" * 6
+    more = """tools.environment={f}:Flaky reward.function={f}:numbers reward.error_score=-1 tools.workers=1
+        reward.workers=1 tools.trial=false rollout.staleness=1"""
+    folder = prepare(tmp_path / "run", settings(more))
+    assert not any(Execution(folder, {"SEARCH_KEY": key}).wait()), logs_of(folder)
+    samples = list(read_lines(folder.samples))
+    assert {each["scores"]["Flaky"] for each in samples} == {-1, 1}
+    assert all(each["prompt"][0]["content"] == f"Say {each['scores']['numbers']:g}" for each in samples)
+    assert "429 for ***" in logs_of(folder)
+    holders = [
+        path for path in folder.path.rglob("*") if path.is_file() and key.encode() in path.read_bytes()
+    ]
+    assert [path.name for path in holders] == ["queue-00000.safetensors"]
+    assert not any(path.stat().st_mode & 0o077 for path in (*holders, folder.samples))
 
 
 def test_new_code_must_take_the_calls_that_the_runs_prompts_describe(capsys):

@@ -113,6 +113,14 @@ def test_every_failure_goes_back_as_an_error_and_the_other_calls_are_answered(to
     assert [output[:2] for output in outputs] == [case[2:] for case in cases]
 
 
+def test_an_error_shows_the_model_no_exported_key(request, monkeypatch):
+    monkeypatch.setenv("SEARCH_KEY", "Qz9" * 6)
+    [output] = use(
+        request.getfixturevalue("toolbox"), episode(), ("run", {"code": "{}[os.getenv('SEARCH_KEY')]"})
+    )
+    assert output.text == str({"error": "'***'"})
+
+
 @pytest.mark.parametrize("toolbox", [{"workers": 5, "timeout_seconds": 30}], indirect=True)
 @pytest.mark.slow
 def test_plain_functions_that_wait_get_more_processes(toolbox):
