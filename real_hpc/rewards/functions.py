@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -190,8 +190,17 @@ class FunctionPool:
         results = self.results([self.begin(group, state) for group in groups], places)
         return self.total(dict(enumerate(results)), places, [len(group["texts"]) for group in groups])
 
-    def total(self, results: dict[int, list[CallResult]], places: list[str], sizes: list[int]) -> Scores:
-        """`places` and `sizes` describe all rows. A row that is not in `results` gets no score."""
+    def total(
+        self,
+        results: dict[int, list[CallResult]],
+        places: list[str],
+        sizes: list[int],
+        unscorable: Container[tuple[int, int]] = (),
+    ) -> Scores:
+        """`places` and `sizes` describe all rows. A row that is not in `results` gets no score.
+
+        Nor do the `unscorable` rows and members, which a function sees only because it takes whole groups.
+        """
         scores = Scores()
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
         names = distinct_names([description["name"] for description in self.descriptions()])
@@ -202,7 +211,10 @@ class FunctionPool:
             scores.failed_calls += has_failed
             members = range(first_member, first_member + len(scored["scores"]))
             for member, value in zip(members, scored["scores"]):
-                value = self._settings.error_score if isinstance(value, str) else value
+                if (row, member) in unscorable:
+                    value = None
+                elif isinstance(value, str):
+                    value = self._settings.error_score
                 scores.by_name.setdefault((row, member), {})[names[function]] = value
                 if value is not None:
                     terms[row, member].append(self._weights[function] * value)
@@ -220,7 +232,12 @@ class FunctionPool:
             [sum(terms[row, member] or [math.nan]) for member in range(size)]
             for row, size in enumerate(sizes)
         ]
-        unscored = [places[row] for row in sorted(results) if any(map(math.isnan, scores.totals[row]))]
+        unscored = [
+            places[row]
+            for row in sorted(results)
+            for member, total in enumerate(scores.totals[row])
+            if math.isnan(total) and (row, member) not in unscorable
+        ]
         if unscored and not self._has_unscored:
             warn(f"every reward function returned None for {unscored[0]}; reward_unscored counts these")
             self._has_unscored = True

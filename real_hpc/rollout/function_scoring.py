@@ -57,7 +57,13 @@ class FunctionScorer:
             results = self._to_rows_replicas(results, ranks, current)
         own = {row - own_rows.start: each for row, each in results.items()}
         sizes = [matched.response.shape[1]] * len(own_rows)
-        scores = self._pool.total(own, [places[row] for row in own_rows], sizes)
+        unscorable = {
+            (row, member)
+            for row, group in enumerate(matched.trajectories)
+            for member, trajectory in enumerate(group)
+            if not trajectory.can_be_scored
+        }
+        scores = self._pool.total(own, [places[row] for row in own_rows], sizes, unscorable)
         if is_early and current.split == "train":  # The call's seconds do not show what the functions cost.
             by_replica = gather_json(self._pool.take_busy_seconds(), ranks, self._device)
             seconds, responses = map(sum, zip(*by_replica))

@@ -168,6 +168,8 @@ class Scorer:
                         if config.agent.function
                         else error_score(config.reward, message)
                     )
+                elif not trajectory.can_be_scored:
+                    reward = None
                 elif config.agent.function:
                     self._take_agents_result(scores, trajectory, place)
                 scores.by_name.setdefault((row, member), {})[name] = reward
@@ -178,12 +180,11 @@ class Scorer:
     def _take_agents_result(self, scores: Scores, trajectory: Trajectory, place: str) -> None:
         name = self._experiment.config.episode_reward_name
         has_other_rewards = self._settings.function or self._experiment.models["reward"].parameters
-        if (
-            trajectory.reward is None
-            and trajectory.has_ended
-            and trajectory.can_be_scored
-            and not has_other_rewards
-        ):
+        algorithm = self._experiment.config.algorithm
+        is_only_logged = algorithm.name in ("distill", "generate") and not (
+            algorithm.advantage or algorithm.file
+        )
+        if trajectory.reward is None and trajectory.has_ended and not (has_other_rewards or is_only_logged):
             raise UserError(
                 f"the agent {name} returned no reward for {place}, and there is no reward.function"
             )

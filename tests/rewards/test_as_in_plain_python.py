@@ -327,3 +327,11 @@ def reward_func(queries, prompts, answers, **kwargs):
             scores = pool.score([group], ["a row"], {})
         assert scores.totals == [expected]
         assert scores.parts.get("reward_func/seen") == (expected if "seen" in result else None)
+
+
+def test_a_dropped_episode_counts_in_no_function_s_mean(capsys):
+    with pool_of("def f(completions): return [len(each) for each in completions]") as pool:
+        group = {"prompt": "p", "texts": ["yes", ""], "ids": [[1], []], "cells": {}}
+        [results] = pool.results([pool.begin(group, {})], ["a row"])
+        scores = pool.total({0: results}, ["a row"], [2], {(0, 1)})
+    assert (scores.parts, scores.by_name[0, 1], capsys.readouterr().err) == ({"f": [3]}, {"f": None}, "")

@@ -29,6 +29,12 @@ async def play(base_url, api_key, seed):
     if count == 2:
         raise ValueError(api_key)
 
+async def chat(base_url, api_key):
+    body = json.dumps({"messages": [{"role": "user", "content": "Go"}], "max_tokens": 3}).encode()
+    headers = {"Authorization": f"Bearer {api_key}"}
+    request = urllib.request.Request(f"{base_url}/chat/completions", body, headers)
+    await asyncio.to_thread(urllib.request.urlopen, request)
+
 def judge(prompts, completions):
     return [1.0 if prompt[0]["content"].isdigit() and each[-1]["role"] == "assistant" else 0.5
             for prompt, each in zip(prompts, completions)]
@@ -78,3 +84,13 @@ def test_failures_get_the_error_score_and_the_rest_go_to_the_reward_function(set
     assert len(set(secrets)) == 6
     stored = b"".join(path.read_bytes() for path in folder.path.rglob("*") if path.is_file() and path != keys)
     assert not any(secret in stored for secret in secrets)
+
+
+@pytest.mark.slow
+def test_distillation_needs_no_reward_from_the_agent(settings, tmp_path):
+    more = "algorithm=distill agent.function={f}:chat agent.workers=1 algorithm.minibatches=1"
+    overrides = settings(more)
+    actor = next(each for each in overrides if each.startswith("actor.path=")).partition("=")[2]
+    teacher = [f"reference.path={actor}", "+reference.config.rms_norm_eps=1.0"]
+    folder = run(tmp_path / "run", [*overrides, *teacher])
+    assert metrics_of(folder, "reward_unscored") == [6] and metrics_of(folder, "grad_norm")[0] > 0
