@@ -24,14 +24,21 @@ class Job:
 
 
 def _profile_jobs(experiments: list[Experiment]) -> list[Job]:
-    """Runs on the same kind of node share one job array, whose files are in the first run's folder."""
+    """Runs with the same nodes and software share a job array, whose files are in the first run's folder."""
     waiting: dict[tuple[object, ...], list[Experiment]] = defaultdict(list)
     missing: dict[tuple[object, ...], list[Unit]] = defaultdict(list)
     for experiment in experiments:
         if units := missing_units(experiment):
             config = experiment.config
             cluster = config.cluster
-            kind = (experiment.inputs.hardware, cluster.device, cluster.node_size, config.profile.cache_dir)
+            inputs = experiment.inputs
+            kind = (
+                inputs.hardware,
+                inputs.software,
+                cluster.device,
+                cluster.node_size,
+                config.profile.cache_dir,
+            )
             waiting[kind].append(experiment)
             missing[kind] += units
     jobs = []

@@ -54,7 +54,11 @@ def try_reward_functions(
     """
     config = experiment.config
     settings = experiment.config.reward
-    trial = repr((settings, config.data, config.actor.path, config.algorithm.group_size, config.tools))
+    # With data.overlong=drop, other lengths keep other rows.
+    kept_rows = [summary.rows for summary in experiment.inputs.data.values()]
+    trial = repr(
+        (settings, config.data, kept_rows, config.actor.path, config.algorithm.group_size, config.tools)
+    )
     if "reward" not in experiment.graph.models or "reward" in experiment.graph.trainers or trial in tried:
         return
     tried.add(trial)

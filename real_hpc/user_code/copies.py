@@ -9,10 +9,11 @@ import shutil
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple
 
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import PRIVATE, file_digest, write_atomically
+from real_hpc.core.run_folder import sweep_file
 
 MOST_HASHED_BYTES = 2**26
 """A larger data file is known only by its stamp, so that a launch need not read whole data sets."""
@@ -122,8 +123,16 @@ class CodeCopy:
     def _mark_of(self, kind: str, original: Path) -> Path:
         return self.path / kind / hashlib.sha256(bytes(original)).hexdigest()
 
-    def refuse_read(self, original: Path) -> NoReturn:
-        """Also records the refusal, because the user's code or `reward.error_score` may hide the error."""
+    def refuse_change(self, original: Path) -> None:
+        """Raises unless another point of the run's sweep has written the file.
+
+        The refusal is recorded too, because the user's code or `reward.error_score` may hide the error.
+        """
+        sweep = self.path.parents[2]
+        marks = f"*/code/*/outputs/{self._mark_of('outputs', original).name}"
+        if sweep_file(sweep).exists() and any(sweep.glob(marks)):
+            self.mark(original, "outputs")
+            return
         message = (
             f"{original} has changed since the run began. "
             "Restore it and resume, or take it as it is with `real-hpc resume --new-code`"
@@ -138,7 +147,7 @@ class CodeCopy:
                 is_watched = self._mark_of("reads", file).exists()
                 may_be_missed = not file.exists() if is_watched else known.is_certain
                 if may_be_missed:
-                    self.refuse_read(file)
+                    self.refuse_change(file)
         if self.data and self._refusals.name in os.listdir(self.path):  # A listing gets past NFS's cache.
             for record in self._refusals.glob("[0-9a-f]" * 64):
                 raise UserError(os.fsdecode(record.read_bytes()))
@@ -195,7 +204,7 @@ class DataWatch:
         self._hashing.is_on = True  # Hashing opens the file too.
         try:
             if self._copy.data[file].has_changed(file):
-                self._copy.refuse_read(file)
+                self._copy.refuse_change(file)
         finally:
             self._hashing.is_on = False
         self._copy.mark(file, "reads")

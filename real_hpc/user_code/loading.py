@@ -61,9 +61,11 @@ def using_copy(copy: CodeCopy | None) -> Iterator[None]:
         yield
         return
     use_copy(copy)
+    import_path = list(sys.path)
     try:
         yield
     finally:
+        sys.path[:] = import_path  # The next point of a sweep may have other modules of the same names.
         use_copy(before)
 
 
@@ -158,7 +160,10 @@ def load_module(source: str) -> ModuleType:
     elif copy and (root := copy.root_of(source.partition(".")[0])) and str(root) not in sys.path:
         sys.path.append(str(root))  # This process may have started with another path than the launch.
     try:
-        return importlib.import_module(_module_name(Path(source)) if source.endswith(".py") else source)
+        name = _module_name(Path(source)) if source.endswith(".py") else source
+        # A job has its working folder on the path, and the `real-hpc` command does not.
+        sys.path += [str(root) for root in (copy.roots if copy else []) if str(root) not in sys.path]
+        return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise UserError(f"cannot import {source}: {describe_exception(error)}") from error
 

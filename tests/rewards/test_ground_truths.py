@@ -10,7 +10,8 @@ from real_hpc.data.store import RowStore
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.rewards.gsm8k import gsm8k
 from real_hpc.rewards.latex import same_answer
-from tests.support.runs import prepare, run, tiny
+from tests.support.runs import in_process, prepare, run, tiny
+from tests.support.slurm import ONE_RANK
 
 DAMAGED = ["#DIV/0!", "#N/A", "Err:502", "#####", "1.23457E+11", "1E+03", "3-May", "Jan-02", "01/02/2024"]
 DAMAGED += ["2024-01-02 00:00:00", "nan", True, [1, 2]]
@@ -91,6 +92,15 @@ def test_the_truths_of_new_rows_are_read_at_a_resume(assets, tmp_path):
     with pytest.raises(UserError, match="new.csv, line 10: .*thousands or decimals") as refusal:
         prepare_resume([folder], ["data.path=new.csv", "iterations=2"])
     assert "keeps its rows" not in str(refusal.value)
+
+
+def test_the_truths_of_rows_that_only_a_longer_point_keeps_are_read(assets):
+    Path("rows.csv").write_text("Question,Answer\n" + "w5,7\n" * 8 + "w5 " * 20 + ",#N/A")
+    settings = "data.path=rows.csv data.overlong=drop reward.function=gsm8k reward.trial=false plan=symmetric"
+    with pytest.raises(UserError, match="rows.csv, line 10"):
+        in_process(
+            "render", "-m", *tiny(assets, "grpo"), *ONE_RANK, *settings.split(), "context_length=32,64"
+        )
 
 
 def test_another_row_may_show_that_the_point_is_the_decimal_mark(assets, tmp_path):
