@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -41,9 +42,10 @@ Panels = dict[str, dict[str, Curve]]
 class History(NamedTuple):
     training: dict[str, Curve]
     held_out: dict[str, Curve]
+    period_starts: list[int]
 
 
-def history_of(metrics: Lines, evaluations: Lines) -> History:
+def history_of(metrics: Lines, evaluations: Lines, period_starts: list[int]) -> History:
     # A stored run may have its evaluations only in metrics.jsonl.
     by_iteration = {
         line["iteration"]: {
@@ -51,7 +53,9 @@ def history_of(metrics: Lines, evaluations: Lines) -> History:
         }
         for line in metrics
     } | {line["iteration"]: line for line in evaluations}
-    return History(_curves({line["iteration"]: line for line in metrics}), _curves(by_iteration))
+    return History(
+        _curves({line["iteration"]: line for line in metrics}), _curves(by_iteration), period_starts
+    )
 
 
 def _curves(lines: dict[int, dict[str, Any]]) -> dict[str, Curve]:
@@ -74,8 +78,8 @@ def _matching(curves: dict[str, Curve], pattern: str) -> dict[str, Curve]:
     return {match[1]: curve for name, curve in curves.items() if (match := re.fullmatch(pattern, name))}
 
 
-def run_chart(history: History, period_starts: list[int]) -> str:
-    training, held_out = history
+def run_chart(history: History) -> str:
+    training, held_out, period_starts = history
     parts = list(_matching(training | held_out, "(reward/.+)"))[:MAX_REWARD_PANELS]
     splits = {"training": training, "held out": held_out}
     panels: Panels = {
@@ -88,7 +92,7 @@ def run_chart(history: History, period_starts: list[int]) -> str:
     panels["held-out pass rate"] = _matching(held_out, r"(pass@\d+)")
     panels["held-out reward by source"] = _matching(held_out, "data_source/(.+)/reward")
     panels["seconds"] = _matching(training, "(seconds)") | _matching(training, "seconds/(.+)")
-    return as_svg(_draw(panels, period_starts, own_legends=True))
+    return as_svg(_draw(panels, lambda label: period_starts, own_legends=True))
 
 
 def sweep_curves_chart(histories: dict[str, History]) -> str | None:
@@ -97,10 +101,11 @@ def sweep_curves_chart(histories: dict[str, History]) -> str | None:
         for title, curves in ((name, history.training), (f"held-out {name}", history.held_out)):
             if name in curves:
                 panels.setdefault(title, {})[label] = curves[name]
-    return as_svg(_draw(panels, [], own_legends=False)) if panels else None
+    starts = {label: history.period_starts for label, history in histories.items()}
+    return as_svg(_draw(panels, starts.__getitem__, own_legends=False)) if panels else None
 
 
-def _draw(panels: Panels, period_starts: list[int], *, own_legends: bool) -> Figure:
+def _draw(panels: Panels, period_starts: Callable[[str], list[int]], *, own_legends: bool) -> Figure:
     """Without `own_legends`, a label has one style in all panels, and the figure has one legend."""
     panels = {title: curves for title, curves in panels.items() if curves}
     rows = list(itertools.zip_longest(*[iter(panels)] * COLUMNS))
@@ -117,11 +122,11 @@ def _draw(panels: Panels, period_starts: list[int], *, own_legends: bool) -> Fig
         axes.set_title(_shortened(title) + left_out, loc="left")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         own = {
-            label: _plot(axes, curves[label], index, period_starts)
+            label: _plot(axes, curves[label], index, period_starts(label))
             for index, label in enumerate(labels)
             if label in curves
         }
-        for iteration in period_starts:
+        for iteration in {each for label in own for each in period_starts(label)}:
             axes.axvline(iteration + 0.5, color="#999", linestyle=":")
         handles |= own
         if own_legends and labels not in (["training"], ["seconds"]):

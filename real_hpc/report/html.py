@@ -56,7 +56,8 @@ def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]
 
 
 def _history(folder: RunFolder) -> History:
-    return history_of(list(read_lines(folder.metrics)), list(read_lines(folder.evaluations)))
+    starts = [period.iteration for period in read_outline(folder).periods]
+    return history_of(list(read_lines(folder.metrics)), list(read_lines(folder.evaluations)), starts)
 
 
 def _write_run_report(folder: RunFolder) -> Path:
@@ -81,7 +82,6 @@ def _write_run_report(folder: RunFolder) -> Path:
         f"context {config.context_length}",
         f"iteration {len(metrics)} of {outline.iterations}" if outline.iterations else None,
     ]
-    period_starts = [period.iteration for period in outline.periods]
     failure = read_run_state(folder).failure
     errors = {
         "failure": failure.cause if failure else None,
@@ -92,7 +92,7 @@ def _write_run_report(folder: RunFolder) -> Path:
         folder.report,
         title=folder.path.name,
         facts=[fact for fact in facts if fact],
-        curves=run_chart(_history(folder), period_starts) if metrics else None,
+        curves=run_chart(_history(folder)) if metrics else None,
         periods=outline.periods,
         plan_changes=read_changes(folder.plan_changes),
         browser=sample_browser(folder.samples, secrets_of_run(folder)),

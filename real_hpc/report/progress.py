@@ -94,8 +94,10 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     recent = last_records(folder.metrics)
     row: dict[str, Any] = {"point": label, "devices": folder.read_config().cluster.world_size, "basis": None}
     if recent:
-        # The first iteration includes warm-up time.
-        steady = [line for line in recent if line["iteration"] > 1] or recent
+        starts = [period.iteration for period in read_outline(folder).periods]
+        start = max((each for each in starts if each < recent[-1]["iteration"]), default=0)
+        # A period's first iteration includes warm-up time.
+        steady = [line for line in recent if line["iteration"] > start + 1] or recent[-1:]
         row |= {name: statistics.mean(line.get(name, 0) for line in steady) for name in ("seconds", "tokens")}
         row |= {"basis": "measured", "reward": recent[-1].get("reward"), "loss": recent[-1].get("loss")}
     elif estimate.iteration_seconds:

@@ -7,8 +7,10 @@ import socket
 import pytest
 
 from real_hpc.core.files import append_lines
+from real_hpc.core.periods import Period
 from real_hpc.core.run_folder import FORMAT, runs_in
 from real_hpc.core.stored import write_record
+from real_hpc.experiment import Experiment
 from real_hpc.launchers.launch_record import LaunchedJob, LaunchRecord
 from real_hpc.launchers.resume import prepare_resume
 from real_hpc.launchers.status import run_status
@@ -53,6 +55,21 @@ def test_status_names_a_launcher_that_was_killed(tmp_path):
     record_a_dead_launcher(folder)
     (folder.logs / "execute-0.log").touch()
     assert run_status(folder)["failure"]["cause"] == "the real-hpc command that ran the job was killed"
+
+
+def test_a_sweep_s_times_are_those_of_the_last_stage(tmp_path):
+    folder = prepare(tmp_path / "run", ["experiment=smoke", "iterations=9"])
+    experiment = Experiment.load(folder)
+    experiment.inputs.periods = [Period(3), Period(6)]  # The last stage has not begun.
+    experiment.save_inputs()
+    times = enumerate([9, 1, 1, 90, 20, 30], 1)
+    append_lines(folder.metrics, [{"iteration": at, "seconds": seconds} for at, seconds in times])
+    assert [row["seconds"] for row in sweep_rows(folder.path)] == [25]
+
+
+def test_points_with_other_software_share_no_profile_job(tmp_path):
+    in_process("render", "-m", "experiment=smoke", "cluster.wrapper=[],[env]", *ONE_RANK, "run_dir=sweep")
+    assert all(folder.profile_tasks.exists() for folder in runs_in(tmp_path / "sweep").values())
 
 
 def test_a_failed_profile_fails_every_point_that_shares_it(tmp_path):

@@ -145,7 +145,7 @@ def test_smoothing_removes_noise_without_a_lag_and_stays_within_a_stage():
     trend = np.concatenate([np.linspace(0, 1, 200), np.full(200, 50)])
     lines = [{"iteration": at + 1, "reward": value + (-1) ** at} for at, value in enumerate(trend)]
     with patch.object(curves, "as_svg", lambda figure: figure):
-        [axes] = curves.run_chart(curves.history_of(lines, []), [200]).axes
+        [axes] = curves.run_chart(curves.history_of(lines, [], [200])).axes
     raw, smoothed = (line.get_ydata() for line in axes.lines[:2])
     assert np.abs(raw - trend).min() > 0.99 and np.abs(smoothed - trend).max() < 0.13
 
@@ -153,9 +153,9 @@ def test_smoothing_removes_noise_without_a_lag_and_stays_within_a_stage():
 def test_no_legend_covers_a_curve_and_a_sweep_overlays_its_points():
     names = ["reward", "reward/format", "entropy", "seconds", *(f"seconds/call_{at}" for at in range(7))]
     lines = [dict.fromkeys(names, at % 3) | {"iteration": at} for at in range(1, 9)]
-    history = curves.history_of(lines, [{"iteration": 0, "reward": 1, "pass@1": 0.5, "pass@2": 0.7}])
+    history = curves.history_of(lines, [{"iteration": 0, "reward": 1, "pass@1": 0.5, "pass@2": 0.7}], [4])
     with patch.object(curves, "as_svg", lambda figure: figure):
-        single = curves.run_chart(history, [4])
+        single = curves.run_chart(history)
         sweep = curves.sweep_curves_chart({f"seed={at}": history for at in range(12)})
     for figure in (single, sweep):
         figure.draw_without_rendering()
