@@ -3,7 +3,7 @@
 import copy
 import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +22,11 @@ from real_hpc.launchers.chain import queue, run_and_wait
 from real_hpc.launchers.compose import override_config
 from real_hpc.launchers.folders import remove_entry
 from real_hpc.launchers.job_list import jobs_for
-from real_hpc.launchers.launch_record import queue_for
+from real_hpc.launchers.launch_record import jobs_in_queue, launch_record, queue_for
 from real_hpc.launchers.preflight.agent import check_agent_settings, try_agent
 from real_hpc.launchers.preflight.code_copy import renew_copy
 from real_hpc.launchers.preflight.drafter import find_drafter
-from real_hpc.launchers.preflight.engine import choose_engine, require_vllm
+from real_hpc.launchers.preflight.engine import choose_engine, require_vllm, resolve_python
 from real_hpc.launchers.preflight.machines import describe_machines
 from real_hpc.launchers.preflight.new_rows import describe_new_rows, named_splits, remove_earlier_rows
 from real_hpc.launchers.preflight.next_period import (
@@ -44,16 +44,20 @@ from real_hpc.launchers.preflight.secrets import refuse_secrets
 from real_hpc.launchers.preflight.settings import resolve_defaults
 from real_hpc.launchers.preflight.tools import compare_schemas, load_tools, try_tools
 from real_hpc.launchers.preflight.unused_settings import check_settings_are_used
+from real_hpc.launchers.slurm.queue import QueuedJob
 from real_hpc.launchers.status import describe_unsaved, is_active
 from real_hpc.models.fingerprints import restamped
 from real_hpc.planning.plans.document import Estimate, PlanDocument, plan_checksum
 from real_hpc.planning.plans.tool_load import tool_load_of
 from real_hpc.planning.profiling.cache import cached_profile
-from real_hpc.planning.search.feasibility import check_work_fits_job
+from real_hpc.planning.search.feasibility import NoFit, check_work_fits_job
 from real_hpc.planning.search.planner import describe_plan
 from real_hpc.report.progress import iterations_done, read_estimate
 from real_hpc.supervision.restarts import log_resume
 from real_hpc.user_code.loading import using_copy
+
+NextPlan = tuple[bool, PlanDocument | None]
+"""Whether plan.json is kept, and its replacement unless a search is to write that."""
 
 # These settings leave the stored data, the models and the saved state valid.
 _MAY_CHANGE = (
@@ -85,6 +89,10 @@ _MAY_CHANGE = (
 # These settings change what vLLM takes of a device.
 _ENGINE_SIZES = {"generation.draft_tokens", "generation.quantization", "generation.cache_dtype"}
 _FIXED = ("algorithm.name", "algorithm.file", "data.chat_template")
+
+
+class _StillRunning(UserError):
+    """A job still uses the run's folder."""
 
 
 def _report_changed_inputs(experiment: Experiment) -> None:
@@ -126,6 +134,8 @@ def _new_config(stored: Experiment, overrides: list[str], keys: set[str], config
     if config.generation.engine == "auto":  # A run keeps its engine.
         config.generation.engine = stored.config.generation.engine
     resolve_defaults(config)
+    if "generation.python" in keys:
+        resolve_python(config)
     changed = changed_settings(stored.config, config)
     if fixed := [key for key in changed if not key.startswith(_MAY_CHANGE + PERIOD_KEYS) or key in _FIXED]:
         raise UserError(
@@ -219,8 +229,7 @@ def _check_again(experiment: Experiment, replan: bool, reward_trials: set[str]) 
         check_work_fits_job(read_estimate(folder), inputs.job_minutes, experiment.knows_lengths)
 
 
-def _next_plan(experiment: Experiment, replan: bool) -> tuple[bool, PlanDocument | None]:
-    """Returns whether plan.json is kept, and its replacement unless a search is to write that."""
+def _next_plan(experiment: Experiment, replan: bool) -> NextPlan:
     folder = experiment.folder
     if replan or not folder.plan.exists():
         return False, plan_before_queueing(experiment)
@@ -270,31 +279,67 @@ def _resume_lock(folders: list[RunFolder]) -> Iterator[None]:
         yield
 
 
+def _check_is_idle(folder: RunFolder, queued: list[QueuedJob]) -> None:
+    if is_active(folder, queued):
+        raise _StillRunning(f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`")
+    record = launch_record(folder)
+    profile = record.jobs.get("profile")
+    if profile and Path(profile.folder) == folder.path and jobs_in_queue(record, "profile", queued):
+        raise _StillRunning(
+            f"{folder.path} holds the files of the sweep's profile job; wait until that has ended"
+        )
+
+
+def _due_work(
+    folder: RunFolder,
+    overrides: list[str],
+    config_dir: str | None,
+    reward_trials: set[str],
+    *,
+    new_code: bool,
+) -> tuple[Experiment, NextPlan] | None:
+    """Checks one run, and stores nothing but a copy of its code. Returns None if it has no work left."""
+    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
+    stored = Experiment.load(folder)
+    config = _new_config(stored, overrides, keys, config_dir)
+    inputs = copy.deepcopy(stored.inputs)
+    code_changes = renew_copy(folder, config, inputs, new_code=new_code)
+    # The user's code may open files in the folder that its jobs start in.
+    work_dir = inputs.work_dir if Path(inputs.work_dir).is_dir() else "."
+    with chdir(work_dir), using_copy(code_of(folder, inputs)):
+        experiment, replan = _changed_experiment(stored, config, inputs, keys, code_changes)
+        done = iterations_done(folder)
+        goes_back = bool(overrides or code_changes) and 0 < folder.saved_iteration() < done
+        if folder.finished.exists() and experiment.iterations <= done and not goes_back:
+            return None
+        _check_again(experiment, replan, reward_trials)
+        _report_changed_inputs(experiment)
+        return experiment, _next_plan(experiment, replan)
+
+
 def prepare_resume(
     folders: list[RunFolder], overrides: list[str], config_dir: str | None = None, *, new_code: bool = False
 ) -> list[Experiment]:
     """Checks all runs, and then stores their new settings. Returns the runs that have work left."""
-    keys = {override.lstrip("+").partition("=")[0] for override in overrides}
     due = []
+    left_out: dict[str, UserError] = {}
     reward_trials = set[str]()
     queued = queue_for(folders)
     for folder in folders:
-        if is_active(folder, queued):
+        try:
+            _check_is_idle(folder, queued)
+            if work := _due_work(folder, overrides, config_dir, reward_trials, new_code=new_code):
+                due.append(work)
+        except UserError as error:
             if len(folders) == 1:
-                raise UserError(
-                    f"{folder.path} is still running; wait, or run `real-hpc cancel {folder.path}`"
-                )
-            continue
-        stored = Experiment.load(folder)
-        config = _new_config(stored, overrides, keys, config_dir)
-        inputs = copy.deepcopy(stored.inputs)
-        code_changes = renew_copy(folder, config, inputs, new_code=new_code)
-        with using_copy(code_of(folder, inputs)):
-            experiment, replan = _changed_experiment(stored, config, inputs, keys, code_changes)
-            if not folder.finished.exists() or experiment.iterations > iterations_done(folder):
-                _check_again(experiment, replan, reward_trials)
-                _report_changed_inputs(experiment)
-                due.append((experiment, _next_plan(experiment, replan)))
+                raise
+            if not isinstance(error, _StillRunning | NoFit):
+                raise UserError(f"{folder.path.name}: {error}") from None
+            left_out[folder.path.name] = error
+    for name, reason in left_out.items():
+        warn(f"{name} is not resumed, and keeps its settings and its code: {reason}")
+    if left_out and not due:
+        raise UserError("no point of the sweep can be resumed now")
     for experiment, next_plan in due:
         _store(experiment, *next_plan)
     return [experiment for experiment, _ in due]

@@ -47,7 +47,6 @@ def resolve_expected_lengths(config: Config, graph: DataflowGraph, *, has_rows: 
         return None
 
     folder = RunFolder(given.from_run)
-    given.from_run = str(folder.path)
     recent = deque(read_lines(folder.metrics), RECENT_ITERATIONS)
     means = [whole_length(line) for line in recent if line.get("response_length")]
     if not means:

@@ -10,7 +10,7 @@ from real_hpc.data.tokenizer_loading import load_tokenizer
 from real_hpc.experiment import Experiment
 from real_hpc.inputs import read_inputs
 from real_hpc.launchers.preflight.rows import SPLITS, prepare_data, stop_at_turn_end, write_preview
-from real_hpc.launchers.preflight.tokenizer_files import store_export_files
+from real_hpc.launchers.preflight.tokenizer_files import complete_generation_config, store_export_files
 from real_hpc.user_code.copies import digest_of
 
 _OWN_KEYS = {"train": ("data.path", "data.split"), "eval": ("data.eval_path", "data.eval_split")}
@@ -65,7 +65,8 @@ def describe_new_rows(experiment: Experiment) -> None:
         return
     tokenizer = load_tokenizer(str(folder.tokenizer()))
     if stored.stop_tokens != experiment.inputs.stop_tokens:
-        store_export_files(experiment, tokenizer)
+        update = complete_generation_config if folder.export_files.exists() else store_export_files
+        update(experiment, tokenizer)
     write_preview(experiment, tokenizer)
     print(folder.data_preview.read_text(encoding="utf-8"), end="")
 

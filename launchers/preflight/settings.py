@@ -107,6 +107,7 @@ def resolve_defaults(config: Config, *, needs_devices: bool = True) -> None:
     if data.chat_template not in BUILT_IN_TEMPLATES:
         data.chat_template = _absolute(data.chat_template)
     config.plan.file = _absolute(config.plan.file)
+    config.lengths.from_run = _absolute(config.lengths.from_run)
     cluster.template_dir = _absolute(cluster.template_dir)
     config.profile.cache_dir = str(_absolute(config.profile.cache_dir))
     if config.plan.adapt and config.plan.file:

@@ -158,13 +158,15 @@ def store_export_files(experiment: Experiment, tokenizer: Any) -> None:
             update_json(settings, {"chat_template": tokenizer.chat_template})
     if tokenizer.pad_token is None and tokenizer.eos_token is not None:
         update_json(settings, {"pad_token": tokenizer.eos_token})
-    if experiment.graph.exported_model == "actor":
-        _complete_generation_config(target / "generation_config.json", source.config, experiment, tokenizer)
+    complete_generation_config(experiment, tokenizer)
 
 
-def _complete_generation_config(
-    path: Path, config: dict[str, Any], experiment: Experiment, tokenizer: Any
-) -> None:
+def complete_generation_config(experiment: Experiment, tokenizer: Any) -> None:
+    """Adds the run's stop tokens to the stored file. The user's own folder may have changed or gone since."""
+    if experiment.graph.exported_model != "actor":
+        return
+    path = experiment.folder.export_files / "generation_config.json"
+    config = tokenizer_source(experiment.graph, experiment.inputs.models).config
     # Transformers takes these tokens from config.json only if generation_config.json is missing.
     settings = read_json(path) if path.exists() else _special_tokens(config)
     known = listed_tokens(settings.get("eos_token_id"))

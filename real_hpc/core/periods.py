@@ -132,23 +132,21 @@ def with_new_period(
         for name, (old, new) in period.changes.items():
             changes[name] = [old, changes.get(name, [old, new])[1]]
     changes = {name: pair for name, pair in changes.items() if pair[0] != pair[1]}
-    if not changes:
-        return kept
     before = kept[-1] if kept else Period()
     batch_size = changes.get("batch_size", [config.batch_size])[0]
+    next_row = before.rows_taken_after(iteration, batch_size)
+    queue = manifest.queue
+    # A run that trains nothing may have ended in a short batch.
+    missing = next_row - manifest.rows_taken if queue is None and manifest.rows_taken is not None else 0
+    if not (changes or missing):
+        return kept
     minibatches = changes.get("algorithm.minibatches", [config.algorithm.minibatches])[0]
     done = iteration - before.iteration
     updates = before.updates + done * minibatches
     if _TRAINING_ROWS in changes:
         return [*kept, Period(iteration, 0, updates, changes)]
-    next_row = before.rows_taken_after(iteration, batch_size)
-    trained = before.trained_rows + done * batch_size
-    queue = manifest.queue
-    # A run that trains nothing may have ended in a short batch.
-    if queue is None and manifest.rows_taken is not None:
-        missing = next_row - manifest.rows_taken
-        next_row -= missing
-        trained -= missing
+    next_row -= missing
+    trained = before.trained_rows + done * batch_size - missing
     period = Period(iteration, next_row, updates, changes)
     requeued: list[int] = []
     if period.empties_queue and queue:

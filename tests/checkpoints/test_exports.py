@@ -92,10 +92,10 @@ def test_the_exports_of_an_abandoned_branch_are_set_aside(assets, tmp_path):
     assert read_json(folder.best_export / "evaluation.json")["iteration"] == 3
     for later in folder.saved_checkpoints()[1:]:
         shutil.rmtree(later)
-    prepare_resume([folder], ["iterations=4"])
+    assert not prepare_resume([folder], [])
+    prepare_resume([folder], ["iterations=2", "optimizer.lr=1e-4"])
     assert not folder.model.exists()
     assert (folder.earlier_models / "1/model.safetensors").exists()
-    prepare_resume([folder], ["iterations=2", "optimizer.lr=1e-4"])
     finish(folder)
     aside = folder.exports / "abandoned-1"
     assert sorted(path.name for path in aside.iterdir()) == [

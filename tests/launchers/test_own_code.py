@@ -13,7 +13,7 @@ import pytest
 from real_hpc.core.config import Config, RewardConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json
-from real_hpc.core.run_folder import RunFolder
+from real_hpc.core.run_folder import RunFolder, runs_in
 from real_hpc.experiment import Experiment
 from real_hpc.launchers.preflight import code_copy
 from real_hpc.launchers.resume import prepare_resume
@@ -33,6 +33,7 @@ from tests.support.runs import (
     prepare,
     tiny,
 )
+from tests.support.slurm import ONE_RANK
 
 # Every FACTOR changes the results. Before it scores, the reward runs this update's commands.
 # If the last of them fails, it kills its rank.
@@ -271,6 +272,36 @@ def f(completions):
     with using_copy(copy), closing(FunctionPool(RewardConfig(function=[reference], workers=1))) as pool:
         group = {"prompt": "", "texts": ["a"], "ids": [[1]], "cells": {}}
         assert pool.score([group], ["a row"], {}).totals == [[11]]
+
+
+def test_a_file_that_one_point_of_a_sweep_writes_stops_no_other_point(assets, tmp_path):
+    write_files(tmp_path, {"main.py": HERE + "def f(completions): HERE / 'cache.txt'", "cache.txt": ""})
+    settings = ["reward.function=main.py:f", "reward.trial=false", "plan=symmetric", "run_dir=sweep"]
+    in_process("render", "-m", *tiny(assets, "grpo"), *ONE_RANK, *settings, "seed=1,2")
+    first, second = (CodeCopy(folder.code(1)) for folder in runs_in(tmp_path / "sweep").values())
+    write_files(tmp_path, {"cache.txt": "x"})
+    with pytest.raises(UserError, match="cache.txt has changed"):
+        second.check_data_files()
+    second.forget_refusals()
+    first.mark(tmp_path / "cache.txt", "outputs")
+    second.check_data_files()
+
+
+def test_the_checks_import_and_open_what_the_job_will(assets, tmp_path, monkeypatch):
+    loss = "import common, helper\nassert helper.name == 'NAME'\nopen('scale.txt').close()\n"
+    loss += "def f(logprobs, advantages): return -logprobs * advantages"
+    files = {"common.py": "", "scale.txt": "1"}
+    for name in "ab":
+        files |= {f"{name}/own_loss.py": loss.replace("NAME", name), f"{name}/helper.py": f"name = '{name}'"}
+    write_files(tmp_path, files)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each not in ("", str(tmp_path))])
+    for name in "ab":
+        folder = prepare(
+            tmp_path / f"run-{name}", [*tiny(assets, "grpo"), f"algorithm.loss={name}/own_loss.py:f"]
+        )
+    assert not CodeCopy(folder.code(1)).holds(tmp_path / "a/helper.py")
+    monkeypatch.chdir(tmp_path / "a")
+    assert prepare_resume([folder], ["iterations=4"])
 
 
 def test_a_change_that_python_would_not_see_stops_the_run(tmp_path):

@@ -1,5 +1,7 @@
 """A `resume` with new settings goes on as plain torch would, from the same optimizer state and row."""
 
+import shutil
+
 import pytest
 
 from real_hpc.core.errors import UserError
@@ -73,6 +75,10 @@ def test_a_pass_that_ended_in_a_short_batch_goes_on_with_the_next_row(assets, tm
     assert len(first_pass) == 8
     prepare_resume([folder], ["epochs=2"])
     assert [prompt for _, prompt, _ in tokens_of(finish(folder))] == first_pass * 2
+    append_lines(tmp_path / "other.jsonl", [{"prompt": " w5"}] * 20)
+    prepare_resume([folder], ["data.path=other.jsonl"])
+    [taken_back] = prepare_resume([folder], [f"data.path={assets}/prompts.jsonl", "epochs=3"])
+    assert taken_back.batch_positions(folder.saved_iteration() + 1).start == 16
 
 
 @pytest.mark.parametrize(
@@ -119,3 +125,20 @@ def test_undoing_a_change_of_reward_model_restores_its_tokenizer(assets, tmp_pat
         prepare_resume([folder], [f"reward.path={name}"])
         assert load_tokenizer(str(folder.tokenizer("reward"))).encode("w4") == [token]
     assert not Experiment.load(folder).inputs.periods
+
+
+def test_new_chats_add_their_stop_token_and_keep_the_export_s_tokenizer(assets, tmp_path):
+    base = shutil.copytree(assets / "actor", tmp_path / "base")
+    tokenizer = word_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["w20"]})
+    template = "{% for m in messages %}{{ m.content }}w20{% endfor %}"
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(base)
+    folder = prepare(tmp_path / "run", [*tiny(assets, "sft"), f"actor.path={base}"])
+    (base / "chat_template.jinja").write_text("another")
+    chat = [{"role": "user", "content": " w5"}, {"role": "assistant", "content": " w6"}]
+    append_lines(tmp_path / "chats.jsonl", [{"messages": chat}] * 8)
+    prepare_resume([folder], ["data.path=chats.jsonl"])
+    stop_tokens = read_json(folder.export_files / "generation_config.json")["eos_token_id"]
+    assert tokenizer.convert_tokens_to_ids("w20") in stop_tokens
+    assert (folder.export_files / "chat_template.jinja").read_text() == template
