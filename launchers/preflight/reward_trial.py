@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,6 +31,9 @@ from real_hpc.user_code.pool import Outcome
 
 _RESPONSES = ("The answer is 42.", "7", "<think>Add them.</think>\n<answer>\\boxed{5}</answer>\n#### 5")
 _ROWS = 3
+_SEARCHED_ROWS = 500
+"""About this many rows of a file are searched for its sources."""
+_MOST_SOURCES = 8
 _CODING_ERRORS = {
     "KeyError",
     "NameError",
@@ -40,7 +44,7 @@ _CODING_ERRORS = {
     "FileNotFoundError",
     "UserError",
 }
-_COLUMNS = {"gsm8k": ("answer", "reward_model"), "math": ("answer", "reward_model", "solution")}
+_COLUMNS = {"gsm8k": ("reward_model", "answer"), "math": ("reward_model", "answer", "solution")}
 _READERS = {"gsm8k": true_number, "math": check_expression}
 
 
@@ -75,8 +79,7 @@ def try_reward_functions(
     )
     state = trainer_state(0, experiment.iterations * experiment.config.algorithm.minibatches, 0.0, 1.0)
     try:
-        for split, summary in experiment.inputs.data.items():
-            rows = RowStore(experiment.rows_file(split), None).take(range(min(_ROWS, summary.rows)))
+        for summary, rows in _trial_rows(experiment):
             place = f"a trial response to {summary.place(rows[0])}"
             count = experiment.config.algorithm.group_size
             if any(description["reads_labels"] for description in pool.descriptions()):
@@ -95,6 +98,21 @@ def try_reward_functions(
                 _refuse_coding_errors(pool, groups, place, state, settings.function)
     finally:
         pool.close()
+
+
+def _trial_rows(experiment: Experiment) -> Iterator[tuple[Summary, list[Row]]]:
+    """A few rows of each source in each file that is used, because a function may know only some sources."""
+    for split, summary in experiment.inputs.data.items():
+        store = RowStore(experiment.rows_file(split), None)
+        weights = experiment.config.data.weights if split == "train" else None
+        for file, rows in enumerate(store.rows_by_file(len(summary.files))):
+            if weights and not weights[file]:
+                continue
+            by_source = defaultdict(list)
+            for row in store.take(rows[:: max(1, len(rows) // _SEARCHED_ROWS)]):
+                by_source[summary.data_source(row)].append(row)
+            for own in itertools.islice(by_source.values(), _MOST_SOURCES):
+                yield summary, own[:_ROWS]
 
 
 def _trial_group(tokenizer: Any, summary: Summary, row: Row, text: str, count: int) -> DecodedGroup:

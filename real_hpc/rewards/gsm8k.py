@@ -104,7 +104,7 @@ def gsm8k(
     completions: list[Any], answer: list[Any] | None = None, reward_model: list[Any] | None = None
 ) -> list[float]:
     """Gives 1 for the right number. The ground truth is in the column `answer` or verl's `reward_model`."""
-    truths = [true_number(truth) for truth in ground_truths(answer, reward_model)]
+    truths = [true_number(truth) for truth in ground_truths(reward_model, answer)]
     if not truths:
         raise UserError("gsm8k needs a number in the column `answer` or in `reward_model.ground_truth`")
     return [float(final_number(text_of(each)) == truth) for each, truth in zip(completions, truths)]

@@ -52,7 +52,7 @@ def same_answer(
 ) -> list[float | None]:
     """Gives None for a row without a ground truth. In mixed data, another function scores that row."""
     math_verify = _math_verify()
-    truths = ground_truths(answer, reward_model, solution)
+    truths = ground_truths(reward_model, answer, solution)
     if not truths:
         raise UserError("math needs the column `answer`, `reward_model.ground_truth` or `solution`")
     return [

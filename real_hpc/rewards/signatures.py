@@ -1,5 +1,6 @@
 """Calls a reward function as TRL, verl or OpenRLHF would, and checks its result. This runs in a worker."""
 
+import contextlib
 import copy
 import dis
 import functools
@@ -148,12 +149,13 @@ def checked_score(value: Any) -> float | str | None:
 
 def details_of(value: Any) -> list[tuple[str, float]]:
     """The other numbers in a dict that has a score."""
-    return [
-        (str(name), float(number))
-        for name, number in (value.items() if isinstance(value, dict) else ())
-        if name != "score" and hasattr(number, "__float__") and getattr(number, "ndim", 0) == 0
-        if not isinstance(number, str)  # NumPy's strings have __float__ too.
-    ]
+    details = []
+    for name, number in value.items() if isinstance(value, dict) else ():
+        if name != "score" and not isinstance(number, str | bytes) and getattr(number, "ndim", 0) == 0:
+            # A parsed answer may be symbolic, or too large for a float.
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                details.append((str(name), float(number)))
+    return details
 
 
 def _from_openrlhf(result: Any) -> Any:

@@ -35,11 +35,15 @@ def is_missing(value: Any) -> bool:
     return value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value))
 
 
-def ground_truths(*columns: list[Any] | None) -> list[Any]:
-    """Each row's value in the first column that has one. In mixed data, rows use different columns."""
+def ground_truths(reward_model: list[Any] | None, *columns: list[Any] | None) -> list[Any]:
+    """Each row's value in the first column that has one. In mixed data, rows use different columns.
+
+    verl's column comes first, because its scripts may leave a raw answer beside the cleaned one.
+    """
+    verls = [value if isinstance(value, dict) else None for value in reward_model or []]
     given = [
         [value.get("ground_truth") if isinstance(value, dict) else value for value in column]
-        for column in columns
+        for column in (verls, *columns)
         if column
     ]
     return [next((value for value in row if not is_missing(value)), None) for row in zip(*given)]

@@ -14,6 +14,7 @@ import pytest
 
 from real_hpc.core.config import RewardConfig
 from real_hpc.core.errors import UserError
+from real_hpc.core.files import append_lines
 from real_hpc.rewards.functions import FunctionPool, trainer_state
 from real_hpc.rewards.gsm8k import gsm8k
 from real_hpc.rewards.latex import same_answer
@@ -335,3 +336,19 @@ def test_a_dropped_episode_counts_in_no_function_s_mean(capsys):
         [results] = pool.results([pool.begin(group, {})], ["a row"])
         scores = pool.total({0: results}, ["a row"], [2], {(0, 1)})
     assert (scores.parts, scores.by_name[0, 1], capsys.readouterr().err) == ({"f": [3]}, {"f": None}, "")
+
+
+def test_a_side_value_that_is_no_float_is_left_out():
+    result = "dict(score=1, a=sympy.Symbol('x'), b=10**400, c=True, d='5')"
+    with pool_of(f"import sympy\ndef f(solution_str): return {result}") as pool:
+        assert score(pool).parts == {"f": [1, 1], "f/c": [1, 1]}
+
+
+def test_the_trial_reaches_every_source_that_is_used(assets, tmp_path):
+    Path("reward.py").write_text("def f(data_source, solution_str): return {'known': 1}[data_source]")
+    for name, sources in (("first", ["known"] * 5), ("second", ["known"] * 5 + ["new"])):
+        append_lines(Path(f"{name}.jsonl"), [{"prompt": " w5", "data_source": each} for each in sources])
+    overrides = [*tiny(assets, "grpo"), "reward.function=reward.py:f", "data.path=[first.jsonl,second.jsonl]"]
+    with pytest.raises(UserError, match="second.jsonl, line 6.*KeyError"):
+        prepare(tmp_path / "refused", overrides)
+    assert prepare(tmp_path / "run", [*overrides, "data.weights=[1,0]"]).plan.exists()

@@ -103,6 +103,12 @@ def test_the_truths_of_rows_that_only_a_longer_point_keeps_are_read(assets):
         )
 
 
+@pytest.mark.parametrize("reward", [gsm8k, same_answer])
+def test_verl_s_truth_comes_before_a_leftover_answer(reward):
+    columns = {"answer": ["3", "3"], "reward_model": [{"ground_truth": "12"}, "a model's name"]}
+    assert reward([r"\boxed{12}", r"\boxed{3}"], **columns) == [1, 1]
+
+
 def test_another_row_may_show_that_the_point_is_the_decimal_mark(assets, tmp_path):
     Path("rows.csv").write_text("Question;Answer\nw5;1.125\nw6;1,197\nw7;3.5\nw8;4\n")
     settings = ["data.path=rows.csv", "reward.function=gsm8k", "reward.trial=false"]
