@@ -338,7 +338,7 @@ def prepare_resume(
             left_out[folder.path.name] = error
     for name, reason in left_out.items():
         warn(f"{name} is not resumed, and keeps its settings and its code: {reason}")
-    if left_out and not due:
+    if not due and any(isinstance(reason, NoFit) for reason in left_out.values()):
         raise UserError("no point of the sweep can be resumed now")
     for experiment, next_plan in due:
         _store(experiment, *next_plan)

@@ -58,7 +58,7 @@ def _check_pass_score(experiment: Experiment) -> None:
         return
     pass_score = config.evaluation.pass_score
     enough = [name for name, weight in experiment.score_weights.items() if weight >= pass_score]
-    if len(enough) < 2:
+    if len(experiment.score_weights) < 2:
         return
     remedy = "Change evaluation.pass_score or reward.weights"
     if "gsm8k_format" in enough:
@@ -66,7 +66,7 @@ def _check_pass_score(experiment: Experiment) -> None:
         if retires:
             raise UserError(f"{problem}, so data.retire_above would leave out unsolved prompts. {remedy}")
         warn(f"{problem}, so pass@k counts it. {remedy}")
-    elif retires:
+    elif retires and len(enough) > 1:
         warn(
             f"a score of 1 from any one of {', '.join(enough)} reaches evaluation.pass_score={pass_score:g}, "
             f"and data.retire_above takes that as solved. {remedy} if that is not meant"

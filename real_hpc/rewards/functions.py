@@ -199,7 +199,7 @@ class FunctionPool:
     ) -> Scores:
         """`places` and `sizes` describe all rows. A row that is not in `results` gets no score.
 
-        Nor do the `unscorable` rows and members, which a function sees only because it takes whole groups.
+        Nor do the `unscorable` rows and members, which the functions see as parts of their groups.
         """
         scores = Scores()
         terms: dict[tuple[int, int], list[float]] = defaultdict(list)
@@ -219,6 +219,8 @@ class FunctionPool:
                 if value is not None:
                     terms[row, member].append(self._weights[function] * value)
                     scores.parts.setdefault(names[function], []).append(value)
+            if all((row, member) in unscorable for member in members):
+                continue
             for name, value in scored.get("details", []):
                 if math.isfinite(value):
                     scores.parts.setdefault(f"{names[function]}/{name}", []).append(value)

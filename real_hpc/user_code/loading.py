@@ -159,11 +159,10 @@ def load_module(source: str) -> ModuleType:
             raise UserError(f"{source} does not exist")
     elif copy and (root := copy.root_of(source.partition(".")[0])) and str(root) not in sys.path:
         sys.path.append(str(root))  # This process may have started with another path than the launch.
+    if copy and Path.cwd() in copy.roots and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # A job has this folder on its path, and the `real-hpc` command has not.
     try:
-        name = _module_name(Path(source)) if source.endswith(".py") else source
-        # A job has its working folder on the path, and the `real-hpc` command does not.
-        sys.path += [str(root) for root in (copy.roots if copy else []) if str(root) not in sys.path]
-        return importlib.import_module(name)
+        return importlib.import_module(_module_name(Path(source)) if source.endswith(".py") else source)
     except (Exception, SystemExit) as error:
         raise UserError(f"cannot import {source}: {describe_exception(error)}") from error
 

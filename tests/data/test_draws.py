@@ -281,7 +281,7 @@ def test_a_reward_for_the_format_alone_retires_no_prompt(assets, tmp_path, capsy
     retiring = [*settings, "data.retire_above=0.9"]
     both = "reward.function=[gsm8k,gsm8k_format]"
     with pytest.raises(UserError, match="would leave out unsolved prompts"):
-        prepare_run(tmp_path / "refused", [*retiring, both])
+        prepare_run(tmp_path / "refused", [*retiring, both, "reward.weights=[0.5,1]"])
     prepare_run(tmp_path / "weighted", [*retiring, both, "reward.weights=[1,0.5]"])
     prepare_run(tmp_path / "raised", [*retiring, both, "evaluation.pass_score=2"])
     assert "pass_score" not in capsys.readouterr().err

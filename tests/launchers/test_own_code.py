@@ -302,6 +302,9 @@ def test_the_checks_import_and_open_what_the_job_will(assets, tmp_path, monkeypa
     assert not CodeCopy(folder.code(1)).holds(tmp_path / "a/helper.py")
     monkeypatch.chdir(tmp_path / "a")
     assert prepare_resume([folder], ["iterations=4"])
+    # An earlier stage's folder must not come before that of the new file.
+    first = ["algorithm.advantage=real_hpc.examples.gdpo:gdpo", "reward.function=gsm8k_format"]
+    assert prepare_resume([folder], [*first, "reward.trial=false", "algorithm.loss=own_loss.py:f"])
 
 
 def test_a_change_that_python_would_not_see_stops_the_run(tmp_path):

@@ -179,8 +179,7 @@ def test_cancel_reaches_neither_a_copy_s_original_nor_the_other_points(capsys):
     states = [run_status(folder)["state"] for folder in (first, second, RunFolder("copy"))]
     assert states == ["cancelled", "pending", "stopped"]
     assert {job.id for job in queued_jobs() if job.state == "PENDING"} == set(job_ids(second).values())
-    with pytest.raises(UserError, match="no point of the sweep can be resumed"):
-        dispatch(["resume", "sweep"])
+    in_process("resume", "sweep")
     told = capsys.readouterr().err
     assert "holds the files of the sweep's profile job" in told and f"{second.path} is still running" in told
     in_process("cancel", second.path)

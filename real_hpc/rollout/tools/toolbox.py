@@ -119,7 +119,10 @@ class Toolbox:
         outcome = yield from self._on_instance(episode, FINISH, request)
         trajectory.reward = outcome.error or outcome.result["reward"]
         if outcome.error and scores:  # The reward functions may still read the attributes.
+            had_diverged = trajectory.has_diverged
+            trajectory.has_diverged = True  # The failure is the score, whatever a rebuild's replay gives.
             outcome = yield from self._on_instance(episode, FINISH, request | {"scores": False})
+            trajectory.has_diverged = had_diverged
         trajectory.attributes = outcome.result["attributes"] if outcome.result else {}
         trajectory.history = []
         self._environment_counts[self._worker_by_key.pop(episode.trajectory.key)] -= 1
