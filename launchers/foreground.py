@@ -23,9 +23,9 @@ from real_hpc.launchers import local
 from real_hpc.launchers.job_list import Job
 from real_hpc.launchers.launch_record import LaunchedJob, LaunchRecord
 from real_hpc.launchers.slurm.allocation import start_in_allocation
-from real_hpc.launchers.status import advice_on_code
+from real_hpc.launchers.status import advice_on_code, describe_unsaved
 from real_hpc.planning.plans.document import PlanDocument
-from real_hpc.report.progress import describe_outcome, learning_warnings
+from real_hpc.report.progress import describe_outcome, iterations_done, learning_warnings
 from real_hpc.report.terminal import print_plan
 from real_hpc.supervision.restarts import decide, read_restarts
 from real_hpc.supervision.state import Failure, read_failure, read_run_state
@@ -198,7 +198,14 @@ def run_in_foreground(jobs: list[Job], scripts: list[Path] | None = None) -> int
                 warn(warning)
             print(describe_outcome(folder), f"Done: {folder.path}", sep="\n")
         elif job.job_type == "execute":
-            print(f"Saved and stopped early. Continue with: real-hpc resume {folder.path}")
+            saved = folder.saved_iteration()
+            done = iterations_done(folder)
+            ending = (
+                f"Stopped early: {describe_unsaved(saved, done)}"
+                if saved < done
+                else "Saved and stopped early"
+            )
+            print(f"{ending}. Continue with: real-hpc resume {folder.path}")
             status = status or os.EX_TEMPFAIL
     _write_launch_record(jobs, None)
     return status

@@ -229,10 +229,13 @@ def update_stored_inputs(experiment: Experiment) -> None:
     """Replaces the stored files that the new settings make stale. Call it before storing the settings."""
     folder = experiment.folder
     reward = experiment.inputs.models.get("reward")
-    changed = set(period_changes(folder.read_config(), experiment.config))
+    before = folder.read_config()
+    changed = set(period_changes(before, experiment.config))
     if reward and reward.own_tokenizer and changed & _REWARD_MODEL_KEYS:
         shutil.rmtree(folder.tokenizer("reward"), ignore_errors=True)
         store_tokenizer(load_tokenizer(str(reward.folder)), folder.tokenizer("reward"))
+    if before.cluster.world_size != experiment.config.cluster.world_size:
+        folder.timings.unlink(missing_ok=True)  # On fewer nodes, a sound save would look like a stall.
     timings = folder.read_timings()
     if changed and timings.evaluation_seconds is not None:
         timings.evaluation_seconds = None

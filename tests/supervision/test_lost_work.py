@@ -14,6 +14,7 @@ import torch.distributed as dist
 from real_hpc.core.config import HardwareConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json
+from real_hpc.core.manifest import Manifest
 from real_hpc.core.retries import TIME_SCALE
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.experiment import Experiment
@@ -25,7 +26,7 @@ from real_hpc.planning.plans.changes import read_changes
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.profiling.cache import all_units, store_unit
 from real_hpc.planning.search.planner import make_plan
-from real_hpc.supervision import supervisor
+from real_hpc.supervision import supervisor, worker_side
 from real_hpc.supervision.restarts import read_restarts
 from real_hpc.supervision.state import Attempt
 from real_hpc.supervision.supervisor import Heartbeats
@@ -118,6 +119,30 @@ def test_a_stop_saves_without_waiting_for_a_long_iteration(assets, tmp_path):
         wait_until(lambda: folder.saved_iteration() == 2, 30)
     finally:
         job.processes[0].kill()
+
+
+def test_a_stop_during_an_update_saves_when_that_iteration_ends(monkeypatch):
+    monkeypatch.setattr(worker_side, "STOP_GRACE_SECONDS", 0)
+    master = MagicMock(is_running=True, progress=Manifest(iteration=4), is_saving=lambda: False)
+    asked = []
+
+    def rescue(progress, ask_ranks):
+        asked.append(progress.iteration)
+        master.progress = Manifest(iteration=5)
+        return progress.iteration == 5
+
+    master.committer.rescue = rescue
+    worker_side.Rescuer(*[MagicMock()] * 4, master)._after_stop(master)
+    assert asked == [4, 5]
+
+
+def test_a_save_s_time_is_measured_again_on_another_number_of_ranks(unbroken, tmp_path):
+    folder = RunFolder(shutil.copytree(unbroken.path, tmp_path / "run"))
+    prepare_resume([folder], ["iterations=7"])
+    assert folder.read_timings().save_seconds
+    ranks = folder.read_config().cluster.world_size % 2 + 1
+    prepare_resume([folder], ["plan=symmetric", "cluster.nodes=1", f"cluster.devices_per_node={ranks}"])
+    assert folder.read_timings().save_seconds is None
 
 
 def test_a_save_comes_before_the_first_evaluation_and_by_the_clock(assets, tmp_path):

@@ -52,9 +52,9 @@ SOURCE = """
         async def get_reward(self):
             return sum(self._moves)
 
-    class Crashing(Game):
+    class Hanging(Game):
         def get_reward(self):
-            os._exit(1)
+            time.sleep(99)
 
     class Remote:
         async def reset(self):
@@ -143,15 +143,15 @@ def test_a_seed_gives_one_task_in_any_process_and_a_call_one_random_result(toolb
         toolbox.start(toolbox.reset(episode(9, level=0))).result(60)
 
 
-@pytest.mark.parametrize("toolbox", [{"kind": "Crashing"}], indirect=True)
-def test_a_get_reward_that_crashes_stays_a_failure_although_the_replay_differs(toolbox):
+@pytest.mark.parametrize("toolbox", [{"kind": "Hanging"}], indirect=True)
+def test_a_get_reward_that_hangs_stays_a_failure_although_the_replay_differs(toolbox):
     player = episode()
     toolbox.start(toolbox.reset(player)).result(60)
     use(toolbox, player, ("move", {"code": "os.getpid()"}))
     toolbox.start(toolbox.finish(player, scores=True)).result(60)
     trajectory = player.trajectory
     assert (
-        "status 1" in trajectory.reward and trajectory.can_be_scored and trajectory.attributes["count"] == 1
+        "timed out" in trajectory.reward and trajectory.can_be_scored and trajectory.attributes["count"] == 1
     )
 
 
