@@ -178,7 +178,7 @@ def check_that_the_real_model_fits():
             prepare(Path(f"full-size-{number}").absolute(), [*overrides, *laptop], ranks=2)
 
 
-@pytest.mark.parametrize("page", filter(script_of, PAGES))
+@pytest.mark.parametrize("page", list(filter(script_of, PAGES)))
 def test_the_commands_run(page, request, tiny_hub, home):
     reduction = REDUCTIONS.get(page, Reduction())
     for name in reduction.needs:

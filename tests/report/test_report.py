@@ -163,4 +163,4 @@ def test_no_legend_covers_a_curve_and_a_sweep_overlays_its_points():
         boxes = [legend.get_window_extent() for legend in legends]
         assert boxes and not any(box.overlaps(axes.bbox) for box in boxes for axes in figure.axes)
     drawn = {axes.get_title("left"): len(axes.lines) for axes in sweep.axes}
-    assert drawn == {"reward": 12, "held-out reward": 12, "entropy": 12}
+    assert drawn == dict.fromkeys(("reward", "held-out reward", "entropy"), 12 + 1)  # One marks the stage.
