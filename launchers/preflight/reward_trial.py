@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import itertools
+import random
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -32,7 +33,7 @@ from real_hpc.user_code.pool import Outcome
 _RESPONSES = ("The answer is 42.", "7", "<think>Add them.</think>\n<answer>\\boxed{5}</answer>\n#### 5")
 _ROWS = 3
 _SEARCHED_ROWS = 500
-"""About this many rows of a file are searched for its sources."""
+"""The size of the sample in which a file's sources are looked for."""
 _MOST_SOURCES = 8
 _CODING_ERRORS = {
     "KeyError",
@@ -105,11 +106,15 @@ def _trial_rows(experiment: Experiment) -> Iterator[tuple[Summary, list[Row]]]:
     for split, summary in experiment.inputs.data.items():
         store = RowStore(experiment.rows_file(split), None)
         weights = experiment.config.data.weights if split == "train" else None
+        if experiment.config.reward.error_score is not None and _has_begun(experiment, split):
+            yield summary, store.take(range(min(_ROWS, summary.rows)))  # The run may rely on that score.
+            continue
         for file, rows in enumerate(store.rows_by_file(len(summary.files))):
             if weights and not weights[file]:
                 continue
             by_source = defaultdict(list)
-            for row in store.take(rows[:: max(1, len(rows) // _SEARCHED_ROWS)]):
+            sample = random.Random(0).sample(rows, min(len(rows), _SEARCHED_ROWS))
+            for row in store.take(sorted({*rows[:_ROWS], *sample})):
                 by_source[summary.data_source(row)].append(row)
             for own in itertools.islice(by_source.values(), _MOST_SOURCES):
                 yield summary, own[:_ROWS]
@@ -193,7 +198,7 @@ def _refuse_coding_errors(
             message = failure_message(reference, place, cause)
             if function in suspects:
                 raise UserError(
-                    f"{message}. Other rows and responses fail alike, so every score would be "
+                    f"{message}. Other rows and responses of this source fail alike, so every score would be "
                     "reward.error_score. Fix it, or set reward.trial=false"
                 )
             warn(message)

@@ -175,12 +175,12 @@ class Rescuer:
                 _start_thread(self._after_stop if notice == Mark.STOP else self._after_failure, self.master)
 
     def _after_stop(self, master: "Master") -> None:
+        """Saves each iteration that still ends, because the ordinary save comes only after the last one."""
         while True:
             time.sleep(STOP_GRACE_SECONDS)
             tried = master.progress.iteration
-            if master.is_saving() or self._save(master):
-                return
-            # A rank has begun the next update. Its weights can be saved as soon as that iteration ends.
+            if not master.is_saving():
+                self._save(master)
             while master.progress.iteration == tried:
                 if not master.is_running:
                     return

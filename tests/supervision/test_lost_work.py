@@ -121,7 +121,8 @@ def test_a_stop_saves_without_waiting_for_a_long_iteration(assets, tmp_path):
         job.processes[0].kill()
 
 
-def test_a_stop_during_an_update_saves_when_that_iteration_ends(monkeypatch):
+@pytest.mark.parametrize("was_saved", [False, True])
+def test_a_stop_during_an_update_saves_when_that_iteration_ends(was_saved, monkeypatch):
     monkeypatch.setattr(worker_side, "STOP_GRACE_SECONDS", 0)
     master = MagicMock(is_running=True, progress=Manifest(iteration=4), is_saving=lambda: False)
     asked = []
@@ -129,7 +130,8 @@ def test_a_stop_during_an_update_saves_when_that_iteration_ends(monkeypatch):
     def rescue(progress, ask_ranks):
         asked.append(progress.iteration)
         master.progress = Manifest(iteration=5)
-        return progress.iteration == 5
+        master.is_running = progress.iteration == 4
+        return was_saved or progress.iteration == 5
 
     master.committer.rescue = rescue
     worker_side.Rescuer(*[MagicMock()] * 4, master)._after_stop(master)

@@ -120,7 +120,7 @@ class Toolbox:
         trajectory.reward = outcome.error or outcome.result["reward"]
         if outcome.error and scores:  # The reward functions may still read the attributes.
             had_diverged = trajectory.has_diverged
-            trajectory.has_diverged = True  # The failure is the score, whatever a rebuild's replay gives.
+            trajectory.has_diverged = True  # A rebuild that differs must not cancel the failure's score.
             outcome = yield from self._on_instance(episode, FINISH, request | {"scores": False})
             trajectory.has_diverged = had_diverged
         trajectory.attributes = outcome.result["attributes"] if outcome.result else {}
