@@ -88,9 +88,9 @@ def first_of_each(minibatches: int, most_stages: int) -> Iterator[None]:
     def first_pieces(parameter: Parameter, span: range) -> list[range]:
         return [] if re.match(r"layers\.[1-9]", parameter.name) else pieces(parameter, span)[:2]
 
-    def write_largest(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype) -> int:
+    def write_largest(path: Path, tensors: dict[str, Streamed], dtype: torch.dtype, mode: int) -> int:
         name = max(tensors, key=lambda name: tensors[name].shape)
-        checksum = write_tensors(path, {name: tensors[name]}, dtype)
+        checksum = write_tensors(path, {name: tensors[name]}, dtype, mode)
         path.write_bytes(b"")
         return checksum
 
