@@ -4,6 +4,7 @@ This process stands for the child: each of the two ends when the other does.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -27,7 +28,10 @@ def serve(path, run):
 def _become(client, run):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     message, (output, errors, *descriptors), _, _ = socket.recv_fds(client, 2**17, 4)
-    program, folder, environment = json.loads(message)
+    program, folder, environment, network = json.loads(message)
+    if not os.path.samefile(network, "/proc/self/ns/net"):  # Each node of the Slurm sandbox has its own.
+        with open(network) as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
     os.dup2(output, 1)
     os.dup2(errors, 2)
     os.chdir(folder)
@@ -44,7 +48,7 @@ def _ask(path, program, *descriptors):
     descriptors = list(map(int, descriptors))
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         server.connect(path)
-        message = json.dumps([program, os.getcwd(), dict(os.environ)]).encode()
+        message = json.dumps([program, os.getcwd(), dict(os.environ), f"/proc/{os.getpid()}/ns/net"]).encode()
         socket.send_fds(server, [message], [1, 2, *descriptors])
         os.close(descriptors[0])
         with contextlib.suppress(ConnectionError):
