@@ -14,7 +14,6 @@ import torch.distributed as dist
 from real_hpc.core.config import HardwareConfig
 from real_hpc.core.errors import UserError
 from real_hpc.core.files import read_json
-from real_hpc.core.manifest import Manifest
 from real_hpc.core.retries import TIME_SCALE
 from real_hpc.core.run_folder import RunFolder
 from real_hpc.experiment import Experiment
@@ -26,7 +25,7 @@ from real_hpc.planning.plans.changes import read_changes
 from real_hpc.planning.plans.document import PlanDocument
 from real_hpc.planning.profiling.cache import all_units, store_unit
 from real_hpc.planning.search.planner import make_plan
-from real_hpc.supervision import supervisor, worker_side
+from real_hpc.supervision import supervisor
 from real_hpc.supervision.restarts import read_restarts
 from real_hpc.supervision.state import Attempt
 from real_hpc.supervision.supervisor import Heartbeats
@@ -121,21 +120,30 @@ def test_a_stop_saves_without_waiting_for_a_long_iteration(assets, tmp_path):
         job.processes[0].kill()
 
 
-@pytest.mark.parametrize("was_saved", [False, True])
-def test_a_stop_during_an_update_saves_when_that_iteration_ends(was_saved, monkeypatch):
-    monkeypatch.setattr(worker_side, "STOP_GRACE_SECONDS", 0)
-    master = MagicMock(is_running=True, progress=Manifest(iteration=4), is_saving=lambda: False)
-    asked = []
-
-    def rescue(progress, ask_ranks):
-        asked.append(progress.iteration)
-        master.progress = Manifest(iteration=5)
-        master.is_running = progress.iteration == 4
-        return was_saved or progress.iteration == 5
-
-    master.committer.rescue = rescue
-    worker_side.Rescuer(*[MagicMock()] * 4, master)._after_stop(master)
-    assert asked == [4, 5]
+def test_a_stop_during_an_update_saves_when_that_iteration_ends(assets):
+    code = """
+from real_hpc.runtime import call
+run = call.RunningCall.run
+def held(call, *given):
+    if call.context.iteration == 4: time.sleep(1000)
+    outputs = run(call, *given)
+    if call.context.iteration == 3 and call.call.kind == "train":
+        open("updated", "w").close()
+        while os.path.exists("updated"): time.sleep(0.02)
+    return outputs
+call.RunningCall.run = held"""
+    folder = patched(assets, code, "iterations=9", "checkpoint.every=0", algorithm="ppo")
+    job = Execution(folder)
+    try:
+        wait_until(Path("updated").exists)
+        job.processes[0].terminate()
+        wait_until(lambda: list(folder.state.glob("*/rescue*2")), 30)
+        Path("updated").unlink()
+        wait_until(Path("updated").exists)  # PPO's second model
+        Path("updated").unlink()
+        wait_until(lambda: folder.saved_iteration() == 3, 30)
+    finally:
+        job.processes[0].kill()
 
 
 def test_a_save_s_time_is_measured_again_on_another_number_of_ranks(unbroken, tmp_path):
