@@ -294,8 +294,7 @@ class Experiment:
 
     def epochs_after(self, iteration: int) -> float:
         """Counts the rows that were trained on, without those that the rollout queue dropped."""
-        period = self.period
-        trained = period.trained_rows + (iteration - period.iteration) * self.config.batch_size
+        trained = self.period.trained_rows_after(iteration, self.config.batch_size)
         return max(0, trained) / self.inputs.data["train"].rows
 
     @property

@@ -56,10 +56,11 @@ def _check_pass_score(experiment: Experiment) -> None:
     retires = config.data.retire_above is not None
     if not (retires or config.data.eval_path) or "reward" not in experiment.graph.models:
         return
-    pass_score = config.evaluation.pass_score
-    enough = [name for name, weight in experiment.score_weights.items() if weight >= pass_score]
-    if len(experiment.score_weights) < 2:
+    weights = experiment.score_weights
+    if len(weights) < 2:
         return
+    pass_score = config.evaluation.pass_score
+    enough = [name for name, weight in weights.items() if weight >= pass_score]
     remedy = "Change evaluation.pass_score or reward.weights"
     if "gsm8k_format" in enough:
         problem = f"a wrong answer in the format of gsm8k_format reaches evaluation.pass_score={pass_score:g}"

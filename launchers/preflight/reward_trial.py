@@ -106,8 +106,8 @@ def _trial_rows(experiment: Experiment) -> Iterator[tuple[Summary, list[Row]]]:
     for split, summary in experiment.inputs.data.items():
         store = RowStore(experiment.rows_file(split), None)
         weights = experiment.config.data.weights if split == "train" else None
-        if experiment.config.reward.error_score is not None and _has_begun(experiment, split):
-            yield summary, store.take(range(min(_ROWS, summary.rows)))  # The run may rely on that score.
+        if _may_rely_on_error_score(experiment, split):
+            yield summary, store.take(range(min(_ROWS, summary.rows)))
             continue
         for file, rows in enumerate(store.rows_by_file(len(summary.files))):
             if weights and not weights[file]:
@@ -206,11 +206,14 @@ def _refuse_coding_errors(
 
 def _check_ground_truths(experiment: Experiment) -> None:
     """Reads every row's ground truth as the built-in rewards will."""
-    settings = experiment.config.reward
     for name, split in itertools.product(_COLUMNS, experiment.inputs.data):
-        # Rows that a run has begun on cannot be mended, so `reward.error_score` may cover their bad truths.
-        if name in settings.function and (settings.error_score is None or not _has_begun(experiment, split)):
+        if name in experiment.config.reward.function and not _may_rely_on_error_score(experiment, split):
             _check_split(experiment, name, split)
+
+
+def _may_rely_on_error_score(experiment: Experiment, split: str) -> bool:
+    """Rows that a run has begun on cannot be mended, so `reward.error_score` may cover the bad ones."""
+    return experiment.config.reward.error_score is not None and _has_begun(experiment, split)
 
 
 def _has_begun(experiment: Experiment, split: str) -> bool:

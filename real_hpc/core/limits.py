@@ -52,7 +52,7 @@ class Paging:
     def bucket(self, rows: int) -> int:
         """The padded batch size for decoding `rows` responses. Each size costs one CUDA graph capture.
 
-        Up to about 128 rows a GPU's time goes to reading the weights, so padding is nearly free.
+        Up to about 128 rows, a GPU's time goes to reading the weights, so padding is nearly free.
         """
         if not self.pads_rows:
             return rows

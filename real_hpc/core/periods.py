@@ -67,6 +67,9 @@ class Period(Struct):
     def rows_taken_after(self, iteration: int, batch_size: int) -> int:
         return self.rows_taken + (iteration - self.iteration) * batch_size
 
+    def trained_rows_after(self, iteration: int, batch_size: int) -> int:
+        return self.trained_rows + (iteration - self.iteration) * batch_size
+
     @property
     def has_new_rows(self) -> bool:
         return _TRAINING_ROWS in self.changes
@@ -146,7 +149,7 @@ def with_new_period(
     if _TRAINING_ROWS in changes:
         return [*kept, Period(iteration, 0, updates, changes)]
     next_row -= missing
-    trained = before.trained_rows + done * batch_size - missing
+    trained = before.trained_rows_after(iteration, batch_size) - missing
     period = Period(iteration, next_row, updates, changes)
     requeued: list[int] = []
     if period.empties_queue and queue:
@@ -164,6 +167,10 @@ class RunOutline(Struct):
 
     iterations: int | None = None
     periods: list[Period] = field(name="stages", default_factory=list)
+
+    @property
+    def period_starts(self) -> list[int]:
+        return [period.iteration for period in self.periods]
 
 
 def read_outline(folder: RunFolder) -> RunOutline:

@@ -56,7 +56,7 @@ def _plan_sections(folder: RunFolder, devices: int, metrics: list[dict[str, Any]
 
 
 def _history(folder: RunFolder) -> History:
-    starts = [period.iteration for period in read_outline(folder).periods]
+    starts = read_outline(folder).period_starts
     return history_of(list(read_lines(folder.metrics)), list(read_lines(folder.evaluations)), starts)
 
 

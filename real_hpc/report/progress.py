@@ -91,11 +91,11 @@ def warnings_of(folder: RunFolder) -> list[str]:
 
 def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     estimate = read_estimate(folder)
+    outline = read_outline(folder)
     recent = last_records(folder.metrics)
     row: dict[str, Any] = {"point": label, "devices": folder.read_config().cluster.world_size, "basis": None}
     if recent:
-        starts = [period.iteration for period in read_outline(folder).periods]
-        start = max((each for each in starts if each < recent[-1]["iteration"]), default=0)
+        start = max((each for each in outline.period_starts if each < recent[-1]["iteration"]), default=0)
         # A period's first iteration includes warm-up time.
         steady = [line for line in recent if line["iteration"] > start + 1] or recent[-1:]
         row |= {name: statistics.mean(line.get(name, 0) for line in steady) for name in ("seconds", "tokens")}
@@ -106,7 +106,7 @@ def _sweep_row(label: str, folder: RunFolder) -> dict[str, Any]:
     if "seconds" in row:
         row["tokens_per_second"] = row["tokens"] / row["seconds"]
         row["device_hours"] = row["devices"] * row["seconds"] / 3600
-        if iterations := read_outline(folder).iterations or estimate.iterations:
+        if iterations := outline.iterations or estimate.iterations:
             row["hours"] = (iterations * row["seconds"] + estimate.all_evaluation_seconds) / 3600
     if estimate.static_share is not None:
         row["static_memory"] = estimate.static_share

@@ -193,7 +193,7 @@ class _UserTools:
             result = tool(**arguments)
             return self._await(WithOwnDraws(result)) if inspect.isawaitable(result) else self._output(result)
         except (Exception, SystemExit) as error:
-            return self._output({"error": without_exported_secrets(str(error))}, "failed")
+            return self._failure(error)
 
     async def _await(self, call: Awaitable[Any]) -> dict[str, Any]:
         try:
@@ -202,7 +202,10 @@ class _UserTools:
         except (Exception, SystemExit) as error:
             if limit.expired():
                 raise asyncio.CancelledError from None  # The worker reports this as a time-out.
-            return self._output({"error": without_exported_secrets(str(error))}, "failed")
+            return self._failure(error)
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        return self._output({"error": without_exported_secrets(str(error))}, "failed")
 
     def _output(self, result: Any, problem: str | None = None) -> dict[str, Any]:
         text = _encodable(str(result))
